@@ -1,0 +1,26 @@
+"""A checkpoint in memory."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from dist_repro.checkpoint import blobs, patches
+from dist_repro.checkpoint.manifest import Manifest
+from dist_repro.cluster.transport import Data
+
+
+def serialize_state(base: Any, by_rank: list[Any]) -> bytes:
+    return json.dumps({"base": base, "patches": by_rank}, separators=(",", ":")).encode()
+
+
+class Checkpoint:
+    def __init__(self, where: str, manifest: Manifest, state: Data, tensors: Data) -> None:
+        self.where = where
+        self.manifest = manifest
+        self.blobs = blobs.parse(tensors)
+        self._state = json.loads(bytes(state))
+
+    def tree(self, rank: int) -> Any:
+        """What one rank saved."""
+        return patches.apply(self._state["base"], self._state["patches"][rank])

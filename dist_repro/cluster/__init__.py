@@ -1,0 +1,1 @@
+"""Which rank this process is, and bytes between ranks."""

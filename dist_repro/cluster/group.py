@@ -1,0 +1,87 @@
+"""Collective calls that succeed or fail on all ranks together."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any, Callable, TypeVar
+
+from dist_repro.cluster.transport import Transport
+from dist_repro.errors import ReproError, name_ranks
+
+T = TypeVar("T")
+
+
+class Cluster:
+    """The ranks of a job. Values travel as JSON, so nothing that a peer sends is unpickled."""
+
+    def __init__(self, backend: str, transport: Transport, local_rank: int | None) -> None:
+        self.backend = backend
+        #: For bulk bytes. Use it right after `agree` or `together`, when all ranks are known to be in step.
+        self.transport = transport
+        self.rank = transport.rank
+        self.world_size = transport.world_size
+        self.local_rank = local_rank
+        self.pid = os.getpid()
+        #: Whether `init` chose the backend by itself.
+        self.guessed = False
+
+    def agree(self, call: str, propose: Callable[[], Any], decide: Callable[[list[Any]], Any]) -> Any:
+        """Run `propose` on each rank and `decide` on rank 0, and return the decision on all.
+
+        An exception in either becomes one `ReproError` on all ranks. `call` is what the user called.
+        """
+        cause: Exception | None = None
+        try:
+            mine = json.dumps({"call": call, "value": propose()})
+        except Exception as error:
+            cause = error
+            mine = json.dumps({"call": call, "error": _describe(call, error)})
+
+        self.transport.meet(call)
+        replies = self.transport.gather(mine.encode())
+        verdict = ""
+        if self.rank == 0:
+            try:
+                verdict = json.dumps({"value": decide(_values([json.loads(bytes(r)) for r in replies]))})
+            except Exception as error:
+                cause = cause or error
+                verdict = json.dumps({"error": _describe(call, error)})
+        outcome = json.loads(bytes(self.transport.broadcast(verdict.encode(), 0)))
+        if "error" in outcome:
+            raise ReproError(outcome["error"]) from (cause.__cause__ if isinstance(cause, ReproError) else cause)
+        return outcome["value"]
+
+    def together(self, call: str, work: Callable[[], T]) -> T:
+        """Return this rank's own result, once `work` has succeeded on every rank."""
+        results: list[T] = []
+        self.agree(call, lambda: results.append(work()), lambda _: None)
+        return results[0]
+
+
+def _describe(call: str, error: Exception) -> str:
+    if isinstance(error, ReproError):
+        return str(error)
+    return f"{call} failed with {type(error).__name__}: {error}. Remove that cause and try again."
+
+
+def ranks_by_value(values: list[Any]) -> dict[Any, list[int]]:
+    """The ranks that hold each distinct value, in order of first appearance."""
+    groups: dict[Any, list[int]] = {}
+    for rank, value in enumerate(values):
+        groups.setdefault(value, []).append(rank)
+    return groups
+
+
+def _values(replies: list[dict[str, Any]]) -> list[Any]:
+    calls = ranks_by_value([reply["call"] for reply in replies])
+    if len(calls) > 1:
+        where = "; ".join(f"{name_ranks(ranks)} in {call}" for call, ranks in calls.items())
+        raise ReproError(
+            f"The ranks are out of step: {where}. All ranks must take the same number of steps, and make "
+            "the same dist_repro calls in the same order."
+        )
+    for message, ranks in ranks_by_value([reply.get("error") for reply in replies]).items():
+        if message is not None:
+            raise ReproError(message if len(ranks) == len(replies) else f"On {name_ranks(ranks)}: {message}")
+    return [reply["value"] for reply in replies]

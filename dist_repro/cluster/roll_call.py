@@ -1,0 +1,106 @@
+"""A barrier over a torch.distributed store that can say who is missing.
+
+It polls, because a blocking wait on a store cannot be interrupted and leaves a timed-out socket unusable.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from dist_repro.cluster.transport import absence
+from dist_repro.errors import ReproError, name_ranks
+
+_NOTHING = b"\0"
+_ALL_HERE = "ok"
+#: Seconds that the living get to arrive, or to read a verdict, once the outcome is known.
+_GRACE = 2.0
+
+
+class RollCall:
+    def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
+        self._store = store
+        self._rank = rank
+        self._world_size = world_size
+        self._round = 0
+        self._welcomed: set[str] = set()
+        self.session = self._join(timeout)
+        self.meet("init()", timeout, self._welcome if rank == 0 else None)
+
+    def _peek(self, key: str) -> str | None:
+        value: bytes = self._store.compare_set(key, _NOTHING, _NOTHING)  # a read that does not wait
+        return None if value == _NOTHING else value.decode()
+
+    def _polls(self, seconds: float) -> Iterator[None]:
+        deadline = time.monotonic() + seconds
+        pause, longest = 1e-4, max(0.01, 1e-4 * self._world_size)
+        yield
+        while time.monotonic() < deadline:
+            time.sleep(pause)
+            pause = min(longest, pause * 1.5)
+            yield
+
+    def _join(self, timeout: float) -> str:
+        """Learn a key prefix that no earlier attempt used. torchrun's store keeps keys across restarts.
+
+        Each rank posts a new random token, and believes only an answer addressed to that token.
+        """
+        token = os.urandom(12).hex()
+        if self._rank == 0:
+            return token
+        self._store.set(f"hello/{self._rank}", token)
+        for _ in self._polls(timeout):
+            if session := self._peek(f"welcome/{token}"):
+                return session
+        raise ReproError(absence("init()", [0], f"within {timeout:g} s"))
+
+    def _welcome(self) -> None:
+        for rank in range(1, self._world_size):
+            token = self._peek(f"hello/{rank}")
+            if token and token not in self._welcomed:
+                self._store.set(f"welcome/{token}", self.session)
+                self._welcomed.add(token)
+
+    def meet(self, call: str, timeout: float, meanwhile: Callable[[], None] | None = None) -> None:
+        self._round += 1
+        here = f"{self.session}/{self._round}"
+        self._store.set(f"{here}/{self._rank}", "here")
+        if self._store.add(f"{here}/count", 1) == self._world_size:
+            self._store.compare_set(f"{here}/verdict", "", _ALL_HERE)
+
+        verdict = self._await_verdict(here, call, timeout, meanwhile)
+        if verdict != _ALL_HERE:
+            self._store.add(f"{here}/told", 1)
+            if self._rank == 0:  # the store may live in this process, and end with it
+                for _ in self._polls(_GRACE):
+                    if self._store.add(f"{here}/told", 0) >= self._store.add(f"{here}/count", 0):
+                        break
+            raise ReproError(verdict)
+
+        # Everyone is in this round, so nobody reads the last one any more.
+        for name in (self._rank, "count", "verdict") if self._rank == 0 else (self._rank,):
+            self._store.delete_key(f"{self.session}/{self._round - 1}/{name}")
+
+    def _await_verdict(self, here: str, call: str, timeout: float, meanwhile: Callable[[], None] | None) -> str:
+        why = f"within {timeout:g} s"
+        give_up_at = None
+        for _ in self._polls(timeout):
+            if verdict := self._peek(f"{here}/verdict"):
+                return verdict
+            if meanwhile:
+                meanwhile()
+            if give_up_at is None and (gone := self._peek(f"{self.session}/gone")):
+                give_up_at = time.monotonic() + _GRACE
+                why = f"({name_ranks([int(gone)])} has already exited)"
+            if give_up_at is not None and time.monotonic() > give_up_at:
+                break
+        absent = [rank for rank in range(self._world_size) if not self._peek(f"{here}/{rank}")]
+        # The first verdict stands, so all ranks get the same one, latecomers too.
+        proposal = absence(call, absent, why) if absent else _ALL_HERE
+        return str(self._store.compare_set(f"{here}/verdict", "", proposal).decode())
+
+    def leave(self) -> None:
+        """Spare the others a full timeout if they are waiting for this rank."""
+        self._store.set(f"{self.session}/gone", str(self._rank))

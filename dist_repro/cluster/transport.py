@@ -1,0 +1,59 @@
+"""What a backend provides, and the backend for one process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Protocol, Union
+
+from dist_repro.errors import ReproError, name_ranks
+
+Data = Union[bytes, bytearray, memoryview]
+
+
+class Transport(Protocol):
+    rank: int
+    world_size: int
+    #: Seconds to wait for other ranks.
+    timeout: float
+
+    def meet(self, call: str) -> None:
+        """Wait until all ranks are here, or raise `ReproError` on all that are."""
+
+    def gather(self, data: Data) -> list[Data]:
+        """Every rank's bytes on rank 0, and an empty list elsewhere."""
+
+    def broadcast(self, data: Data, root: int) -> Data: ...
+
+    def close(self) -> None: ...
+
+
+class Alone:
+    rank = 0
+    world_size = 1
+    timeout = 0.0
+
+    def meet(self, call: str) -> None:
+        """There is nobody to wait for."""
+
+    def gather(self, data: Data) -> list[Data]:
+        return [data]
+
+    def broadcast(self, data: Data, root: int) -> Data:
+        return data
+
+    def close(self) -> None:
+        """Nothing was opened."""
+
+
+def absence(call: str, ranks: Iterable[int], why: str) -> str:
+    return (
+        f"{call} needs every rank, but {name_ranks(ranks)} did not arrive {why}. Call it on all ranks, "
+        "not under `if rank == 0`. If a rank failed, see its log; if it is only slow, raise init(timeout=...)."
+    )
+
+
+def lost(error: BaseException) -> ReproError:
+    return ReproError(
+        f"The connection to another rank was lost ({str(error).splitlines()[0]}). That rank has "
+        "probably ended: see its log, then start the job again."
+    )

@@ -1,0 +1,1 @@
+"""Which samples make each batch, and how far training has read. No framework is involved."""

@@ -1,0 +1,62 @@
+"""Describes everything outside the program that can change its bits."""
+
+from __future__ import annotations
+
+import os
+import platform
+from contextlib import suppress
+from typing import Any, Protocol
+
+import numpy as np
+
+from dist_repro import frameworks, settings
+from dist_repro.version import VERSION
+
+_VARIABLES = (
+    "ATEN_CPU_CAPABILITY",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "MKL_CBWR",
+    "NCCL_ALGO",
+    "NCCL_NVLS_ENABLE",
+    "NCCL_PROTO",
+    "NVIDIA_TF32_OVERRIDE",
+    "ONEDNN_MAX_CPU_ISA",
+    "OPENBLAS_CORETYPE",
+    "PYTHONHASHSEED",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+)
+
+
+class Reporter(Protocol):
+    def environment(self) -> dict[str, Any]:
+        """Versions, hardware and switches as JSON scalars. It must not start a device."""
+
+
+def _processor() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()
+
+
+def environment() -> dict[str, Any]:
+    """Versions, hardware, switches and variables that can change bits, as a flat dict."""
+    found = {
+        "dist_repro": VERSION,
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": _processor(),
+        "deterministic": settings.mode(),
+        **{name: os.environ.get(name) for name in _VARIABLES},
+    }
+    reporters: list[Reporter] = frameworks.parts("settings")
+    for reporter in reporters:
+        found.update(reporter.environment())
+    return found
+
+
+def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """What changed. A key that only one side has was not known then, such as a GPU not yet started."""
+    return [f"{name}: {then[name]} -> {now[name]}" for name in then if name in now and then[name] != now[name]]

@@ -1,0 +1,44 @@
+"""Who this process is: the seed and rank that `init` settled."""
+
+from __future__ import annotations
+
+import multiprocessing
+from dataclasses import dataclass
+from typing import Any
+
+from dist_repro.errors import ReproError
+
+
+@dataclass(frozen=True)
+class Job:
+    """The global seed and this process's place among the ranks."""
+
+    seed: int
+    rank: int
+    world_size: int
+    local_rank: int
+    backend: str
+
+
+def _inherited() -> dict[str, Any]:
+    # multiprocessing hands this dict to each child under fork, spawn and forkserver alike. Module
+    # globals reach only forked children, and a fork server keeps the environment it started with.
+    config: dict[str, Any] = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    return config
+
+
+def publish(job: Job) -> None:
+    _inherited()["dist_repro"] = job
+
+
+def started() -> bool:
+    return "dist_repro" in _inherited()
+
+
+def current() -> Job:
+    """What the last `init` returned. Also works in loader workers."""
+    try:
+        job: Job = _inherited()["dist_repro"]
+    except KeyError:
+        raise ReproError("dist_repro has no seed yet. Call dist_repro.init(seed) on every rank first.") from None
+    return job

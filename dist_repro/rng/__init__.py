@@ -1,0 +1,1 @@
+"""Keys, the shuffle, and capturing and re-keying generators."""

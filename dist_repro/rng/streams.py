@@ -1,0 +1,65 @@
+"""The streams that users open by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from dist_repro.errors import ReproError, check_integer
+from dist_repro.job import current
+from dist_repro.progress import progress
+from dist_repro.rng import keys, libraries
+
+
+def derive_seed(*path: int | str | bytes, bits: int = 63) -> int:
+    """A non-negative integer that depends only on the global seed and the path.
+
+    It is the same on all ranks: add `current().rank` to the path for one that is not. Pass `bits=32`
+    for libraries that take no more, such as scikit-learn and `numpy.random.seed`.
+    """
+    bits = check_integer("bits", bits, 1)
+    if bits > 256:
+        raise ReproError(f"bits={bits} is more than a key holds. Pass at most 256.")
+    return keys.integer(keys.key(current().seed, "derive", *map(keys.check_part, path)), bits)
+
+
+@contextmanager
+def shared(name: str, *, group: int | None = None) -> Iterator[None]:
+    """Draw the same numbers on all ranks, or on all that pass the same `group`. Nothing is sent.
+
+    The stream depends on the name, the step and how often the name was entered since the step began.
+    The outer stream is back on exit.
+    """
+    if not isinstance(name, str):
+        raise ReproError(f"shared() got {name!r} as its name. Pass a string, as in shared('setup').")
+    if group is not None:
+        group = check_integer("group", group, 0)
+    count = progress.entries[name, group]
+    stream = keys.key(current().seed, "shared", name, progress.step, count, -1 if group is None else group)
+    progress.entries[name, group] += 1
+    outer = libraries.capture()
+    try:
+        libraries.rekey(stream)
+        yield
+    finally:
+        libraries.restore(outer)
+
+
+@contextmanager
+def isolate_rng(*, enabled: bool = True, devices: Sequence[Any] | None = None) -> Iterator[None]:
+    """Undo a block's or a function's draws from the global generators. It never starts CUDA.
+
+    `devices` limits the accelerators covered to the given indices or devices; `[]` covers none.
+    """
+    if not enabled:
+        yield
+        return
+    if devices is not None and not isinstance(devices, (list, tuple, range)):
+        raise ReproError(f"devices={devices!r} is not a list. Pass one such as [0], or [] for the CPU alone.")
+    outer, entries = libraries.capture(devices), progress.entries.copy()
+    try:
+        yield
+    finally:
+        libraries.restore(outer)
+        progress.entries = entries

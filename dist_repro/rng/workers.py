@@ -1,0 +1,27 @@
+"""Seeding for the workers of a stock PyTorch DataLoader."""
+
+from __future__ import annotations
+
+import sys
+
+from dist_repro.errors import ReproError
+from dist_repro.job import current
+from dist_repro.rng import owned
+from dist_repro.rng.keys import key
+
+
+def worker_init(worker_id: int) -> None:
+    """Give a loader worker a stream of its own: `DataLoader(..., worker_init_fn=dist_repro.worker_init)`.
+
+    It covers the global generators and those that the dataset or its transforms hold.
+    """
+    job = current()
+    data = sys.modules.get("torch.utils.data")
+    info = data.get_worker_info() if data else None
+    if info is None:
+        raise ReproError(
+            "worker_init was called outside a loader worker. Pass it without calling it: "
+            "DataLoader(..., worker_init_fn=dist_repro.worker_init)."
+        )
+    epoch_seed = info.seed - info.id  # the loader draws this anew for each epoch
+    owned.rekey(owned.find(dataset=info.dataset), key(job.seed, "worker", job.rank, worker_id, epoch_seed))

@@ -1,0 +1,273 @@
+"""`Run`: steps that draw the same numbers every time, and when to save between them."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Generic, TypeVar, overload
+
+from dist_repro import frameworks
+from dist_repro.checkpoint.store import PathLike, Store
+from dist_repro.coordinator import cluster
+from dist_repro.data import cursor
+from dist_repro.errors import ReproError, as_integer, check_integer, warn
+from dist_repro.job import current
+from dist_repro.progress import progress
+from dist_repro.rng import libraries
+from dist_repro.rng.keys import key
+from dist_repro.saving import Checkpoints
+from dist_repro.state import agreement
+from dist_repro.state.registry import Registry
+
+T = TypeVar("T")
+
+
+class Run:
+    """A training run that can be killed anywhere and resumed on the same bits. Collective.
+
+    Args:
+        path: The run's directory. Ranks need not share a file system.
+        state: Everything that training changes, by name: objects with `state_dict` and
+            `load_state_dict`, our loaders, generators, arrays, and dicts or lists of plain values.
+        save_every: Steps between checkpoints. With None, only `save` writes them.
+        keep: How many of the newest checkpoints to keep, besides tagged ones. None keeps all.
+        pin: Whether to call `pin_reduction` on DDP models.
+        per_rank: Names of models or loaders in `state` that differ between ranks on purpose.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        state: Mapping[str, Any],
+        *,
+        save_every: int | None = None,
+        keep: int | None = 3,
+        pin: bool = True,
+        per_rank: Collection[str] = (),
+    ) -> None:
+        ranks = cluster()
+        self._job = current()
+
+        def set_up() -> list[Any]:
+            self._save_every = None if save_every is None else check_integer("save_every", save_every, 1)
+            kept = None if keep is None else check_integer("keep", keep, 1)
+            store = Store(path)
+            self._registry = Registry(state, per_rank)
+            self._registry.capture()  # what cannot be stored fails now, not at the first save
+            if ranks.rank == 0:
+                store.create()
+            self._path = store.path
+            self._checkpoints = Checkpoints(ranks, store, self._registry, kept)
+            for adapter in frameworks.parts("state"):
+                adapter.prepare(list(self._registry.entries.values()), pin=pin)
+            remedy = "Pass the same on every rank."
+            return [["save_every", self._save_every, remedy], ["pin", bool(pin), remedy]]
+
+        agreement.require(ranks, "Run()", set_up)
+        self._adopt_loaders()
+        progress.thread = threading.get_ident()
+        progress.in_step = False
+        self._steps_done = 0
+        self._started = False
+        self._reset_schedule()
+
+    def _reset_schedule(self) -> None:
+        #: What opened the step in progress: None between steps.
+        self._opener: object | None = None
+        self._due = False
+        self._due_at_next_step = False
+        self._after_micro_step = False
+        #: The tags of a save made inside the step in progress, which is made again when the step ends.
+        self._resave: list[str] | None = None
+        #: How the last step ended, if not cleanly: "raised", or "left" for a loop body that did not come back.
+        self._broken: str | None = None
+        self._handling: BaseException | None = None
+        self._said: set[str] = set()
+
+    def _adopt_loaders(self) -> None:
+        for source in self._registry.sources.values():
+            source._cursor.adopt()
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def steps_done(self) -> int:
+        """Finished steps. Inside a step, that is its zero-based number."""
+        return self._steps_done
+
+    def resume(
+        self,
+        *,
+        source: PathLike | None = None,
+        step: int | None = None,
+        tag: str | None = None,
+        exact: bool = True,
+    ) -> int:
+        """Collective: load the newest whole checkpoint and return the steps done, 0 in a new directory.
+
+        Args:
+            source: Another run's directory, or one checkpoint, to start from.
+            step: Load this step's checkpoint.
+            tag: Load the newest checkpoint with this tag.
+            exact: False accepts another seed, rank count or loader layout, and so other results.
+        """
+        if self._opener is not None:
+            raise ReproError("run.resume() was called inside a step. Call it before the training loop.")
+        trained, self._started = self._steps_done, False
+        self._adopt_loaders()
+        done = self._checkpoints.resume(source, step, tag, exact=exact)
+        if done is None and trained:
+            raise ReproError(
+                f"This Run has taken {trained} steps and has no checkpoint to go back to. Build the model "
+                "and the Run again to start over."
+            )
+        self._steps_done = done or 0
+        self._started = True
+        self._reset_schedule()
+        return self._steps_done
+
+    @contextmanager
+    def step(self, *, save: bool = True) -> Iterator[None]:
+        """One whole update, drawing from a stream of `(seed, step, rank)`. It counts if it ends cleanly.
+
+        `save=False` marks a micro-step of gradient accumulation, after which a save that is due waits.
+        """
+        self._begin(self)
+        try:
+            yield
+        except BaseException:
+            self._leave()
+            self._broken = "raised"
+            raise
+        self._end(may_save=save)
+
+    @overload
+    def steps(self, over: int) -> Steps[int]: ...
+
+    @overload
+    def steps(self, over: Iterable[T]) -> Steps[T]: ...
+
+    def steps(self, over: int | Iterable[Any]) -> Steps[Any]:
+        """Make each loop body a step: one for each item, or, given a total, for each step number left."""
+        if as_integer(over) is not None and not isinstance(over, Sized):
+            return Steps(self, check_integer("The total of steps", over, 0))
+        if not isinstance(over, Iterable) and not hasattr(over, "__getitem__"):
+            raise ReproError(f"run.steps() got {over!r}. Pass a loader, or a total such as run.steps(1000).")
+        for adapter in frameworks.parts("state"):
+            adapter.check_iterable(over)
+        return Steps(self, over)
+
+    def save(self, *, tag: str | None = None) -> Path:
+        """Collective: write a checkpoint now, and return its directory. A tag exempts it from pruning.
+
+        Inside a step it counts that step as done, and is written once more when the step ends.
+        """
+        if tag is not None and not (isinstance(tag, str) and tag):
+            raise ReproError(f"tag={tag!r} is not valid. Pass a word, as in run.save(tag='best').")
+        self._start("run.save()")
+        failing = sys.exc_info()[1] not in (None, self._handling)
+        if self._broken == "raised" or (self._broken == "left" and failing):
+            raise ReproError(
+                "The last step was interrupted by an exception, so the state may be half updated, and "
+                "saving it would make a resume wrong. Resume from the last checkpoint instead."
+            )
+        tags = [] if tag is None else [tag]
+        if self._opener is not None:
+            self._resave = sorted({*tags, *(self._resave or ())})
+            return self._checkpoints.save(self._steps_done + 1, self._resave, inside_step=True)
+        if self._after_micro_step:
+            self._say_once(
+                "run.save() follows a step(save=False). Checkpoints hold no gradients, so any that are "
+                "still accumulating are lost on resume. Save after the step that updates the weights."
+            )
+        return self._save(tags)
+
+    def _start(self, call: str) -> None:
+        if current() != self._job:
+            raise ReproError("dist_repro.init() has changed the seed since this Run was made. Make a new Run.")
+        if not self._started:
+            self._checkpoints.start_fresh(call)
+            self._started = True
+
+    def _begin(self, opener: object) -> None:
+        if self._opener is not None:
+            raise ReproError(
+                "A step was begun inside another. Use either `with run.step():` or `run.steps(...)` "
+                "around one update, not both."
+            )
+        self._start("run.step()")
+        for position in cursor.live:
+            position.step_began()
+        if self._due_at_next_step:
+            self._save([])
+        self._opener, self._broken, self._handling = opener, None, sys.exc_info()[1]
+        progress.begin(self._steps_done)
+        libraries.rekey(key(self._job.seed, "step", self._steps_done, self._job.rank))
+
+    def _leave(self) -> list[str] | None:
+        self._opener, progress.in_step = None, False
+        resave, self._resave = self._resave, None
+        return resave
+
+    def _end(self, *, may_save: bool) -> None:
+        resave = self._leave()
+        self._steps_done += 1
+        self._after_micro_step = not may_save
+        pass_ended = [position.step_ended() and position.managed for position in cursor.live]
+        self._due |= self._save_every is not None and self._steps_done % self._save_every == 0
+        if not may_save:
+            return
+        if resave is not None or (self._due and not any(pass_ended)):
+            self._save(resave or [])
+        else:
+            # Waiting takes in the code after the inner loop, and a resumed epoch is then never empty.
+            self._due_at_next_step = self._due
+
+    def _abandon(self) -> None:
+        """A loop body did not come back. `break` and an exception look alike from here, so count the step
+        as `break` would have it, but save nothing."""
+        self._end(may_save=False)
+        self._after_micro_step, self._broken = False, "left"
+
+    def _save(self, tags: list[str]) -> Path:
+        for message in cursor.misuses():
+            self._say_once(message)
+        folder = self._checkpoints.save(self._steps_done, tags)
+        self._due = self._due_at_next_step = False
+        return folder
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warn(message)
+
+
+class Steps(Generic[T]):
+    """What `run.steps` returns. It has the length of what it wraps, for progress bars."""
+
+    def __init__(self, run: Run, over: int | Iterable[T]) -> None:
+        self._run = run
+        self._over = over
+
+    def _items(self) -> Any:
+        return range(self._run.steps_done, self._over) if isinstance(self._over, int) else self._over
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+    def __iter__(self) -> Iterator[T]:
+        run, loop = self._run, object()
+        for item in self._items():
+            run._begin(loop)
+            try:
+                yield item
+            except GeneratorExit:
+                if run._opener is loop:
+                    run._abandon()
+                raise
+            run._end(may_save=True)

@@ -1,0 +1,1 @@
+"""The user's named objects, on their way to and from a checkpoint."""

@@ -1,0 +1,68 @@
+"""A run's whole state on one rank: its entries, the global generators and the environment."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from dist_repro.checkpoint.blobs import Blob
+from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.data.source import Source
+from dist_repro.errors import ReproError
+from dist_repro.fingerprint import environment
+from dist_repro.rng.portable import get_rng_state
+from dist_repro.state import entries
+from dist_repro.state.entries import SourceEntry
+
+
+def path(name: str) -> str:
+    return f"state[{name!r}]"
+
+
+class Registry:
+    def __init__(self, state: Mapping[str, Any], per_rank: Collection[str]) -> None:
+        if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+            raise ReproError("`state` must map names to objects, as in dict(model=model, optimizer=optimizer).")
+        if isinstance(per_rank, str) or not set(per_rank) <= state.keys():
+            raise ReproError(f"per_rank={per_rank!r} is not valid. Pass a list of names from {list(state)}.")
+        self.per_rank = frozenset(per_rank)
+        # None stands for an optional part that this run does without, such as a scheduler.
+        self.entries = {name: entries.adapt(name, item) for name, item in state.items() if item is not None}
+        self.sources: dict[str, Source] = {
+            name: entry.target for name, entry in self.entries.items() if isinstance(entry, SourceEntry)
+        }
+        self._check_loader_names()
+
+    def _check_loader_names(self) -> None:
+        first: dict[str, str] = {}
+        for name, source in self.sources.items():
+            if source._cursor.shuffled:
+                other = first.setdefault(source._cursor.name, name)
+                if self.sources[other] is not source:
+                    raise ReproError(
+                        f"{path(other)} and {path(name)} are both named {source._cursor.name!r}, so they "
+                        "would shuffle in step with each other. Give each loader its own name=."
+                    )
+
+    def environment(self) -> dict[str, Any]:
+        found = environment()
+        for name, entry in self.entries.items():
+            found.update({f"{path(name)} {fact}": value for fact, value in entry.facts().items()})
+        return found
+
+    def capture(self) -> tuple[dict[str, Any], dict[str, Blob]]:
+        """This rank's tree, and the array bytes that it refers to."""
+        encoder = Encoder()
+        tree = {
+            "rng": get_rng_state(),
+            "environment": self.environment(),
+            "entries": {
+                name: {
+                    "kind": entry.kind,
+                    "state": encoder.encode(entry.state(), path(name)),
+                    "notes": encoder.encode(entry.notes(), path(name)),
+                }
+                for name, entry in self.entries.items()
+            },
+        }
+        return tree, encoder.blobs

@@ -1,0 +1,123 @@
+"""Puts a checkpoint back into a run's objects, on all ranks or on none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dist_repro import fingerprint
+from dist_repro.checkpoint.contents import Checkpoint
+from dist_repro.checkpoint.encoding import Decoder, Encoder, first_difference
+from dist_repro.cluster.group import Cluster
+from dist_repro.errors import ReproError, warn
+from dist_repro.job import current
+from dist_repro.rng.portable import set_rng_state
+from dist_repro.state.entries import GeneratorEntry, SourceEntry
+from dist_repro.state.registry import Registry, path
+
+_OPT_IN = "accept other results with an inexact resume, run.resume(exact=False)"
+
+
+def restore(cluster: Cluster, call: str, registry: Registry, checkpoint: Checkpoint, *, exact: bool) -> None:
+    restoring = cluster.together(call, lambda: _Restoring(registry, checkpoint, exact))
+    for message in cluster.agree(call, restoring.load, _distinct):
+        warn(message)
+
+
+def _distinct(by_rank: list[list[str]]) -> list[str]:
+    return list(dict.fromkeys(message for messages in by_rank for message in messages))[:16]
+
+
+class _Restoring:
+    """Making one checks everything that can be checked without changing an object."""
+
+    def __init__(self, registry: Registry, checkpoint: Checkpoint, exact: bool) -> None:
+        self._registry = registry
+        self._checkpoint = checkpoint
+        self._warnings: list[str] = []
+        job, manifest = current(), checkpoint.manifest
+        self._check_job(exact)
+        #: Whether the saved generators are this rank's. A newcomer must not draw what a peer draws.
+        self._own_streams = job.rank < manifest.world_size and job.seed == manifest.seed
+        self._tree = checkpoint.tree(job.rank % manifest.world_size)
+        self._check_names()
+
+        self._decoded: dict[str, tuple[Any, Any]] = {}
+        for name, entry in registry.entries.items():
+            saved = self._tree["entries"][name]
+            with self._blaming(name):
+                if saved["kind"] != entry.kind:
+                    raise ReproError(f"it was a {saved['kind']} and is a {entry.kind}. Pass what the saved run passed.")
+                decoder = Decoder(checkpoint.blobs, to_device=entry.to_device)
+                self._decoded[name] = decoder.decode(saved["state"]), decoder.decode(saved["notes"])
+                entry.check(self._decoded[name][0], exact=exact)
+
+    def _check_job(self, exact: bool) -> None:
+        job, manifest, where = current(), self._checkpoint.manifest, self._checkpoint.where
+        if exact and manifest.seed != job.seed:
+            raise ReproError(
+                f"Cannot resume from {where}: it used seed {manifest.seed}, and this run uses {job.seed}. Call "
+                f"init({manifest.seed}) or init(stored_seed(path)), use a new directory, or {_OPT_IN}."
+            )
+        if exact and manifest.world_size != job.world_size:
+            raise ReproError(
+                f"Cannot resume from {where}: it was saved on {manifest.world_size} ranks, and this run has "
+                f"{job.world_size}. Without virtual ranks the bits depend on that count: start "
+                f"{manifest.world_size} ranks, or {_OPT_IN}."
+            )
+        if manifest.inside_step:
+            self._warnings.append(
+                f"{where} was saved inside a step that was not seen to finish. The resume is exact only if "
+                "nothing in that step's body changed the state after run.save()."
+            )
+
+    def _check_names(self) -> None:
+        saved, present = self._tree["entries"].keys(), self._registry.entries.keys()
+        if saved != present:
+            raise ReproError(
+                f"Cannot resume from {self._checkpoint.where}: it holds {sorted(saved)}, and `state` holds "
+                f"{sorted(present)}. Pass the same names, or take single entries with dist_repro.load(path)."
+            )
+
+    @contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
+        prefix = f"{path(name)} does not match {self._checkpoint.where}:"
+        try:
+            yield
+        except ReproError as error:
+            raise ReproError(f"{prefix} {error}") from None
+        except Exception as error:
+            raise ReproError(
+                f"{prefix} loading it raised {error!r}. Build it as the saved run did, or use a new directory."
+            ) from error
+
+    def load(self) -> list[str]:
+        """Change the objects, and return the warnings for the user."""
+        loaded = []
+        for name, entry in self._registry.entries.items():
+            if self._own_streams or not isinstance(entry, GeneratorEntry):
+                with self._blaming(name):
+                    entry.load(*self._decoded.pop(name))
+                loaded.append(name)
+        for name in loaded:
+            self._read_back(name)
+        if self._own_streams:
+            set_rng_state(self._tree["rng"])
+        if changes := fingerprint.differences(self._tree["environment"], self._registry.environment()):
+            self._warnings.append(
+                f"The environment has changed since {self._checkpoint.where} was saved, so the bits may differ "
+                f"from an unbroken run's: {'; '.join(changes)}. Change it back for an exact resume."
+            )
+        return self._warnings
+
+    def _read_back(self, name: str) -> None:
+        entry = self._registry.entries[name]
+        if isinstance(entry, SourceEntry):  # an inexact resume moves it on purpose
+            return
+        now = Encoder().encode(entry.state(), path(name))
+        if where := first_difference(self._tree["entries"][name]["state"], now, path(name)):
+            self._warnings.append(
+                f"After loading, {where} is not what was saved, so the resume may not be exact. Make "
+                "load_state_dict() put back all that state_dict() returns, with its types."
+            )

@@ -1,0 +1,93 @@
+"""Fetches and collates one batch under its own stream, in whichever process is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Callable
+
+import torch
+from torch.utils.data import Dataset, get_worker_info
+
+from dist_repro.rng import owned
+
+#: A batch's stream and its dataset indices. Workers need nothing else, so they may outlive an epoch.
+Ticket = tuple[bytes, list[Any]]
+
+
+class Fetcher(Dataset[Any]):
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[Any], Any],
+        worker_init_fn: Callable[[int], None] | None,
+        *,
+        batched: bool,
+    ) -> None:
+        self._dataset = dataset
+        self._collate_fn = collate_fn
+        self._worker_init_fn = worker_init_fn
+        self._batched = batched
+        self._in_worker = False
+        self._owned: list[owned.Owned] | None = None
+
+    def __getitem__(self, ticket: Ticket) -> Any:
+        if self._owned is not None:
+            return self._fetch(ticket, self._owned)
+        first = self._find()
+        batch = self._fetch(ticket, first)
+        # A generator that the dataset makes on first use was not keyed for that batch, so fetch it again.
+        self._owned = self._find()
+        if [found.path for found in self._owned] != [found.path for found in first]:
+            batch = self._fetch(ticket, self._owned)
+        return batch
+
+    def _find(self) -> list[owned.Owned]:
+        return owned.find(dataset=self._dataset, collate_fn=self._collate_fn)
+
+    def _fetch(self, ticket: Ticket, generators: list[owned.Owned]) -> Any:
+        stream, indices = ticket
+        threads = torch.get_num_threads()
+        if threads != 1:  # as in a worker: sums change with the thread count
+            torch.set_num_threads(1)
+        try:
+            if self._in_worker:
+                owned.rekey(generators, stream)
+                return self._read(indices)
+            with owned.preserved(generators):
+                owned.rekey(generators, stream)
+                return self._read(indices)
+        finally:
+            if threads != 1:
+                torch.set_num_threads(threads)
+
+    def _read(self, indices: list[Any]) -> Any:
+        dataset = self._dataset
+        if not self._batched:
+            return self._collate_fn(dataset[indices[0]])
+        if getattr(dataset, "__getitems__", None):
+            return self._collate_fn(dataset.__getitems__(indices))
+        return self._collate_fn([dataset[index] for index in indices])
+
+
+def start_worker(worker_id: int) -> None:
+    info = get_worker_info()
+    assert info is not None and isinstance(info.dataset, Fetcher)
+    fetcher = info.dataset
+    fetcher._in_worker = True
+    object.__setattr__(info, "dataset", fetcher._dataset)  # users' code expects its own dataset there
+    if fetcher._worker_init_fn is not None:
+        fetcher._worker_init_fn(worker_id)
+
+
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
+class Tickets:
+    """The sampler of the stock loader that moves the batches. It is refilled for each pass."""
+
+    def __init__(self) -> None:
+        self.next_pass: Callable[[], Iterator[Ticket]] = lambda: iter(())
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return self.next_pass()

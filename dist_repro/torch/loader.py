@@ -1,0 +1,180 @@
+"""A DataLoader whose batches are a pure function of the seed, the epoch, the position and the rank."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import data
+
+from dist_repro.coordinator import check_rank
+from dist_repro.data.plans import BatchPlan, Plan, SamplePlan, Slots
+from dist_repro.data.source import Source
+from dist_repro.errors import ReproError
+from dist_repro.rng import keys
+from dist_repro.rng.permutation import Permutation
+from dist_repro.torch import datasets, fetching
+
+T_co = TypeVar("T_co", covariant=True)
+
+#: The stock loader's arguments that decide how batches travel, and not what is in them.
+_TRANSPORT = (
+    "num_workers",
+    "pin_memory",
+    "pin_memory_device",
+    "timeout",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+class DataLoader(Source, data.DataLoader[T_co]):
+    """The stock loader's arguments, with sharding built in and a position that a `Run` can restore.
+
+    Batches do not depend on workers or prefetching, and iterating leaves the global generators alone.
+    The order comes from the global seed, so `generator` is not used.
+
+    Args:
+        name: Keys the order and the augmentation. Two shuffled loaders of one run need different ones.
+        shard: False gives every rank all the data.
+        rank: With `world_size`, this process's share, in place of its place in the job.
+        pad: Where the ranks cannot get as many batches without repeating samples, whether to repeat some.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *args: Any,
+        name: str = "data",
+        shard: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        pad: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        check_rank()
+        if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__getitem__"):
+            raise ReproError(
+                f"{type(dataset).__name__} is not a map-style dataset. Give it __getitem__ and __len__, or "
+                "use a stock DataLoader with worker_init_fn=dist_repro.worker_init."
+            )
+        try:
+            given = inspect.signature(data.DataLoader).bind(dataset, *args, **kwargs).arguments
+            data.DataLoader.__init__(self, dataset, *args, **kwargs)
+        except (TypeError, ValueError) as error:
+            raise ReproError(f"The loader's arguments are not valid: {error}. See torch's DataLoader.") from error
+        if not given.get("in_order", True):
+            raise ReproError("in_order=False makes the order of batches depend on timing. Leave it out.")
+
+        self._shuffle = bool(given.get("shuffle"))
+        self._by_batch = given.get("batch_sampler") is not None
+        self._given_sampler = given.get("batch_sampler" if self._by_batch else "sampler")
+        self._pad = pad
+        if self._given_sampler is None and not hasattr(dataset, "__len__"):
+            raise ReproError(f"{type(dataset).__name__} has no __len__. Give it one, or pass a sampler.")
+        random_order = self._shuffle or not isinstance(
+            self._given_sampler, (type(None), data.SequentialSampler, list, tuple, range)
+        )
+        self._place(name, shuffled=random_order, shard=shard, rank=rank, world_size=world_size)
+        # The share that this rank takes of the order. A sampler that knows ranks has taken it already.
+        self._presharded = datasets.knows_ranks(self._given_sampler)
+        self._share, self._shares = (0, 1) if self._presharded else (self._rank, self._world_size)
+        self._idle_engine: data.DataLoader[Any] | None = None
+        self._drawn: tuple[int, Plan, str] | None = None
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        if self._by_batch or not hasattr(self.sampler, "__len__"):
+            return self._plan(self.epoch)[0].length(self._share)
+        size = len(self.sampler)  # type: ignore[arg-type]
+        return SamplePlan(None, size, self._slots(size), self._shares).length(self._share)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        cursor = self._cursor
+        epoch, start = cursor.next_start()
+        plan, order = self._plan(epoch)
+        self._drawn = None
+        self._report_padding(plan.padding)
+        current = cursor.open(plan.length(self._share), order)
+        # A pass that opens beside another, such as a peek, must not take over that one's workers.
+        engine, self._idle_engine = self._idle_engine or self._new_engine(), None
+        exhausted = False
+        try:
+            cursor.check_thread(draws_here=self.num_workers == 0)
+            if start < current.length:
+                for batch in self._start(engine, plan, epoch, start):
+                    cursor.take(current)
+                    yield batch
+                    cursor.check_thread(draws_here=self.num_workers == 0)
+            exhausted = True
+        finally:
+            if self.persistent_workers:
+                self._idle_engine = engine
+            cursor.close(current, exhausted=exhausted)
+
+    def _start(self, engine: Any, plan: Plan, epoch: int, start: int) -> Iterator[Any]:
+        stream = self._key("batches", epoch, self._rank)
+
+        def tickets() -> Iterator[fetching.Ticket]:
+            for position, indices in enumerate(plan.batches(self._share, start), start):
+                yield keys.key(stream, position), indices
+
+        engine.sampler.next_pass = tickets
+        batches: Iterator[Any] = iter(engine)
+        return batches
+
+    def _new_engine(self) -> data.DataLoader[Any]:
+        """A stock loader that runs the workers. Its own generator keeps it off the global one."""
+        batched = self._by_batch or self.batch_size is not None
+        return data.DataLoader(
+            fetching.Fetcher(self.dataset, self.collate_fn, self.worker_init_fn, batched=batched),
+            batch_size=None,
+            sampler=fetching.Tickets(),
+            collate_fn=fetching.unchanged,
+            worker_init_fn=fetching.start_worker,
+            generator=torch.Generator().manual_seed(keys.integer(self._key("workers", self._rank), 63)),
+            **{name: getattr(self, name) for name in _TRANSPORT},
+        )
+
+    def _slots(self, size: int) -> Slots:
+        return Slots(size, self.batch_size or 1, self._shares, drop_last=self.drop_last, pad=self._pad)
+
+    def _plan(self, epoch: int) -> tuple[Plan, str | None]:
+        """The epoch's batches and, if they come from a sampler, a digest of its order."""
+        stream = self._key("order", epoch)
+        sampler = self._given_sampler
+        if sampler is None:
+            size = len(self.dataset)  # type: ignore[arg-type]
+            shuffle = Permutation(stream, size) if self._shuffle else None
+            return SamplePlan(shuffle, size, self._slots(size), self._shares), None
+        if self._drawn is None or self._drawn[0] != epoch:  # `len` may have drawn it already
+            order = datasets.draw(sampler, epoch, stream, batches=self._by_batch)
+            plan: Plan
+            if self._by_batch:
+                plan = BatchPlan(order, self._shares, drop_last=getattr(sampler, "drop_last", False), pad=self._pad)
+            else:
+                plan = SamplePlan(order, len(order), self._slots(len(order)), self._shares)
+            self._drawn = epoch, plan, datasets.digest(order)
+        return self._drawn[1:]
+
+    @functools.cached_property
+    def _split(self) -> str:
+        return datasets.split_digest(self.dataset, self._given_sampler)
+
+    def _layout(self) -> dict[str, Any]:
+        sampler = self._given_sampler
+        return {
+            "dataset length": len(self.dataset) if hasattr(self.dataset, "__len__") else None,
+            "split": self._split,
+            "name": self._cursor.name,
+            "shuffle": self._shuffle,
+            "sampler": None if sampler is None else type(sampler).__name__,
+            "batch_size": self.batch_size,
+            "drop_last": bool(self.drop_last),
+            "pad": bool(self._pad),
+            "world_size": self._world_size,
+        }

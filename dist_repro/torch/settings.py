@@ -1,0 +1,116 @@
+"""torch's deterministic switches, and what it reports about itself: the `settings` role."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from dist_repro.errors import warn
+from dist_repro.settings import assign
+
+_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+_CUBLAS_VALUES = (":4096:8", ":16:8")
+
+#: A compiled function's kernels must not depend on the shapes it saw before, which a resume forgets.
+#: So each shape gets its own, and running out of them fails instead of going on uncompiled.
+_COMPILE_SWITCHES = {
+    "automatic_dynamic_shapes": False,
+    "fail_on_recompile_limit_hit": True,
+}
+_COMPILE_LIMITS = {"cache_size_limit": 256, "accumulated_cache_size_limit": 4096}
+
+
+def set_threads(undo: ExitStack, count: int) -> None:
+    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(count)
+
+
+def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
+    undo.callback(
+        torch.use_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    # This call, unlike set_deterministic_debug_mode, also stops torch.compile choosing kernels by timing.
+    torch.use_deterministic_algorithms(True, warn_only=not strict)
+    assign(undo, torch.backends.cudnn, "benchmark", False)  # it picks algorithms by timing
+    assign(undo, torch.backends.cudnn, "deterministic", True)
+    _size_cublas_workspace(undo)
+    _pin_compilation(undo)
+
+
+def _size_cublas_workspace(undo: ExitStack) -> None:
+    value = os.environ.get(_CUBLAS)
+    if value is None and not torch.cuda.is_initialized():
+        os.environ[_CUBLAS] = _CUBLAS_VALUES[0]
+        undo.callback(_unset_cublas_workspace)
+    elif value is None:
+        warn(
+            f"CUDA has already started, so it is too late to set {_CUBLAS}. Call dist_repro.init() before "
+            f"any CUDA call, or export {_CUBLAS}={_CUBLAS_VALUES[0]}."
+        )
+    elif value not in _CUBLAS_VALUES:
+        warn(
+            f"{_CUBLAS} is {value!r}, with which cuBLAS may not be deterministic. Unset it, or use "
+            f"{' or '.join(_CUBLAS_VALUES)}."
+        )
+
+
+def _unset_cublas_workspace() -> None:
+    # Workspaces are allocated once, so the size must not change under a running CUDA.
+    if not torch.cuda.is_initialized():
+        os.environ.pop(_CUBLAS, None)
+
+
+def _pin_compilation(undo: ExitStack) -> None:
+    import torch._dynamo.config as config
+
+    for name, value in _COMPILE_SWITCHES.items():
+        if hasattr(config, name):
+            assign(undo, config, name, value)
+    for name, limit in _COMPILE_LIMITS.items():
+        if hasattr(config, name):
+            assign(undo, config, name, max(limit, getattr(config, name)))
+
+
+def _tf32(backend: Any, operation: Any) -> Any:
+    """Reading the old flag raises once the new one has been set, and the new one is absent from old torch."""
+    precision = getattr(operation, "fp32_precision", "none")
+    if precision == "none":  # inherited
+        precision = getattr(torch.backends, "fp32_precision", "none")
+    if precision != "none":
+        return precision == "tf32"
+    try:
+        return backend.allow_tf32
+    except RuntimeError:
+        return False
+
+
+def environment() -> dict[str, Any]:
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    found = {
+        "torch": str(torch.__version__),
+        "torch.threads": torch.get_num_threads(),
+        "torch.cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "torch.default_dtype": str(torch.get_default_dtype()),
+        "torch.deterministic_algorithms": ("off", "warn", "strict")[torch.get_deterministic_debug_mode()],
+        "torch.mkldnn": bool(torch.backends.mkldnn.enabled),
+        "cuda": torch.version.cuda,
+        "cuda.matmul.tf32": _tf32(matmul, matmul),
+        "cuda.matmul.fp16_reduction": matmul.allow_fp16_reduced_precision_reduction,
+        "cuda.matmul.bf16_reduction": matmul.allow_bf16_reduced_precision_reduction,
+        "cudnn.enabled": cudnn.enabled,
+        "cudnn.benchmark": cudnn.benchmark,
+        "cudnn.deterministic": cudnn.deterministic,
+        "cudnn.conv.tf32": _tf32(cudnn, getattr(cudnn, "conv", None)),
+        "cudnn.rnn.tf32": _tf32(cudnn, getattr(cudnn, "rnn", None)),
+    }
+    if torch.cuda.is_initialized():
+        device = torch.cuda.get_device_properties(torch.cuda.current_device())
+        # Random kernels size their grid by the multiprocessor count.
+        found["gpu"] = f"{device.name}, {device.multi_processor_count} multiprocessors"
+        found["cudnn"] = cudnn.version()
+    return found

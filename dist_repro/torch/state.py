@@ -1,0 +1,195 @@
+"""torch objects in a run's `state`: the `state.entries.Adapter` role."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import lr_scheduler
+
+from dist_repro.data.source import Source
+from dist_repro.errors import ReproError, warn
+from dist_repro.job import current
+from dist_repro.state.entries import ArrayEntry, Entry, check_shapes
+from dist_repro.torch import reduction
+
+_COMPILED = "_orig_mod"
+
+
+def _plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+class _Module(Entry):
+    """Stored under the names of the bare model, so that it loads with or without wrappers."""
+
+    kind = "torch.Module"
+    to_device = False
+    replicated = True
+
+    def __init__(self, target: torch.nn.Module) -> None:
+        super().__init__(target)
+        self.wrappers = [module for module in target.modules() if isinstance(module, DistributedDataParallel)]
+        self.bare = target
+        while True:
+            if isinstance(self.bare, (DistributedDataParallel, torch.nn.DataParallel)):
+                self.bare = self.bare.module
+            elif _COMPILED in self.bare._modules:
+                self.bare = getattr(self.bare, _COMPILED)
+            else:
+                break
+
+    def _named(self) -> dict[str, Any]:
+        return {_plain_name(name): value for name, value in self.bare.state_dict(keep_vars=True).items()}
+
+    def state(self) -> dict[str, Any]:
+        if any(map(torch.nn.parameter.is_lazy, self._named().values())):
+            raise ReproError(
+                f"{type(self.bare).__name__} has lazy parameters with no shape yet. Pass one batch through it, "
+                "inside dist_repro.shared('setup'), before making the Run."
+            )
+        return {_plain_name(name): value for name, value in self.bare.state_dict().items()}
+
+    def weights(self) -> Any:
+        return [parameter.detach() for parameter in self.bare.parameters()]
+
+    def notes(self) -> Any:
+        return {
+            # Whether the next forward first copies rank 0's buffers. An evaluation turns that off.
+            "sync_buffers": [bool(wrapper.require_forward_param_sync) for wrapper in self.wrappers],
+            # After zero_grad(set_to_none=False), an optimizer updates an unused parameter that has a
+            # gradient of zeros, but not one that has none.
+            "have_grad": [
+                index for index, p in enumerate(self.bare.parameters()) if p.grad is not None and not p.grad.is_sparse
+            ],
+        }
+
+    def facts(self) -> Mapping[str, Any]:
+        compiled = any(
+            _COMPILED in module._modules or vars(module).get("_compiled_call_impl") for module in self.target.modules()
+        )
+        return {"compiled": compiled, "pinned": any(map(reduction.is_pinned, self.wrappers))}
+
+    def check(self, state: Any, *, exact: bool) -> None:
+        # A module that loads for itself may resize its buffers, as quantization observers do.
+        resizing = {
+            id(buffer)
+            for module in self.bare.modules()
+            if not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules")
+            for buffer in module.buffers(recurse=False)
+        }
+        check_shapes(state, {name: ... if id(v) in resizing else v for name, v in self._named().items()})
+
+    def load(self, state: Any, notes: Any) -> None:
+        present = self.bare.state_dict()
+        renamed: Any = OrderedDict((name, state[_plain_name(name)]) for name in present)
+        renamed._metadata = getattr(present, "_metadata", None)
+        self.bare.load_state_dict(renamed)
+        for wrapper, sync in zip(self.wrappers, notes["sync_buffers"]):
+            wrapper.require_forward_param_sync = sync
+        have_grad = set(notes["have_grad"])
+        for index, parameter in enumerate(self.bare.parameters()):
+            parameter.grad = torch.zeros_like(parameter) if index in have_grad else None
+
+
+class _Optimizer(Entry):
+    to_device = False
+
+    def __init__(self, target: torch.optim.Optimizer) -> None:
+        super().__init__(target)
+        self.kind = f"torch optimizer {type(target).__name__}"
+
+    def check(self, state: Any, *, exact: bool) -> None:
+        then, now = (
+            [len(group["params"]) for group in side] for side in (state["param_groups"], self.target.param_groups)
+        )
+        if then != now:
+            raise ReproError(f"its groups had {then} parameters and have {now}. Add the same groups before resuming.")
+
+    def load(self, state: Any, notes: Any) -> None:
+        self.target.load_state_dict(state)
+        # torch has cast each floating tensor to its parameter's dtype, which rounds float32 moments.
+        for saved_group, group in zip(state["param_groups"], self.target.param_groups):
+            for index, parameter in zip(saved_group["params"], group["params"]):
+                for name, saved in state["state"].get(index, {}).items():
+                    loaded = self.target.state[parameter].get(name)
+                    if torch.is_tensor(saved) and torch.is_tensor(loaded) and saved.dtype != loaded.dtype:
+                        self.target.state[parameter][name] = saved.to(loaded.device)
+                    elif isinstance(saved, str):
+                        self.target.state[parameter][name] = saved
+
+
+def _without_code(state: Any) -> Any:
+    if type(state) is dict:
+        return {name: _without_code(value) for name, value in state.items() if not callable(value)}
+    return [_without_code(item) for item in state] if type(state) is list else state
+
+
+class _Scheduler(Entry):
+    """Some stock schedulers put functions in their state. Those are code, and a new instance has them too."""
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(target)
+        self.kind = f"torch scheduler {type(target).__name__}"
+
+    def state(self) -> Any:
+        return _without_code(self.target.state_dict())
+
+
+class _Tensor(ArrayEntry):
+    def __init__(self, target: torch.Tensor) -> None:
+        super().__init__(target.detach())
+        self.replicated = target.requires_grad
+
+
+def adapt(target: Any) -> Entry | None:
+    if isinstance(target, torch.nn.Module):
+        return _Module(target)
+    if isinstance(target, torch.optim.Optimizer):
+        return _Optimizer(target)
+    if isinstance(target, (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)):
+        return _Scheduler(target)
+    if isinstance(target, torch.Tensor):
+        return _Tensor(target)
+    if _is_stock_loader(target):
+        raise ReproError(
+            "is a stock DataLoader, which has no position to restore. Use dist_repro.torch.DataLoader: "
+            "it takes the same arguments."
+        )
+    return None
+
+
+def _is_stock_loader(value: Any) -> bool:
+    return isinstance(value, torch.utils.data.DataLoader) and not isinstance(value, Source)
+
+
+def check_iterable(iterable: Any) -> None:
+    if _is_stock_loader(iterable):
+        warn(
+            "run.steps() was given a stock DataLoader, which a resume starts again in another order. "
+            "Use dist_repro.torch.DataLoader, and put it in `state`."
+        )
+
+
+def prepare(entries: Sequence[Entry], *, pin: bool) -> None:
+    modules = [entry for entry in entries if isinstance(entry, _Module)]
+    wrappers = [wrapper for entry in modules for wrapper in entry.wrappers]
+    for wrapper in wrappers:
+        if pin and not reduction.has_hook(wrapper):
+            reduction.pin_reduction(wrapper)
+    if current().world_size < 3:  # two numbers have one sum, whatever the order
+        return
+    trainable = any(parameter.requires_grad for entry in modules for parameter in entry.bare.parameters())
+    if not all(map(reduction.is_pinned, wrappers)):
+        cause = "a DDP model has a communication hook of its own" if pin else "pin=False was passed"
+    elif trainable and not wrappers:
+        cause = "`state` holds no DDP model (if there is one, pass it instead of its .module)"
+    else:
+        return
+    warn(
+        f"Gradients have no pinned reduction, because {cause}. On 3 or more ranks the order of their sum "
+        "can change at a resume, and the bits with it. See dist_repro.torch.pin_reduction."
+    )
