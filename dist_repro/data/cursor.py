@@ -57,9 +57,12 @@ class Cursor:
         self._ever_trained = False
         self._ever_exhausted = False
 
+    def _in_hand(self) -> Pass | None:
+        return self._main or (self._open[-1] if self._open else None)
+
     @property
     def position(self) -> int:
-        current = self._main or (self._open[-1] if self._open else None)
+        current = self._in_hand()
         return current.taken if current else self._trained
 
     def next_start(self) -> tuple[int, int]:
@@ -136,9 +139,10 @@ class Cursor:
 
     def state(self) -> dict[str, Any]:
         # A batch that is in hand, but whose step has not begun, must come again after a resume.
-        in_hand_counts = not self.managed or (progress.in_step and self._main is not None)
-        position = self.position if in_hand_counts else self._trained
-        return {"epoch": self.epoch, "position": position, "order": self._order}
+        current = self._in_hand()
+        if current and (not self.managed or (progress.in_step and current is self._main)):
+            return {"epoch": current.epoch, "position": current.taken, "order": current.order}
+        return {"epoch": self.epoch, "position": self._trained, "order": self._order}
 
     def load(self, epoch: int, position: int, order: str | None) -> None:
         self._jump(epoch, position, order)

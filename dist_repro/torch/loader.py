@@ -101,7 +101,8 @@ class DataLoader(Source, data.DataLoader[T_co]):
         self._report_padding(plan.padding)
         current = cursor.open(plan.length(self._share), order)
         # A pass that opens beside another, such as a peek, must not take over that one's workers.
-        engine, self._idle_engine = self._idle_engine or self._new_engine(), None
+        engine = self._new_engine() if self._idle_engine is None else self._idle_engine
+        self._idle_engine = None
         exhausted = False
         try:
             cursor.check_thread(draws_here=self.num_workers == 0)
@@ -117,10 +118,11 @@ class DataLoader(Source, data.DataLoader[T_co]):
             cursor.close(current, exhausted=exhausted)
 
     def _start(self, engine: Any, plan: Plan, epoch: int, start: int) -> Iterator[Any]:
-        stream = self._key("batches", epoch, self._rank)
+        # The engine must not refer to this loader: workers that the cycle collector finds are slow to stop.
+        stream, share = self._key("batches", epoch, self._rank), self._share
 
         def tickets() -> Iterator[fetching.Ticket]:
-            for position, indices in enumerate(plan.batches(self._share, start), start):
+            for position, indices in enumerate(plan.batches(share, start), start):
                 yield keys.key(stream, position), indices
 
         engine.sampler.next_pass = tickets

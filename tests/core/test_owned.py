@@ -1,0 +1,70 @@
+import functools
+import random
+
+import numpy as np
+
+from dist_repro.rng import owned
+from dist_repro.rng.keys import key
+
+MODULE_LEVEL = np.random.default_rng()
+
+
+class Slotted:
+    __slots__ = ("rng", "unset")
+
+    def __init__(self):
+        self.rng = random.Random()
+
+
+class Holder:
+    dist_repro_exempt = ("fixed",)
+    on_class = np.random.RandomState()
+
+    def __init__(self):
+        captured = np.random.default_rng()
+        self.fixed = np.random.default_rng(0)
+        self.nested = {"a": [(Slotted(),)]}
+        self.closure = lambda: captured.random()
+        self.partial = functools.partial(print, rng=np.random.Generator(np.random.Philox()))
+        self.method = random.Random().random
+        self.modern = np.random.RandomState(np.random.PCG64())
+        self.stateless = random.SystemRandom()
+        self.cycle = self
+
+    def __getitem__(self, index):
+        return MODULE_LEVEL.random()
+
+    def __getattr__(self, name):
+        raise AssertionError("the search ran the user's code")
+
+
+def test_generators_are_found_wherever_they_are_held():
+    assert {found.path for found in owned.find(d=Holder())} == {
+        "d.nested['a'][0][0].rng",
+        "d.closure.captured",
+        "d.partial.keywords['rng']",
+        "d.method.self",
+        "d.modern",
+        "d.class.on_class",
+        "d.class.__getitem__.MODULE_LEVEL",
+    }
+
+
+def test_each_gets_its_own_repeatable_stream_and_is_put_back():
+    def draws(stream):
+        found = owned.find(d=Holder())
+        before = [repr(item.kind.get(item.generator)) for item in found]
+        with owned.preserved(found):
+            owned.rekey(found, stream)
+            values = [item.generator.random() for item in found]
+        assert before == [repr(item.kind.get(item.generator)) for item in found]
+        return values
+
+    assert draws(key(1)) == draws(key(1))
+    assert len({*draws(key(1)), *draws(key(2))}) == 14
+
+
+def test_long_containers_are_searched_only_if_they_begin_with_generators():
+    assert len(owned.find(d=[Slotted() for _ in range(2000)])) == 2000
+    assert owned.find(d=[("path", 1)] * 2000 + [Slotted()]) == []
+    assert len(owned.find(d=[("path", 1)] * 1000 + [Slotted()])) == 1

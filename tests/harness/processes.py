@@ -1,0 +1,86 @@
+"""Starts real processes and launchers, with deadlines, and leaves none behind."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+DEADLINE = 240
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *options):
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *rendezvous,
+        "--monitor-interval=0.1",
+        f"--nproc-per-node={ranks}",
+        *options,
+    ]
+
+
+def by_hand(rank, world_size, port):
+    return {"RANK": rank, "WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+
+
+class Process:
+    def __init__(self, command, env=None, cwd=ROOT):
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        variables = {**os.environ, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, **(env or {})}
+        self.popen = subprocess.Popen(
+            list(map(str, command)),
+            env={name: str(value) for name, value in variables.items() if value is not None},
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+
+    @property
+    def output(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
+
+    def kill(self):
+        if self.popen.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                parent = psutil.Process(self.popen.pid)
+                for member in [parent, *parent.children(recursive=True)]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+        self.popen.wait()
+
+    def finish(self, succeeds=True):
+        """Wait for the end, check how it went, and return the output."""
+        try:
+            self.popen.wait(DEADLINE)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"Still running after {DEADLINE} s:\n{self.output}") from None
+        finally:
+            self.kill()
+        assert (self.popen.returncode == 0) == succeeds, f"Status {self.popen.returncode}:\n{self.output}"
+        return self.output
+
+
+def python(code, *args, env=None):
+    return Process([sys.executable, "-c", textwrap.dedent(code), *args], env)
+
+
+def script(folder, code):
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(code))
+    return path
