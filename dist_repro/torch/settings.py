@@ -78,11 +78,10 @@ def _pin_compilation(undo: ExitStack) -> None:
 
 def _tf32(backend: Any, operation: Any) -> Any:
     """Reading the old flag raises once the new one has been set, and the new one is absent from old torch."""
-    precision = getattr(operation, "fp32_precision", "none")
-    if precision == "none":  # inherited
-        precision = getattr(torch.backends, "fp32_precision", "none")
-    if precision != "none":
-        return precision == "tf32"
+    if hasattr(torch.backends, "fp32_precision"):
+        for level in (operation, torch.backends):
+            if level.fp32_precision != "none":  # which means inherited
+                return level.fp32_precision == "tf32"
     try:
         return backend.allow_tf32
     except RuntimeError:
