@@ -82,13 +82,13 @@ def test_a_fresh_seed_is_logged_where_it_will_be_seen(caplog):
 def test_threads_follow_the_argument_then_the_variable(monkeypatch):
     def blas_threads(**arguments):
         dist_repro.init(0, **arguments)
-        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+        return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert blas_threads() == {1}
+    assert blas_threads() == 1
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    assert blas_threads() == {2}
-    assert blas_threads(threads=1) == {1}
+    assert blas_threads() == 2
+    assert blas_threads(threads=1) == 1
 
 
 def test_importing_changes_nothing_and_imports_no_framework():

@@ -98,7 +98,7 @@ class Pool:
         """The ranks must exit cleanly."""
         if self._process is not None:
             for connection in self._ranks:
-                connection.close()
+                connection.send_bytes(b"")  # closing is not enough: forked children hold the socket too
             self._process.finish()
 
 
@@ -106,11 +106,7 @@ def serve(address):
     with socket.socket(socket.AF_UNIX) as client:
         client.connect(address)
         connection = Connection(client.detach())
-    while True:
-        try:
-            message = connection.recv_bytes()
-        except EOFError:
-            return
+    while message := connection.recv_bytes():
         value = error = None
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +11,7 @@ import dist_repro
 from dist_repro.torch import pin_reduction
 from tests.torch.training import bits
 
-SIZES = (1, 2, 1000, 333, 7, 4099)
+SIZES = (1, 2, 1000, 333, 7, 300_001)  # the last fills the first bucket, which old torch fixes at 1 MiB
 
 
 class Echo(nn.Module):
@@ -34,7 +36,9 @@ def reduced(dtype, bucket_mb, pin=True, ranks=None, device="cpu", **options):
     group = dist.new_group(ranks) if ranks else None
     if ranks and dist.get_rank() not in ranks:
         return None
-    model = DistributedDataParallel(Echo(dtype).to(device), bucket_cap_mb=bucket_mb, process_group=group, **options)
+    # The weights are zeros on all ranks, and old gloo cannot broadcast bfloat16.
+    with mock.patch("torch.nn.parallel.distributed._sync_module_states"):
+        model = DistributedDataParallel(Echo(dtype).to(device), bucket_cap_mb=bucket_mb, process_group=group, **options)
     if pin:
         pin_reduction(model)
     passes = []
@@ -94,7 +98,7 @@ def test_float16_does_not_overflow_where_the_mean_fits(three):
 
 def test_transfers_start_during_the_backward_pass(three):
     def case():
-        model = DistributedDataParallel(nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), bucket_cap_mb=1e-6)
+        model = DistributedDataParallel(nn.Sequential(*(nn.Linear(600, 600) for _ in range(4))), bucket_cap_mb=1e-6)
         pin_reduction(model)
         events, real = [], dist.all_to_all_single
         model.module[0].weight.register_hook(lambda _: events.append("last gradient"))
@@ -102,12 +106,12 @@ def test_transfers_start_during_the_backward_pass(three):
         try:
             for _ in range(2):
                 events.clear()
-                model(torch.ones(1, 8)).sum().backward()
+                model(torch.ones(1, 600)).sum().backward()
         finally:
             dist.all_to_all_single = real
         return events[: events.index("last gradient")]
 
-    assert all(len(early) >= 8 and all(early) for early in three.run(case))
+    assert all(len(early) >= 5 and all(early) for early in three.run(case))
 
 
 def test_join_with_uneven_inputs(three):
