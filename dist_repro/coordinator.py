@@ -9,6 +9,7 @@ import numbers
 import os
 import socket
 from collections import Counter
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -53,6 +54,10 @@ def init(
         job.publish(Job(_own_seed(seed) or 0, 0, 1, 0, "single"))
         return job.current()
 
+    # Settings come first, because connecting may start TensorFlow or Horovod. A bad argument is raised
+    # below, where all ranks hear of it.
+    with suppress(ReproError):
+        settings.configure(deterministic, settings.choose_threads(settings.check_mode(deterministic), threads))
     seconds = _seconds(timeout)
     _cluster = group = backends.connect(backend, seconds or DEFAULT_TIMEOUT, _cluster)
 
@@ -68,7 +73,7 @@ def init(
 
     job.publish(this)
     progress.reset()
-    settings.configure(deterministic, settings.choose_threads(deterministic, threads))
+    libraries.reset()
     frameworks.on_import("seed", libraries.join_stream)
     libraries.rekey(keys.key(this.seed, "init", this.rank if per_rank else 0))
     if this.rank == 0:

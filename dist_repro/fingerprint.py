@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import sys
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -15,7 +16,9 @@ from dist_repro.version import VERSION
 _VARIABLES = (
     "ATEN_CPU_CAPABILITY",
     "CUBLAS_WORKSPACE_CONFIG",
+    "HOROVOD_FUSION_THRESHOLD",
     "MKL_CBWR",
+    "MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM",
     "NCCL_ALGO",
     "NCCL_NVLS_ENABLE",
     "NCCL_PROTO",
@@ -23,6 +26,9 @@ _VARIABLES = (
     "ONEDNN_MAX_CPU_ISA",
     "OPENBLAS_CORETYPE",
     "PYTHONHASHSEED",
+    "TF_CUDNN_DETERMINISTIC",
+    "TF_DETERMINISTIC_OPS",
+    "TF_XLA_FLAGS",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
 
@@ -51,6 +57,10 @@ def environment() -> dict[str, Any]:
         "deterministic": settings.mode(),
         **{name: os.environ.get(name) for name in _VARIABLES},
     }
+    if horovod := sys.modules.get("horovod"):
+        found["horovod"] = getattr(horovod, "__version__", None)
+    if mpi := sys.modules.get("mpi4py.MPI"):
+        found["mpi"] = "{} {}.{}.{}".format(mpi.get_vendor()[0], *mpi.get_vendor()[1])
     reporters: list[Reporter] = frameworks.parts("settings")
     for reporter in reporters:
         found.update(reporter.environment())

@@ -17,9 +17,11 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Literal
 
-NAMES = ("torch",)
+NAMES = ("torch", "tensorflow")
+#: The imports that concern each framework. Keras may arrive after TensorFlow.
+_WATCHED = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow", "tf_keras": "tensorflow"}
 
 
 def package(name: str) -> ModuleType:
@@ -46,10 +48,12 @@ class _ImportWatcher:
 
     def __init__(self) -> None:
         self.callbacks: dict[str, Callable[[str], None]] = {}
+        #: Imports that have begun, or have ended inside one that is still running.
+        self.arriving: list[str] = []
         self._searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in NAMES or self._searching:
+        if name not in _WATCHED or self._searching:
             return None
         self._searching = True
         try:
@@ -75,16 +79,27 @@ class _Notifying:
         assert module.__spec__ is not None
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        for callback in self._watcher.callbacks.values():
-            callback(name)
+        arriving = self._watcher.arriving
+        outermost = not arriving  # TensorFlow and Keras import each other
+        arriving.append(name)
+        try:
+            self._loader.exec_module(module)
+            arrived = list(arriving) if outermost else []
+        finally:
+            if outermost:
+                arriving.clear()
+        for framework in imported():
+            if framework in map(_WATCHED.get, arrived):
+                self._watcher.callbacks["settings"](framework)
+            if framework in arrived and "seed" in self._watcher.callbacks:
+                self._watcher.callbacks["seed"](framework)
 
 
 _watcher = _ImportWatcher()
 
 
-def on_import(purpose: str, callback: Callable[[str], None]) -> None:
-    """Call back with the name of each framework imported from now on, replacing that purpose's callback."""
+def on_import(purpose: Literal["settings", "seed"], callback: Callable[[str], None]) -> None:
+    """Call back with the name of each framework imported from now on. Settings are renewed for Keras too."""
     _watcher.callbacks[purpose] = callback
-    if _watcher not in sys.meta_path and len(imported()) < len(NAMES):
+    if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)

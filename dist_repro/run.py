@@ -20,6 +20,7 @@ from dist_repro.rng import libraries
 from dist_repro.rng.keys import key
 from dist_repro.saving import Checkpoints
 from dist_repro.state import agreement
+from dist_repro.state.entries import Watcher
 from dist_repro.state.registry import Registry
 
 T = TypeVar("T")
@@ -56,13 +57,14 @@ class Run:
             kept = None if keep is None else check_integer("keep", keep, 1)
             store = Store(path)
             self._registry = Registry(state, per_rank)
+            self._watchers: list[Watcher] = []
+            for adapter in frameworks.parts("state"):
+                self._watchers += adapter.prepare(self._registry.entries, pin=pin)
             self._registry.capture()  # what cannot be stored fails now, not at the first save
             if ranks.rank == 0:
                 store.create()
             self._path = store.path
             self._checkpoints = Checkpoints(ranks, store, self._registry, kept)
-            for adapter in frameworks.parts("state"):
-                adapter.prepare(list(self._registry.entries.values()), pin=pin)
             remedy = "Pass the same on every rank."
             return [["save_every", self._save_every, remedy], ["pin", bool(pin), remedy]]
 
@@ -141,8 +143,7 @@ class Run:
         try:
             yield
         except BaseException:
-            self._leave()
-            self._broken = "raised"
+            self._fail()
             raise
         self._end(may_save=save)
 
@@ -188,7 +189,7 @@ class Run:
         return self._save(tags)
 
     def _start(self, call: str) -> None:
-        if current() != self._job:
+        if current() is not self._job and current() != self._job:
             raise ReproError("dist_repro.init() has changed the seed since this Run was made. Make a new Run.")
         if not self._started:
             self._checkpoints.start_fresh(call)
@@ -208,13 +209,22 @@ class Run:
         self._opener, self._broken, self._handling = opener, None, sys.exc_info()[1]
         progress.begin(self._steps_done)
         libraries.rekey(key(self._job.seed, "step", self._steps_done, self._job.rank))
+        for watcher in self._watchers:
+            watcher.begin()
+
+    def _fail(self) -> None:
+        self._broken = "raised"
+        self._leave()
 
     def _leave(self) -> list[str] | None:
         self._opener, progress.in_step = None, False
+        for watcher in self._watchers:
+            watcher.end()
         resave, self._resave = self._resave, None
         return resave
 
-    def _end(self, *, may_save: bool) -> None:
+    def _end(self, *, may_save: bool, last: bool = False) -> None:
+        """`last` says that the pass ends with this step, although its loader has more."""
         resave = self._leave()
         self._steps_done += 1
         self._after_micro_step = not may_save
@@ -222,7 +232,7 @@ class Run:
         self._due |= self._save_every is not None and self._steps_done % self._save_every == 0
         if not may_save:
             return
-        if resave is not None or (self._due and not any(pass_ended)):
+        if resave is not None or (self._due and not last and not any(pass_ended)):
             self._save(resave or [])
         else:
             # Waiting takes in the code after the inner loop, and a resumed epoch is then never empty.

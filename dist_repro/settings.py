@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from contextlib import ExitStack
-from typing import Any, Literal, Protocol, Union
+from typing import Any, Callable, Literal, Protocol, Union
 
 import threadpoolctl
 
 from dist_repro import frameworks
+from dist_repro.cluster import horovod
 from dist_repro.errors import ReproError, check_integer, warn
 
 Mode = Union[bool, Literal["warn"]]
@@ -24,6 +25,8 @@ class Switches(Protocol):
 _mode: Mode = False
 _threads: int | None = None
 _undo = ExitStack()
+#: The variables that have their value from us, and not from the user.
+exported: set[str] = set()
 
 
 def mode() -> Mode:
@@ -64,13 +67,46 @@ def configure(enabled: Mode, threads: int | None) -> None:
     _mode, _threads = enabled, threads
     if threads is not None:
         _undo.enter_context(threadpoolctl.threadpool_limits(threads, user_api="blas"))
+    if enabled:
+        _turn_fusion_off()
     frameworks.on_import("settings", _configure_framework)
     for name in frameworks.imported():
         _configure_framework(name)
+    if enabled is True:
+        # TensorFlow reads these once, possibly as it is imported, so they cannot wait for that.
+        _export("TF_DETERMINISTIC_OPS", "1")
+        _export("TF_CUDNN_DETERMINISTIC", "1")
     if enabled == "warn":
         warn(
             "deterministic='warn' lets nondeterministic operations run, so results may differ from run "
             "to run. Use deterministic=True for exact results."
+        )
+
+
+def _export(name: str, value: str, *, still_read: Callable[[], bool] = lambda: True) -> None:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    if before != value:
+        exported.add(name)
+
+    def undo() -> None:
+        exported.discard(name)
+        if still_read():
+            os.environ.pop(name, None)
+            os.environ.update({} if before is None else {name: before})
+
+    _undo.callback(undo)
+
+
+def _turn_fusion_off() -> None:
+    """Horovod packs whichever gradients are ready into one buffer, so timing decides the order of their sums."""
+    if horovod.live() is None:
+        # Once Horovod has read it, the variable stays as the record of what it read.
+        _export("HOROVOD_FUSION_THRESHOLD", "0", still_read=lambda: horovod.live() is None)
+    elif os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0":
+        warn(
+            "hvd.init() has already run with tensor fusion on, so the order in which gradients are added depends on "
+            "timing. Call dist_repro.init() before hvd.init(), or export HOROVOD_FUSION_THRESHOLD=0."
         )
 
 

@@ -9,6 +9,26 @@ from dist_repro.data import cursor
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # it would ask the network for a newer release
 
+#: The folders that each of scripts/test's environments runs. What they import must be installed there.
+FOLDERS = {
+    "torch": {"core", "torch", "backends", "launch"},
+    "oldest": {"core", "torch"},
+    "horovod": {"tensorflow", "backends", "launch", "horovod"},
+    "tensorflow": {"core", "tensorflow", "backends", "launch"},
+    "slurm": {"slurm"},
+}
+ENVIRONMENT = os.environ.get("TEST_ENVIRONMENT", "torch")
+OTHERS = set().union(*FOLDERS.values()) - FOLDERS[ENVIRONMENT]
+collect_ignore = sorted(OTHERS)
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test marked `only_in(...)` belongs to those environments."""
+    marks = {item: item.get_closest_marker("only_in") for item in items}
+    config.hook.pytest_deselected(items=[item for item, mark in marks.items() if mark and ENVIRONMENT not in mark.args])
+    items[:] = [item for item, mark in marks.items() if not mark or ENVIRONMENT in mark.args]
+
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ def number(name: str) -> int | None:
     return int(text)
 
 
-def detect() -> Launch | None:
+def _from_variables() -> Launch | None:
     for launcher, rank_name, size_name, local_name in _FAMILIES:
         size = number(size_name)
         if size is None:
@@ -49,5 +50,51 @@ def detect() -> Launch | None:
                 f"{size_name} is {size}, but {rank_name} is {'not set' if rank is None else rank}. Give each "
                 f"process its own {rank_name}, counting from 0, or unset {size_name} to run alone."
             )
+        if launcher == "MPICH" and local_name not in os.environ and number("SLURM_PROCID") == rank:
+            continue  # srun --mpi=pmi2 sets PMI_RANK too
         return Launch(launcher, rank, size, number(local_name))
     return None
+
+
+def _bad_tf_config(problem: str) -> ReproError:
+    return ReproError(
+        f"TF_CONFIG {problem}. Unset it, or set it to JSON such as "
+        '{"cluster": {"worker": ["host0:2222", "host1:2222"]}, "task": {"type": "worker", "index": 0}}.'
+    )
+
+
+def _from_tf_config() -> Launch | None:
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG", "").strip() or "{}")
+    except ValueError as error:
+        raise _bad_tf_config(f"is not JSON ({error})") from None
+    if config == {}:
+        return None
+    if not isinstance(config, dict) or not all(isinstance(config.get(part), dict) for part in ("cluster", "task")):
+        raise _bad_tf_config("needs the objects 'cluster' and 'task'")
+    roles, role, index = config["cluster"], config["task"].get("type"), config["task"].get("index", 0)
+    for name, hosts in roles.items():
+        if name not in ("chief", "worker", "evaluator"):
+            raise _bad_tf_config(f"has the role {name!r}, and only 'chief' and 'worker' can train exactly")
+        if not isinstance(hosts, list) or not all(isinstance(host, str) and ":" in host for host in hosts):
+            raise _bad_tf_config(f"does not list host:port addresses under {name!r}")
+    if role == "evaluator":
+        return Launch("TF_CONFIG", 0, 1, None)
+    if role not in ("chief", "worker") or not str(index).isdecimal() or int(index) >= len(roles.get(role, ())):
+        raise _bad_tf_config(f"names the task {role!r} {index!r}, which its cluster does not have")
+    chiefs = len(roles.get("chief", ()))
+    rank = int(index) + (chiefs if role == "worker" else 0)
+    return Launch("TF_CONFIG", rank, chiefs + len(roles.get("worker", ())), None)
+
+
+def detect() -> Launch | None:
+    """TF_CONFIG is set for one program, so it counts before any launcher but torchrun."""
+    launch = _from_variables()
+    if launch is not None and launch.launcher == "torchrun":
+        return launch
+    return _from_tf_config() or launch
+
+
+def detect_for(backend: str) -> Launch | None:
+    """What the launcher says to one backend, which a user has chosen."""
+    return _from_tf_config() if backend == "tensorflow" else _from_variables()

@@ -10,13 +10,11 @@ import time
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from dist_repro.cluster.transport import absence
+from dist_repro.cluster.transport import GRACE, absence, polls
 from dist_repro.errors import ReproError, name_ranks
 
 _NOTHING = b"\0"
 _ALL_HERE = "ok"
-#: Seconds that the living get to arrive, or to read a verdict, once the outcome is known.
-_GRACE = 2.0
 
 
 class RollCall:
@@ -34,13 +32,7 @@ class RollCall:
         return None if value == _NOTHING else value.decode()
 
     def _polls(self, seconds: float) -> Iterator[None]:
-        deadline = time.monotonic() + seconds
-        pause, longest = 1e-4, max(0.01, 1e-4 * self._world_size)
-        yield
-        while time.monotonic() < deadline:
-            time.sleep(pause)
-            pause = min(longest, pause * 1.5)
-            yield
+        return polls(seconds, max(0.01, 1e-4 * self._world_size))
 
     def _join(self, timeout: float) -> str:
         """Learn a key prefix that no earlier attempt used. torchrun's store keeps keys across restarts.
@@ -74,7 +66,7 @@ class RollCall:
         if verdict != _ALL_HERE:
             self._store.add(f"{here}/told", 1)
             if self._rank == 0:  # the store may live in this process, and end with it
-                for _ in self._polls(_GRACE):
+                for _ in self._polls(GRACE):
                     if self._store.add(f"{here}/told", 0) >= self._store.add(f"{here}/count", 0):
                         break
             raise ReproError(verdict)
@@ -92,7 +84,7 @@ class RollCall:
             if meanwhile:
                 meanwhile()
             if give_up_at is None and (gone := self._peek(f"{self.session}/gone")):
-                give_up_at = time.monotonic() + _GRACE
+                give_up_at = time.monotonic() + GRACE
                 why = f"({name_ranks([int(gone)])} has already exited)"
             if give_up_at is not None and time.monotonic() > give_up_at:
                 break

@@ -112,10 +112,13 @@ class TorchTransport:
             span *= 2
         return data
 
+    def abort(self) -> None:
+        with suppress(RuntimeError):
+            self._roll_call.leave()
+
     def close(self) -> None:
         if _torchrun_owns_store():  # any other store may have ended with rank 0
-            with suppress(RuntimeError):
-                self._roll_call.leave()
+            self.abort()
         self._group = None
 
     def _move(self, operation: Any, tensor: torch.Tensor, peer: int) -> None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from typing import Protocol, Union
 
 from dist_repro.errors import ReproError, name_ranks
 
 Data = Union[bytes, bytearray, memoryview]
+
+#: Seconds that the living get to arrive, or to read a verdict, once the outcome is known.
+GRACE = 2.0
 
 
 class Transport(Protocol):
@@ -23,6 +27,9 @@ class Transport(Protocol):
         """Every rank's bytes on rank 0, and an empty list elsewhere."""
 
     def broadcast(self, data: Data, root: int) -> Data: ...
+
+    def abort(self) -> None:
+        """This process is dying of an exception: keep the others from waiting for it."""
 
     def close(self) -> None: ...
 
@@ -41,19 +48,33 @@ class Alone:
     def broadcast(self, data: Data, root: int) -> Data:
         return data
 
+    def abort(self) -> None:
+        """Nobody is waiting."""
+
     def close(self) -> None:
         """Nothing was opened."""
 
 
-def absence(call: str, ranks: Iterable[int], why: str) -> str:
+def polls(seconds: float, longest_pause: float) -> Iterator[None]:
+    """Yields at once, and then less and less often until the time is up."""
+    deadline, pause = time.monotonic() + seconds, 2e-5
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(longest_pause, pause * 1.3)
+        yield
+
+
+def absence(call: str, ranks: Iterable[int] | None, why: str) -> str:
+    who = "at least one" if ranks is None else name_ranks(ranks)
     return (
-        f"{call} needs every rank, but {name_ranks(ranks)} did not arrive {why}. Call it on all ranks, "
+        f"{call} needs every rank, but {who} did not arrive {why}. Call it on all ranks, "
         "not under `if rank == 0`. If a rank failed, see its log; if it is only slow, raise init(timeout=...)."
     )
 
 
 def lost(error: BaseException) -> ReproError:
     return ReproError(
-        f"The connection to another rank was lost ({str(error).splitlines()[0]}). That rank has "
+        f"The connection to another rank was lost ({(str(error) or repr(error)).splitlines()[0]}). That rank has "
         "probably ended: see its log, then start the job again."
     )

@@ -13,9 +13,10 @@ from dist_repro.rng import kinds
 from dist_repro.rng.keys import key
 from dist_repro.rng.kinds import Kind
 
-#: Which accelerators to cover. None is all of them, and an empty sequence leaves only the host.
-Devices = Optional[Sequence[Any]]
-HOST: Devices = ()
+#: Which accelerators to cover. None is all of them, and an empty list none.
+Devices = Optional[list[Any]]
+#: This very list stands for only what is safe in a forked loader worker.
+HOST: Devices = []
 
 
 class Library(Protocol):
@@ -24,6 +25,9 @@ class Library(Protocol):
     NAME: str
     #: The types of generator that users can make for themselves.
     KINDS: Sequence[Kind]
+
+    def reset(self) -> None:
+        """Forget what belongs to the job of an earlier `init`."""
 
     def rekey(self, key: bytes, devices: Devices) -> None: ...
 
@@ -46,6 +50,9 @@ class _ModuleLibrary:
         self.KINDS: Sequence[Kind] = (kind, *others)
         self._module = module
         self._kind = kind
+
+    def reset(self) -> None:
+        """Nothing outlives `rekey`."""
 
     def rekey(self, key: bytes, devices: Devices) -> None:
         self._kind.rekey(self._module, key)
@@ -85,6 +92,11 @@ def kind_of(value: Any) -> Kind | None:
     if isinstance(value, random.SystemRandom):  # a subclass of Random that has no state
         return None
     return next((kind for kind in all_kinds() if isinstance(value, kind.type)), None)
+
+
+def reset() -> None:
+    for library in libraries():
+        library.reset()
 
 
 def rekey(stream: bytes, devices: Devices = None) -> None:

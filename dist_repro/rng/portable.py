@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections import Counter
 from typing import Any
 
@@ -46,11 +47,14 @@ def set_rng_state(state: dict[str, Any]) -> None:
         step = int(state["step"])
         entries = Counter({(name, group): count for name, group, count in state["shared"]})
         for name in frameworks.NAMES:
-            if name in saved:
+            if name in saved and (name in frameworks.imported() or importlib.util.find_spec(name)):
                 frameworks.package(name)  # or importing it later would start its stream afresh
         for library in libraries.libraries():
             if library.NAME in saved:
                 library.load(saved[library.NAME])
+    except ReproError:
+        libraries.restore(before)
+        raise
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         libraries.restore(before)
         raise ReproError(f"The RNG state is damaged ({error!r}). Restore it from another copy.") from error

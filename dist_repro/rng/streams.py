@@ -57,7 +57,7 @@ def isolate_rng(*, enabled: bool = True, devices: Sequence[Any] | None = None) -
         return
     if devices is not None and not isinstance(devices, (list, tuple, range)):
         raise ReproError(f"devices={devices!r} is not a list. Pass one such as [0], or [] for the CPU alone.")
-    outer, entries = libraries.capture(devices), progress.entries.copy()
+    outer, entries = libraries.capture(None if devices is None else list(devices)), progress.entries.copy()
     try:
         yield
     finally:

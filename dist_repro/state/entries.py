@@ -23,6 +23,8 @@ class Entry:
     to_device = True
     #: Whether the state is a model's weights, which all ranks must start from alike.
     replicated = False
+    #: Whether the state reads the same right after loading.
+    stable = True
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -49,12 +51,20 @@ class Entry:
         self.target.load_state_dict(state)
 
 
+class Watcher(Protocol):
+    """Is told of each step."""
+
+    def begin(self) -> None: ...
+
+    def end(self) -> None: ...
+
+
 class Adapter(Protocol):
     """A framework's objects."""
 
     def adapt(self, target: Any) -> Entry | None: ...
 
-    def prepare(self, entries: Sequence[Entry], *, pin: bool) -> None:
+    def prepare(self, entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
         """Make the framework's training exact, or warn where it will not be."""
 
     def check_iterable(self, iterable: Any) -> None:
@@ -125,6 +135,7 @@ class GeneratorEntry(Entry):
 
 class SourceEntry(Entry):
     kind = "loader"
+    stable = False  # an inexact resume moves it on purpose
     target: Source
 
     def check(self, state: Any, *, exact: bool) -> None:

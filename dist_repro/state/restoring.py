@@ -13,7 +13,7 @@ from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.rng.portable import set_rng_state
-from dist_repro.state.entries import GeneratorEntry, SourceEntry
+from dist_repro.state.entries import GeneratorEntry
 from dist_repro.state.registry import Registry, path
 
 _OPT_IN = "accept other results with an inexact resume, run.resume(exact=False)"
@@ -113,7 +113,7 @@ class _Restoring:
 
     def _read_back(self, name: str) -> None:
         entry = self._registry.entries[name]
-        if isinstance(entry, SourceEntry):  # an inexact resume moves it on purpose
+        if not entry.stable:
             return
         now = Encoder().encode(entry.state(), path(name))
         if where := first_difference(self._tree["entries"][name]["state"], now, path(name)):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from dist_repro.rng.kinds import Kind, from_text, to_text
-from dist_repro.rng.libraries import HOST, Devices
+from dist_repro.rng.libraries import Devices
 from dist_repro.torch import accelerators, host_generator
 
 
@@ -39,7 +39,11 @@ KINDS = (
 
 
 def _covered(devices: Devices) -> list[accelerators.Accelerator]:
-    return [] if devices is not None and tuple(devices) == HOST else accelerators.present()
+    return [] if devices == [] else accelerators.present()
+
+
+def reset() -> None:
+    """Nothing outlives `rekey`."""
 
 
 def rekey(key: bytes, devices: Devices) -> None:

@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 from dist_repro.data.source import Source
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
-from dist_repro.state.entries import ArrayEntry, Entry, check_shapes
+from dist_repro.state.entries import ArrayEntry, Entry, Watcher, check_shapes
 from dist_repro.torch import reduction
 
 _COMPILED = "_orig_mod"
@@ -174,8 +174,12 @@ def check_iterable(iterable: Any) -> None:
         )
 
 
-def prepare(entries: Sequence[Entry], *, pin: bool) -> None:
-    modules = [entry for entry in entries if isinstance(entry, _Module)]
+def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
+    _pin([entry for entry in entries.values() if isinstance(entry, _Module)], pin=pin)
+    return ()
+
+
+def _pin(modules: list[_Module], *, pin: bool) -> None:
     wrappers = [wrapper for entry in modules for wrapper in entry.wrappers]
     for wrapper in wrappers:
         if pin and not reduction.has_hook(wrapper):
@@ -185,7 +189,7 @@ def prepare(entries: Sequence[Entry], *, pin: bool) -> None:
     trainable = any(parameter.requires_grad for entry in modules for parameter in entry.bare.parameters())
     if not all(map(reduction.is_pinned, wrappers)):
         cause = "a DDP model has a communication hook of its own" if pin else "pin=False was passed"
-    elif trainable and not wrappers:
+    elif trainable and not wrappers and torch.distributed.is_initialized():
         cause = "`state` holds no DDP model (if there is one, pass it instead of its .module)"
     else:
         return

@@ -7,7 +7,6 @@ import threadpoolctl
 
 import dist_repro
 from dist_repro import ReproError
-from dist_repro.cluster import launchers
 from tests.harness.processes import python
 
 
@@ -103,21 +102,3 @@ def test_importing_changes_nothing_and_imports_no_framework():
         dist_repro.environment()
         assert not {"torch", "tensorflow", "mpi4py", "horovod"} & set(sys.modules)
     """).finish()
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ({"SLURM_PROCID": 0, "SLURM_NTASKS": 8}, None),  # a batch script without srun
-        ({"SLURM_PROCID": 5, "SLURM_STEP_NUM_TASKS": 8, "SLURM_LOCALID": 1}, ("srun", 5, 8, 1)),
-        (
-            {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2, "SLURM_LOCALID": 0, "RANK": 6, "WORLD_SIZE": 8},
-            ("torchrun", 6, 8, None),
-        ),
-        ({"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1, "PMI_RANK": 2, "PMI_SIZE": 3}, ("MPICH", 2, 3, None)),
-    ],
-)
-def test_the_innermost_launcher_counts(monkeypatch, variables, expected):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, str(value))
-    assert launchers.detect() == expected

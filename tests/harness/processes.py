@@ -6,19 +6,28 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
-DEADLINE = 240
+DEADLINE = int(os.environ.get("TEST_DEADLINE", 240))
 
 
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def eventually(condition, explain):
+    deadline = time.monotonic() + DEADLINE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.05)
+    return result
 
 
 def torchrun(ranks, *options):
@@ -34,6 +43,25 @@ def torchrun(ranks, *options):
     ]
 
 
+#: More ranks than cores, also as root, under MPICH and Open MPI.
+MPI_VARIABLES = {
+    "MPIR_CVAR_ENABLE_HEAVY_YIELD": 1,
+    "OMPI_ALLOW_RUN_AS_ROOT": 1,
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
+    "OMPI_MCA_mpi_yield_when_idle": 1,
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+
+def mpirun(ranks):
+    return ["mpirun", "-np", ranks, sys.executable]
+
+
+def tf_workers(count):
+    """TF_CONFIG has no launcher of its own."""
+    return [sys.executable, ROOT / "launch" / "tf_workers.py", count]
+
+
 def by_hand(rank, world_size, port):
     return {"RANK": rank, "WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
 
@@ -41,7 +69,14 @@ def by_hand(rank, world_size, port):
 class Process:
     def __init__(self, command, env=None, cwd=ROOT):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        variables = {**os.environ, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, **(env or {})}
+        variables = {
+            **os.environ,
+            "PYTHONPATH": ROOT,
+            "OMP_NUM_THREADS": 1,
+            "TF_CPP_MIN_LOG_LEVEL": 2,
+            **MPI_VARIABLES,
+            **(env or {}),
+        }
         self.popen = subprocess.Popen(
             list(map(str, command)),
             env={name: str(value) for name, value in variables.items() if value is not None},
@@ -54,6 +89,10 @@ class Process:
     @property
     def output(self):
         return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
+
+    def wait_for(self, text):
+        eventually(lambda: text in self.output or self.popen.poll() is not None, lambda: self.output)
+        assert text in self.output, self.output
 
     def kill(self):
         if self.popen.poll() is None:

@@ -136,7 +136,7 @@ def test_a_group_that_init_could_not_see_is_an_error(three, tmp_path):
 
         with pytest.MonkeyPatch.context() as patch:  # as under mp.spawn, before init_process_group
             patch.delenv("WORLD_SIZE")
-            patch.setattr(backends, "_torch_group", lambda: None)
+            patch.setattr(backends, "_live_groups", dict)
             assert dist_repro.init(1).world_size == 1
         with pytest.raises(dist_repro.ReproError, match=r"found rank 0 of 1.*Call dist_repro\.init\(\) after"):
             dist_repro.Run(tmp_path, {})
@@ -145,6 +145,7 @@ def test_a_group_that_init_could_not_see_is_an_error(three, tmp_path):
     assert all(three.run(case))
 
 
+@pytest.mark.only_in("torch")
 def test_the_demo():
     output = Process([sys.executable, ROOT / "scripts" / "demo.py"]).finish()
     assert "SIGKILL" in output and "resumed at step" in output

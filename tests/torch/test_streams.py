@@ -24,6 +24,7 @@ def test_frozen_vector():
     assert drawn == [twister.getrandbits(32) % 2**24 for _ in range(3)] == [10387635, 1232954, 7909042]
 
 
+@pytest.mark.only_in("torch")
 def test_no_two_of_a_million_streams_coincide():
     generator, out = torch.Generator(), torch.zeros(2, dtype=torch.int64)
     seen, narrow = set(), set()

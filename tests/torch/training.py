@@ -54,7 +54,7 @@ def network():
 class Job:
     """3 epochs of 5 steps, on any number of ranks."""
 
-    def __init__(self, path, *, workers=0, device="cpu", net=network, **options):
+    def __init__(self, path, *, workers=0, device="cpu", net=network, wrap_optimizer=None, **options):
         job = dist_repro.init(77)
         with dist_repro.shared("setup"):
             self.model = net().to(device)
@@ -62,6 +62,8 @@ class Job:
             self.model = DistributedDataParallel(self.model)
         self.device = device
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01)
+        if wrap_optimizer:
+            self.optimizer = wrap_optimizer(self.optimizer, self.model)
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 1, 0.7)
         self.loader = DataLoader(Noisy(19 * job.world_size), batch_size=4, shuffle=True, num_workers=workers)
         self.losses = []

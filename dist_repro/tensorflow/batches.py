@@ -1,0 +1,164 @@
+"""A tf.data pipeline whose batch is a pure function of the seed, the epoch, the position and the rank."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow as tf
+import xxhash
+
+from dist_repro.coordinator import check_rank
+from dist_repro.data.cursor import Pass
+from dist_repro.data.plans import SamplePlan, Slots
+from dist_repro.data.source import Source
+from dist_repro.errors import ReproError, check_integer
+from dist_repro.rng import keys
+from dist_repro.rng.permutation import Permutation
+from dist_repro.tensorflow import graphs
+
+_ROWS_COMPARED = 64
+#: Reading a variable is harmless. Changing one from a prefetching thread is a race.
+_WRITES = ("RngReadAndSkip", "AssignVariableOp", "AssignAddVariableOp")
+
+
+class Batches(Source):
+    """This rank's batches of some arrays, in the order of `dist_repro.torch.DataLoader`.
+
+    Args:
+        arrays: An array or tensor, or a tuple or dict of them, with one row for each sample.
+        map: `map(batch, seed)` is traced and applied to each batch. The seed suits `tf.random.stateless_*`.
+
+    The other arguments are those of the torch loader.
+    """
+
+    def __init__(
+        self,
+        arrays: Any,
+        *,
+        batch_size: int = 32,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        map: Callable[[Any, Any], Any] | None = None,
+        name: str = "data",
+        shard: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        pad: bool = True,
+    ) -> None:
+        check_rank()
+        self._place(name, shuffled=bool(shuffle), shard=shard, rank=rank, world_size=world_size)
+        self._batch_size = check_integer("batch_size", batch_size, 1)
+        self._drop_last, self._pad = bool(drop_last), bool(pad)
+        self._arrays, self._size = _as_tensors(arrays)
+        self._slots = Slots(self._size, self._batch_size, self._world_size, drop_last=drop_last, pad=pad)
+
+        def fetch(indices: Any, seed: Any) -> Any:
+            batch = tf.nest.map_structure(lambda array: tf.gather(array, indices), self._arrays)
+            return batch if map is None else map(batch, seed)
+
+        self._tickets = tf.TensorSpec([batch_size if drop_last else None], tf.int64), tf.TensorSpec([2], tf.int32)
+        self._fetch = tf.function(fetch).get_concrete_function(*self._tickets)
+        _refuse_state(self._fetch.graph.as_graph_def())
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return SamplePlan(None, self._size, self._slots, self._world_size).length(self._rank)
+
+    def __iter__(self) -> Iterator[Any]:
+        current = self._open()
+        exhausted = False
+        try:
+            for batch in self._pipeline([(current.epoch, current.start)]):
+                self._cursor.check_thread(draws_here=False)
+                self._cursor.take(current)
+                yield batch
+            exhausted = True
+        finally:
+            self._cursor.close(current, exhausted=exhausted)
+
+    def as_dataset(self) -> Any:
+        """The current epoch as a `tf.data.Dataset`, for `model.evaluate` and the like. Reading it moves nothing."""
+        return self._pipeline([(self.epoch, 0)]).apply(tf.data.experimental.assert_cardinality(len(self)))
+
+    def _open(self) -> Pass:
+        self._report_padding(self._slots.padding)
+        return self._cursor.open(len(self), None)
+
+    def _endless(self) -> Any:
+        """From the cursor on, through all later epochs."""
+        return self._pipeline(_Onward(*self._cursor.next_start()))
+
+    def _pipeline(self, passes: Iterable[tuple[int, int]]) -> Any:
+        def tickets() -> Iterator[Any]:
+            for epoch, start in passes:
+                order = Permutation(self._key("order", epoch), self._size) if self._cursor.shuffled else None
+                stream = self._key("batches", epoch, self._rank)
+                plan = SamplePlan(order, self._size, self._slots, self._world_size)
+                for position, indices in enumerate(plan.batches(self._rank, start), start):
+                    yield np.array(indices, np.int64), np.frombuffer(keys.key(stream, position), "<i4", 2)
+
+        dataset = tf.data.Dataset.from_generator(tickets, output_signature=self._tickets)
+        return dataset.map(self._fetch, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True).prefetch(2)
+
+    def _layout(self) -> dict[str, Any]:
+        rows = xxhash.xxh3_64()
+        for array in tf.nest.flatten(self._arrays):
+            rows.update(tf.io.serialize_tensor(array[:: max(1, self._size // _ROWS_COMPARED)]).numpy())
+        return {
+            "dataset length": self._size,
+            "split": rows.hexdigest(),
+            "name": self._cursor.name,
+            "shuffle": self._cursor.shuffled,
+            "batch_size": self._batch_size,
+            "drop_last": self._drop_last,
+            "pad": self._pad,
+            "world_size": self._world_size,
+        }
+
+
+class _Onward:
+    """Iterable many times, because Keras may start a dataset once just to look at it."""
+
+    def __init__(self, epoch: int, start: int) -> None:
+        self._first = epoch, start
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        yield self._first
+        yield from zip(itertools.count(self._first[0] + 1), itertools.repeat(0))
+
+
+def _as_tensors(arrays: Any) -> tuple[Any, int]:
+    def convert(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: convert(item) for name, item in value.items()}
+        if isinstance(value, tuple) or (
+            isinstance(value, list) and any(len(getattr(v, "shape", ())) for v in value[:1])
+        ):
+            return tuple(convert(item) for item in value)
+        return tf.convert_to_tensor(value)
+
+    try:
+        with tf.device("CPU:0"):
+            tensors = convert(arrays)
+    except (TypeError, ValueError) as error:
+        raise ReproError(
+            f"Batches cannot take a {type(arrays).__name__} ({error!s:.200}). Pass arrays, as in Batches((x, y)). "
+            "For a pipeline of your own, put its iterator in `state`."
+        ) from error
+    lengths: set[Any] = {tensor.shape[0] if tensor.shape else None for tensor in tf.nest.flatten(tensors)}
+    if len(lengths) != 1 or None in lengths:
+        raise ReproError(f"The arrays have the lengths {lengths}. Give each one row for every sample.")
+    return tensors, lengths.pop()
+
+
+def _refuse_state(graph: Any) -> None:
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    ops = graphs.stateful_random_ops(nodes) | {f"{node.op} ({node.name})" for node in nodes if node.op in _WRITES}
+    if ops:
+        raise ReproError(
+            f"`map` runs the stateful op {', '.join(sorted(ops)[:5])}, so a batch would depend on those before it. "
+            "Use tf.random.stateless_* with the seed that it is given, and put random Keras layers in the model."
+        )

@@ -1,0 +1,71 @@
+"""What Keras callbacks remember during `fit`, which Keras itself has no way to save."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.errors import ReproError
+from dist_repro.rng import libraries
+from dist_repro.tensorflow import private
+
+#: Stock callbacks that only report. Their attributes describe open files and terminals.
+_REPORTERS = {"ProgbarLogger", "CSVLogger", "TensorBoard", "RemoteMonitor"}
+_NOT_STATE = {"model", "_model", "params", "validation_data"}
+
+
+def _attributes(callback: Any) -> dict[str, tuple[Any, Any]]:
+    """Each attribute that a checkpoint can hold: its value, and a tree that changes when it does."""
+    found = {}
+    for name, value in vars(callback).items():
+        if kind := libraries.kind_of(value):
+            value = kind.pack(kind.get(value))
+        try:
+            if name not in _NOT_STATE:
+                found[name] = value, Encoder().encode(value, name)
+        except ReproError:
+            continue
+    return found
+
+
+class CallbackState:
+    """An attribute is saved once it has changed during `fit`. The others are options, which a user may edit."""
+
+    def __init__(self, callbacks: Sequence[Any]) -> None:
+        self._callbacks: dict[str, Any] = {}
+        for callback in callbacks:
+            name = type(callback).__name__
+            if not _REPORTERS & {cls.__name__ for cls in type(callback).__mro__}:
+                # Keyed by class, so that a callback on rank 0 only, or a new one, shifts no other.
+                self._callbacks[f"{name} {sum(key.startswith(f'{name} ') for key in self._callbacks)}"] = callback
+        self._initial = {key: _attributes(callback) for key, callback in self._callbacks.items()}
+        self._changed: dict[str, set[str]] = {key: set() for key in self._callbacks}
+
+    def capture(self) -> dict[str, Any]:
+        return {key: self._capture(key, callback) for key, callback in self._callbacks.items()}
+
+    def _capture(self, key: str, callback: Any) -> dict[str, Any]:
+        if hasattr(callback, "state_dict"):
+            return {"state_dict": callback.state_dict()}
+        now, initial = _attributes(callback), self._initial[key]
+        self._changed[key].update(name for name in now if name not in initial or now[name][1] != initial[name][1])
+        return {
+            "attributes": {name: value for name, (value, _) in now.items() if name in self._changed[key]},
+            "monitoring": getattr(callback, "monitor_op", None) is not None,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        for key in saved.keys() & self._callbacks.keys():
+            callback, state = self._callbacks[key], saved[key]
+            if "state_dict" in state:
+                callback.load_state_dict(state["state_dict"])
+                continue
+            if state["monitoring"]:
+                private.choose_monitor_op(callback)
+            self._changed[key].update(state["attributes"])
+            for name, value in state["attributes"].items():
+                if kind := libraries.kind_of(vars(callback).get(name)):
+                    kind.set(getattr(callback, name), kind.unpack(value))
+                else:
+                    setattr(callback, name, value)

@@ -1,0 +1,108 @@
+"""Finds randomness in a step that a resume could not restore."""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from dist_repro.errors import warn
+from dist_repro.tensorflow import private, seed_variables, variables
+
+#: Ops that keep a counter inside their kernel.
+_STATEFUL = re.compile(
+    r"Random(Uniform|UniformInt|StandardNormal|Shuffle|Gamma|Poisson|PoissonV2|Crop)|(Parameterized)?TruncatedNormal"
+    r"|Multinomial|SampleDistortedBoundingBox(V2)?|\w+CandidateSampler"
+)
+
+
+def stateful_random_ops(nodes: Iterable[Any]) -> set[str]:
+    return {f"{node.op} ({node.name})" for node in nodes if _STATEFUL.fullmatch(node.op)}
+
+
+def _callees(nodes: Iterable[Any]) -> Iterator[str]:
+    for node in nodes:
+        for attribute in node.attr.values():
+            yield from filter(None, (function.name for function in (attribute.func, *attribute.list.func)))
+
+
+class StepWatcher:
+    """Names stateful ops in the traced functions that steps call, and generators that no step keys."""
+
+    def __init__(self) -> None:
+        self._ops: dict[str, set[str]] = {}
+        self._names: set[str] = set()
+        self._suspects: set[str] = set()
+        self._called: set[str] = set()
+        self._watching = False
+        self._steps = 0
+        self._strangers: list[tuple[Any, list[Any]]] = []
+
+    def _ops_of(self, function: str) -> set[str]:
+        if function not in self._ops:
+            found: set[str] = set()
+            self._ops[function] = found
+            # TensorFlow wraps single eager ops in functions too. Those take their seeds from us.
+            if not function.startswith("__wrapped__"):
+                try:
+                    nodes = private.function_def(function).node_def
+                except tf.errors.NotFoundError:  # collected in the meantime
+                    return found
+                found.update(stateful_random_ops(nodes), *map(self._ops_of, _callees(nodes)))
+        return self._ops[function]
+
+    def _note_call(self, name: Any, *args: Any, **kwargs: Any) -> None:
+        self._called.add(name.decode() if isinstance(name, bytes) else name)
+
+    def begin(self) -> None:
+        self._steps += 1
+        names = private.function_names()
+        if names != self._names:
+            new, self._names = names - self._names, names
+            self._suspects = (self._suspects & names) | set(filter(self._ops_of, new))
+        # Watching slows eager ops, so it is done only while there may be something to find.
+        self._watching = self._steps == 1 or bool(self._suspects)
+        if self._watching:
+            private.watch_calls(self._note_call, on=True)
+        if self._steps == 2:  # the first step has made whatever is made lazily
+            self._strangers = [(generator, _state(generator)) for generator in _untracked_generators()]
+
+    def end(self) -> None:
+        if self._watching:
+            self._watching = False
+            private.watch_calls(self._note_call, on=False)
+            called, self._called = self._called & private.function_names(), set()
+            if ops := set().union(*map(self._ops_of, called)):
+                self._suspects -= {name for name in self._suspects if self._ops[name] <= ops}
+                warn(
+                    f"A traced step runs the stateful random op {', '.join(sorted(ops)[:5])}, whose counter cannot "
+                    "be saved, so a resume will differ. Draw from tf.random.get_global_generator(), from a "
+                    "generator in `state`, or with tf.random.stateless_*. Build Keras 2 layers after init()."
+                )
+        strangers, self._strangers = self._strangers, []
+        if any(_state(generator) != before for generator, before in strangers):
+            warn(
+                "A step draws from a Keras layer or a generator that is not in `state`, so a resume will differ. "
+                "Add every model, augmentation layer and generator to `state`, after building it."
+            )
+
+
+def _state(generator: Any) -> list[Any]:
+    return list(variables.read([generator.state])[0])
+
+
+def _untracked_generators() -> list[Any]:
+    known = {id(generator) for generators in seed_variables.owners(create=True).values() for generator in generators}
+    kinds = (tf.random.Generator, *(k.random.SeedGenerator for k in private.keras_modules() if private.is_keras3(k)))
+    everything = (value for value in gc.get_objects() if issubclass(type(value), kinds))
+    return [
+        value for value in everything if id(value) not in known and "pending" not in vars(value) and _is_eager(value)
+    ]
+
+
+def _is_eager(generator: Any) -> bool:
+    """Keras 3 also keeps generators of other backends."""
+    return isinstance(variables.copies(generator.state)[0], tf.Variable)
