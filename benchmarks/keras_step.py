@@ -1,0 +1,50 @@
+"""A traced Keras step of about 20 ms, with and without `run.step()` around it."""
+
+import statistics
+import tempfile
+from functools import partial
+
+import tensorflow as tf
+from tensorflow import keras
+
+import dist_repro
+from benchmarks.timing import alternate, report
+
+
+def measure(dropouts):
+    dist_repro.init(0)
+    blocks = []
+    for index in range(24):
+        blocks.append(keras.layers.Dense(128, "relu"))
+        blocks += [keras.layers.Dropout(0.1)] * (index % (24 // dropouts) == 0)
+    model = keras.Sequential([keras.Input((128,)), *blocks])
+    optimizer = keras.optimizers.Adam()
+
+    @tf.function
+    def update(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x, training=True) - x))
+        optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
+
+    rows = 256
+    for _ in range(3):  # find the batch size that takes 20 ms here
+        seconds = alternate({"plain": partial(update, tf.random.normal((rows, 128)))}, rounds=21)
+        rows = max(1, round(rows * 0.02 / statistics.median(seconds["plain"])))
+    plain = partial(update, tf.random.normal((rows, 128)))
+    plain()
+    traces = update.experimental_get_tracing_count()
+    with tempfile.TemporaryDirectory() as path:
+        run = dist_repro.Run(path, {"model": model, "optimizer": optimizer})
+
+        def in_step():
+            with run.step():
+                plain()
+
+        seconds = alternate({"ours": in_step, "plain": plain}, rounds=500)
+    report(f"in run.step() / plain, {dropouts} dropout layers", seconds["ours"], seconds["plain"])
+    print(f"retraces: {update.experimental_get_tracing_count() - traces}")
+
+
+if __name__ == "__main__":
+    measure(8)
+    measure(24)

@@ -1,0 +1,3 @@
+#!/usr/bin/env bash
+# RANKS=3 launch/torchrun_one_node.sh train.py ARGS...
+exec torchrun --standalone --nproc-per-node "${RANKS:-gpu}" "$@"

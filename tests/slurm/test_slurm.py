@@ -1,0 +1,51 @@
+import re
+import sys
+
+from tests.harness.processes import ROOT, eventually, free_port, script
+
+WHO = "import dist_repro; job = dist_repro.init(1); print('I am', job.rank, job.world_size, job.backend)"
+
+
+def places(output):
+    return sorted(re.findall(r"I am (\d) (\d) (single|torch)", output))
+
+
+def test_a_batch_script_without_srun_is_one_rank(slurm, tmp_path):
+    command = f"{sys.executable} {script(tmp_path, WHO)}"
+    slurm("sbatch", "--wait", "--ntasks=3", f"--output={tmp_path}/log", "--wrap", command)
+    assert places((tmp_path / "log").read_text()) == [("0", "1", "single")]
+
+
+def test_srun_alone(slurm):
+    output = slurm(
+        "srun", "--ntasks=3", "env", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={free_port()}", "python", "-c", WHO
+    )
+    assert places(output) == [(str(rank), "3", "torch") for rank in range(3)]
+
+
+def test_srun_starting_torchrun(slurm, tmp_path):
+    output = slurm(
+        "srun", "--ntasks=1", "env", "RANKS=2", ROOT / "launch" / "torchrun_one_node.sh", script(tmp_path, WHO)
+    )
+    assert places(output) == [("0", "2", "torch"), ("1", "2", "torch")]
+
+
+def test_a_requeued_job_ends_on_straights_bits(slurm, tmp_path):
+    def submit(name):
+        options = ["--parsable", "--ntasks=3", f"--output={tmp_path / name}.log", "--export=ALL,MASTER_ADDR=127.0.0.1"]
+        example = [ROOT / "examples" / "digits.py", tmp_path / name, "--workers=0", "--epochs=20"]
+        return slurm("sbatch", *options, ROOT / "launch" / "slurm.sbatch", *example).strip()
+
+    def log(name):
+        path = tmp_path / f"{name}.log"
+        return path.read_text() if path.exists() else ""
+
+    def weights(name):
+        return eventually(lambda: re.search("weights sha256: (.{64})", log(name)), lambda: log(name))[1]
+
+    job = submit("requeued")
+    eventually(lambda: "epoch 1," in log("requeued"), lambda: log("requeued"))
+    slurm("scontrol", "requeue", job)
+    submit("straight")
+    assert weights("requeued") == weights("straight")
+    assert "resumed at step" in log("requeued")
