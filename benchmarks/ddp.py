@@ -13,17 +13,28 @@ from benchmarks import models
 from benchmarks.timing import alternate, relaunch, report
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def start(module, description):
+    """Parse the arguments, and become one of several ranks."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--device", default="cpu", help="with cuda, the ranks share the card over gloo")
     args = parser.parse_args()
     if "RANK" not in os.environ:
-        relaunch(__spec__.name, args.ranks)
-
-    job = dist_repro.init(0)
+        relaunch(module, args.ranks)
+    dist_repro.init(0)
     dist.init_process_group("gloo")
+    return args
+
+
+def settle():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    dist.barrier()
+
+
+def main():
+    args, job = start(__spec__.name, __doc__), dist_repro.current()
     x = models.batch(args.device)
 
     def trainer():
@@ -36,11 +47,6 @@ def main():
             optimizer.step()
 
         return model, update
-
-    def settle():
-        if args.device != "cpu":
-            torch.cuda.synchronize()
-        dist.barrier()
 
     (_, stock), (model, pinned) = trainer(), trainer()
     with tempfile.TemporaryDirectory() as path:

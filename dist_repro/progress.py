@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 
 class Progress:
@@ -17,11 +18,21 @@ class Progress:
         self.thread: int | None = None
         #: How often each `shared(name, group=...)` was entered since that step began.
         self.entries: Counter[tuple[str, int | None]] = Counter()
+        #: Where each of this process's virtual ranks stands in its stream of this step.
+        self.paused_streams: dict[int, Any] = {}
+        #: An error that arose where nothing could be raised, such as in a loop that was left.
+        self.failure: Exception | None = None
 
     def begin(self, step: int) -> None:
         self.step = step
         self.in_step = True
         self.entries.clear()
+        self.paused_streams = {}
+
+    def raise_failure(self) -> None:
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            raise failure
 
 
 progress = Progress()

@@ -66,7 +66,11 @@ class Run:
             self._path = store.path
             self._checkpoints = Checkpoints(ranks, store, self._registry, kept)
             remedy = "Pass the same on every rank."
-            return [["save_every", self._save_every, remedy], ["pin", bool(pin), remedy]]
+            return [
+                ["virtual ranks", self._registry.virtual_ranks, remedy],
+                ["save_every", self._save_every, remedy],
+                ["pin", bool(pin), remedy],
+            ]
 
         agreement.require(ranks, "Run()", set_up)
         self._adopt_loaders()
@@ -208,12 +212,14 @@ class Run:
             self._save([])
         self._opener, self._broken, self._handling = opener, None, sys.exc_info()[1]
         progress.begin(self._steps_done)
-        libraries.rekey(key(self._job.seed, "step", self._steps_done, self._job.rank))
+        # With virtual ranks, those have the ranks' streams, and the rest of the step is the same everywhere.
+        rank = "all" if self._registry.virtual_ranks else self._job.rank
+        libraries.rekey(key(self._job.seed, "step", self._steps_done, rank))
         for watcher in self._watchers:
             watcher.begin()
 
     def _fail(self) -> None:
-        self._broken = "raised"
+        self._broken, progress.failure = "raised", None
         self._leave()
 
     def _leave(self) -> list[str] | None:
@@ -225,6 +231,9 @@ class Run:
 
     def _end(self, *, may_save: bool, last: bool = False) -> None:
         """`last` says that the pass ends with this step, although its loader has more."""
+        if (failure := progress.failure) is not None and may_save:
+            self._fail()
+            raise failure
         resave = self._leave()
         self._steps_done += 1
         self._after_micro_step = not may_save

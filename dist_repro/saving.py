@@ -11,7 +11,7 @@ from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.state import agreement, restoring
-from dist_repro.state.registry import Registry
+from dist_repro.state.registry import Registry, path
 
 
 class Checkpoints:
@@ -22,6 +22,7 @@ class Checkpoints:
         self._store = store
         self._registry = registry
         self._keep = keep
+        self._reported: set[str] = set()
         #: After going back or elsewhere, the run's own checkpoints from this step on are of another history.
         self._superseded_from: int | None = None
 
@@ -80,8 +81,17 @@ class Checkpoints:
         tree, held = cluster.together(call, self._registry.capture)
         if self._superseded_from is not None:
             self._supersede(call, self._superseded_from)
-        manifest = Manifest(step, current().seed, cluster.world_size, tree["environment"], tags, inside_step)
-        exchange.write(cluster, call, self._store, manifest, tree, held)
+        virtual_ranks = self._registry.virtual_ranks
+        manifest = Manifest(
+            step, current().seed, cluster.world_size, virtual_ranks, tree["environment"], tags, inside_step
+        )
+        differing = set(exchange.write(cluster, call, self._store, manifest, tree, held))
+        for name in sorted(differing - self._reported) if virtual_ranks else ():
+            self._reported.add(name)
+            warn(
+                f"{path(name)} differs between processes, so this run cannot resume on another number of them. Pass "
+                "every trained model to VirtualRanks, and change other state only outside ranks.each()."
+            )
         if cluster.rank == 0 and self._keep is not None and not inside_step:
             try:
                 self._store.prune(self._keep)

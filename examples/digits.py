@@ -49,32 +49,42 @@ def build_model():
     )
 
 
+def split_digits():
+    digits = load_digits()
+    images = TensorDataset(torch.tensor(digits.images[:, None] / 16).float(), torch.tensor(digits.target))
+    return random_split(images, [0.8, 0.2])
+
+
 @torch.no_grad()
-def accuracy(net, held_out, device):
+def report(net, held_out, device="cpu"):
     net.eval()
     loader = DataLoader(held_out, batch_size=256, shard=False)
-    return sum(int((net(x.to(device)).argmax(1).cpu() == y).sum()) for x, y in loader) / len(held_out)
+    correct = sum(int((net(x.to(device)).argmax(1).cpu() == y).sum()) for x, y in loader)
+    weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in net.state_dict().values())
+    print(f"held-out accuracy: {correct / len(held_out):.4f}")
+    print(f"weights sha256: {hashlib.sha256(weights).hexdigest()}", flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path", help="the run's directory")
     parser.add_argument("--seed", type=int, default=1234)
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--cuda", action="store_true", help="use one GPU for each rank, over NCCL")
-    args = parser.parse_args()
+    return parser.parse_args()
 
+
+def main():
+    args = parse_arguments(__doc__)
     job = dist_repro.init(args.seed)
     device = torch.device("cuda", job.local_rank) if args.cuda else torch.device("cpu")
     if args.cuda:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if args.cuda else "gloo")
 
-    digits = load_digits()
-    images = TensorDataset(torch.tensor(digits.images[:, None] / 16).float(), torch.tensor(digits.target))
     with dist_repro.shared("setup"):
-        train, held_out = random_split(images, [0.8, 0.2])
+        train, held_out = split_digits()
         model = DistributedDataParallel(build_model().to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
@@ -99,10 +109,8 @@ def main():
                 say(f"epoch {epoch}, batch {loader.position} of {len(loader)}: loss {loss.item():.4f}")
         scheduler.step()
     run.save()
-
-    weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.module.state_dict().values())
-    say(f"held-out accuracy: {accuracy(model.module, held_out, device):.4f}")
-    say(f"weights sha256: {hashlib.sha256(weights).hexdigest()}")
+    if job.rank == 0:
+        report(model.module, held_out, device)
     dist.destroy_process_group()
 
 

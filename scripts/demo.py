@@ -1,8 +1,9 @@
-"""Run examples/digits.py straight, then killed with SIGKILL and resumed, and compare the weights."""
+"""Train straight, then killed with SIGKILL and resumed on other worker and process counts, and compare the weights."""
 
 import argparse
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "digits.py"
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 
 
 def kill(process):
@@ -24,13 +25,13 @@ def kill(process):
                 member.kill()
 
 
-def train(path, *options, ranks=3, kill_at=None):
+def train(path, *options, script="digits.py", ranks=3, kill_at=None):
     """Show the job's output as it comes, and return it. It is killed at the line that starts with `kill_at`."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     lines = []
     with subprocess.Popen(
-        [*launcher, EXAMPLE, path, *options], stdout=subprocess.PIPE, text=True, env=environment
+        [*launcher, EXAMPLES / script, path, *options], stdout=subprocess.PIPE, text=True, env=environment
     ) as job:
         try:
             for line in job.stdout:
@@ -60,15 +61,19 @@ def main():
         straight = train(Path(scratch, "straight"), "--workers=2")
         print("2. The same again, killed in the middle of an epoch", flush=True)
         train(Path(scratch, "killed"), "--workers=2", kill_at="epoch 3,")
+        shutil.copytree(Path(scratch, "killed"), Path(scratch, "copy"))
         print("3. Resumed, now with 1 loader worker each", flush=True)
         resumed = train(Path(scratch, "killed"), "--workers=1")
-    if "resumed at step" not in resumed:
-        sys.exit("The third job started from the beginning instead of resuming.")
+        print("4. Resumed from the same kill, now as 3 virtual ranks on 2 processes", flush=True)
+        regrouped = train(Path(scratch, "copy"), "--workers=0", script="virtual_ranks.py", ranks=2)
+    if "resumed at step" not in resumed or "resumed at step" not in regrouped:
+        sys.exit("A job started from the beginning instead of resuming.")
 
+    results = {"straight": straight, "killed and resumed": resumed, "on 2 processes": regrouped}
     print(f"\n{'':20}{'accuracy':10}weights (SHA-256)")
-    for name, output in (("straight", straight), ("killed and resumed", resumed)):
+    for name, output in results.items():
         print(f"{name:20}{field(output, 'held-out accuracy'):10}{field(output, 'weights sha256')}")
-    if field(straight, "weights sha256") != field(resumed, "weights sha256"):
+    if len({field(output, "weights sha256") for output in results.values()}) != 1:
         sys.exit("\nThe weights DIFFER.")
     print("\nThe weights are equal, bit for bit.")
 

@@ -14,12 +14,21 @@ def serialize_state(base: Any, by_rank: list[Any]) -> bytes:
     return json.dumps({"base": base, "patches": by_rank}, separators=(",", ":")).encode()
 
 
+def differing_entries(by_rank: list[Any]) -> list[str]:
+    """The names of the entries whose state is not the same on all ranks."""
+    paths = (path for patch in by_rank for path, _ in patch)
+    return sorted({path[1] for path in paths if path[:1] == ["entries"] and path[2:3] == ["state"]})
+
+
 class Checkpoint:
     def __init__(self, where: str, manifest: Manifest, state: Data, tensors: Data) -> None:
         self.where = where
         self.manifest = manifest
         self.blobs = blobs.parse(tensors)
         self._state = json.loads(bytes(state))
+
+    def differing(self) -> list[str]:
+        return differing_entries(self._state["patches"])
 
     def tree(self, rank: int) -> Any:
         """What one rank saved."""

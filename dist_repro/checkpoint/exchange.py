@@ -10,15 +10,20 @@ from typing import Any, NamedTuple
 from dist_repro.checkpoint import blobs, patches
 from dist_repro.checkpoint import manifest as manifests
 from dist_repro.checkpoint.blobs import Blob
-from dist_repro.checkpoint.contents import Checkpoint, serialize_state
+from dist_repro.checkpoint.contents import Checkpoint, differing_entries, serialize_state
 from dist_repro.checkpoint.manifest import Damaged, Manifest
 from dist_repro.checkpoint.store import Store, read_files, read_manifest
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, check_integer, warn
 
 
-def write(cluster: Cluster, call: str, store: Store, manifest: Manifest, tree: Any, held: Mapping[str, Blob]) -> None:
-    """Send rank 0 what it lacks of each rank's tree, and have it write. The ranks must have just met."""
+def write(
+    cluster: Cluster, call: str, store: Store, manifest: Manifest, tree: Any, held: Mapping[str, Blob]
+) -> list[str]:
+    """Send rank 0 what it lacks of each rank's tree, and have it write. The ranks must have just met.
+
+    Returns the names of the entries that differ between ranks.
+    """
     transport = cluster.transport
     offer = json.dumps([tree, list(held)]).encode() if cluster.rank == 0 else b""
     base, known = json.loads(bytes(transport.broadcast(offer, 0)))
@@ -26,15 +31,18 @@ def write(cluster: Cluster, call: str, store: Store, manifest: Manifest, tree: A
     by_rank = transport.gather(json.dumps(list(patches.diff(base, tree))).encode())
     extras = transport.gather(b"".join(blobs.serialize({name: held[name] for name in sorted(unknown)})))
 
-    def commit() -> None:
-        if cluster.rank == 0:
-            everything = dict(held)
-            for extra in extras:
-                everything.update(blobs.parse(extra))
-            state = serialize_state(base, [json.loads(bytes(patch)) for patch in by_rank])
-            store.write(manifest, state, blobs.serialize(everything))
+    def commit() -> list[str] | None:
+        if cluster.rank != 0:
+            return None
+        everything = dict(held)
+        for extra in extras:
+            everything.update(blobs.parse(extra))
+        parsed = [json.loads(bytes(patch)) for patch in by_rank]
+        store.write(manifest, serialize_state(base, parsed), blobs.serialize(everything))
+        return differing_entries(parsed)
 
-    cluster.together(call, commit)
+    differing: list[str] = cluster.agree(call, commit, lambda results: results[0])
+    return differing
 
 
 class Wanted:

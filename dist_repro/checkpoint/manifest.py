@@ -31,6 +31,7 @@ class Manifest:
     step: int
     seed: int
     world_size: int
+    virtual_ranks: int | None
     environment: dict[str, Any]
     tags: list[str] = field(default_factory=list)
     #: Saved from inside a step that was not seen to finish.

@@ -20,7 +20,7 @@ except (ImportError, RuntimeError) as _error:
 #: Before MPI 4, a message's length has 32 bits.
 _CHUNK = 1 << 28
 _BULK = 0
-#: The largest tag that every MPI allows is 32767.
+#: Each round takes two tags. Every MPI allows them up to 32767, and the last ones are left to gradients.
 _ROUNDS = 16000
 
 
@@ -35,7 +35,7 @@ class MpiTransport:
         self._round = 0
         #: Sends that may be in progress, whose buffers must live on.
         self._sending: list[Any] = []
-        self._comm, request = MPI.COMM_WORLD.Idup()
+        self.comm, request = MPI.COMM_WORLD.Idup()
         if not self._done(request, timeout):
             raise ReproError(absence("init()", None, f"within {timeout:g} s"))
 
@@ -48,14 +48,14 @@ class MpiTransport:
             raise ReproError(absence("A transfer between ranks", None, f"within {self.timeout:g} s"))
 
     def _tell(self, rank: int, tag: int, text: str) -> None:
-        self._sending.append(self._comm.Isend([text.encode(), MPI.BYTE], rank, tag))
+        self._sending.append(self.comm.Isend([text.encode(), MPI.BYTE], rank, tag))
 
     def _hear(self, source: int, tag: int) -> tuple[int, str] | None:
         status = MPI.Status()
-        if not self._comm.Iprobe(source, tag, status):
+        if not self.comm.Iprobe(source, tag, status):
             return None
         text = bytearray(status.Get_count(MPI.BYTE))
-        self._comm.Recv([text, MPI.BYTE], status.Get_source(), tag)
+        self.comm.Recv([text, MPI.BYTE], status.Get_source(), tag)
         return status.Get_source(), text.decode()
 
     def meet(self, call: str) -> None:
@@ -95,24 +95,24 @@ class MpiTransport:
 
     def gather(self, data: Data) -> list[Data]:
         sizes = np.zeros(self.world_size, np.int64)
-        self._wait(self._comm.Igather(np.array([len(data)], np.int64), sizes, 0))
+        self._wait(self.comm.Igather(np.array([len(data)], np.int64), sizes, 0))
         if self.rank != 0:
             for part in _chunks(data):
-                self._wait(self._comm.Isend(part, 0, _BULK))
+                self._wait(self.comm.Isend(part, 0, _BULK))
             return []
         gathered = [data, *(bytearray(size) for size in sizes[1:].tolist())]
         for rank in range(1, self.world_size):
             for part in _chunks(gathered[rank]):
-                self._wait(self._comm.Irecv(part, rank, _BULK))
+                self._wait(self.comm.Irecv(part, rank, _BULK))
         return gathered
 
     def broadcast(self, data: Data, root: int) -> Data:
         size = np.array([len(data)], np.int64)
-        self._wait(self._comm.Ibcast(size, root))
+        self._wait(self.comm.Ibcast(size, root))
         if self.rank != root:
             data = bytearray(int(size[0]))
         for part in _chunks(data):
-            self._wait(self._comm.Ibcast(part, root))
+            self._wait(self.comm.Ibcast(part, root))
         return data
 
     def abort(self) -> None:

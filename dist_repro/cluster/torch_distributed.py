@@ -81,9 +81,7 @@ class TorchTransport:
             self._roll_call = RollCall(store, self.rank, self.world_size, timeout)
         try:
             self._store = dist.PrefixStore(f"{self._roll_call.session}/gloo", store)
-            self._group: Any = dist.ProcessGroupGloo(
-                self._store, self.rank, self.world_size, timedelta(seconds=timeout)
-            )
+            self.group: Any = dist.ProcessGroupGloo(self._store, self.rank, self.world_size, timedelta(seconds=timeout))
         except RuntimeError as error:
             raise ReproError(
                 f"The ranks met, but gloo cannot connect them ({error}). Set GLOO_SOCKET_IFNAME to the "
@@ -119,7 +117,7 @@ class TorchTransport:
     def close(self) -> None:
         if _torchrun_owns_store():  # any other store may have ended with rank 0
             self.abort()
-        self._group = None
+        self.group = None
 
     def _move(self, operation: Any, tensor: torch.Tensor, peer: int) -> None:
         with _connection():
@@ -127,14 +125,14 @@ class TorchTransport:
 
     def _send(self, data: Data, peer: int) -> None:
         view = np.frombuffer(data, np.uint8)
-        self._move(self._group.send, torch.tensor([view.size], device="cpu"), peer)
+        self._move(self.group.send, torch.tensor([view.size], device="cpu"), peer)
         for start in range(0, view.size, _CHUNK):
-            self._move(self._group.send, torch.from_numpy(view[start : start + _CHUNK].copy()), peer)
+            self._move(self.group.send, torch.from_numpy(view[start : start + _CHUNK].copy()), peer)
 
     def _receive(self, peer: int) -> Data:
         size = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._move(self._group.recv, size, peer)
+        self._move(self.group.recv, size, peer)
         data = np.empty(int(size), np.uint8)
         for start in range(0, data.size, _CHUNK):
-            self._move(self._group.recv, torch.from_numpy(data[start : start + _CHUNK]), peer)
+            self._move(self.group.recv, torch.from_numpy(data[start : start + _CHUNK]), peer)
         return data.data

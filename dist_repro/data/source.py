@@ -15,6 +15,7 @@ class Source:
     """Base of the loaders that a `Run` can resume."""
 
     _cursor: Cursor
+    _virtual_ranks: int | None = None
 
     def _place(self, name: str, *, shuffled: bool, shard: bool, rank: int | None, world_size: int | None) -> None:
         job = current()

@@ -32,6 +32,10 @@ def require(cluster: Cluster, call: str, claims: Any) -> None:
     cluster.agree(call, claims, compare)
 
 
+def digest(tree: Any) -> str:
+    return checksum(json.dumps(tree).encode())[:12]
+
+
 def about_data(registry: Registry) -> list[Any]:
     return [
         [
@@ -49,7 +53,7 @@ def about_weights(registry: Registry) -> list[Any]:
     return [
         [
             f"the initial weights of {path(name)}",
-            checksum(json.dumps(Encoder().encode(entry.weights(), path(name))).encode())[:12],
+            digest(Encoder().encode(entry.weights(), path(name))),
             _USE_SHARED.format("build the model", name),
         ]
         for name, entry in registry.entries.items()

@@ -25,6 +25,8 @@ class Entry:
     replicated = False
     #: Whether the state reads the same right after loading.
     stable = True
+    #: How many virtual ranks train the object, if any do.
+    virtual_ranks: int | None = None
 
     def __init__(self, target: Any) -> None:
         self.target = target

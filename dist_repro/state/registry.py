@@ -32,6 +32,19 @@ class Registry:
             name: entry.target for name, entry in self.entries.items() if isinstance(entry, SourceEntry)
         }
         self._check_loader_names()
+        self.virtual_ranks = self._count_virtual_ranks()
+
+    def _count_virtual_ranks(self) -> int | None:
+        counts: dict[str, int | None] = {n: e.virtual_ranks for n, e in self.entries.items() if e.virtual_ranks}
+        of_models = next(iter(counts.values()), None)
+        counts.update({name: source._virtual_ranks for name, source in self.sources.items() if source._spans_job})
+        if set(counts.values()) - {of_models}:
+            found = ", ".join(f"{path(name)} has {count or 'none'}" for name, count in counts.items())
+            raise ReproError(
+                f"The numbers of virtual ranks do not match: {found}. Make VirtualRanks(count, model) before the Run, "
+                "and give each loader virtual_ranks=count, or shard=False."
+            )
+        return of_models
 
     def _check_loader_names(self) -> None:
         first: dict[str, str] = {}

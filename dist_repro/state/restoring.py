@@ -38,10 +38,16 @@ class _Restoring:
         self._warnings: list[str] = []
         job, manifest = current(), checkpoint.manifest
         self._check_job(exact)
-        #: Whether the saved generators are this rank's. A newcomer must not draw what a peer draws.
-        self._own_streams = job.rank < manifest.world_size and job.seed == manifest.seed
-        self._tree = checkpoint.tree(job.rank % manifest.world_size)
+        self._tree = checkpoint.tree(0)
         self._check_names()
+        same_layout = (manifest.world_size, manifest.virtual_ranks) == (job.world_size, registry.virtual_ranks)
+        regrouped = not same_layout and bool(manifest.virtual_ranks or registry.virtual_ranks)
+        if not regrouped:
+            self._tree = checkpoint.tree(job.rank % manifest.world_size)
+        elif exact:
+            self._check_interchangeable()
+        #: Whether the saved generators are this rank's. A newcomer must not draw what a peer draws.
+        self._own_streams = (regrouped or job.rank < manifest.world_size) and job.seed == manifest.seed
 
         self._decoded: dict[str, tuple[Any, Any]] = {}
         for name, entry in registry.entries.items():
@@ -60,17 +66,34 @@ class _Restoring:
                 f"Cannot resume from {where}: it used seed {manifest.seed}, and this run uses {job.seed}. Call "
                 f"init({manifest.seed}) or init(stored_seed(path)), use a new directory, or {_OPT_IN}."
             )
-        if exact and manifest.world_size != job.world_size:
+        then, now = manifest.virtual_ranks or manifest.world_size, self._registry.virtual_ranks or job.world_size
+        if exact and then != now:
+            kinds = [
+                "virtual ranks" if count else "ranks"
+                for count in (manifest.virtual_ranks, self._registry.virtual_ranks)
+            ]
             raise ReproError(
-                f"Cannot resume from {where}: it was saved on {manifest.world_size} ranks, and this run has "
-                f"{job.world_size}. Without virtual ranks the bits depend on that count: start "
-                f"{manifest.world_size} ranks, or {_OPT_IN}."
+                f"Cannot resume from {where}: it was saved on {then} {kinds[0]}, and this run has {now} {kinds[1]}. "
+                f"The bits depend on that count. Use {then} virtual ranks, VirtualRanks({then}, model), which run on "
+                f"up to {then} processes, or {_OPT_IN}."
             )
         if manifest.inside_step:
             self._warnings.append(
                 f"{where} was saved inside a step that was not seen to finish. The resume is exact only if "
                 "nothing in that step's body changed the state after run.save()."
             )
+
+    def _check_interchangeable(self) -> None:
+        """Every process takes rank 0's state, which is right only where the others' was the same."""
+        was_virtual = self._checkpoint.manifest.virtual_ranks is not None
+        for name in self._checkpoint.differing():
+            # Under DDP a model's buffers differ by rank, but only rank 0's count.
+            if was_virtual or not self._registry.entries[name].virtual_ranks:
+                raise ReproError(
+                    f"Cannot resume from {self._checkpoint.where}: {path(name)} differs between the "
+                    f"{self._checkpoint.manifest.world_size} processes that saved it, so it cannot be dealt to others. "
+                    f"Start the job as it was then, or {_OPT_IN}."
+                )
 
     def _check_names(self) -> None:
         saved, present = self._tree["entries"].keys(), self._registry.entries.keys()

@@ -36,6 +36,7 @@ class StepWatcher:
         self._ops: dict[str, set[str]] = {}
         self._names: set[str] = set()
         self._suspects: set[str] = set()
+        self._reported: set[str] = set()
         self._called: set[str] = set()
         self._watching = False
         self._steps = 0
@@ -62,7 +63,7 @@ class StepWatcher:
         names = private.function_names()
         if names != self._names:
             new, self._names = names - self._names, names
-            self._suspects = (self._suspects & names) | set(filter(self._ops_of, new))
+            self._suspects = (self._suspects & names) | {name for name in new if self._ops_of(name) - self._reported}
         # Watching slows eager ops, so it is done only while there may be something to find.
         self._watching = self._steps == 1 or bool(self._suspects)
         if self._watching:
@@ -75,8 +76,9 @@ class StepWatcher:
             self._watching = False
             private.watch_calls(self._note_call, on=False)
             called, self._called = self._called & private.function_names(), set()
-            if ops := set().union(*map(self._ops_of, called)):
-                self._suspects -= {name for name in self._suspects if self._ops[name] <= ops}
+            if ops := set().union(*map(self._ops_of, called)) - self._reported:
+                self._reported |= ops
+                self._suspects = {name for name in self._suspects if self._ops[name] - self._reported}
                 warn(
                     f"A traced step runs the stateful random op {', '.join(sorted(ops)[:5])}, whose counter cannot "
                     "be saved, so a resume will differ. Draw from tf.random.get_global_generator(), from a "

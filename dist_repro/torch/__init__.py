@@ -1,4 +1,4 @@
-"""PyTorch support: the loader and the pinned reduction."""
+"""PyTorch support: the loader, the pinned reduction and virtual ranks."""
 
 # torch must finish loading first: after `init`, importing it calls back into this package.
 try:
@@ -10,5 +10,6 @@ except ModuleNotFoundError as _error:
 
 from dist_repro.torch.loader import DataLoader
 from dist_repro.torch.reduction import pin_reduction
+from dist_repro.torch.virtual.ranks import VirtualRanks
 
-__all__ = ["DataLoader", "pin_reduction"]
+__all__ = ["DataLoader", "VirtualRanks", "pin_reduction"]

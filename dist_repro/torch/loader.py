@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch.utils import data
 
+from dist_repro import tree
 from dist_repro.coordinator import check_rank
 from dist_repro.data.plans import BatchPlan, Plan, SamplePlan, Slots
 from dist_repro.data.source import Source
@@ -17,6 +19,7 @@ from dist_repro.errors import ReproError
 from dist_repro.rng import keys
 from dist_repro.rng.permutation import Permutation
 from dist_repro.torch import datasets, fetching
+from dist_repro.torch.virtual.batch import VirtualBatch
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -43,6 +46,7 @@ class DataLoader(Source, data.DataLoader[T_co]):
         shard: False gives every rank all the data.
         rank: With `world_size`, this process's share, in place of its place in the job.
         pad: Where the ranks cannot get as many batches without repeating samples, whether to repeat some.
+        virtual_ranks: Shard for this many virtual ranks. Each item is then for `VirtualRanks.each`.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class DataLoader(Source, data.DataLoader[T_co]):
         rank: int | None = None,
         world_size: int | None = None,
         pad: bool = True,
+        virtual_ranks: int | None = None,
         **kwargs: Any,
     ) -> None:
         check_rank()
@@ -80,9 +85,20 @@ class DataLoader(Source, data.DataLoader[T_co]):
             self._given_sampler, (type(None), data.SequentialSampler, list, tuple, range)
         )
         self._place(name, shuffled=random_order, shard=shard, rank=rank, world_size=world_size)
-        # The share that this rank takes of the order. A sampler that knows ranks has taken it already.
+        #: The ranks whose batches this process fetches.
+        self._ranks = tree.leaf(self._rank)
+        # A sampler that knows ranks has taken this rank's share already.
         self._presharded = datasets.knows_ranks(self._given_sampler)
-        self._share, self._shares = (0, 1) if self._presharded else (self._rank, self._world_size)
+        if virtual_ranks is not None:
+            if self._presharded or not self._spans_job:
+                raise ReproError(
+                    "virtual_ranks= shards the data itself. Leave out shard=, rank= and any DistributedSampler."
+                )
+            self._ranks = tree.share(virtual_ranks, self._rank, self._world_size)
+            self._virtual_ranks = self._world_size = int(virtual_ranks)
+        self._shares = 1 if self._presharded else self._world_size
+        #: The share whose length is the loader's. Rank 0's is the longest, and virtual ranks stay together.
+        self._share = 0 if self._presharded or virtual_ranks else self._rank
         self._idle_engine: data.DataLoader[Any] | None = None
         self._drawn: tuple[int, Plan, str] | None = None
 
@@ -119,15 +135,25 @@ class DataLoader(Source, data.DataLoader[T_co]):
 
     def _start(self, engine: Any, plan: Plan, epoch: int, start: int) -> Iterator[Any]:
         # The engine must not refer to this loader: workers that the cycle collector finds are slow to stop.
-        stream, share = self._key("batches", epoch, self._rank), self._share
+        streams = {rank: self._key("batches", epoch, rank) for rank in self._ranks}
+        shares = {rank: 0 if self._presharded else rank for rank in self._ranks}
 
         def tickets() -> Iterator[fetching.Ticket]:
-            for position, indices in enumerate(plan.batches(share, start), start):
-                yield keys.key(stream, position), indices
+            rounds = itertools.zip_longest(*(plan.batches(share, start) for share in shares.values()))
+            for position, batches in enumerate(rounds, start):
+                for stream, indices in zip(streams.values(), batches):
+                    if indices is not None:
+                        yield keys.key(stream, position), indices
 
         engine.sampler.next_pass = tickets
-        batches: Iterator[Any] = iter(engine)
-        return batches
+        fetched: Iterator[Any] = iter(engine)
+        return fetched if self._virtual_ranks is None else self._grouped(fetched, plan, start)
+
+    def _grouped(self, fetched: Iterator[Any], plan: Plan, start: int) -> Iterator[VirtualBatch]:
+        lengths = {rank: plan.length(rank) for rank in self._ranks}
+        for position in range(start, plan.length(0)):
+            yield VirtualBatch(self._world_size, {r: next(fetched) for r in self._ranks if position < lengths[r]})
+        next(fetched, None)  # lets the engine see its end, and stop its workers
 
     def _new_engine(self) -> data.DataLoader[Any]:
         """A stock loader that runs the workers. Its own generator keeps it off the global one."""

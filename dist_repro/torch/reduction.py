@@ -7,98 +7,45 @@ element's place in the bucket. So on 3 or more ranks, a resumed run's first step
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
-from dist_repro.torch import tree
+from dist_repro.torch.exchange import Exchange, Pipeline, prescale
+from dist_repro.torch.virtual.models import has_sparse_gradients
+from dist_repro.torch.wires import GroupWire
 
 _pinned: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-@dataclass
-class _Exchange:
-    """One bucket on its way."""
-
-    buffer: torch.Tensor
-    future: Any
-    #: The transfer in flight.
-    work: Any = None
-    #: This rank's slice of every rank's bucket, until it has been added up.
-    rows: torch.Tensor | None = None
-
-
 class _Reducer:
-    """Each rank collects one slice from all ranks, adds it up in the tree, and sends the mean to all.
-
-    That is as many bytes as a ring all-reduce. A bucket's second half starts when the next bucket is ready,
-    so transfers overlap the backward pass while every rank issues them in the same order.
-    """
-
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self._group = ddp.process_group
-        self._size = self._group.size()
-        self._rank = self._group.rank()
+        wire = GroupWire(ddp.process_group)
+        self._size = wire.size
+        self._exchange = Exchange(wire, wire.size)
         # With this option DDP may never hand over the last bucket, so nothing can wait for it.
         self._overlap = not getattr(ddp, "skip_all_reduce_unused_params", False)
-        self._pending: list[_Exchange] = []
-        #: Reused, because deterministic mode fills each new tensor.
-        self._scratch: dict[int, torch.Tensor] = {}
+        self._pipeline = Pipeline()
+        self._pending: list[tuple[Any, torch.Tensor]] = []
 
     def reduce(self, bucket: Any) -> Any:
         buffer = bucket.buffer()
         if buffer.is_sparse:
             raise _sparse()
-        if bucket.index() == 0:
-            self._pending.clear()  # left by a backward pass that raised
-        devices = [] if buffer.device.type == "cpu" else [buffer.device]
-        exchange = _Exchange(buffer, torch.futures.Future(devices=devices))
-        if self._pending:
-            self._add_up(self._pending[-1])
-        self._start(exchange, bucket.index())
-        self._pending.append(exchange)
+        if bucket.index() == 0:  # a backward pass that raised may have left some
+            self._pipeline, self._pending = Pipeline(), []
+        future: Any = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
+        self._pending.append((future, buffer))
+        prescale(buffer, self._size)
+        self._pipeline.add(self._exchange.mean([buffer]))
         if bucket.is_last() or not self._overlap:
-            self._add_up(exchange)
-            for done in self._pending:
-                done.work.wait()
-                done.future.set_result(done.buffer)
-            self._pending.clear()
-        return exchange.future
-
-    def _slices(self, buffer: torch.Tensor) -> tuple[list[int], list[int]]:
-        """The bytes of each rank's slice, and of this rank's slice once for each rank."""
-        each, extra = divmod(buffer.numel(), self._size)
-        sizes = [(each + (rank < extra)) * buffer.element_size() for rank in range(self._size)]
-        return sizes, [sizes[self._rank]] * self._size
-
-    def _start(self, exchange: _Exchange, index: int) -> None:
-        buffer = exchange.buffer
-        tree.prescale(buffer, self._size)
-        theirs, mine = self._slices(buffer)
-        scratch = self._scratch.get(index)
-        if scratch is None or scratch.numel() != sum(mine) or scratch.device != buffer.device:
-            scratch = self._scratch[index] = torch.empty(sum(mine), dtype=torch.uint8, device=buffer.device)
-        exchange.rows = scratch
-        # As bytes, because not every backend carries every dtype.
-        exchange.work = dist.all_to_all_single(
-            scratch, buffer.view(torch.uint8), mine, theirs, group=self._group, async_op=True
-        )
-
-    def _add_up(self, exchange: _Exchange) -> None:
-        buffer, scratch = exchange.buffer, exchange.rows
-        assert scratch is not None
-        exchange.work.wait()
-        if scratch.numel():
-            rows = scratch.view(buffer.dtype).view(self._size, -1)
-            rows[1:] = tree.mean(rows.unbind(), self._size)
-        theirs, mine = self._slices(buffer)
-        exchange.work = dist.all_to_all_single(
-            buffer.view(torch.uint8), scratch, theirs, mine, group=self._group, async_op=True
-        )
+            self._pipeline.finish()
+            while self._pending:
+                waiting, mean = self._pending.pop(0)
+                waiting.set_result(mean)
+        return future
 
 
 # DDP inspects the hook: it must be a plain function, with a parameter named `bucket` and no annotations.
@@ -135,8 +82,7 @@ def pin_reduction(ddp: torch.nn.Module) -> None:
             "This DDP model already has a communication hook, and DDP allows only one. Remove that hook, "
             "or keep it and do without the pinned reduction."
         )
-    embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-    if any(isinstance(m, embeddings) and m.sparse and m.weight.requires_grad for m in ddp.modules()):
+    if has_sparse_gradients(ddp):
         raise _sparse()
     ddp.register_comm_hook(_Reducer(ddp), _pinned_reduction)
     _pinned.add(ddp)

@@ -15,6 +15,7 @@ from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.state.entries import ArrayEntry, Entry, Watcher, check_shapes
 from dist_repro.torch import reduction
+from dist_repro.torch.virtual import models
 
 _COMPILED = "_orig_mod"
 
@@ -33,6 +34,7 @@ class _Module(Entry):
     def __init__(self, target: torch.nn.Module) -> None:
         super().__init__(target)
         self.wrappers = [module for module in target.modules() if isinstance(module, DistributedDataParallel)]
+        self.virtual_ranks = next(filter(None, map(models.counts.get, target.modules())), None)
         self.bare = target
         while True:
             if isinstance(self.bare, (DistributedDataParallel, torch.nn.DataParallel)):
@@ -71,7 +73,10 @@ class _Module(Entry):
         compiled = any(
             _COMPILED in module._modules or vars(module).get("_compiled_call_impl") for module in self.target.modules()
         )
-        return {"compiled": compiled, "pinned": any(map(reduction.is_pinned, self.wrappers))}
+        return {
+            "compiled": compiled,
+            "pinned": bool(self.virtual_ranks) or any(map(reduction.is_pinned, self.wrappers)),
+        }
 
     def check(self, state: Any, *, exact: bool) -> None:
         # A module that loads for itself may resize its buffers, as quantization observers do.
@@ -184,7 +189,8 @@ def _pin(modules: list[_Module], *, pin: bool) -> None:
     for wrapper in wrappers:
         if pin and not reduction.has_hook(wrapper):
             reduction.pin_reduction(wrapper)
-    if current().world_size < 3:  # two numbers have one sum, whatever the order
+    # Two numbers have one sum, whatever the order.
+    if current().world_size < 3 or any(entry.virtual_ranks for entry in modules):
         return
     trainable = any(parameter.requires_grad for entry in modules for parameter in entry.bare.parameters())
     if not all(map(reduction.is_pinned, wrappers)):

@@ -32,6 +32,6 @@ def two():
     yield from pool(2)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def five():
     yield from pool(5)

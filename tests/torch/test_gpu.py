@@ -9,7 +9,7 @@ import dist_repro
 from dist_repro.torch import DataLoader
 from tests.harness.pool import Pool
 from tests.harness.processes import python, torchrun
-from tests.torch import test_reduction, test_state
+from tests.torch import test_reduction, test_state, virtual
 from tests.torch.datasets import Draws, rows
 from tests.torch.training import Job
 
@@ -108,6 +108,13 @@ def test_masks_differ_by_rank_and_forked_workers_pin_memory(gpus):
 
     masks = gpus.run(case)
     assert len(set(masks)) == len(masks)
+
+
+def test_virtual_ranks(gpus, tmp_path):
+    alone = gpu_pool("gloo", 1)
+    (expected,) = alone.run(lambda: virtual.plain(tmp_path / "alone", device="cuda"))
+    alone.close()
+    assert all(result == expected for result in gpus.run(lambda: virtual.plain(tmp_path / "all", device="cuda")))
 
 
 def test_a_grad_scaler(tmp_path):

@@ -150,7 +150,7 @@ def test_the_demo():
     output = Process([sys.executable, ROOT / "scripts" / "demo.py"]).finish()
     assert "SIGKILL" in output and "resumed at step" in output
     accuracies, hashes = zip(*re.findall(r"(0\.\d+) +([0-9a-f]{64})", output))
-    assert len(hashes) >= 2 and len(set(hashes)) == 1
+    assert len(hashes) == 3 and len(set(hashes)) == 1
     assert float(accuracies[0]) > 0.95
 
 

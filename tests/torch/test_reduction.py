@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dist_repro
 from dist_repro.torch import pin_reduction
+from dist_repro.torch.wires import GroupWire
 from tests.torch.training import bits
 
 SIZES = (1, 2, 1000, 333, 7, 300_001)  # the last fills the first bucket, which old torch fixes at 1 MiB
@@ -100,18 +101,15 @@ def test_transfers_start_during_the_backward_pass(three):
     def case():
         model = DistributedDataParallel(nn.Sequential(*(nn.Linear(600, 600) for _ in range(4))), bucket_cap_mb=1e-6)
         pin_reduction(model)
-        events, real = [], dist.all_to_all_single
+        events, start = [], GroupWire.start
         model.module[0].weight.register_hook(lambda _: events.append("last gradient"))
-        dist.all_to_all_single = lambda *args, **kwargs: events.append(kwargs["async_op"]) or real(*args, **kwargs)
-        try:
+        with mock.patch.object(GroupWire, "start", lambda *args: events.append("transfer") or start(*args)):
             for _ in range(2):
                 events.clear()
                 model(torch.ones(1, 600)).sum().backward()
-        finally:
-            dist.all_to_all_single = real
         return events[: events.index("last gradient")]
 
-    assert all(len(early) >= 5 and all(early) for early in three.run(case))
+    assert all(len(early) >= 5 for early in three.run(case))
 
 
 def test_join_with_uneven_inputs(three):

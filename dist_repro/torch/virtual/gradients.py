@@ -1,0 +1,200 @@
+"""Turns the gradients of one loop's virtual ranks into their mean over all processes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Optional
+
+import torch
+
+from dist_repro import tree
+from dist_repro.torch.exchange import Exchange, Pipeline, Stages, postscale, prescale
+from dist_repro.torch.virtual.buckets import Bucket
+
+#: One gradient for each parameter. None stands for zeros.
+Sum = list[Optional[torch.Tensor]]
+
+
+def _add(into: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor | None:
+    if into is None:
+        into, other = other, None
+    # Adding zeros is not nothing: it turns -0.0 into 0.0, as it would in DDP's buckets.
+    return None if into is None else into.add_(0 if other is None else other)
+
+
+def _mark(gradient: torch.Tensor | None) -> Any:
+    return None if gradient is None else (id(gradient), gradient._version)
+
+
+class Forecast(NamedTuple):
+    """What a loop is expected to do, going by an earlier one. A wrong forecast costs time, never bits."""
+
+    #: The buckets to send without asking. Equal on all processes.
+    buckets: tuple[int, ...] = ()
+    #: How many backward passes reach each parameter in this process's last turn. None: send nothing early.
+    passes: list[int] | None = None
+
+
+class Gradients:
+    """Each virtual rank's turn starts from the gradients that were there before the loop, as a DDP rank would.
+
+    Finished turns are folded into subtrees in place. The last turn's gradients are sent during its backward
+    pass, from copies, so that a bucket can be sent again if the turn goes on to change them.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        buckets: Sequence[Bucket],
+        ranks: range,
+        count: int,
+        exchange: Exchange | None,
+        forecast: Forecast,
+    ) -> None:
+        self._parameters, self._buckets, self._ranks, self._count = parameters, buckets, ranks, count
+        self._exchange, self._forecast = exchange, forecast
+        self.pipeline = Pipeline()
+        self._before: Sum = [parameter.grad for parameter in parameters]
+        self._folder: tree.Folder[Sum] = tree.Folder(count, lambda left, right: list(map(_add, left, right)))
+        self.used = [False] * len(parameters)
+        self._passes = [0] * len(parameters)
+        self._sending_early = False
+        self._unsent = list(forecast.buckets)
+        #: For each bucket sent early, its gradients and what identifies their values then.
+        self._sent: dict[int, tuple[Sum, list[Any], torch.Tensor]] = {}
+
+    def _current(self) -> Sum:
+        return [parameter.grad for parameter in self._parameters]
+
+    def begin_turn(self, rank: int) -> None:
+        last = rank == self._ranks[-1]
+        for parameter, before in zip(self._parameters, self._before):
+            if before is not None or parameter.grad is not None:
+                parameter.grad = before if last or before is None else before.detach().clone()
+        self._given = self._current()  # held, so that no id is reused
+        self._marks = list(map(_mark, self._given))
+        self._sending_early = last and self._exchange is not None and self._forecast.passes is not None
+        self._passes = [0] * len(self._parameters)
+
+    def on_backward(self, index: int) -> None:
+        self._passes[index] += 1
+        expected = self._forecast.passes
+        while self._sending_early and self._unsent and expected is not None:
+            bucket = self._buckets[self._unsent[0]]
+            if any(self._passes[member] < expected[member] for member in bucket.indices):
+                break
+            gradients = [self._parameters[member].grad for member in bucket.indices]
+            self._sent[self._unsent[0]] = gradients, list(map(_mark, gradients)), _probe(gradients, bucket)
+            self._send(self._unsent.pop(0))
+
+    def has_sparse(self) -> bool:
+        return any(gradient is not None and gradient.is_sparse for gradient in self._current())
+
+    @torch.no_grad()
+    def end_turn(self, rank: int) -> None:
+        self._sending_early = False
+        gradients = self._current()
+        for index, gradient in enumerate(gradients):
+            self.used[index] |= gradient is not None and _mark(gradient) != self._marks[index]
+        self._given = []
+        if rank != self._ranks[-1]:
+            self._push(rank, gradients)
+
+    def _push(self, rank: int, gradients: Sum) -> None:
+        for gradient in gradients:
+            if gradient is not None:
+                prescale(gradient, self._count)
+        self._folder.push(tree.leaf(rank), gradients)
+
+    def discard(self) -> None:
+        """After a failure, so that no optimizer can apply what only this process has."""
+        self._sending_early = False
+        self._sent.clear()
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def send_forecast(self) -> list[bool]:
+        """Send the rest of what the other processes expect. Returns which buckets have changed since being sent."""
+        stale = [False] * len(self._buckets)
+        for number, (_, marks, probe) in self._sent.items():
+            bucket = self._buckets[number]
+            now = [self._parameters[member].grad for member in bucket.indices]
+            stale[number] = marks != list(map(_mark, now)) or not torch.equal(probe, _probe(now, bucket))
+        while self._unsent:
+            self._send(self._unsent.pop(0))
+        self._rewritten = any(stale) and self._passes == self._forecast.passes
+        return stale
+
+    @torch.no_grad()
+    def finish(self, used: Sequence[bool], stale: Sequence[bool]) -> Forecast:
+        """Given what all processes report, put the means in place. Unused parameters keep their gradients."""
+        if self._exchange is None:
+            self._finish_alone(used)
+            return Forecast()
+        needed = [number for number, bucket in enumerate(self._buckets) if any(used[i] for i in bucket.indices)]
+        for number in needed:
+            if stale[number] or number not in self._forecast.buckets:
+                self._send(number)
+        self.pipeline.finish()
+        for number in needed:
+            for index, mean in zip(self._buckets[number].indices, self._buckets[number].views):
+                parameter = self._parameters[index]
+                if used[index]:
+                    parameter.grad = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).copy_(
+                        mean
+                    )
+        # A body that edits its gradients after the backward pass would have everything sent twice.
+        edits = self._rewritten or (self._forecast.passes is None and bool(self._forecast.buckets))
+        return Forecast(tuple(needed), None if edits else self._passes)
+
+    def _finish_alone(self, used: Sequence[bool]) -> None:
+        self._push(self._ranks[-1], [gradient if wanted else None for gradient, wanted in zip(self._current(), used)])
+        ((_, totals),) = self._folder.stack
+        for parameter, total, wanted in zip(self._parameters, totals, used):
+            if wanted and total is not None:
+                postscale(total, self._count)
+                parameter.grad = total
+
+    @torch.no_grad()
+    def _send(self, number: int) -> None:
+        bucket = self._buckets[number]
+        sums = [value for _, value in self._folder.stack]
+        whole = len(sums) - self._folder.partners(tree.leaf(self._ranks[-1]))
+        _fill(bucket.views, [self._parameters[index].grad for index in bucket.indices])
+        prescale(bucket.flat, self._count)
+        for partner in reversed(sums[whole:]):
+            for view, index in zip(bucket.views, bucket.indices):
+                _add(view, partner[index])
+        self.pipeline.add(self._stages(bucket, sums[:whole]))
+
+    def _stages(self, bucket: Bucket, earlier: list[Sum]) -> Stages:
+        assert self._exchange is not None
+        # A loop that failed may not have made all its subtrees. The others still expect as many rows.
+        expected = len(tree.subtrees(self._ranks, self._count)) - 1
+        zeros: Sum = [None] * len(self._parameters)
+        earlier = (earlier + [zeros] * expected)[:expected]
+        block, give_back = self._exchange.scratch.take(expected * bucket.flat.numel(), bucket.flat)
+        rows = block.view(expected, bucket.flat.numel()).unbind()
+        for row, subtree in zip(rows, earlier):
+            _fill(bucket.shape(row), [subtree[index] for index in bucket.indices])
+        stages = self._exchange.mean([*rows, bucket.flat])
+        yield next(stages)
+        following = next(stages)  # the rows have been added by now
+        give_back()
+        yield following
+        yield from stages
+
+
+def _fill(views: Sequence[torch.Tensor], gradients: Sum) -> None:
+    for view, gradient in zip(views, gradients):
+        if gradient is None or gradient.is_sparse:  # sparse ones are refused when the turn ends
+            view.zero_()
+        else:
+            view.copy_(gradient.detach())
+
+
+@torch.no_grad()
+def _probe(gradients: Sum, bucket: Bucket) -> torch.Tensor:
+    """Edits through `.data` leave no mark on a tensor, but they change its sum."""
+    sums = [gradient.sum() for gradient in gradients if gradient is not None and not gradient.is_sparse]
+    return torch.stack([bucket.flat.new_zeros(()), *sums]).view(torch.uint8)

@@ -1,0 +1,217 @@
+"""`VirtualRanks`: data parallelism whose ranks take turns on however many processes there are."""
+
+from __future__ import annotations
+
+import functools
+import json
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from dist_repro import tree
+from dist_repro.coordinator import cluster
+from dist_repro.errors import ReproError
+from dist_repro.progress import progress
+from dist_repro.rng import portable
+from dist_repro.state import agreement
+from dist_repro.torch import wires
+from dist_repro.torch.exchange import Exchange
+from dist_repro.torch.virtual import buckets, buffers, loop, metrics, models
+from dist_repro.torch.virtual.batch import VirtualBatch
+from dist_repro.torch.virtual.gradients import Forecast, Gradients
+from dist_repro.torch.virtual.loop import Loop
+
+
+class VirtualRanks:
+    """Collective: train models on `count` virtual ranks, in place of DDP.
+
+    Any number of processes from 1 to `count` gives the bits of pinned DDP on `count` ranks. As with DDP, all
+    processes start from the first one's weights and buffers.
+    """
+
+    def __init__(self, count: int, *modules: torch.nn.Module) -> None:
+        self._cluster = group = cluster()
+        self._models = modules
+
+        def set_up() -> list[Any]:
+            self._local = tree.share(count, group.rank, group.world_size)
+            models.check(modules)
+            self._wire = wires.host_wire(group)
+            shapes = [[str(t.dtype), list(t.shape), t.requires_grad] for t in self._tensors()]
+            return [
+                ["the number of virtual ranks", int(count), "Pass the same on every process."],
+                ["the models' shapes", agreement.digest(shapes), "Build the same models on every process."],
+            ]
+
+        agreement.require(group, "VirtualRanks()", set_up)
+        self._count = int(count)
+        self._copy_first_process()
+        self._reports = Exchange(self._wire, group.world_size)
+        self._parameters: list[torch.Tensor] = []
+        self._layout: list[Any] | None = None
+        self._hooks: list[Any] = []
+        self._loop: Loop | None = None
+        self._checked = False
+        weakref.finalize(self, _remove, [register_optimizer_step_pre_hook(_weakly(self._before_update))], self._hooks)
+        for module in self._modules():
+            models.counts[module] = self._count
+        self._follow_parameters()
+
+    @property
+    def count(self) -> int:
+        return self._count
+
+    @property
+    def rank(self) -> int:
+        """Inside `each`, the virtual rank whose turn it is."""
+        if self._loop is None:
+            raise ReproError("There is a virtual rank only inside a ranks.each() loop. Read ranks.rank there.")
+        return self._loop.rank
+
+    def each(self, *batches: Any) -> Iterator[Any]:
+        """Collective: give each of this process's virtual ranks a turn, on its own stream.
+
+        It yields that rank's part of a loader's batch, a tuple of parts for several, or its number for none.
+        When the loop ends, gradients are the mean over all virtual ranks, and buffers are rank 0's.
+        """
+        self._refuse_unfinished(loop.NESTED)
+        current = self._loop = self._open()
+        if not all(isinstance(batch, VirtualBatch) and batch._count == self._count for batch in batches):
+            current.problem = loop.NOT_VIRTUAL
+        try:
+            for rank in self._local:
+                if current.problem:
+                    break
+                takes_part = all(rank in batch._by_rank for batch in batches)
+                current.begin_turn(rank, takes_part=takes_part)
+                if takes_part:
+                    parts = tuple(batch._by_rank[rank] for batch in batches) or (rank,)
+                    yield parts[0] if len(parts) == 1 else parts
+                if self._loop is not current:  # its error was raised inside the body, and caught
+                    raise ReproError(current.problem)
+                current.end_turn()
+        except GeneratorExit:
+            # Nothing can be raised from here. The others are told now, and this process at its next move.
+            if self._loop is current:
+                try:
+                    self._close(loop.LEFT_EARLY)
+                except ReproError as error:
+                    progress.failure = error
+            raise
+        self._close(current.problem)
+
+    def mean(self, value: Any) -> torch.Tensor:
+        """Collective: the mean of a number or tensor over all virtual ranks, added in the gradients' order.
+
+        Inside `each`, pass this rank's value. The result is NaN until the loop has finished.
+        After it, pass a list with the value of each turn.
+        """
+        if self._loop is not None:
+            return self._loop.record(metrics.as_metric(value))
+        self._refuse_unfinished(loop.NESTED)
+        given: list[torch.Tensor] = []
+
+        def by_rank() -> dict[int, list[torch.Tensor]]:
+            if not isinstance(value, (list, tuple)) or len(value) != len(self._local):
+                raise ReproError(
+                    "Outside ranks.each(), ranks.mean() needs a list with one value from each turn of the loop. "
+                    "Collect such a list, or call ranks.mean(value) inside the loop."
+                )
+            given.extend(map(metrics.as_metric, value))
+            return {rank: [metric] for rank, metric in zip(self._local, given)}
+
+        (mean,) = metrics.means(self._cluster, self._count, by_rank)
+        return given[0].new_tensor(mean)
+
+    def _modules(self) -> list[torch.nn.Module]:
+        return list(dict.fromkeys(module for model in self._models for module in model.modules()))
+
+    def _tensors(self) -> list[torch.Tensor]:
+        found = (tensor for model in self._models for tensor in (*model.parameters(), *model.buffers()))
+        return list(dict.fromkeys(found))
+
+    def _copy_first_process(self) -> None:
+        """Its generators too, so that code outside `each` draws the same on any number of processes."""
+        if self._cluster.world_size > 1:
+            first, broadcast = self._cluster.rank == 0, self._cluster.transport.broadcast
+            weights = broadcast(buffers.pack(self._tensors()).numpy().data if first else b"", 0)
+            generators = broadcast(json.dumps(portable.get_rng_state()).encode() if first else b"", 0)
+            if not first:
+                buffers.unpack(torch.from_numpy(np.frombuffer(weights, np.uint8)), self._tensors())
+                portable.set_rng_state(json.loads(bytes(generators)))
+
+    def _follow_parameters(self) -> None:
+        """Parameters may be frozen, thawed or moved between loops."""
+        trained = list(dict.fromkeys(p for model in self._models for p in model.parameters() if p.requires_grad))
+        layout = [(id(parameter), parameter.dtype, parameter.device) for parameter in trained]
+        if layout == self._layout:
+            return
+        self._layout, self._parameters = layout, list(trained)
+        self._buckets = buckets.group(trained)
+        #: What followed each set of used buckets last time. That tells a GAN's two loops apart.
+        self._forecasts: dict[tuple[int, ...], Forecast] = {}
+        self._last: tuple[int, ...] = ()
+        _remove(self._hooks)
+        on_backward = _weakly(self._on_backward)
+        for index, parameter in enumerate(trained):
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(functools.partial(on_backward, index)))
+        devices = {parameter.device for parameter in trained}
+        direct = wires.device_wire(self._cluster, devices.pop()) if len(devices) == 1 else None
+        self._exchange = Exchange(direct or self._wire, self._count) if self._cluster.world_size > 1 else None
+
+    def _open(self) -> Loop:
+        if not self._checked:  # DDP may have been added since
+            self._cluster.together("ranks.each()", lambda: models.check_not_in_ddp(self._models))
+            self._checked = True
+        self._follow_parameters()
+        forecast = self._forecasts.get(self._last, Forecast())
+        gradients = Gradients(self._parameters, self._buckets, self._local, self._count, self._exchange, forecast)
+        return Loop(self._cluster, self._count, self._local, gradients, self._modules(), self._reports)
+
+    def _close(self, problem: str | None) -> None:
+        assert self._loop is not None
+        current, self._loop = self._loop, None
+        current.problem = problem
+        self._forecasts[self._last] = forecast = current.finish()
+        self._last = forecast.buckets
+
+    def _refuse_unfinished(self, problem: str) -> None:
+        if self._loop is not None:
+            self._close(problem)
+        progress.raise_failure()
+
+    def _on_backward(self, index: int, parameter: torch.Tensor) -> None:
+        if self._loop is None:
+            parameter.grad = None
+            raise ReproError(
+                "backward() reached a model of VirtualRanks outside its ranks.each() loop, so that gradient would "
+                "stay on one process. Move it into the loop. To look at gradients only, use torch.autograd.grad."
+            )
+        self._loop.gradients.on_backward(index)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if self._loop is not None or progress.failure is not None:
+            ours = set(map(id, self._parameters))
+            if any(id(parameter) in ours for group in optimizer.param_groups for parameter in group["params"]):
+                self._refuse_unfinished(loop.UPDATE_INSIDE)
+
+
+def _weakly(method: Any) -> Any:
+    """Hooks live as long as the models, and must not keep a discarded `VirtualRanks` in force."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> None:
+        if alive := reference():
+            alive(*args)
+
+    return call
+
+
+def _remove(*lists: list[Any]) -> None:
+    for handles in lists:
+        while handles:
+            handles.pop().remove()

@@ -1,0 +1,53 @@
+"""A node really leaves and returns, and nobody does anything about it."""
+
+import json
+
+import psutil
+import pytest
+
+from tests.harness.processes import ROOT, Process, eventually, free_port, script
+
+JOB = """
+    import json, sys, time
+    from pathlib import Path
+    import dist_repro
+    from tests.torch.virtual import plain
+
+    def at(step):
+        processes = dist_repro.current().world_size
+        print(f"step {step} on {processes};", flush=True)
+        while (step, processes) in ((5, 3), (9, 2)) and not Path(sys.argv[1], f"past {step}").exists():
+            time.sleep(0.05)  # the test is about to take the node away, or bring it back
+
+    Path(sys.argv[1], "result").write_text(json.dumps(plain(sys.argv[1], at=at)))
+"""
+
+
+@pytest.mark.only_in("torch")
+def test_a_node_leaves_and_returns(tmp_path):
+    from tests.torch.virtual import plain
+
+    rendezvous, job = f"127.0.0.1:{free_port()}", script(tmp_path, JOB)
+
+    def node(ranks):
+        variables = {"NODES": "1:2", "RENDEZVOUS": rendezvous, "JOB": "test", "RANKS": ranks, "WAIT_FOR_MORE": 5}
+        return Process([ROOT / "launch" / "torchrun_elastic.sh", "--local-addr=127.0.0.1", job, tmp_path], variables)
+
+    nodes = [node(2)]
+    try:
+        eventually(
+            lambda: any(c.status == "LISTEN" for c in psutil.Process(nodes[0].popen.pid).net_connections()),
+            lambda: nodes[0].output,
+        )
+        nodes.append(node(1))
+        nodes[0].wait_for("step 5 on 3;")
+        nodes[1].kill()
+        (tmp_path / "past 5").touch()
+        nodes[0].wait_for("step 9 on 2;")
+        nodes.append(node(1))
+        assert "step 8 on 3;" in nodes[2].finish()
+        assert "step 4 on 2;" in nodes[0].finish()
+    finally:
+        for process in nodes:
+            process.kill()
+    assert (tmp_path / "result").read_text() == json.dumps(plain(tmp_path / "straight"))
