@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 import dist_repro
 from benchmarks.timing import relaunch
 from dist_repro.torch import VirtualRanks
+from dist_repro.torch.wires import GroupWire
 
 
 def peak_bytes(step):
@@ -27,15 +28,16 @@ def peak_bytes(step):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--virtual", type=int, default=64)
+    parser.add_argument("--count", type=int, default=64)
     parser.add_argument("--ranks", type=int, default=1)
     args = parser.parse_args()
     if "RANK" not in os.environ:
         relaunch(__spec__.name, args.ranks)
 
+    GroupWire.thread_safe = False  # the profiler sees only this thread; the allocations are the same
     job = dist_repro.init(0)
     plain, net = (torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(32))) for _ in range(2))
-    ranks = VirtualRanks(args.virtual, net)
+    ranks = VirtualRanks(args.count, net)
     local = len(list(ranks.each()))
 
     def step(model, turns):

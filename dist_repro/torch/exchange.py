@@ -7,12 +7,13 @@ rounded alone, so nothing depends on slices or buckets.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Callable, NamedTuple
 
 import torch
 
 from dist_repro import tree
+from dist_repro.torch.pipeline import Pipeline, Stages
 from dist_repro.torch.wires import Transfers, Wait, Wire
 
 #: Above this many processes, an exchange goes through groups of at most this size. A power of two.
@@ -20,8 +21,6 @@ GROUP = 8
 
 #: Adds its second argument into its first. It must be commutative.
 Combine = Callable[[torch.Tensor, torch.Tensor], object]
-#: Starts a transfer at each `next`, and yields what waits for it.
-Stages = Iterator[Wait]
 
 
 def prescale(leaf: torch.Tensor, count: int) -> None:
@@ -88,6 +87,9 @@ class Exchange:
         self._levels = levels(wire.rank, wire.size, leaves)
         self.scratch = Scratch()
 
+    def pipeline(self, *, on_host: bool) -> Pipeline:
+        return Pipeline(background=on_host and self._wire.thread_safe)
+
     def mean(self, rows: Sequence[torch.Tensor]) -> Stages:
         """`rows` are the sums of this process's subtrees. The last one becomes the mean of all leaves."""
         return self._reduce(rows, torch.Tensor.add_, lambda total: postscale(total, self._leaves))
@@ -135,26 +137,3 @@ class Exchange:
         )
         tree.total(values, level.leaves, add)
         give_back()
-
-
-class Pipeline:
-    """Exchanges in flight. Each moves on one stage whenever another is added, so they overlap the backward
-    pass while every process starts its transfers in the same order."""
-
-    def __init__(self) -> None:
-        self._running: list[tuple[Stages, Wait]] = []
-
-    def add(self, stages: Stages) -> None:
-        self._running.append((stages, lambda: None))
-        self._advance()
-
-    def finish(self) -> None:
-        while self._running:
-            self._advance()
-
-    def _advance(self) -> None:
-        running, self._running = self._running, []
-        for stages, wait in running:
-            wait()
-            if (following := next(stages, None)) is not None:
-                self._running.append((stages, following))

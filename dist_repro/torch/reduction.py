@@ -13,7 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
-from dist_repro.torch.exchange import Exchange, Pipeline, prescale
+from dist_repro.torch.exchange import Exchange, prescale
 from dist_repro.torch.virtual.models import has_sparse_gradients
 from dist_repro.torch.wires import GroupWire
 
@@ -27,7 +27,8 @@ class _Reducer:
         self._exchange = Exchange(wire, wire.size)
         # With this option DDP may never hand over the last bucket, so nothing can wait for it.
         self._overlap = not getattr(ddp, "skip_all_reduce_unused_params", False)
-        self._pipeline = Pipeline()
+        self._on_host = ddp.device_type == "cpu"
+        self._pipeline = self._exchange.pipeline(on_host=self._on_host)
         self._pending: list[tuple[Any, torch.Tensor]] = []
 
     def reduce(self, bucket: Any) -> Any:
@@ -35,7 +36,7 @@ class _Reducer:
         if buffer.is_sparse:
             raise _sparse()
         if bucket.index() == 0:  # a backward pass that raised may have left some
-            self._pipeline, self._pending = Pipeline(), []
+            self._pipeline, self._pending = self._exchange.pipeline(on_host=self._on_host), []
         future: Any = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
         self._pending.append((future, buffer))
         prescale(buffer, self._size)

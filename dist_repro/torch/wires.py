@@ -29,6 +29,7 @@ class Wire:
 
     rank = 0
     size = 1
+    thread_safe = False
 
     def start(self, sends: Transfers, receives: Transfers) -> Wait:
         """Tensors on a device pass through the host, unless a subclass knows better."""
@@ -49,6 +50,8 @@ class Wire:
 
 class GroupWire(Wire):
     """A torch process group. With `timeout`, it is our own, which torch.distributed does not know of."""
+
+    thread_safe = True
 
     def __init__(self, group: Any, timeout: Callable[[], float] | None = None) -> None:
         self._group = group

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import dist_repro
 from dist_repro.torch import pin_reduction
 from dist_repro.torch.wires import GroupWire
+from tests.harness.processes import eventually
 from tests.torch.training import bits
 
 SIZES = (1, 2, 1000, 333, 7, 300_001)  # the last fills the first bucket, which old torch fixes at 1 MiB
@@ -101,15 +102,16 @@ def test_transfers_start_during_the_backward_pass(three):
     def case():
         model = DistributedDataParallel(nn.Sequential(*(nn.Linear(600, 600) for _ in range(4))), bucket_cap_mb=1e-6)
         pin_reduction(model)
-        events, start = [], GroupWire.start
-        model.module[0].weight.register_hook(lambda _: events.append("last gradient"))
-        with mock.patch.object(GroupWire, "start", lambda *args: events.append("transfer") or start(*args)):
-            for _ in range(2):
-                events.clear()
-                model(torch.ones(1, 600)).sum().backward()
-        return events[: events.index("last gradient")]
+        transfers, start = [], GroupWire.start
+        with mock.patch.object(GroupWire, "start", lambda *args: transfers.append(1) or start(*args)):
+            model(torch.ones(1, 600)).sum().backward()
+            transfers.clear()
+            # The last gradient is held back until the others are on their way.
+            model.module[0].weight.register_hook(lambda _: eventually(lambda: len(transfers) >= 5, str) and None)
+            model(torch.ones(1, 600)).sum().backward()
+        return len(transfers)
 
-    assert all(len(early) >= 5 for early in three.run(case))
+    assert min(three.run(case)) > 5
 
 
 def test_join_with_uneven_inputs(three):

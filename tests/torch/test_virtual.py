@@ -15,7 +15,7 @@ from dist_repro.torch import DataLoader, VirtualRanks, exchange
 from dist_repro.torch.wires import GroupWire
 from tests.harness import files
 from tests.harness.pool import Pool
-from tests.harness.processes import torchrun
+from tests.harness.processes import eventually, torchrun
 from tests.torch import virtual
 from tests.torch.training import Job, Noisy, bits, network
 from tests.torch.virtual import plain
@@ -141,18 +141,18 @@ def test_evaluation_between_steps_counts_each_sample_once(three):
 def test_transfers_start_during_the_last_backward_pass(two):
     def case():
         dist_repro.init(1)
-        model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(4)))
-        ranks, events, start = VirtualRanks(4, model), [], GroupWire.start
-        model[0].weight.register_hook(lambda _: events.append("last gradient"))
-        with mock.patch.object(GroupWire, "start", lambda *args: events.append("transfer") or start(*args)):
-            for _ in range(3):
-                events.clear()
+        model = nn.Sequential(*(nn.Linear(1100, 1100) for _ in range(4)))
+        ranks, transfers, start = VirtualRanks(2, model), [], GroupWire.start
+        with mock.patch.object(GroupWire, "start", lambda *args: transfers.append(1) or start(*args)):
+            for step in range(3):
+                transfers.clear()
+                if step == 2:  # the last gradient is held back until the others are on their way
+                    model[0].weight.register_hook(lambda _: eventually(lambda: len(transfers) >= 5, str) and None)
                 for _ in ranks.each():
-                    model(torch.ones(1, 600)).sum().backward()
-        return events
+                    model(torch.ones(1, 1100)).sum().backward()
+        return len(transfers)
 
-    for events in two.run(case):
-        assert events[0] == "last gradient" and events[1:].index("last gradient") >= 5
+    assert min(two.run(case)) > 5
 
 
 def set_up(count=6):

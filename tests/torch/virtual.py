@@ -141,7 +141,7 @@ class Odd(nn.Module):
         self.first, self.tied, self.rare, self.never = (nn.Linear(8, 8) for _ in range(4))
         self.tied.weight = self.first.weight
         self.frozen = nn.Linear(8, 8).requires_grad_(False)
-        self.wide = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600), nn.Linear(600, 4))
+        self.wide = nn.Sequential(nn.Linear(8, 1030), nn.Linear(1030, 1030), nn.Linear(1030, 4))
         self.register_buffer("level", torch.zeros(8))
 
     def forward(self, x):

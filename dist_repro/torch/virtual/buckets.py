@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-_SMALLEST, _LARGEST = 1 << 20, 25 << 20
+_SMALLEST, _LARGEST = 4 << 20, 25 << 20
 #: Scratch memory is a few buckets, so a model is cut into at least about this many.
 _PARTS = 8
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Optional
 import torch
 
 from dist_repro import tree
-from dist_repro.torch.exchange import Exchange, Pipeline, Stages, postscale, prescale
+from dist_repro.torch.exchange import Exchange, postscale, prescale
+from dist_repro.torch.pipeline import Pipeline, Stages
 from dist_repro.torch.virtual.buckets import Bucket
 
 #: One gradient for each parameter. None stands for zeros.
@@ -53,7 +54,8 @@ class Gradients:
     ) -> None:
         self._parameters, self._buckets, self._ranks, self._count = parameters, buckets, ranks, count
         self._exchange, self._forecast = exchange, forecast
-        self.pipeline = Pipeline()
+        on_host = all(parameter.is_cpu for parameter in parameters)
+        self.pipeline = exchange.pipeline(on_host=on_host) if exchange else Pipeline(background=False)
         self._before: Sum = [parameter.grad for parameter in parameters]
         self._folder: tree.Folder[Sum] = tree.Folder(count, lambda left, right: list(map(_add, left, right)))
         self.used = [False] * len(parameters)
