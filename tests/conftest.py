@@ -6,20 +6,12 @@ from hypothesis import HealthCheck, settings
 import dist_repro
 from dist_repro import job
 from dist_repro.data import cursor
+from tests.environments import foreign_folders
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # it would ask the network for a newer release
 
-#: The folders that each of scripts/test's environments runs. What they import must be installed there.
-FOLDERS = {
-    "torch": {"core", "torch", "backends", "launch"},
-    "oldest": {"core", "torch"},
-    "horovod": {"tensorflow", "backends", "launch", "horovod"},
-    "tensorflow": {"core", "tensorflow", "backends", "launch"},
-    "slurm": {"slurm"},
-}
 ENVIRONMENT = os.environ.get("TEST_ENVIRONMENT", "torch")
-OTHERS = set().union(*FOLDERS.values()) - FOLDERS[ENVIRONMENT]
-collect_ignore = sorted(OTHERS)
+collect_ignore = foreign_folders(ENVIRONMENT)
 
 
 def pytest_collection_modifyitems(config, items):

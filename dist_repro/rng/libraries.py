@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Optional, Protocol
 import numpy as np
 
 from dist_repro import frameworks
-from dist_repro.rng import kinds
+from dist_repro.rng import kinds, numpy_global
 from dist_repro.rng.keys import key
 from dist_repro.rng.kinds import Kind
 
@@ -70,8 +70,13 @@ class _ModuleLibrary:
         self.restore(self._kind.unpack(exported))
 
 
+class _NumPy(_ModuleLibrary):
+    def rekey(self, key: bytes, devices: Devices) -> None:
+        numpy_global.rekey(key)
+
+
 _ALWAYS: list[Library] = [
-    _ModuleLibrary("numpy", np.random, kinds.NUMPY_LEGACY, kinds.NUMPY),
+    _NumPy("numpy", np.random, kinds.NUMPY_LEGACY, kinds.NUMPY),
     _ModuleLibrary("python", random, kinds.PYTHON),
 ]
 

@@ -9,6 +9,7 @@ import pytest
 
 import dist_repro
 from dist_repro import ReproError
+from dist_repro.rng import numpy_global
 from dist_repro.rng.keys import key
 
 
@@ -31,12 +32,12 @@ def test_frozen_vectors(tmp_path):
     for step in dist_repro.Run(tmp_path, {}).steps(2):
         seen[f"step {step}"] = draws()
     assert seen == {
-        "init": (1898778760, 3474199981),
+        "init": (1898778760, 3478504050),
         "derive": 1998884108305964199,
         "32": 2260737191,
-        "shared": (2993035806, 3773372729),
-        "step 0": (4066689226, 1187721337),
-        "step 1": (3515602084, 2188372616),
+        "shared": (2993035806, 100155708),
+        "step 0": (4066689226, 3830337431),
+        "step 1": (3515602084, 4223004031),
     }
 
 
@@ -60,3 +61,15 @@ def test_derive_seed_refuses_other_parts(part):
     dist_repro.init(5)
     with pytest.raises(ReproError, match="integers, strings or bytes"):
         dist_repro.derive_seed(part)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_numpys_state_is_filled_the_same_with_or_without_the_shortcut(monkeypatch, known):
+    assert numpy_global._layout_is_known()
+    monkeypatch.setattr(numpy_global, "_layout_is_known", lambda: known)
+    reference = np.random.RandomState()
+    reference.set_state(("MT19937", np.frombuffer(hashlib.shake_128(key(1)).digest(2496), "<u4"), 624))
+    np.random.seed(0)
+    np.random.randn()  # leaves a second sample cached
+    numpy_global.rekey(key(1))
+    assert np.random.randn(3).tobytes() == reference.randn(3).tobytes()

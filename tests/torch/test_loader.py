@@ -32,7 +32,7 @@ def test_frozen_vectors():
     assert [int(value * 2**20) for value in rows(DataLoader(Draws(1)))[0]] == [
         0,
         388374,
-        372169,
+        887274,
         237421,
         831392,
         551357,
