@@ -90,7 +90,7 @@ class Run:
         self._resave: list[str] | None = None
         #: How the last step ended, if not cleanly: "raised", or "left" for a loop body that did not come back.
         self._broken: str | None = None
-        self._handling: BaseException | None = None
+        self._old_errors = _errors()
         self._said: set[str] = set()
 
     def _adopt_loaders(self) -> None:
@@ -175,7 +175,7 @@ class Run:
         if tag is not None and not (isinstance(tag, str) and tag):
             raise ReproError(f"tag={tag!r} is not valid. Pass a word, as in run.save(tag='best').")
         self._start("run.save()")
-        failing = sys.exc_info()[1] not in (None, self._handling)
+        failing = any(error is not None and error is not old for error, old in zip(_errors(), self._old_errors))
         if self._broken == "raised" or (self._broken == "left" and failing):
             raise ReproError(
                 "The last step was interrupted by an exception, so the state may be half updated, and "
@@ -187,8 +187,8 @@ class Run:
             return self._checkpoints.save(self._steps_done + 1, self._resave, inside_step=True)
         if self._after_micro_step:
             self._say_once(
-                "run.save() follows a step(save=False). Checkpoints hold no gradients, so any that are "
-                "still accumulating are lost on resume. Save after the step that updates the weights."
+                "run.save() follows a step(save=False). Gradients that are accumulating anywhere but in a torch "
+                "model's .grad are lost on resume. Save after the step that updates the weights."
             )
         return self._save(tags)
 
@@ -210,7 +210,7 @@ class Run:
             position.step_began()
         if self._due_at_next_step:
             self._save([])
-        self._opener, self._broken, self._handling = opener, None, sys.exc_info()[1]
+        self._opener, self._broken, self._old_errors = opener, None, _errors()
         progress.begin(self._steps_done)
         # With virtual ranks, those have the ranks' streams, and the rest of the step is the same everywhere.
         rank = "all" if self._registry.virtual_ranks else self._job.rank
@@ -264,6 +264,11 @@ class Run:
         if message not in self._said:
             self._said.add(message)
             warn(message)
+
+
+def _errors() -> tuple[object, object]:
+    """The exception being handled, and the last one that reached a prompt or a notebook."""
+    return sys.exc_info()[1], getattr(sys, "last_value", None)
 
 
 class Steps(Generic[T]):

@@ -14,10 +14,10 @@ def serialize_state(base: Any, by_rank: list[Any]) -> bytes:
     return json.dumps({"base": base, "patches": by_rank}, separators=(",", ":")).encode()
 
 
-def differing_entries(by_rank: list[Any]) -> list[str]:
-    """The names of the entries whose state is not the same on all ranks."""
+def differing_entries(by_rank: list[Any], part: str = "state") -> list[str]:
+    """The names of the entries whose state, or notes, are not the same on all ranks."""
     paths = (path for patch in by_rank for path, _ in patch)
-    return sorted({path[1] for path in paths if path[:1] == ["entries"] and path[2:3] == ["state"]})
+    return sorted({path[1] for path in paths if path[:1] == ["entries"] and path[2:3] == [part]})
 
 
 class Checkpoint:
@@ -27,8 +27,8 @@ class Checkpoint:
         self.blobs = blobs.parse(tensors)
         self._state = json.loads(bytes(state))
 
-    def differing(self) -> list[str]:
-        return differing_entries(self._state["patches"])
+    def differing(self, part: str) -> list[str]:
+        return differing_entries(self._state["patches"], part)
 
     def tree(self, rank: int) -> Any:
         """What one rank saved."""

@@ -86,9 +86,10 @@ class _Restoring:
     def _check_interchangeable(self) -> None:
         """Every process takes rank 0's state, which is right only where the others' was the same."""
         was_virtual = self._checkpoint.manifest.virtual_ranks is not None
-        for name in self._checkpoint.differing():
+        in_notes = self._checkpoint.differing("notes")
+        for name in self._checkpoint.differing("state") + in_notes:
             # Under DDP a model's buffers differ by rank, but only rank 0's count.
-            if was_virtual or not self._registry.entries[name].virtual_ranks:
+            if was_virtual or name in in_notes or not self._registry.entries[name].virtual_ranks:
                 raise ReproError(
                     f"Cannot resume from {self._checkpoint.where}: {path(name)} differs between the "
                     f"{self._checkpoint.manifest.world_size} processes that saved it, so it cannot be dealt to others. "

@@ -14,12 +14,7 @@ from dist_repro.settings import assign
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 _CUBLAS_VALUES = (":4096:8", ":16:8")
 
-#: A compiled function's kernels must not depend on the shapes it saw before, which a resume forgets.
-#: So each shape gets its own, and running out of them fails instead of going on uncompiled.
-_COMPILE_SWITCHES = {
-    "automatic_dynamic_shapes": False,
-    "fail_on_recompile_limit_hit": True,
-}
+#: Each shape gets a graph of its own, and shapes past these limits run uncompiled, so they are raised.
 _COMPILE_LIMITS = {"cache_size_limit": 256, "accumulated_cache_size_limit": 4096}
 
 
@@ -68,9 +63,8 @@ def _unset_cublas_workspace() -> None:
 def _pin_compilation(undo: ExitStack) -> None:
     import torch._dynamo.config as config
 
-    for name, value in _COMPILE_SWITCHES.items():
-        if hasattr(config, name):
-            assign(undo, config, name, value)
+    # Or a shape's kernels would depend on the shapes seen before it, which a resume forgets.
+    assign(undo, config, "automatic_dynamic_shapes", False)
     for name, limit in _COMPILE_LIMITS.items():
         if hasattr(config, name):
             assign(undo, config, name, max(limit, getattr(config, name)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +25,25 @@ def _plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != _COMPILED)
 
 
+class _Updates:
+    """Which optimizers have stepped since the last step began."""
+
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer] = ()) -> None:
+        self._stepped = stepped = weakref.WeakSet[torch.optim.Optimizer]()
+        for optimizer in optimizers:
+            hook = optimizer.register_step_post_hook(lambda optimizer, *_: stepped.add(optimizer))
+            weakref.finalize(self, hook.remove)
+
+    def begin(self) -> None:
+        self._stepped.clear()
+
+    def end(self) -> None:
+        """A save may follow, and needs the answer."""
+
+    def parameters(self) -> set[int]:
+        return {id(p) for optimizer in self._stepped for group in optimizer.param_groups for p in group["params"]}
+
+
 class _Module(Entry):
     """Stored under the names of the bare model, so that it loads with or without wrappers."""
 
@@ -35,6 +55,7 @@ class _Module(Entry):
         super().__init__(target)
         self.wrappers = [module for module in target.modules() if isinstance(module, DistributedDataParallel)]
         self.virtual_ranks = next(filter(None, map(models.counts.get, target.modules())), None)
+        self.updates = _Updates()
         self.bare = target
         while True:
             if isinstance(self.bare, (DistributedDataParallel, torch.nn.DataParallel)):
@@ -59,14 +80,14 @@ class _Module(Entry):
         return [parameter.detach() for parameter in self.bare.parameters()]
 
     def notes(self) -> Any:
+        used = self.updates.parameters()
+        dense = [(i, p) for i, p in enumerate(self.bare.parameters()) if p.grad is not None and not p.grad.is_sparse]
         return {
             # Whether the next forward first copies rank 0's buffers. An evaluation turns that off.
             "sync_buffers": [bool(wrapper.require_forward_param_sync) for wrapper in self.wrappers],
-            # After zero_grad(set_to_none=False), an optimizer updates an unused parameter that has a
-            # gradient of zeros, but not one that has none.
-            "have_grad": [
-                index for index, p in enumerate(self.bare.parameters()) if p.grad is not None and not p.grad.is_sparse
-            ],
+            # A gradient that the last step did not use may be accumulating. A used one comes back as zeros:
+            # after zero_grad(set_to_none=False) an optimizer updates an idle parameter only if it has one.
+            "gradients": {i: None if id(p) in used or p.grad is None else p.grad.detach() for i, p in dense},
         }
 
     def facts(self) -> Mapping[str, Any]:
@@ -95,9 +116,11 @@ class _Module(Entry):
         self.bare.load_state_dict(renamed)
         for wrapper, sync in zip(self.wrappers, notes["sync_buffers"]):
             wrapper.require_forward_param_sync = sync
-        have_grad = set(notes["have_grad"])
+        gradients = notes["gradients"]
         for index, parameter in enumerate(self.bare.parameters()):
-            parameter.grad = torch.zeros_like(parameter) if index in have_grad else None
+            parameter.grad = torch.zeros_like(parameter) if index in gradients else None
+            if parameter.grad is not None and gradients[index] is not None:
+                parameter.grad.copy_(gradients[index])
 
 
 class _Optimizer(Entry):
@@ -180,8 +203,14 @@ def check_iterable(iterable: Any) -> None:
 
 
 def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
-    _pin([entry for entry in entries.values() if isinstance(entry, _Module)], pin=pin)
-    return ()
+    modules = [entry for entry in entries.values() if isinstance(entry, _Module)]
+    _pin(modules, pin=pin)
+    # Wrappers that pose as optimizers without initialising the base class have no hooks.
+    optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
+    updates = _Updates([optimizer for optimizer in optimizers if "_optimizer_step_post_hooks" in vars(optimizer)])
+    for entry in modules:
+        entry.updates = updates
+    return [updates]
 
 
 def _pin(modules: list[_Module], *, pin: bool) -> None:

@@ -61,7 +61,7 @@ def test_a_due_save_waits_for_the_end_of_accumulation(tmp_path):
         with run.step(save=index % 3 == 2):
             pass
     assert files.saved_steps(tmp_path) == [6, 9, 12]
-    with pytest.warns(ReproWarning, match="hold no gradients"):
+    with pytest.warns(ReproWarning, match="lost on resume"):
         run.save()
 
 
@@ -81,6 +81,16 @@ def test_a_half_done_step_is_never_saved(tmp_path):
         finally:
             run.save()
     assert files.saved_steps(tmp_path) == []
+
+
+def test_nor_after_the_exception_has_reached_a_notebook(tmp_path, monkeypatch):
+    run = Run(tmp_path, {})
+    with pytest.raises(KeyboardInterrupt) as caught:
+        for _ in run.steps(3):
+            raise KeyboardInterrupt
+    monkeypatch.setattr("sys.last_value", caught.value, raising=False)
+    with pytest.raises(ReproError, match="interrupted by an exception"):
+        run.save()
 
 
 def test_break_counts_the_step(tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -142,14 +143,17 @@ def test_what_ranks_share_is_stored_once_and_loads_without_wrappers(three, tmp_p
     def case():
         dist_repro.init(1)
         model = DistributedDataParallel(nn.Sequential(nn.Linear(500, 500), nn.BatchNorm1d(500)))
-        model(torch.randn(4, 500)).sum().backward()
-        Run(tmp_path, {"model": model}).save()
+        run = Run(tmp_path, {"model": model, "optimizer": (optimizer := torch.optim.SGD(model.parameters(), 0.1))})
+        with run.step():
+            model(torch.randn(4, 500)).square().sum().backward()
+            optimizer.step()
+        run.save()
         return bits(model.module)
 
     by_rank = three.run(case)
     assert by_rank[0] != by_rank[1]
     assert [bits(dist_repro.load(tmp_path, rank=rank)["model"]) for rank in range(3)] == by_rank
-    assert files.file_of(tmp_path, 0, "tensors").stat().st_size < 1.05 * 4 * 500 * 500
+    assert files.file_of(tmp_path, 1, "tensors").stat().st_size < 1.05 * 4 * 500 * 500
 
 
 def test_ranks_need_no_shared_directory_and_may_swap_theirs(three, straight, tmp_path):
@@ -205,6 +209,22 @@ def test_an_iteration_based_loop_with_accumulation(tmp_path):
     for stop in range(1, 9):
         case(tmp_path / "stopped", stop)
     assert case(tmp_path / "stopped") == expected
+
+
+def test_a_save_in_the_middle_of_unmarked_accumulation(three, tmp_path):
+    def case():
+        job = Job(tmp_path, save_every=7)
+        start = job.run.resume()
+        for step in job.run.steps(9):
+            with nullcontext() if step % 3 == 2 else job.model.no_sync():
+                job.model(torch.randn(4, 8)).square().sum().backward()
+            if step % 3 == 2:
+                job.optimizer.step()
+                job.optimizer.zero_grad()
+        return start, bits(job.model)
+
+    straight = three.run(case)
+    assert three.run(case) == [(7, result) for _, result in straight]
 
 
 def test_two_zipped_loaders_of_unequal_length(tmp_path):
