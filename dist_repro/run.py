@@ -230,7 +230,7 @@ class Run:
         return resave
 
     def _end(self, *, may_save: bool, last: bool = False) -> None:
-        """`last` says that the pass ends with this step, although its loader has more."""
+        """`last` is for a trainer's last step of an epoch: any save waits, because it cannot resume there."""
         if (failure := progress.failure) is not None and may_save:
             self._fail()
             raise failure
@@ -241,11 +241,11 @@ class Run:
         self._due |= self._save_every is not None and self._steps_done % self._save_every == 0
         if not may_save:
             return
-        if resave is not None or (self._due and not last and not any(pass_ended)):
+        if not last and (resave is not None or (self._due and not any(pass_ended))):
             self._save(resave or [])
         else:
             # Waiting takes in the code after the inner loop, and a resumed epoch is then never empty.
-            self._due_at_next_step = self._due
+            self._due_at_next_step = self._due or resave is not None
 
     def _abandon(self) -> None:
         """A loop body did not come back. `break` and an exception look alike from here, so count the step

@@ -24,7 +24,7 @@ class RollCall:
         self._world_size = world_size
         self._round = 0
         self._welcomed: set[str] = set()
-        self.session = self._join(timeout)
+        self.attempt = self._join(timeout)
         self.meet("init()", timeout, self._welcome if rank == 0 else None)
 
     def _peek(self, key: str) -> str | None:
@@ -44,20 +44,20 @@ class RollCall:
             return token
         self._store.set(f"hello/{self._rank}", token)
         for _ in self._polls(timeout):
-            if session := self._peek(f"welcome/{token}"):
-                return session
+            if attempt := self._peek(f"welcome/{token}"):
+                return attempt
         raise ReproError(absence("init()", [0], f"within {timeout:g} s"))
 
     def _welcome(self) -> None:
         for rank in range(1, self._world_size):
             token = self._peek(f"hello/{rank}")
             if token and token not in self._welcomed:
-                self._store.set(f"welcome/{token}", self.session)
+                self._store.set(f"welcome/{token}", self.attempt)
                 self._welcomed.add(token)
 
     def meet(self, call: str, timeout: float, meanwhile: Callable[[], None] | None = None) -> None:
         self._round += 1
-        here = f"{self.session}/{self._round}"
+        here = f"{self.attempt}/{self._round}"
         self._store.set(f"{here}/{self._rank}", "here")
         if self._store.add(f"{here}/count", 1) == self._world_size:
             self._store.compare_set(f"{here}/verdict", "", _ALL_HERE)
@@ -73,7 +73,7 @@ class RollCall:
 
         # Everyone is in this round, so nobody reads the last one any more.
         for name in (self._rank, "count", "verdict") if self._rank == 0 else (self._rank,):
-            self._store.delete_key(f"{self.session}/{self._round - 1}/{name}")
+            self._store.delete_key(f"{self.attempt}/{self._round - 1}/{name}")
 
     def _await_verdict(self, here: str, call: str, timeout: float, meanwhile: Callable[[], None] | None) -> str:
         why = f"within {timeout:g} s"
@@ -83,7 +83,7 @@ class RollCall:
                 return verdict
             if meanwhile:
                 meanwhile()
-            if give_up_at is None and (gone := self._peek(f"{self.session}/gone")):
+            if give_up_at is None and (gone := self._peek(f"{self.attempt}/gone")):
                 give_up_at = time.monotonic() + GRACE
                 why = f"({name_ranks([int(gone)])} has already exited)"
             if give_up_at is not None and time.monotonic() > give_up_at:
@@ -95,4 +95,4 @@ class RollCall:
 
     def leave(self) -> None:
         """Spare the others a full timeout if they are waiting for this rank."""
-        self._store.set(f"{self.session}/gone", str(self._rank))
+        self._store.set(f"{self.attempt}/gone", str(self._rank))

@@ -80,7 +80,7 @@ class TorchTransport:
         with _connection():
             self._roll_call = RollCall(store, self.rank, self.world_size, timeout)
         try:
-            self._store = dist.PrefixStore(f"{self._roll_call.session}/gloo", store)
+            self._store = dist.PrefixStore(f"{self._roll_call.attempt}/gloo", store)
             self.group: Any = dist.ProcessGroupGloo(self._store, self.rank, self.world_size, timedelta(seconds=timeout))
         except RuntimeError as error:
             raise ReproError(

@@ -44,27 +44,27 @@ def fit(
     entry = _check(run, model, data, options)
     keras = private.keras_of(model)
     verbose = 1 if verbose == "auto" else verbose
-    session = _Session(run, entry, data, epochs)
+    call = _Fit(run, entry, data, epochs)
 
     class Driver(keras.callbacks.CallbackList):  # type: ignore[misc,name-defined]
         """Keras takes a ready list as it is, which lets us decide what each callback sees, and when."""
 
         def on_train_begin(self, logs: Any = None) -> None:
             super().on_train_begin(logs)
-            session.begin_training()
+            call.begin_training()
 
         def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-            session.begin_epoch(lambda: super(Driver, self).on_epoch_begin(epoch, logs))
+            call.begin_epoch(lambda: super(Driver, self).on_epoch_begin(epoch, logs))
 
         def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-            super().on_train_batch_begin(session.begin_batch(), logs)
+            super().on_train_batch_begin(call.begin_batch(), logs)
 
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
             super().on_train_batch_end(data.position - 1, logs)
-            session.end_batch()
+            call.end_batch()
 
         def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-            session.end_epoch(lambda: super(Driver, self).on_epoch_end(epoch, logs))
+            call.end_epoch(lambda: super(Driver, self).on_epoch_end(epoch, logs))
 
     driver = Driver(
         callbacks,
@@ -79,7 +79,7 @@ def fit(
     history = next(callback for callback in driver.callbacks if isinstance(callback, keras.callbacks.History))
     if isinstance(options.get("validation_data"), Batches):
         options["validation_data"] = _per_worker(model, options["validation_data"].as_dataset(), options)
-    if session.prepare(driver.callbacks, history):
+    if call.prepare(driver.callbacks, history):
         try:
             # One endless dataset in one call: a second call would begin and end training twice.
             with private.one_trace_for_all_batch_sizes(model):
@@ -87,7 +87,7 @@ def fit(
                 options.update(epochs=epochs, initial_epoch=data.epoch, steps_per_epoch=len(data), shuffle=False)
                 model.fit(dataset, callbacks=driver, verbose=verbose, **options)
         finally:
-            session.finish()
+            call.finish()
     return history
 
 
@@ -125,7 +125,7 @@ def _check(run: Run, model: Any, data: Any, options: dict[str, Any]) -> ModelEnt
     return entry
 
 
-class _Session:
+class _Fit:
     """One call of `fit`."""
 
     def __init__(self, run: Run, entry: ModelEntry, data: Batches, epochs: int) -> None:
@@ -145,11 +145,15 @@ class _Session:
                 self._entry.fit_state = lambda: {**saved, "resumed": False}  # a later call starts afresh
             return False
         if self._data.position == len(self._data):
-            raise ReproError("The checkpoint is from a loop of your own, after its last batch. Resume with that loop.")
+            raise ReproError(
+                "The checkpoint was forced between an epoch's last batch and its end, where fit() cannot go on. "
+                "Take an earlier one with run.resume(step=...)."
+            )
         self._callbacks = CallbackState(callbacks)
         if saved and len(saved["metrics"]) != len(self._metric_variables()):
             with isolate_rng():  # Keras makes a model's metrics when it first sees a batch
                 self._model.evaluate(_per_worker(self._model, self._data._endless()), steps=1, verbose=0)
+            self._model.make_test_function(force=True)  # validation must trace as it did in the unbroken run
         return True
 
     def _metric_variables(self) -> list[Any]:
@@ -194,10 +198,10 @@ class _Session:
     def end_batch(self) -> None:
         assert self._pass is not None
         self._stopped = bool(self._model.stop_training)
-        self._run._end(may_save=True, last=self._stopped)
+        last = self._stopped or self._pass.taken == self._pass.length
+        self._run._end(may_save=True, last=last)
         # A resumed epoch is shorter than Keras thinks. This flag is the one way to end it early.
-        if self._pass.taken == self._pass.length:
-            self._model.stop_training = True
+        self._model.stop_training = last
 
     def end_epoch(self, notify: Any) -> None:
         assert self._pass is not None

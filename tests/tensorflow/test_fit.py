@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from tensorflow import keras
 
+import dist_repro
 from dist_repro import ReproError, Run
 from dist_repro.tensorflow import Batches, fit
 from tests.harness import files
@@ -96,6 +97,17 @@ def test_a_callback_that_stops_in_mid_epoch(tmp_path):
     )
     assert len(job.fit(callbacks=[stopper])[1]["loss"]) == 2
     assert (job.run.steps_done, files.saved_steps(tmp_path)) == (7, [])
+
+
+def test_a_callbacks_save_on_an_epochs_last_batch(tmp_path):
+    job = Job(tmp_path, metrics=[])
+    saver = keras.callbacks.LambdaCallback(
+        on_batch_end=lambda batch, logs: job.run.steps_done == 4 and job.run.save(tag="a")
+    )
+    straight = job.fit(callbacks=[saver], epochs=2)
+    resumed = Job(tmp_path, metrics=[])
+    assert (resumed.start, resumed.fit(epochs=2)) == (5, straight)
+    assert dist_repro.load(tmp_path, tag="a")["data"]["epoch"] == 1
 
 
 def test_bad_calls(tmp_path):
