@@ -42,10 +42,10 @@ class HorovodTransport(CollectiveTransport):
 
     def _run(self, operation: Any, words: Words, **options: Any) -> Words:
         if self._hvd.__name__ == "horovod.torch":
-            return np.array(operation(sys.modules["torch"].from_numpy(words), **options))
+            return np.asarray(operation(sys.modules["torch"].from_numpy(words), **options))
         tf = sys.modules["tensorflow"]
         with sys.modules["tensorflow.python.eager.context"].eager_mode(), tf.device("CPU:0"):
-            return np.array(operation(tf.constant(words), **options))
+            return np.asarray(operation(tf.constant(words), **options))
 
     def _all_gather(self, words: Words) -> Words:
         return self._run(self._hvd.allgather, words, name="dist_repro.gather")

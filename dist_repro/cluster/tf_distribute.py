@@ -30,7 +30,7 @@ class StrategyTransport(CollectiveTransport):
     def _run(self, operation: Any, **options: Any) -> Words:
         with context.eager_mode(), tf.device(self._device):
             keys = {"group_size": self.world_size, "group_key": _GROUP, "instance_key": next(_instances)}
-            return np.array(operation(**keys, **options))
+            return np.asarray(operation(**keys, **options))
 
     def _all_gather(self, words: Words) -> Words:
         # TensorFlow orders the members by device name, which from 11 workers on is not by rank.

@@ -16,7 +16,7 @@ def encode(value: Any, encoder: Encoder) -> Node | None:
     node = {"$": "tensorflow.Tensor", "dtype": value.dtype.name, "shape": value.shape.as_list()}
     if value.dtype == tf.string:
         return {**node, "strings": encoder.encode(tf.reshape(value, [-1]).numpy().tolist(), "")}
-    data = encoder.add(value.dtype.name, node["shape"], lambda: np.array(value).reshape(-1).view(np.uint8).data)
+    data = encoder.add(value.dtype.name, node["shape"], lambda: np.asarray(value).reshape(-1).view(np.uint8).data)
     return {**node, "data": data}
 
 

@@ -23,7 +23,7 @@ def copies(variable: Any) -> Sequence[Any]:
 def read(variables: Iterable[Any]) -> list[Any]:
     """Arrays, or tensors for the types that NumPy lacks."""
     tensors = [copies(variable)[0].read_value() for variable in variables]
-    return [tensor if tensor.dtype in (tf.bfloat16, tf.string) else np.array(tensor) for tensor in tensors]
+    return [tensor if tensor.dtype in (tf.bfloat16, tf.string) else np.asarray(tensor).copy() for tensor in tensors]
 
 
 def write(variables: Sequence[Any], values: Sequence[Any]) -> None:

@@ -88,7 +88,9 @@ def test_pinned_ddp_equals_virtual_ranks_and_each_resumes_the_other(five, two, t
     assert three.run(lambda: plain(path, 5)) == [expected] * 3
 
 
-def test_ddp_with_accumulation_and_unused_parameters_equals_virtual_ranks(three, tmp_path):
+# torch 2.1's own DDP leaves the ranks with different gradients for a parameter that only a no_sync pass used.
+@pytest.mark.parametrize("accumulated", [0, pytest.param(1, marks=pytest.mark.only_in("torch"))])
+def test_ddp_with_accumulation_and_unused_parameters_equals_virtual_ranks(three, tmp_path, accumulated):
     def case(virtually):
         dist_repro.init(1)
         net = virtual.Odd()
@@ -100,7 +102,8 @@ def test_ddp_with_accumulation_and_unused_parameters_equals_virtual_ranks(three,
             for _ in range(2):
                 for _ in ranks.each() if virtually else [None]:
                     with torch.enable_grad() if virtually else model.no_sync():
-                        model(torch.randn(4, 8)).square().sum().backward()
+                        for _ in range(accumulated):
+                            model(torch.randn(4, 8)).square().sum().backward()
                     model(torch.randn(4, 8)).square().sum().backward()
             optimizer.step()
         return bits(net)
