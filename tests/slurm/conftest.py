@@ -62,5 +62,8 @@ def slurm():
             yield command
         finally:
             subprocess.run(["scancel", "--partition=all"], env={**os.environ, **variables}, capture_output=True)
-            for daemon in reversed(daemons):
-                daemon.kill()
+            try:  # a job's own helper processes would outlive the daemons
+                eventually(lambda: not command("squeue", "--noheader"), lambda: command("squeue"))
+            finally:
+                for daemon in reversed(daemons):
+                    daemon.kill()
