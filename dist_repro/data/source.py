@@ -10,6 +10,9 @@ from dist_repro.errors import ReproError, check_integer, warn
 from dist_repro.job import current
 from dist_repro.rng.keys import key
 
+#: How many evenly spaced rows of an in-memory dataset stand for its split.
+ROWS_COMPARED = 64
+
 
 class Source:
     """Base of the loaders that a `Run` can resume."""

@@ -13,13 +13,12 @@ import xxhash
 from dist_repro.coordinator import check_rank
 from dist_repro.data.cursor import Pass
 from dist_repro.data.plans import SamplePlan, Slots
-from dist_repro.data.source import Source
+from dist_repro.data.source import ROWS_COMPARED, Source
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.rng import keys
 from dist_repro.rng.permutation import Permutation
 from dist_repro.tensorflow import graphs
 
-_ROWS_COMPARED = 64
 #: Reading a variable is harmless. Changing one from a prefetching thread is a race.
 _WRITES = ("RngReadAndSkip", "AssignVariableOp", "AssignAddVariableOp")
 
@@ -106,7 +105,7 @@ class Batches(Source):
     def _layout(self) -> dict[str, Any]:
         rows = xxhash.xxh3_64()
         for array in tf.nest.flatten(self._arrays):
-            rows.update(tf.io.serialize_tensor(array[:: max(1, self._size // _ROWS_COMPARED)]).numpy())
+            rows.update(tf.io.serialize_tensor(array[:: max(1, self._size // ROWS_COMPARED)]).numpy())
         return {
             "dataset length": self._size,
             "split": rows.hexdigest(),

@@ -216,6 +216,13 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
     return list({id(variable): variable for variable in listed + others}.values())
 
 
+def backing_variable(variable: Any) -> Any:
+    """The TensorFlow variable inside Keras 3's, or inside Keras 2's wrapper for mixed precision."""
+    if not isinstance(variable, tf.Variable):
+        variable = need(variable, "_value")
+    return getattr(variable, "_variable", variable)
+
+
 def variable_key(variable: Any) -> Any:
     """What an optimizer knows a model's variable by."""
     if not isinstance(variable, tf.Variable):

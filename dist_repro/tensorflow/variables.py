@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dist_repro.tensorflow import private
+
 
 def copies(variable: Any) -> Sequence[Any]:
     """The plain variables behind a Keras or a distributed one, one for each local replica.
 
     Going through a distributed variable would average over workers on reading, or broadcast on writing.
     """
-    if not isinstance(variable, tf.Variable):
-        variable = getattr(variable, "_value", None) if hasattr(variable, "_value") else variable.value
-    variable = getattr(variable, "_variable", variable)  # under mixed precision in Keras 2
+    variable = private.backing_variable(variable)
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
 
 

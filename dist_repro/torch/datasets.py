@@ -11,13 +11,13 @@ import torch
 import xxhash
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from dist_repro.data.source import ROWS_COMPARED
 from dist_repro.errors import ReproError
 from dist_repro.rng import owned
 from dist_repro.torch.tensors import raw_bytes
 
 #: A sampler's order is held in memory, so one that may never end is cut off.
 MAX_UNSIZED_SAMPLER = 10_000_000
-_ROWS_COMPARED = 64
 
 
 def digest(*values: Any) -> str:
@@ -39,7 +39,7 @@ def _split_marks(dataset: Any, depth: int = 0) -> Iterator[Any]:
     if isinstance(dataset, Subset):
         yield dataset.indices
     elif isinstance(dataset, TensorDataset):
-        stride = max(1, len(dataset) // _ROWS_COMPARED)
+        stride = max(1, len(dataset) // ROWS_COMPARED)
         yield from (bytes(raw_bytes(t[::stride])) for t in dataset.tensors if t.layout == torch.strided)
     inner = dataset.datasets if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
     for part in inner:  # a Subset is often wrapped to give it a transform

@@ -58,6 +58,7 @@ class Gradients:
         self.pipeline = exchange.pipeline(on_host=on_host) if exchange else Pipeline(background=False)
         self._before: Sum = [parameter.grad for parameter in parameters]
         self._folder: tree.Folder[Sum] = tree.Folder(count, lambda left, right: list(map(_add, left, right)))
+        self._earlier_subtrees = len(tree.subtrees(ranks, count)) - 1
         self.used = [False] * len(parameters)
         self._passes = [0] * len(parameters)
         self._sending_early = False
@@ -172,7 +173,7 @@ class Gradients:
     def _stages(self, bucket: Bucket, earlier: list[Sum]) -> Stages:
         assert self._exchange is not None
         # A loop that failed may not have made all its subtrees. The others still expect as many rows.
-        expected = len(tree.subtrees(self._ranks, self._count)) - 1
+        expected = self._earlier_subtrees
         zeros: Sum = [None] * len(self._parameters)
         earlier = (earlier + [zeros] * expected)[:expected]
         block, give_back = self._exchange.scratch.take(expected * bucket.flat.numel(), bucket.flat)
