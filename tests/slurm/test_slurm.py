@@ -3,7 +3,8 @@ import sys
 
 from tests.harness.processes import ROOT, eventually, free_port, script
 
-WHO = "import dist_repro; job = dist_repro.init(1); print('I am', job.rank, job.world_size, job.backend)"
+# One string, because torchrun unbuffers output and the ranks' words would interleave.
+WHO = "import dist_repro; job = dist_repro.init(1); print(f'I am {job.rank} {job.world_size} {job.backend}')"
 
 
 def places(output):
