@@ -16,7 +16,7 @@ from typing import Any
 from dist_repro import frameworks, job, settings
 from dist_repro.cluster import backends
 from dist_repro.cluster.group import Cluster
-from dist_repro.errors import ReproError, name_ranks, warn
+from dist_repro.errors import ReproError, name_ranks, suspicions, warn
 from dist_repro.fingerprint import environment
 from dist_repro.job import Job
 from dist_repro.progress import progress
@@ -73,6 +73,7 @@ def init(
 
     job.publish(this)
     progress.reset()
+    suspicions.clear()
     libraries.reset()
     frameworks.on_import("seed", libraries.join_stream)
     libraries.rekey(keys.key(this.seed, "init", this.rank if per_rank else 0))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
+import site
 import sys
+import sysconfig
 import warnings
 from collections.abc import Iterable
 from types import FrameType
@@ -21,8 +24,24 @@ class ReproWarning(UserWarning):
     """Something that may change the bits of a run, although the run can go on."""
 
 
-def warn(message: str) -> None:
+#: The warnings so far that would explain a divergence, by its cause. The trace keeps them.
+suspicions: dict[str, str] = {}
+
+
+@functools.cache
+def _installed() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), _PACKAGE]
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def is_library_code(filename: str) -> bool:
+    return filename.startswith((*_installed(), "<frozen"))
+
+
+def warn(message: str, *, suspect: str | None = None) -> None:
     """Issue a `ReproWarning` that points at the user's line, however deep the call is."""
+    if suspect is not None:
+        suspicions[suspect] = message
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame and (frame.f_code.co_filename.startswith(_PACKAGE) or "contextlib" in frame.f_code.co_filename):

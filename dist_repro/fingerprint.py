@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import sys
@@ -11,9 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from dist_repro import frameworks, settings
+from dist_repro.rehearsal.plan import users_hash_seed
 from dist_repro.version import VERSION
 
-_VARIABLES = (
+VARIABLES = (
     "ATEN_CPU_CAPABILITY",
     "CUBLAS_WORKSPACE_CONFIG",
     "HOROVOD_FUSION_THRESHOLD",
@@ -25,7 +27,6 @@ _VARIABLES = (
     "NVIDIA_TF32_OVERRIDE",
     "ONEDNN_MAX_CPU_ISA",
     "OPENBLAS_CORETYPE",
-    "PYTHONHASHSEED",
     "TF_CUDNN_DETERMINISTIC",
     "TF_DETERMINISTIC_OPS",
     "TF_XLA_FLAGS",
@@ -38,6 +39,7 @@ class Reporter(Protocol):
         """Versions, hardware and switches as JSON scalars. It must not start a device."""
 
 
+@functools.cache
 def _processor() -> str:
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
@@ -55,7 +57,8 @@ def environment() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "processor": _processor(),
         "deterministic": settings.mode(),
-        **{name: os.environ.get(name) for name in _VARIABLES},
+        **{name: os.environ.get(name) for name in VARIABLES},
+        "PYTHONHASHSEED": users_hash_seed(),
     }
     if horovod := sys.modules.get("horovod"):
         found["horovod"] = getattr(horovod, "__version__", None)
@@ -67,6 +70,6 @@ def environment() -> dict[str, Any]:
     return found
 
 
-def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """What changed. A key that only one side has was not known then, such as a GPU not yet started."""
-    return [f"{name}: {then[name]} -> {now[name]}" for name in then if name in now and then[name] != now[name]]
+def changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """A key that only one side has was not known then, such as a GPU not yet started."""
+    return {name: (then[name], now[name]) for name in then if name in now and then[name] != now[name]}

@@ -6,6 +6,7 @@ A framework is a folder of this package, named as the framework is, with one mod
     settings     settings.Switches and fingerprint.Reporter
     state        state.entries.Adapter
     tensors      checkpoint.encoding.Codec
+    trace        trace.marks.Marker, and `probe`, which makes a tracing.Probe
 """
 
 from __future__ import annotations

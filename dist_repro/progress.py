@@ -20,6 +20,12 @@ class Progress:
         self.entries: Counter[tuple[str, int | None]] = Counter()
         #: Where each of this process's virtual ranks stands in its stream of this step.
         self.paused_streams: dict[int, Any] = {}
+        #: The virtual rank whose turn it is.
+        self.turn: int | None = None
+        #: Whether the newest `Run` keeps a trace, so that loaders must fingerprint their batches.
+        self.traced = False
+        #: The `trace.recorder.Recorder` of the step in progress, if that is traced.
+        self.recorder: Any = None
         #: An error that arose where nothing could be raised, such as in a loop that was left.
         self.failure: Exception | None = None
 

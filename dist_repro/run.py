@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+import logging
+import signal
 import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
 
-from dist_repro import frameworks
-from dist_repro.checkpoint.store import PathLike, Store
+from dist_repro import frameworks, interruptions, preemption, tracing
+from dist_repro.checkpoint import writing
+from dist_repro.checkpoint.store import store_in
 from dist_repro.coordinator import cluster
 from dist_repro.data import cursor
+from dist_repro.data.source import Source
 from dist_repro.errors import ReproError, as_integer, check_integer, warn
 from dist_repro.job import current
 from dist_repro.progress import progress
+from dist_repro.rehearsal import plan
+from dist_repro.rehearsal.actor import Actor
 from dist_repro.rng import libraries
 from dist_repro.rng.keys import key
 from dist_repro.saving import Checkpoints
+from dist_repro.schedule import Schedule
 from dist_repro.state import agreement
 from dist_repro.state.entries import Watcher
 from dist_repro.state.registry import Registry
+from dist_repro.storage.folders import Location, PathLike
+from dist_repro.trace import marks
+
+logger = logging.getLogger("dist_repro")
 
 T = TypeVar("T")
 
@@ -30,13 +42,16 @@ class Run:
     """A training run that can be killed anywhere and resumed on the same bits. Collective.
 
     Args:
-        path: The run's directory. Ranks need not share a file system.
+        path: The run's directory, or a URL such as s3://bucket/run. Only sharded state needs shared storage.
         state: Everything that training changes, by name: objects with `state_dict` and
             `load_state_dict`, our loaders, generators, arrays, and dicts or lists of plain values.
-        save_every: Steps between checkpoints. With None, only `save` writes them.
+        save_every: Steps between checkpoints, or a time span such as "10m". With None, only `save` writes them.
         keep: How many of the newest checkpoints to keep, besides tagged ones. None keeps all.
         pin: Whether to call `pin_reduction` on DDP models.
         per_rank: Names of models or loaders in `state` that differ between ranks on purpose.
+        background: Whether periodic saves are written while training goes on, from a copy of the state.
+        trace: False keeps none. A range of steps adds each module's output and gradient for those.
+        stop_on: The signals on which all ranks save the same step and exit with status 75.
     """
 
     def __init__(
@@ -44,35 +59,48 @@ class Run:
         path: PathLike,
         state: Mapping[str, Any],
         *,
-        save_every: int | None = None,
+        save_every: int | timedelta | str | None = None,
         keep: int | None = 3,
         pin: bool = True,
         per_rank: Collection[str] = (),
+        background: bool = False,
+        trace: bool | range = True,
+        stop_on: Collection[signal.Signals] = preemption.SIGNALS,
     ) -> None:
         ranks = cluster()
         self._job = current()
 
         def set_up() -> list[Any]:
-            self._save_every = None if save_every is None else check_integer("save_every", save_every, 1)
+            writing.settle()  # an earlier Run of this process may still be saving here
+            schedule, rehearsal = Schedule(save_every), plan.current()
+            self._schedule = Schedule(None) if rehearsal else schedule
+            self._background = bool(background)
             kept = None if keep is None else check_integer("keep", keep, 1)
-            store = Store(path)
+            detailed = tracing.detailed_steps(trace)
+            self._interruptions = interruptions.Interruptions(ranks, self._schedule, preemption.check_signals(stop_on))
+            self._store = store = store_in(plan.to_write(path))
             self._registry = Registry(state, per_rank)
             self._watchers: list[Watcher] = []
             for adapter in frameworks.parts("state"):
                 self._watchers += adapter.prepare(self._registry.entries, pin=pin)
             self._registry.capture()  # what cannot be stored fails now, not at the first save
             if ranks.rank == 0:
-                store.create()
-            self._path = store.path
+                store.claim()
             self._checkpoints = Checkpoints(ranks, store, self._registry, kept)
+            self._tracing = tracing.Tracing(ranks, store.home, self._registry, detailed)
+            self._actor = rehearsal and Actor(rehearsal, Path(store.path), self._registry)
             remedy = "Pass the same on every rank."
             return [
                 ["virtual ranks", self._registry.virtual_ranks, remedy],
-                ["save_every", self._save_every, remedy],
+                ["save_every", str(schedule), remedy],
                 ["pin", bool(pin), remedy],
+                ["background", self._background, remedy],
+                ["whether to keep a trace", detailed is not None, remedy],
             ]
 
         agreement.require(ranks, "Run()", set_up)
+        if ranks.agree("Run()", lambda: bool(self._registry.meshes), any):
+            self._checkpoints.require_shared_storage("Run()")
         self._adopt_loaders()
         progress.thread = threading.get_ident()
         progress.in_step = False
@@ -86,6 +114,8 @@ class Run:
         self._due = False
         self._due_at_next_step = False
         self._after_micro_step = False
+        #: Whether a signal has asked for the process to end after the next save.
+        self._stopping = False
         #: The tags of a save made inside the step in progress, which is made again when the step ends.
         self._resave: list[str] | None = None
         #: How the last step ended, if not cleanly: "raised", or "left" for a loop body that did not come back.
@@ -98,8 +128,9 @@ class Run:
             source._cursor.adopt()
 
     @property
-    def path(self) -> Path:
-        return self._path
+    def path(self) -> Location:
+        """A `Path`, or the URL as a str."""
+        return self._store.path
 
     @property
     def steps_done(self) -> int:
@@ -126,14 +157,14 @@ class Run:
             raise ReproError("run.resume() was called inside a step. Call it before the training loop.")
         trained, self._started = self._steps_done, False
         self._adopt_loaders()
-        done = self._checkpoints.resume(source, step, tag, exact=exact)
-        if done is None and trained:
+        resumed = self._checkpoints.resume(source, step, tag, exact=exact)
+        if resumed is None and trained:
             raise ReproError(
                 f"This Run has taken {trained} steps and has no checkpoint to go back to. Build the model "
                 "and the Run again to start over."
             )
-        self._steps_done = done or 0
-        self._started = True
+        self._steps_done = resumed.steps_done if resumed else 0
+        self._set_out("run.resume()", repeats=exact and (resumed is None or resumed.own))
         self._reset_schedule()
         return self._steps_done
 
@@ -167,10 +198,18 @@ class Run:
             adapter.check_iterable(over)
         return Steps(self, over)
 
-    def save(self, *, tag: str | None = None) -> Path:
+    def log(self, /, **values: Any) -> None:
+        """Add values to the trace, for `dist-repro diff` to compare and to plot. Tensors need no `.item()`.
+
+        Log only what should be the same in every run: a loss, but not a timing.
+        """
+        self._tracing.log(self._steps_done, values, in_step=self._opener is not None)
+
+    def save(self, *, tag: str | None = None, background: bool = False) -> Location:
         """Collective: write a checkpoint now, and return its directory. A tag exempts it from pruning.
 
         Inside a step it counts that step as done, and is written once more when the step ends.
+        With `background`, it returns once the state has been copied.
         """
         if tag is not None and not (isinstance(tag, str) and tag):
             raise ReproError(f"tag={tag!r} is not valid. Pass a word, as in run.save(tag='best').")
@@ -184,20 +223,27 @@ class Run:
         tags = [] if tag is None else [tag]
         if self._opener is not None:
             self._resave = sorted({*tags, *(self._resave or ())})
-            return self._checkpoints.save(self._steps_done + 1, self._resave, inside_step=True)
+            self._checkpoints.save(self._steps_done + 1, self._resave, inside_step=True)
+            return self._store.folder(self._steps_done + 1).location
         if self._after_micro_step:
             self._say_once(
                 "run.save() follows a step(save=False). Gradients that are accumulating anywhere but in a torch "
                 "model's .grad are lost on resume. Save after the step that updates the weights."
             )
-        return self._save(tags)
+        self._save(tags, " ".join(["saved", *tags]), background=background)
+        return self._store.folder(self._steps_done).location
 
     def _start(self, call: str) -> None:
         if current() is not self._job and current() != self._job:
             raise ReproError("dist_repro.init() has changed the seed since this Run was made. Make a new Run.")
         if not self._started:
             self._checkpoints.start_fresh(call)
-            self._started = True
+            self._set_out(call, repeats=False)
+
+    def _set_out(self, call: str, *, repeats: bool) -> None:
+        self._tracing.start(call, self._steps_done, repeats=repeats)
+        self._interruptions.start(call, self._steps_done)
+        self._started = True
 
     def _begin(self, opener: object) -> None:
         if self._opener is not None:
@@ -206,10 +252,18 @@ class Run:
                 "around one update, not both."
             )
         self._start("run.step()")
+        self._interruptions.listener.listen()
         for position in cursor.live:
             position.step_began()
         if self._due_at_next_step:
-            self._save([])
+            self._save_when_due([], "before")
+        if self._actor:
+            if self._actor.stops_at(self._steps_done):
+                self._checkpoints.finish()
+                self._tracing.write(wait=True)
+                self._actor.wait_to_be_killed()
+            self._actor.begin(self._steps_done)
+        self._tracing.begin(self._steps_done)
         self._opener, self._broken, self._old_errors = opener, None, _errors()
         progress.begin(self._steps_done)
         # With virtual ranks, those have the ranks' streams, and the rest of the step is the same everywhere.
@@ -224,41 +278,73 @@ class Run:
 
     def _leave(self) -> list[str] | None:
         self._opener, progress.in_step = None, False
+        self._tracing.leave()
         for watcher in self._watchers:
             watcher.end()
         resave, self._resave = self._resave, None
         return resave
 
-    def _end(self, *, may_save: bool, last: bool = False) -> None:
+    def _end(self, *, may_save: bool, last: bool = False, item: marks.Mark | None = None) -> None:
         """`last` is for a trainer's last step of an epoch: any save waits, because it cannot resume there."""
         if (failure := progress.failure) is not None and may_save:
             self._fail()
             raise failure
-        resave = self._leave()
-        self._steps_done += 1
-        self._after_micro_step = not may_save
-        pass_ended = [position.step_ended() and position.managed for position in cursor.live]
-        self._due |= self._save_every is not None and self._steps_done % self._save_every == 0
+        resave, pass_ended = self._count(item, may_save=may_save, finished=True)
+        reasons = self._interruptions.after_step(self._steps_done)
+        self._stopping |= interruptions.SIGNAL in reasons
+        self._due |= self._stopping or interruptions.TIME in reasons
+        if interruptions.FAILED_SAVE in reasons:
+            self._checkpoints.finish()
         if not may_save:
             return
-        if not last and (resave is not None or (self._due and not any(pass_ended))):
-            self._save(resave or [])
+        if not last and (resave is not None or (self._due and not pass_ended)):
+            self._save_when_due(resave or [], "after")
         else:
             # Waiting takes in the code after the inner loop, and a resumed epoch is then never empty.
             self._due_at_next_step = self._due or resave is not None
 
-    def _abandon(self) -> None:
+    def _abandon(self, item: marks.Mark | None) -> None:
         """A loop body did not come back. `break` and an exception look alike from here, so count the step
         as `break` would have it, but save nothing."""
-        self._end(may_save=False)
+        self._count(item, may_save=False, finished=False)
         self._after_micro_step, self._broken = False, "left"
 
-    def _save(self, tags: list[str]) -> Path:
+    def _count(self, item: marks.Mark | None, *, may_save: bool, finished: bool) -> tuple[list[str] | None, bool]:
+        """Returns the tags of a save to repeat, and whether the step's batch was the last of a pass."""
+        resave = self._leave()
+        self._steps_done += 1
+        self._after_micro_step = not may_save
+        pass_ended = any([position.step_ended() and position.managed for position in cursor.live])  # noqa: C419
+        self._due |= self._schedule.counted_out(self._steps_done)
+        self._tracing.end(self._steps_done - 1, item, finished=finished)
+        if self._actor:
+            self._due |= self._actor.end(self._steps_done, may_save=may_save, pass_ended=pass_ended)
+        return resave, pass_ended
+
+    def _save_when_due(self, tags: list[str], moment: str) -> None:
+        self._save(tags, moment, background=self._background and not self._stopping and not tags)
+        if self._stopping:
+            self._stopping = self._due = self._due_at_next_step = False
+            self._interruptions.listener.answer()
+            if self._job.rank == 0:
+                logger.warning("dist_repro: stopping on a signal. Step %d is saved in %s.", self._steps_done, self.path)
+            raise SystemExit(preemption.STATUS)
+
+    def _save(self, tags: list[str], moment: str, *, background: bool) -> None:
+        """`moment` tells the trace which states can be compared: code between steps may change them."""
         for message in cursor.misuses():
             self._say_once(message)
-        folder = self._checkpoints.save(self._steps_done, tags)
-        self._due = self._due_at_next_step = False
-        return folder
+        self._interruptions.listener.busy = True
+        try:
+            on_failure = self._interruptions.on_failed_save if background else None
+            digests = self._checkpoints.save(self._steps_done, tags, on_failure=on_failure)
+        finally:
+            self._interruptions.listener.busy = False
+        self._interruptions.saved()
+        self._due = self._stopping
+        self._due_at_next_step &= self._stopping
+        self._tracing.state(self._steps_done - (moment == "after"), moment, digests)
+        self._tracing.write(wait=True)
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:
@@ -287,11 +373,14 @@ class Steps(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         run, loop = self._run, object()
         for item in self._items():
+            # Our loaders fingerprint their own batches, in their workers.
+            unmarked = progress.traced and not isinstance(self._over, (int, Source)) and not cursor.any_in_hand()
+            mark = marks.mark(item) if unmarked else None
             run._begin(loop)
             try:
                 yield item
             except GeneratorExit:
                 if run._opener is loop:
-                    run._abandon()
+                    run._abandon(mark)
                 raise
-            run._end(may_save=True)
+            run._end(may_save=True, item=mark)

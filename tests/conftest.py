@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 import dist_repro
 from dist_repro import job
 from dist_repro.data import cursor
+from dist_repro.storage import locks
 from tests.environments import foreign_folders
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # it would ask the network for a newer release
@@ -33,3 +34,4 @@ def no_job_left_over():
     dist_repro.set_deterministic(False)
     job._inherited().pop("dist_repro", None)
     cursor.live.clear()
+    locks.release_all()

@@ -6,11 +6,12 @@ import json
 import math
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Callable, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dist_repro import frameworks
 from dist_repro.checkpoint import blobs
@@ -30,7 +31,7 @@ _FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (dict, list, set, int
 class Codec(Protocol):
     """A framework's values. Its nodes are tagged "<framework>.<type>"."""
 
-    def encode(self, value: Any, encoder: Encoder) -> Node | None:
+    def encode(self, value: Any, encoder: Encoder, path: str) -> Node | None:
         """None for a value that is not the framework's, or that cannot be stored."""
 
     def decode(self, node: Node, decoder: Decoder) -> Any: ...
@@ -45,15 +46,36 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
+def chunked_nodes(tree: Any) -> Iterator[Node]:
+    """The nodes of sharded arrays. Each has this rank's `chunk`, and a name for the `whole` that is cut up."""
+    if isinstance(tree, dict) and "$" in tree and "chunk" in tree:
+        yield tree
+    elif isinstance(tree, (dict, list)):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from chunked_nodes(child)
+
+
 class Encoder:
-    def __init__(self) -> None:
+    def __init__(self, earlier: Encoder | None = None) -> None:
+        """With `earlier`, memory that it has hashed is not hashed again."""
         #: The bytes that the trees refer to. Equal bytes are kept once.
         self.blobs: dict[str, Blob] = {}
+        #: The names of those that are shards, which do not pass through rank 0.
+        self.sharded: set[str] = set()
+        #: What the shards are laid out on, in the framework's terms. Decoding needs it back.
+        self.meshes: list[Any] = []
+        self._hashed: dict[Hashable, tuple[str, Blob]] = earlier._hashed if earlier else {}
 
-    def add(self, dtype: str, shape: Sequence[int], read: Callable[[], Data]) -> str:
-        data = read()
-        name = blobs.checksum(data)
-        self.blobs.setdefault(name, blobs.describe(dtype, shape, len(data), read))
+    def add(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable = None) -> str:
+        """`memory` identifies where the bytes are, for as long as `read` lives."""
+        if memory in self._hashed:
+            name, blob = self._hashed[memory]
+        else:
+            data = read()
+            name, blob = blobs.checksum(data), blobs.describe(dtype, shape, len(data), read)
+            if memory is not None:
+                self._hashed[memory] = name, blob
+        self.blobs.setdefault(name, blob)
         return name
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
@@ -68,7 +90,7 @@ class Encoder:
             raise ReproError(f"{path:.200} is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it.")
         node = self._container(value, path, depth + 1)
         if node is None:
-            node = self._leaf(value)
+            node = self._leaf(value, path)
         if node is None:
             raise ReproError(
                 f"{path} is a {cls.__module__}.{cls.__qualname__} that a checkpoint cannot store. Use numbers, "
@@ -103,7 +125,7 @@ class Encoder:
             return {"$": "defaultdict", "items": pairs(), "factory": value.default_factory.__name__}
         return None
 
-    def _leaf(self, value: Any) -> Node | None:
+    def _leaf(self, value: Any, path: str) -> Node | None:
         cls = type(value)
         if cls in (bytes, bytearray):
             return {"$": cls.__name__, "data": self.add("uint8", [len(value)], lambda: value)}
@@ -119,7 +141,7 @@ class Encoder:
         if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmMSU":
             return self._numpy(value)
         codecs: list[Codec] = frameworks.parts("tensors")
-        return next(filter(None, (codec.encode(value, self) for codec in codecs)), None)
+        return next(filter(None, (codec.encode(value, self, path) for codec in codecs)), None)
 
     def _numpy(self, value: Any) -> Node:
         array = np.asarray(value)
@@ -144,13 +166,35 @@ class Encoder:
 class Decoder:
     """Every array it returns has memory of its own, even where equal bytes were stored once."""
 
-    def __init__(self, stored: Mapping[str, Blob], *, to_device: bool = False) -> None:
+    def __init__(
+        self,
+        stored: Mapping[str, Blob],
+        *,
+        chunks: Callable[[str], list[Node]] = lambda whole: [],
+        hand_over: bool = False,
+    ) -> None:
         self._stored = stored
+        self._handed_over: set[str] | None = set() if hand_over else None
+        #: All ranks' chunks of a sharded array.
+        self.chunks = chunks
         #: Whether a tensor saved from an accelerator goes to this rank's, or stays on the host.
-        self.to_device = to_device
+        self.to_device = False
+        #: What sharded arrays are to be laid out on. With nothing here, they come back whole.
+        self.meshes: Sequence[Any] = ()
 
     def data(self, node: Node) -> Data:
         return self._stored[node["data"]].read()
+
+    def own(self, node: Node) -> NDArray[np.uint8]:
+        """A node's bytes, aligned and writable. Change none until all nodes have been decoded."""
+        data = np.frombuffer(self.data(node), np.uint8)
+        fit = data.size > blobs.PIECE and data.flags.writeable and data.ctypes.data % blobs.ALIGNMENT == 0
+        if fit and self._handed_over is not None and node["data"] not in self._handed_over:
+            self._handed_over.add(node["data"])
+            return data
+        copy = np.frombuffer(blobs.allocate(data.size), np.uint8)
+        copy[:] = data
+        return copy
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -173,7 +217,7 @@ class Decoder:
         if tag == "scalar":
             return np.frombuffer(bytes.fromhex(node["hex"]), node["dtype"])[0]
         if tag == "ndarray":
-            flat = np.frombuffer(self.data(node), node["dtype"]).copy()
+            flat = np.frombuffer(self.own(node).data, node["dtype"])
             return flat.reshape([node["shape"][axis] for axis in node["order"]]).transpose(inverse(node["order"]))
         framework = tag.partition(".")[0]
         if framework not in frameworks.NAMES:
@@ -197,15 +241,3 @@ def _rebuild(tag: str, items: list[Any], node: Node) -> Any:
 
 def _unknown(tag: str) -> ReproError:
     return ReproError(f"The checkpoint holds a value of the unknown type {tag!r}. Upgrade dist_repro.")
-
-
-def first_difference(left: Any, right: Any, path: str) -> str | None:
-    """The key path of the first value at which two trees differ. The order of a mapping does not count."""
-    if isinstance(left, list) and isinstance(right, list) and len(left) == len(right):
-        pairs = [(f"[{index}]", *pair) for index, pair in enumerate(zip(left, right))]
-    elif isinstance(left, dict) and isinstance(right, dict) and left["$"] in _MAPPINGS and right["$"] in _MAPPINGS:
-        ours, theirs = ({repr(name): item for name, item in side["items"]} for side in (left, right))
-        pairs = [(f"[{name}]", ours.get(name, ...), theirs.get(name, ...)) for name in {**ours, **theirs}]
-    else:
-        return None if repr(left) == repr(right) else path
-    return next(filter(None, (first_difference(a, b, path + step) for step, a, b in pairs)), None)

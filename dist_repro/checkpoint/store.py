@@ -1,123 +1,64 @@
-"""The checkpoint directories of one run on disk: atomic writes, verified reads and pruning."""
+"""The checkpoints of one run: which there are, committing one, and pruning."""
 
 from __future__ import annotations
 
+import abc
 import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, Union
-
-import xxhash
 
 from dist_repro.checkpoint import manifest as manifests
-from dist_repro.checkpoint.blobs import checksum
+from dist_repro.checkpoint import verified
 from dist_repro.checkpoint.manifest import Damaged, Manifest
-from dist_repro.cluster.transport import Data
 from dist_repro.errors import ReproError
-
-PathLike = Union[str, "os.PathLike[str]"]
+from dist_repro.storage import locks
+from dist_repro.storage.folders import Folder
+from dist_repro.storage.local import LocalFolder
 
 _STEP = re.compile(r"step-([0-9]{12})")
 _SET_ASIDE = re.compile(r"(damaged|superseded)-step-[0-9]{12}-[0-9]+")
 _LEFTOVER = re.compile(r"\.(writing|removing)-[0-9a-f]{16}")
+#: In an object store, marks a folder that is being written or removed. Without a manifest it is no checkpoint.
+_UNFINISHED = ".unfinished"
 
 
-def resolve(path: PathLike) -> Path:
-    """An absolute path, so that a later chdir does not move the run."""
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or not text.strip() or "\0" in text:
-        raise ReproError(f"{path!r} is not a path. Pass a directory as a str or a Path.")
-    if re.match(r"\w\w+://", text):
-        raise ReproError(f"{text} is a URL. Pass a directory on a local or mounted file system.")
-    return Path(os.path.expanduser(text)).absolute()
+def _is_ours(name: str) -> bool:
+    return name in (manifests.NAME, _UNFINISHED) or bool(manifests.DATA_FILE.fullmatch(name))
 
 
-def _read(path: Path) -> bytes:
-    # Other errors, such as a lack of permission, say nothing about the checkpoint and must not disown it.
-    try:
-        return path.read_bytes()
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-        raise Damaged(f"{path} is missing") from None
-    except OSError as error:
-        raise ReproError(f"Cannot read {path} ({error}). Make it readable and try again.") from error
+def _step_name(step: int) -> str:
+    return f"step-{step:012d}"
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / manifests.NAME
-    return manifests.parse(_read(path), str(path))
+class Store(abc.ABC):
+    """One rank changes it. The others only write their own files into a staging folder."""
 
+    def __init__(self, home: Folder) -> None:
+        self.home = home
+        self.path = home.location
+        self.root = home / "checkpoints"
+        self._lock = locks.Lock()
 
-def read_files(folder: Path) -> tuple[Manifest, bytes, bytes]:
-    """A checkpoint's manifest, state and tensors, each checked against its checksum."""
-    manifest = read_manifest(folder)
+    def folder(self, step: int) -> Folder:
+        return self.root / _step_name(step)
 
-    def verified(role: str) -> bytes:
-        record = manifest.files[role]
-        path = folder / record["name"]
-        data = _read(path)
-        if len(data) != record["size"]:
-            raise Damaged(f"{path} has {len(data)} bytes instead of {record['size']}")
-        if checksum(data) != record["checksum"]:
-            raise Damaged(f"{path} does not match its checksum")
-        return data
-
-    return manifest, verified("state"), verified("tensors")
-
-
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
+    def claim(self) -> None:
+        """Make the directory if need be, and keep other jobs out for as long as this object lives."""
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _write_file(path: Path, pieces: Iterable[Data]) -> dict[str, Any]:
-    digest = xxhash.xxh3_128()
-    with path.open("wb") as file:
-        for piece in pieces:
-            digest.update(piece)
-            file.write(piece)
-        file.flush()
-        os.fsync(file.fileno())
-        return {"size": file.tell(), "checksum": digest.hexdigest()}
-
-
-def _write_data(folder: Path, stem: str, suffix: str, pieces: Iterable[Data]) -> dict[str, Any]:
-    """Named by its checksum, so that it can wait beside the file it replaces until the manifest switches."""
-    record = _write_file(folder / stem, pieces)
-    name = f"{stem}-{record['checksum'][:16]}{suffix}"
-    os.rename(folder / stem, folder / name)
-    return {"name": name, **record}
-
-
-class Store:
-    def __init__(self, path: PathLike) -> None:
-        self.path = resolve(path)
-        self._root = self.path / "checkpoints"
-
-    def folder(self, step: int) -> Path:
-        return self._root / f"step-{step:012d}"
-
-    def create(self) -> None:
-        try:
-            self._root.mkdir(parents=True, exist_ok=True)
+            self._create()
+            self._lock = locks.acquire(self.home)
         except OSError as error:
             raise ReproError(
-                f"Cannot make the run directory {self.path} ({error}). Choose a writable directory."
+                f"Cannot write in the run directory {self.path} ({error}). Choose a writable directory."
             ) from error
 
     def _matches(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         try:
-            names = os.listdir(self._root)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        return [match for match in map(pattern.fullmatch, sorted(names)) if match]
+            return [match for match in map(pattern.fullmatch, self.root.names()) if match]
+        except OSError as error:
+            raise ReproError(f"Cannot list {self.root.location} ({error}). Make it readable and try again.") from error
 
     def steps(self) -> list[int]:
         """The committed checkpoints, oldest first."""
@@ -129,67 +70,150 @@ class Store:
     def tags(self, step: int) -> list[str] | None:
         """None if the manifest is damaged or missing."""
         with suppress(Damaged):
-            return read_manifest(self.folder(step)).tags
+            return verified.manifest(self.folder(step)).tags
         return None
 
-    def write(self, manifest: Manifest, state: bytes, tensors: Iterable[Data]) -> None:
-        """Commit by one rename: of the directory or, if the step has one already, of its manifest."""
-        self.create()
-        for leftover in self._matches(_LEFTOVER):
-            shutil.rmtree(self._root / leftover[0], ignore_errors=True)
-        target = self.folder(manifest.step)
+    def begin(self, step: int) -> str:
+        """Clear what dead saves have left, and return the name of the folder to write a step's data files in."""
+        self._lock.confirm()
+        return self._stage(step)
+
+    def commit(self, staging: str, manifest: Manifest) -> None:
+        """Write the manifest, and so make the staged files the step's checkpoint, in place of any other."""
+        self._lock.confirm()
         manifest.tags = sorted({*manifest.tags, *(self.tags(manifest.step) or ())})
-        staging = self._scratch("writing")
-        try:
-            staging.mkdir()
-            manifest.files = {
-                "state": _write_data(staging, "state", ".json", [state]),
-                "tensors": _write_data(staging, "tensors", ".safetensors", tensors),
-            }
-            _write_file(staging / manifests.NAME, [manifest.serialize()])
-            if target.exists():
-                self._replace(staging, target, [record["name"] for record in manifest.files.values()])
-            else:
-                _sync_folder(staging)
-                os.rename(staging, target)
-                _sync_folder(self._root)
-        except OSError as error:
-            raise ReproError(
-                f"Cannot write {target} ({error}). Earlier checkpoints are unharmed. Free some space or "
-                "fix the permissions, then save or resume again."
-            ) from error
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        (self.root / staging).write(manifests.NAME, lambda: [manifest.serialize()])
+        self._publish(staging, manifest)
+        target, needed = self.folder(manifest.step), {manifests.NAME, *(record.name for record in manifest.files)}
+        with suppress(OSError):  # it is committed, whatever happens now
+            for name in filter(_is_ours, set(target.names()) - needed):
+                target.remove(name)
 
-    @staticmethod
-    def _replace(staging: Path, target: Path, names: list[str]) -> None:
-        for name in names:
-            os.replace(staging / name, target / name)
-        _sync_folder(target)
-        os.replace(staging / manifests.NAME, target / manifests.NAME)
-        _sync_folder(target)
-        for name in os.listdir(target):
-            if manifests.DATA_FILE.fullmatch(name) and name not in names:
-                os.unlink(target / name)
-
-    def prune(self, keep: int) -> None:
-        """Remove all but the newest, sparing any that is tagged, unreadable or holds a user's files."""
-        for step in self.steps()[:-keep]:
-            folder = self.folder(step)
+    def prune(self, keep: int, newest: int) -> None:
+        """Keep that many up to the one just written, and any that is tagged, unreadable or holds a user's files."""
+        for step in [step for step in self.steps() if step <= newest][:-keep]:
             with suppress(ReproError):
-                if self.tags(step) == [] and all(
-                    name == manifests.NAME or manifests.DATA_FILE.fullmatch(name) for name in os.listdir(folder)
-                ):
-                    doomed = self._scratch("removing")
-                    os.rename(folder, doomed)  # so that a kill never leaves half a checkpoint in view
-                    shutil.rmtree(doomed, ignore_errors=True)
+                if self.tags(step) == [] and all(map(_is_ours, self.folder(step).names())):
+                    self._remove(step)
 
     def set_aside(self, step: int, why: str) -> None:
-        """Rename a checkpoint out of the way. Ranks that share a file system may race to do it."""
-        folder = self.folder(step)
-        targets = (self._root / f"{why}-{folder.name}-{number}" for number in itertools.count(1))
-        with suppress(FileNotFoundError):
-            os.rename(folder, next(target for target in targets if not target.exists()))
+        """Rename a checkpoint out of the way."""
+        taken = self.set_aside_names()
+        names = (f"{why}-{_step_name(step)}-{number}" for number in itertools.count(1))
+        self._rename(step, next(name for name in names if name not in taken))
 
-    def _scratch(self, purpose: str) -> Path:
-        return self._root / f".{purpose}-{os.urandom(8).hex()}"
+    @abc.abstractmethod
+    def abandon(self, staging: str) -> None:
+        """Give up a save. It never fails: the next save clears what is left."""
+
+    @abc.abstractmethod
+    def _create(self) -> None: ...
+
+    @abc.abstractmethod
+    def _stage(self, step: int) -> str: ...
+
+    @abc.abstractmethod
+    def _publish(self, staging: str, manifest: Manifest) -> None: ...
+
+    @abc.abstractmethod
+    def _remove(self, step: int) -> None: ...
+
+    @abc.abstractmethod
+    def _rename(self, step: int, name: str) -> None: ...
+
+
+class _DiskStore(Store):
+    """Commits by one rename: of the directory or, if the step has one already, of its manifest."""
+
+    root: LocalFolder
+
+    def _create(self) -> None:
+        made = [folder for folder in (self.root.location, *self.root.location.parents) if not folder.is_dir()]
+        self.root.location.mkdir(parents=True, exist_ok=True)
+        for folder in made:
+            with suppress(OSError):  # a parent may be writable but not readable
+                LocalFolder(folder.parent).sync()
+
+    def _scratch(self, purpose: str) -> str:
+        return f".{purpose}-{os.urandom(8).hex()}"
+
+    def _stage(self, step: int) -> str:
+        self._create()
+        for leftover in self._matches(_LEFTOVER):
+            self.abandon(leftover[0])
+        staging = self._scratch("writing")
+        (self.root.location / staging).mkdir()
+        return staging
+
+    def abandon(self, staging: str) -> None:
+        shutil.rmtree(self.root.location / staging, ignore_errors=True)
+
+    def _publish(self, staging: str, manifest: Manifest) -> None:
+        source, target = self.root / staging, self.root / _step_name(manifest.step)
+        if target.location.exists():
+            for names in ([record.name for record in manifest.files], [manifests.NAME]):
+                for name in names:
+                    os.replace(source.location / name, target.location / name)
+                target.sync()
+            self.abandon(staging)
+        else:
+            source.sync()
+            os.rename(source.location, target.location)
+            self.root.sync()
+
+    def _remove(self, step: int) -> None:
+        doomed = self._scratch("removing")
+        self._rename(step, doomed)  # so that a kill never leaves half a checkpoint in view
+        self.abandon(doomed)
+
+    def _rename(self, step: int, name: str) -> None:
+        with suppress(FileNotFoundError):  # ranks that share a file system may race to set one aside
+            os.rename(self.folder(step).location, self.root.location / name)
+
+
+class _ObjectStore(Store):
+    """Commits by writing the manifest last."""
+
+    def _create(self) -> None:
+        """Folders exist only as the names of objects."""
+
+    def _committed(self, step: int) -> bool:
+        names = self.folder(step).names()
+        return manifests.NAME in names or (_UNFINISHED not in names and any(map(_is_ours, names)))
+
+    def steps(self) -> list[int]:
+        return list(filter(self._committed, super().steps()))
+
+    def _stage(self, step: int) -> str:
+        for other in super().steps():
+            if not self._committed(other):
+                self._clear(self.folder(other))
+        self.folder(step).write(_UNFINISHED, lambda: [b"\n"])
+        return _step_name(step)
+
+    def abandon(self, staging: str) -> None:
+        """The store has just failed, and asking it again would double the wait."""
+
+    def _publish(self, staging: str, manifest: Manifest) -> None:
+        """The files are in place already."""
+
+    def _clear(self, folder: Folder) -> None:
+        for name in sorted(filter(_is_ours, folder.names()), key=lambda n: (n != manifests.NAME, n == _UNFINISHED)):
+            folder.remove(name)
+
+    def _remove(self, step: int) -> None:
+        self.folder(step).write(_UNFINISHED, lambda: [b"\n"])
+        self._clear(self.folder(step))
+
+    def _rename(self, step: int, name: str) -> None:
+        from dist_repro.storage.remote import RemoteFolder
+
+        source, target = self.folder(step), self.root / name
+        assert isinstance(source, RemoteFolder) and isinstance(target, RemoteFolder)
+        for file in filter(_is_ours, source.names()):
+            source.copy(file, target)
+        self._remove(step)
+
+
+def store_in(home: Folder) -> Store:
+    return _ObjectStore(home) if home.remote else _DiskStore(home)

@@ -91,6 +91,9 @@ class CollectiveTransport:
 
         return self._in_time("A transfer between ranks", move)
 
+    def bulletin(self) -> None:
+        """Every message would need all ranks to take part."""
+
     def abort(self) -> None:
         # The library's exit handler would wait for ranks that are waiting for this one.
         time.sleep(GRACE / 2)  # for the other ranks to print the same error

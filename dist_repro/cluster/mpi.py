@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import time
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Callable
 
 import numpy as np
 
@@ -22,6 +24,46 @@ _CHUNK = 1 << 28
 _BULK = 0
 #: Each round takes two tags. Every MPI allows them up to 32767, and the last ones are left to gradients.
 _ROUNDS = 16000
+_BULLETIN = 2 * _ROUNDS + 1
+
+
+class _Mail:
+    """Messages that nobody waits for."""
+
+    def __init__(self, comm: Any) -> None:
+        self._comm = comm
+        #: Sends that may be in progress, whose buffers must live on.
+        self._sending: list[Any] = []
+
+    def tell(self, ranks: Iterable[int], tag: int, text: str) -> None:
+        self._sending = [request for request in self._sending if not request.Test()]
+        self._sending += [self._comm.Isend([text.encode(), MPI.BYTE], rank, tag) for rank in ranks]
+
+    def hear(self, source: int, tag: int) -> tuple[int, str] | None:
+        status = MPI.Status()
+        if not self._comm.Iprobe(source, tag, status):
+            return None
+        text = bytearray(status.Get_count(MPI.BYTE))
+        self._comm.Recv([text, MPI.BYTE], status.Get_source(), tag)
+        return status.Get_source(), text.decode()
+
+
+class _MpiBulletin:
+    def __init__(self, comm: Any) -> None:
+        self._mail = _Mail(comm)
+        self._peers = range(1, comm.Get_size()) if comm.Get_rank() == 0 else range(1)
+
+    def send(self, text: str) -> None:
+        self._mail.tell(self._peers, _BULLETIN, text)
+
+    def receive(self) -> list[str]:
+        return [text for _, text in iter(lambda: self._mail.hear(MPI.ANY_SOURCE, _BULLETIN), None)]
+
+    def before_closing(self, callback: Callable[[], None]) -> None:
+        """MPI_Finalize begins by deleting the attributes of COMM_SELF."""
+        name = MPI.Comm.Create_keyval(delete_fn=lambda *_: callback())
+        MPI.COMM_SELF.Set_attr(name, True)
+        atexit.register(lambda: None if MPI.Is_finalized() else MPI.COMM_SELF.Delete_attr(name))
 
 
 class MpiTransport:
@@ -33,11 +75,10 @@ class MpiTransport:
             MPI.Init_thread()
         self.rank, self.world_size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
         self._round = 0
-        #: Sends that may be in progress, whose buffers must live on.
-        self._sending: list[Any] = []
         self.comm, request = MPI.COMM_WORLD.Idup()
         if not self._done(request, timeout):
             raise ReproError(absence("init()", None, f"within {timeout:g} s"))
+        self._mail = _Mail(self.comm)
 
     @staticmethod
     def _done(request: Any, timeout: float) -> bool:
@@ -47,20 +88,8 @@ class MpiTransport:
         if not self._done(request, self.timeout):
             raise ReproError(absence("A transfer between ranks", None, f"within {self.timeout:g} s"))
 
-    def _tell(self, rank: int, tag: int, text: str) -> None:
-        self._sending.append(self.comm.Isend([text.encode(), MPI.BYTE], rank, tag))
-
-    def _hear(self, source: int, tag: int) -> tuple[int, str] | None:
-        status = MPI.Status()
-        if not self.comm.Iprobe(source, tag, status):
-            return None
-        text = bytearray(status.Get_count(MPI.BYTE))
-        self.comm.Recv([text, MPI.BYTE], status.Get_source(), tag)
-        return status.Get_source(), text.decode()
-
     def meet(self, call: str) -> None:
         self._round += 1
-        self._sending = [request for request in self._sending if not request.Test()]
         tag = 1 + 2 * (self._round % _ROUNDS)
         verdict = self._call_roll(call, tag) if self.rank == 0 else self._answer(call, tag)
         if verdict:
@@ -68,28 +97,26 @@ class MpiTransport:
 
     def _call_roll(self, call: str, tag: int) -> str:
         absent = set(range(1, self.world_size))
-        for rank in absent:
-            self._tell(rank, tag, "")
+        self._mail.tell(absent, tag, "")
         verdict = ""
         for _ in polls(self.timeout, 1e-3):
-            while heard := self._hear(MPI.ANY_SOURCE, tag):
+            while heard := self._mail.hear(MPI.ANY_SOURCE, tag):
                 absent.discard(heard[0])
                 verdict = verdict or heard[1]
             if not absent:
                 break
         if absent:
             verdict = absence(call, absent, f"within {self.timeout:g} s")
-        for rank in range(1, self.world_size):
-            self._tell(rank, tag + 1, verdict)
+        self._mail.tell(range(1, self.world_size), tag + 1, verdict)
         return verdict
 
     def _answer(self, call: str, tag: int) -> str:
         """Wait for rank 0 to call the roll, answer, and wait for its verdict, which is empty if all are here."""
         without_root = absence(call, [0], f"within {self.timeout:g} s")
-        called = any(self._hear(0, tag) for _ in polls(self.timeout, 1e-3))
-        self._tell(0, tag, "" if called else without_root)  # so that a late rank 0 learns that we gave up
+        called = any(self._mail.hear(0, tag) for _ in polls(self.timeout, 1e-3))
+        self._mail.tell([0], tag, "" if called else without_root)  # so that a late rank 0 learns that we gave up
         for _ in polls(self.timeout + GRACE, 1e-3) if called else ():
-            if heard := self._hear(0, tag + 1):
+            if heard := self._mail.hear(0, tag + 1):
                 return heard[1]
         return without_root
 
@@ -114,6 +141,9 @@ class MpiTransport:
         for part in _chunks(data):
             self._wait(self.comm.Ibcast(part, root))
         return data
+
+    def bulletin(self) -> _MpiBulletin | None:
+        return _MpiBulletin(self.comm) if MPI.Query_thread() == MPI.THREAD_MULTIPLE else None
 
     def abort(self) -> None:
         # Exiting normally would wait in MPI_Finalize for ranks that are waiting for this one.

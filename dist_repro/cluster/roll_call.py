@@ -17,6 +17,11 @@ _NOTHING = b"\0"
 _ALL_HERE = "ok"
 
 
+def peek(store: Any, key: str) -> str | None:
+    value: bytes = store.compare_set(key, _NOTHING, _NOTHING)  # a read that does not wait
+    return None if value == _NOTHING else value.decode()
+
+
 class RollCall:
     def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
         self._store = store
@@ -28,8 +33,7 @@ class RollCall:
         self.meet("init()", timeout, self._welcome if rank == 0 else None)
 
     def _peek(self, key: str) -> str | None:
-        value: bytes = self._store.compare_set(key, _NOTHING, _NOTHING)  # a read that does not wait
-        return None if value == _NOTHING else value.decode()
+        return peek(self._store, key)
 
     def _polls(self, seconds: float) -> Iterator[None]:
         return polls(seconds, max(0.01, 1e-4 * self._world_size))

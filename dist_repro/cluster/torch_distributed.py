@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import socket
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -16,8 +15,8 @@ import torch.distributed as dist
 
 from dist_repro.cluster import launchers
 from dist_repro.cluster.launchers import Launch
-from dist_repro.cluster.roll_call import RollCall
-from dist_repro.cluster.transport import Data, absence, lost
+from dist_repro.cluster.roll_call import RollCall, peek
+from dist_repro.cluster.transport import Data, absence, lost, polls
 from dist_repro.errors import ReproError
 
 _CHUNK = 1 << 26
@@ -29,16 +28,13 @@ def _torchrun_owns_store() -> bool:
 
 def _await_listener(host: str, port: int, timeout: float) -> None:
     """TCPStore's own retries overrun the timeout severalfold."""
-    deadline = time.monotonic() + timeout
-    while True:
+    for _ in polls(timeout, 0.05):
         try:
             socket.create_connection((host, port), timeout=min(timeout, 10)).close()
             return
         except OSError as error:
-            if time.monotonic() > deadline:
-                why = f"within {timeout:g} s (MASTER_ADDR:MASTER_PORT is {host}:{port}: {error})"
-                raise ReproError(absence("init()", [0], why)) from None
-            time.sleep(0.05)
+            why = f"within {timeout:g} s (MASTER_ADDR:MASTER_PORT is {host}:{port}: {error})"
+    raise ReproError(absence("init()", [0], why))
 
 
 def _open_store(place: Launch, timeout: float) -> Any:
@@ -69,6 +65,30 @@ def _connection() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise lost(error) from error
+
+
+class _StoreBulletin:
+    """Two numbered logs: one that rank 0 writes, and one that it reads."""
+
+    def __init__(self, store: Any, rank: int) -> None:
+        self._store = store
+        self._out, self._in = ("down", "up") if rank == 0 else ("up", "down")
+        self._read = 0
+
+    def send(self, text: str) -> None:
+        self._store.set(f"{self._out}/{self._store.add(self._out, 1)}", text)
+
+    def receive(self) -> list[str]:
+        found = []
+        while (text := peek(self._store, key := f"{self._in}/{self._read + 1}")) is not None:
+            found.append(text)
+            self._read += 1
+            if self._in == "up":
+                self._store.delete_key(key)
+        return found
+
+    def before_closing(self, callback: Callable[[], None]) -> None:
+        """The store lives as long as we refer to it."""
 
 
 class TorchTransport:
@@ -109,6 +129,9 @@ class TorchTransport:
                 self._send(data, (self.rank + span) % self.world_size)
             span *= 2
         return data
+
+    def bulletin(self) -> _StoreBulletin:
+        return _StoreBulletin(dist.PrefixStore("bulletin", self._store), self.rank)
 
     def abort(self) -> None:
         with suppress(RuntimeError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import Protocol, Union
+from typing import Callable, Protocol, Union
 
 from dist_repro.errors import ReproError, name_ranks
 
@@ -12,6 +12,19 @@ Data = Union[bytes, bytearray, memoryview]
 
 #: Seconds that the living get to arrive, or to read a verdict, once the outcome is known.
 GRACE = 2.0
+
+
+class Bulletin(Protocol):
+    """Short messages between rank 0 and the others, for use by one thread while the main one does anything else."""
+
+    def send(self, text: str) -> None:
+        """From rank 0 to all others, or from another to rank 0. It does not wait for them."""
+
+    def receive(self) -> list[str]:
+        """What has come since the last call, each sender's in order."""
+
+    def before_closing(self, callback: Callable[[], None]) -> None:
+        """Call back if the program itself shuts the library down."""
 
 
 class Transport(Protocol):
@@ -27,6 +40,9 @@ class Transport(Protocol):
         """Every rank's bytes on rank 0, and an empty list elsewhere."""
 
     def broadcast(self, data: Data, root: int) -> Data: ...
+
+    def bulletin(self) -> Bulletin | None:
+        """None if the backend cannot provide one. It is asked once."""
 
     def abort(self) -> None:
         """This process is dying of an exception: keep the others from waiting for it."""
@@ -47,6 +63,9 @@ class Alone:
 
     def broadcast(self, data: Data, root: int) -> Data:
         return data
+
+    def bulletin(self) -> None:
+        """There is nobody to tell."""
 
     def abort(self) -> None:
         """Nobody is waiting."""

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Optional
 
 from dist_repro.errors import ReproError, check_integer, warn
 from dist_repro.progress import progress
+
+#: A batch's fingerprint for each virtual rank, or one for None.
+Marks = Mapping[Optional[int], Any]
 
 #: Cursors that have been iterated. `Run` tells each of them about its steps.
 live: weakref.WeakSet[Cursor] = weakref.WeakSet()
@@ -31,6 +34,8 @@ class Pass:
     #: Batches used by each of the first two steps.
     first_steps: tuple[int, ...] = ()
     void: bool = False
+    #: Of the batches handed out since the last step ended.
+    marks: list[Marks] = field(default_factory=list)
 
 
 class Cursor:
@@ -56,6 +61,9 @@ class Cursor:
         self._resumed = False
         self._ever_trained = False
         self._ever_exhausted = False
+        #: The batches of the step that ended last.
+        self.used: list[Marks] = []
+        self._of_closed_passes: list[Marks] = []
 
     def _in_hand(self) -> Pass | None:
         return self._main or (self._open[-1] if self._open else None)
@@ -81,7 +89,7 @@ class Cursor:
         self._open.append(Pass(epoch, start, length, order, taken=start))
         return self._open[-1]
 
-    def take(self, current: Pass) -> None:
+    def take(self, current: Pass, marks: Marks | None = None) -> None:
         if current.void:
             raise ReproError(
                 f"This iterator over loader {self.name!r} was started before the loader was moved by "
@@ -89,6 +97,8 @@ class Cursor:
             )
         current.taken += 1
         current.fresh = True
+        if marks:
+            current.marks.append(marks)
         if current is self._main:
             return
         self._open.remove(current)
@@ -113,6 +123,8 @@ class Cursor:
             return
         self._open.remove(current)
         was_main = current is self._main
+        if was_main and progress.in_step:
+            self._of_closed_passes += current.marks
         if was_main or (exhausted and self._main is None and current.epoch == self.epoch):
             unused = self.managed and self._resumed and not was_main and 0 < current.start < current.taken
             self._move(current.epoch + 1, 0, None)
@@ -156,7 +168,7 @@ class Cursor:
         if self._before_guess:
             self._jump(*self._before_guess)
         for current in self._open:
-            current.fresh = False
+            current.fresh, current.marks = False, []
 
     def step_began(self) -> None:
         if self._open and not (self._main and self._main.fresh):
@@ -168,6 +180,7 @@ class Cursor:
         """Count the step's batches as trained on. True if they were the last of a pass."""
         self.step_began()
         main, ended, self._just_ended = self._main, self._just_ended, False
+        self.used, self._of_closed_passes = self._of_closed_passes + (main.marks if main else []), []
         if main and main.fresh:
             if len(main.first_steps) < 2:
                 self._watch_for_prefetching(main)
@@ -176,7 +189,7 @@ class Cursor:
             self._ever_trained = True
             ended = main.taken >= main.length
         for current in self._open:
-            current.fresh = False
+            current.fresh, current.marks = False, []
         return ended
 
     def _watch_for_prefetching(self, main: Pass) -> None:
@@ -204,6 +217,11 @@ class Cursor:
         self.epoch, self._trained, self._order = epoch, position, order
         self._main = None
         self._resumed = False
+
+
+def any_in_hand() -> bool:
+    """Whether a loader has handed out a batch that no step has used yet."""
+    return any(current.fresh for cursor in live for current in cursor._open)
 
 
 def misuses() -> Iterator[str]:

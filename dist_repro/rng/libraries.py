@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional, Protocol
 
@@ -35,6 +36,9 @@ class Library(Protocol):
         """A snapshot for `restore` in this process. It must not start a device."""
 
     def restore(self, snapshot: Any) -> None: ...
+
+    def position(self) -> bytes:
+        """Bytes that change with every draw, quick to get. It must not start or wait for a device."""
 
     def export(self) -> Any:
         """The state as JSON values, for `load` in another process."""
@@ -74,10 +78,19 @@ class _NumPy(_ModuleLibrary):
     def rekey(self, key: bytes, devices: Devices) -> None:
         numpy_global.rekey(key)
 
+    def position(self) -> bytes:
+        return numpy_global.position()
+
+
+class _Python(_ModuleLibrary):
+    def position(self) -> bytes:
+        words = random.getstate()[1]
+        return b"%x %x %x" % (words[0], words[1], words[-1])  # all words change together, and the last counts them
+
 
 _ALWAYS: list[Library] = [
     _NumPy("numpy", np.random, kinds.NUMPY_LEGACY, kinds.NUMPY),
-    _ModuleLibrary("python", random, kinds.PYTHON),
+    _Python("python", random, kinds.PYTHON),
 ]
 
 #: The stream keyed last. A framework that is imported later joins it.
@@ -115,6 +128,10 @@ def rekey(stream: bytes, devices: Devices = None) -> None:
 def join_stream(framework: str) -> None:
     if _stream is not None:
         frameworks.part(framework, "generators").rekey(key(_stream, framework), None)
+
+
+def fingerprints() -> dict[str, str]:
+    return {library.NAME: f"{zlib.crc32(library.position()):08x}" for library in libraries()}
 
 
 class Snapshot(NamedTuple):

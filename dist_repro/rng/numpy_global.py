@@ -43,3 +43,10 @@ def rekey(key: bytes) -> None:
         module.set_bit_generator(bits)  # drops a cached normal sample
     else:
         np.random.set_state(("MT19937", np.frombuffer(words, "<u4"), _WORDS, 0, 0.0))
+
+
+def position() -> bytes:
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
+    if type(bits) is np.random.MT19937 and _layout_is_known():
+        return ctypes.string_at(bits.ctypes.state_address, 4 * _WORDS + 4)
+    return repr(bits.state).encode()

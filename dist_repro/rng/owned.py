@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
-import site
-import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dist_repro.errors import is_library_code
 from dist_repro.rng import libraries
 from dist_repro.rng.keys import key
 from dist_repro.rng.kinds import Kind
@@ -40,13 +38,6 @@ class Owned(NamedTuple):
     generator: Any
 
 
-@functools.cache
-def _installed() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    folders.append(os.path.dirname(os.path.dirname(__file__)))
-    return tuple(os.path.join(folder, "") for folder in folders)
-
-
 def _global_names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -62,7 +53,7 @@ def _function_children(function: FunctionType) -> Children:
     yield ".defaults", function.__defaults__
     yield ".kwdefaults", function.__kwdefaults__
     # A script's module-level generator counts as owned. Following libraries' globals would reach everything.
-    if not code.co_filename.startswith(_installed()):
+    if not is_library_code(code.co_filename):
         for name in _global_names(code):
             yield f".{name}", function.__globals__.get(name)
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dist_repro.checkpoint.blobs import checksum
-from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.cluster.group import Cluster, ranks_by_value
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.state.registry import Registry, path
 
+#: Begins a subject that concerns only the ranks which mention it.
+_SHARD = "shard"
 _USE_SHARED = (
     "Each rank draws its own random numbers, so {} inside `with dist_repro.shared('setup'):`, where "
     "shared() gives all ranks the same draws. If the ranks differ on purpose, pass Run(..., per_rank=[{!r}])."
@@ -25,15 +25,13 @@ def require(cluster: Cluster, call: str, claims: Any) -> None:
         remedies = {subject: remedy for theirs in by_rank for subject, _, remedy in theirs}
         for subject, remedy in remedies.items():
             groups = list(ranks_by_value([str(theirs.get(subject)) for theirs in values]).items())
+            if subject.startswith(_SHARD):
+                groups = [group for group in groups if group[0] != "None"]
             if len(groups) > 1:
                 sides = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in groups[:4])
                 raise ReproError(f"The ranks disagree on {subject}: {sides}. {remedy}")
 
     cluster.agree(call, claims, compare)
-
-
-def digest(tree: Any) -> str:
-    return checksum(json.dumps(tree).encode())[:12]
 
 
 def about_data(registry: Registry) -> list[Any]:
@@ -52,10 +50,26 @@ def about_data(registry: Registry) -> list[Any]:
 def about_weights(registry: Registry) -> list[Any]:
     return [
         [
-            f"the initial weights of {path(name)}",
-            digest(Encoder().encode(entry.weights(), path(name))),
+            f"{_SHARD} {shard} of the initial weights of {path(name)}"
+            if shard
+            else f"the initial weights of {path(name)}",
+            digest,
             _USE_SHARED.format("build the model", name),
         ]
-        for name, entry in registry.entries.items()
-        if entry.replicated and name not in registry.per_rank
+        for name, shards in registry.weights().items()
+        for shard, digest in shards.items()
     ]
+
+
+def drifted(by_rank: Sequence[Mapping[str, Mapping[str, str]]]) -> dict[str, list[int]]:
+    """From each rank's `Registry.weights`, the ranks that do not have what most of their replicas have."""
+    holders: dict[tuple[str, str], dict[str, list[int]]] = {}
+    for rank, weights in enumerate(by_rank):
+        for name, shards in weights.items():
+            for shard, digest in shards.items():
+                holders.setdefault((name, shard), {}).setdefault(digest, []).append(rank)
+    found: dict[str, set[int]] = {}
+    for (name, _), groups in holders.items():
+        for ranks in sorted(groups.values(), key=len, reverse=True)[1:]:
+            found.setdefault(name, set()).update(ranks)
+    return {name: sorted(ranks) for name, ranks in found.items()}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Callable, Protocol
 
 import numpy as np
 
@@ -25,6 +25,8 @@ class Entry:
     replicated = False
     #: Whether the state reads the same right after loading.
     stable = True
+    #: Whether runs with the same bits have the same state at the same step.
+    comparable = True
     #: How many virtual ranks train the object, if any do.
     virtual_ranks: int | None = None
 
@@ -42,9 +44,9 @@ class Entry:
         """How the object is run, where that changes bits. A resume warns of differences."""
         return {}
 
-    def weights(self) -> Any:
-        """The part of a replicated state that must be equal on all ranks."""
-        return self.state()
+    def weights(self) -> Mapping[str, Any]:
+        """The parts of a replicated state that must be equal on all ranks that have them, by shard. "" is the whole."""
+        return {"": self.state()}
 
     def check(self, state: Any, *, exact: bool) -> None:
         """Raise `ReproError` if the state does not fit. All entries are checked before any is loaded."""
@@ -71,6 +73,9 @@ class Adapter(Protocol):
 
     def check_iterable(self, iterable: Any) -> None:
         """Warn if `run.steps` is given one of the framework's iterables that cannot be resumed."""
+
+    def strangers(self, objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
+        """Those of the objects that have training state which `known` does not cover, each with a way to read it."""
 
 
 def check_shapes(saved: Mapping[Any, Any], present: Mapping[Any, Any]) -> None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from dist_repro.checkpoint import trees
 from dist_repro.checkpoint.blobs import Blob
 from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.data.source import Source
 from dist_repro.errors import ReproError
 from dist_repro.fingerprint import environment
+from dist_repro.job import current
 from dist_repro.rng.portable import get_rng_state
 from dist_repro.state import entries
 from dist_repro.state.entries import SourceEntry
@@ -17,6 +19,20 @@ from dist_repro.state.entries import SourceEntry
 
 def path(name: str) -> str:
     return f"state[{name!r}]"
+
+
+class Digests(NamedTuple):
+    entries: dict[str, str]
+    #: See `Registry.weights`.
+    weights: dict[str, dict[str, str]]
+
+
+class Capture(NamedTuple):
+    tree: dict[str, Any]
+    #: The array bytes that the tree refers to, and the names of those that are shards.
+    blobs: dict[str, Blob]
+    sharded: set[str]
+    digests: Digests
 
 
 class Registry:
@@ -31,6 +47,8 @@ class Registry:
         self.sources: dict[str, Source] = {
             name: entry.target for name, entry in self.entries.items() if isinstance(entry, SourceEntry)
         }
+        #: What sharded state was laid out on at the last capture.
+        self.meshes: list[Any] = []
         self._check_loader_names()
         self.virtual_ranks = self._count_virtual_ranks()
 
@@ -63,19 +81,27 @@ class Registry:
             found.update({f"{path(name)} {fact}": value for fact, value in entry.facts().items()})
         return found
 
-    def capture(self) -> tuple[dict[str, Any], dict[str, Blob]]:
-        """This rank's tree, and the array bytes that it refers to."""
-        encoder = Encoder()
-        tree = {
-            "rng": get_rng_state(),
-            "environment": self.environment(),
-            "entries": {
-                name: {
-                    "kind": entry.kind,
-                    "state": encoder.encode(entry.state(), path(name)),
-                    "notes": encoder.encode(entry.notes(), path(name)),
-                }
-                for name, entry in self.entries.items()
-            },
+    def weights(self, earlier: Encoder | None = None) -> dict[str, dict[str, str]]:
+        """For each model that all ranks should have alike, a digest of each shard that this rank has."""
+        encoder = Encoder(earlier)
+        return {
+            name: {shard: trees.digest(encoder.encode(part, path(name))) for shard, part in entry.weights().items()}
+            for name, entry in self.entries.items()
+            if entry.replicated and name not in self.per_rank
         }
-        return tree, encoder.blobs
+
+    def capture(self) -> Capture:
+        encoder = Encoder()
+        encoded = {
+            name: {
+                "kind": entry.kind,
+                "state": encoder.encode(entry.state(), path(name)),
+                "notes": encoder.encode(entry.notes(), path(name)),
+            }
+            for name, entry in self.entries.items()
+        }
+        self.meshes = encoder.meshes
+        states = {name: trees.digest(encoded[name]["state"]) for name, e in self.entries.items() if e.comparable}
+        digests = Digests(states, self.weights(encoder) if current().world_size > 1 else {})
+        tree = {"rng": get_rng_state(), "environment": self.environment(), "entries": encoded}
+        return Capture(tree, encoder.blobs, encoder.sharded, digests)

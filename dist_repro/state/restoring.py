@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from dist_repro import fingerprint
-from dist_repro.checkpoint.contents import Checkpoint
-from dist_repro.checkpoint.encoding import Decoder, Encoder, first_difference
+from dist_repro.checkpoint import trees
+from dist_repro.checkpoint.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.encoding import Encoder, chunked_nodes
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
@@ -20,7 +22,11 @@ _OPT_IN = "accept other results with an inexact resume, run.resume(exact=False)"
 
 
 def restore(cluster: Cluster, call: str, registry: Registry, checkpoint: Checkpoint, *, exact: bool) -> None:
-    restoring = cluster.together(call, lambda: _Restoring(registry, checkpoint, exact))
+    def check() -> _Restoring:
+        with well_formed(checkpoint.where):
+            return _Restoring(registry, checkpoint, exact)
+
+    restoring = cluster.together(call, check)
     for message in cluster.agree(call, restoring.load, _distinct):
         warn(message)
 
@@ -50,12 +56,16 @@ class _Restoring:
         self._own_streams = (regrouped or job.rank < manifest.world_size) and job.seed == manifest.seed
 
         self._decoded: dict[str, tuple[Any, Any]] = {}
+        self._resharded: set[str] = set()
+        decoder = checkpoint.decoder()
+        decoder.meshes = registry.meshes
         for name, entry in registry.entries.items():
             saved = self._tree["entries"][name]
             with self._blaming(name):
                 if saved["kind"] != entry.kind:
                     raise ReproError(f"it was a {saved['kind']} and is a {entry.kind}. Pass what the saved run passed.")
-                decoder = Decoder(checkpoint.blobs, to_device=entry.to_device)
+                self._check_meshes(name, saved, exact)
+                decoder.to_device = entry.to_device
                 self._decoded[name] = decoder.decode(saved["state"]), decoder.decode(saved["notes"])
                 entry.check(self._decoded[name][0], exact=exact)
 
@@ -96,6 +106,17 @@ class _Restoring:
                     f"Start the job as it was then, or {_OPT_IN}."
                 )
 
+    def _check_meshes(self, name: str, saved: Any, exact: bool) -> None:
+        present = [described for _, described in self._registry.meshes]
+        for node in chunked_nodes(saved):
+            if node["mesh"] not in present or self._checkpoint.manifest.world_size != current().world_size:
+                self._resharded.add(name)
+                if exact:
+                    raise ReproError(
+                        f"it was sharded on another mesh, of shape {node['mesh']['shape']}, and the bits depend on "
+                        f"that. Shard it as the saved run did, or {_OPT_IN}."
+                    )
+
     def _check_names(self) -> None:
         saved, present = self._tree["entries"].keys(), self._registry.entries.keys()
         if saved != present:
@@ -128,7 +149,8 @@ class _Restoring:
             self._read_back(name)
         if self._own_streams:
             set_rng_state(self._tree["rng"])
-        if changes := fingerprint.differences(self._tree["environment"], self._registry.environment()):
+        changed = fingerprint.changes(self._tree["environment"], self._registry.environment())
+        if changes := [f"{name}: {then} -> {now}" for name, (then, now) in changed.items()]:
             self._warnings.append(
                 f"The environment has changed since {self._checkpoint.where} was saved, so the bits may differ "
                 f"from an unbroken run's: {'; '.join(changes)}. Change it back for an exact resume."
@@ -137,10 +159,12 @@ class _Restoring:
 
     def _read_back(self, name: str) -> None:
         entry = self._registry.entries[name]
-        if not entry.stable:
+        if not entry.stable or name in self._resharded:
             return
         now = Encoder().encode(entry.state(), path(name))
-        if where := first_difference(self._tree["entries"][name]["state"], now, path(name)):
+        for where, _, _ in itertools.islice(
+            trees.differences(self._tree["entries"][name]["state"], now, path(name)), 1
+        ):
             self._warnings.append(
                 f"After loading, {where} is not what was saved, so the resume may not be exact. Make "
                 "load_state_dict() put back all that state_dict() returns, with its types."

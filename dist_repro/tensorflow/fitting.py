@@ -61,6 +61,7 @@ def fit(
 
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
             super().on_train_batch_end(data.position - 1, logs)
+            run.log(**(logs or {}))
             call.end_batch()
 
         def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

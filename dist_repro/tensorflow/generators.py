@@ -42,6 +42,11 @@ def restore(snapshot: Any) -> None:
         seed_variables.restore(*held)
 
 
+def position() -> bytes:
+    """The seed variables are left out: reading them takes a call into TensorFlow, and traced code draws alike."""
+    return repr(eager_seeds.capture()).encode()
+
+
 def export() -> dict[str, Any]:
     key, values = seed_variables.capture()
     return {

@@ -82,13 +82,15 @@ class StepWatcher:
                 warn(
                     f"A traced step runs the stateful random op {', '.join(sorted(ops)[:5])}, whose counter cannot "
                     "be saved, so a resume will differ. Draw from tf.random.get_global_generator(), from a "
-                    "generator in `state`, or with tf.random.stateless_*. Build Keras 2 layers after init()."
+                    "generator in `state`, or with tf.random.stateless_*. Build Keras 2 layers after init().",
+                    suspect="stateful op",
                 )
         strangers, self._strangers = self._strangers, []
         if any(_state(generator) != before for generator, before in strangers):
             warn(
                 "A step draws from a Keras layer or a generator that is not in `state`, so a resume will differ. "
-                "Add every model, augmentation layer and generator to `state`, after building it."
+                "Add every model, augmentation layer and generator to `state`, after building it.",
+                suspect="forgotten state",
             )
 
 

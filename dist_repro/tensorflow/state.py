@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import tensorflow as tf
 
@@ -51,8 +52,8 @@ def _is_variable(value: Any) -> bool:
 class _Module(_Variables):
     replicated = True
 
-    def weights(self) -> Any:
-        return variables.read(variable for variable in self.variables() if variable.trainable)
+    def weights(self) -> Mapping[str, Any]:
+        return {"": variables.read(variable for variable in self.variables() if variable.trainable)}
 
 
 class ModelEntry(_Module):
@@ -139,7 +140,7 @@ class _Iterator(Entry):
     """TensorFlow serialises an iterator only into files."""
 
     kind = "tf.data.Iterator"
-    stable = False  # it prefetches
+    stable = comparable = False  # it prefetches
 
     def state(self) -> Any:
         with tempfile.TemporaryDirectory() as folder:
@@ -199,3 +200,17 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
         elif isinstance(entry, (_Module, _Generator)) and not _is_variable(entry.target):
             seed_variables.track(**{name: entry.target})
     return [StepWatcher()] if private.started() and tf.executing_eagerly() else []
+
+
+def strangers(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
+    """Optimizers. `StepWatcher` finds the generators."""
+    optimizers = [value for value in known if private.is_optimizer(value)]
+    covered = {id(inner) for value in optimizers for inner in (value, *vars(value).values())}
+    candidates = {cls for cls in set(map(type, objects)) if any("Optimizer" in b.__name__ for b in cls.__mro__)}
+    for value in objects:
+        if type(value) in candidates and id(value) not in covered and private.is_optimizer(value):
+            yield value, functools.partial(_count_of_updates, value)
+
+
+def _count_of_updates(optimizer: Any) -> Any:
+    return variables.read(private.optimizer_variables(optimizer)[:1])

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import multiprocessing
+import weakref
 from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from dist_repro import preemption
 from dist_repro.rng import owned
+from dist_repro.trace import marks
 
-#: A batch's stream and its dataset indices. Workers need nothing else, so they may outlive an epoch.
-Ticket = tuple[bytes, list[Any]]
+#: A batch's stream, its dataset indices, and whether it is traced. Workers need nothing else, so they may outlive
+#: an epoch.
+Ticket = tuple[bytes, list[Any], bool]
 
 
 class Fetcher(Dataset[Any]):
@@ -30,7 +36,11 @@ class Fetcher(Dataset[Any]):
         self._in_worker = False
         self._owned: list[owned.Owned] | None = None
 
-    def __getitem__(self, ticket: Ticket) -> Any:
+    def __getitem__(self, ticket: Ticket) -> tuple[Any, marks.Mark | None]:
+        batch = self._batch(ticket)
+        return batch, marks.mark(batch) if ticket[2] else None
+
+    def _batch(self, ticket: Ticket) -> Any:
         if self._owned is not None:
             return self._fetch(ticket, self._owned)
         first = self._find()
@@ -45,7 +55,7 @@ class Fetcher(Dataset[Any]):
         return owned.find(dataset=self._dataset, collate_fn=self._collate_fn)
 
     def _fetch(self, ticket: Ticket, generators: list[owned.Owned]) -> Any:
-        stream, indices = ticket
+        stream, indices, _ = ticket
         threads = torch.get_num_threads()
         if threads != 1:  # as in a worker: sums change with the thread count
             torch.set_num_threads(1)
@@ -70,6 +80,7 @@ class Fetcher(Dataset[Any]):
 
 
 def start_worker(worker_id: int) -> None:
+    preemption.shield_worker()
     info = get_worker_info()
     assert info is not None and isinstance(info.dataset, Fetcher)
     fetcher = info.dataset
@@ -77,6 +88,23 @@ def start_worker(worker_id: int) -> None:
     object.__setattr__(info, "dataset", fetcher._dataset)  # users' code expects its own dataset there
     if fetcher._worker_init_fn is not None:
         fetcher._worker_init_fn(worker_id)
+
+
+def start(engine: DataLoader[Any]) -> Iterator[Any]:
+    """Begin a pass of a stock loader whose workers call `start_worker`."""
+    if not engine.num_workers:
+        return iter(engine)
+    with preemption.starting_workers((engine.multiprocessing_context or multiprocessing).get_start_method()):
+        fetched = iter(engine)
+    for worker in getattr(fetched, "_workers", ()):
+        # They ignore SIGTERM, so whoever ends them, torch or multiprocessing at exit, must use SIGKILL.
+        worker._popen.terminate = functools.partial(_kill, weakref.ref(worker._popen))
+    return fetched
+
+
+def _kill(popen: weakref.ref[Any]) -> None:
+    if process := popen():
+        process.kill()
 
 
 def unchanged(batch: Any) -> Any:

@@ -78,6 +78,13 @@ def restore(snapshot: _Snapshot) -> None:
             generator.set_state(state)
 
 
+def position() -> bytes:
+    states = [state for accelerator in accelerators.present() if (state := accelerator.own_state()) is not None]
+    # A device that has not drawn counts as one that has not started.
+    drawn = [state for state in states if bool(state[8:].any())]
+    return b"".join([state.numpy().tobytes() for state in (torch.default_generator.get_state(), *drawn)])
+
+
 def export() -> dict[str, str]:
     states = {accelerator.name: accelerator.own_state() for accelerator in accelerators.present()}
     states["cpu"] = torch.default_generator.get_state()

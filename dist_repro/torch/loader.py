@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -13,13 +13,17 @@ from torch.utils import data
 
 from dist_repro import tree
 from dist_repro.coordinator import check_rank
+from dist_repro.data.cursor import Marks
 from dist_repro.data.plans import BatchPlan, Plan, SamplePlan, Slots
 from dist_repro.data.source import Source
 from dist_repro.errors import ReproError
+from dist_repro.progress import progress
+from dist_repro.rehearsal import plan as rehearsal
 from dist_repro.rng import keys
 from dist_repro.rng.permutation import Permutation
 from dist_repro.torch import datasets, fetching
 from dist_repro.torch.virtual.batch import VirtualBatch
+from dist_repro.trace import marks
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -75,6 +79,9 @@ class DataLoader(Source, data.DataLoader[T_co]):
         if not given.get("in_order", True):
             raise ReproError("in_order=False makes the order of batches depend on timing. Leave it out.")
 
+        if (plan := rehearsal.current()) and plan.workers is not None:
+            self._set_workers(plan.workers)
+
         self._shuffle = bool(given.get("shuffle"))
         self._by_batch = given.get("batch_sampler") is not None
         self._given_sampler = given.get("batch_sampler" if self._by_batch else "sampler")
@@ -102,6 +109,13 @@ class DataLoader(Source, data.DataLoader[T_co]):
         self._idle_engine: data.DataLoader[Any] | None = None
         self._drawn: tuple[int, Plan, str] | None = None
 
+    def _set_workers(self, count: int) -> None:
+        # The stock loader refuses to change these, and refuses most of them without workers.
+        alone = {"prefetch_factor": None, "persistent_workers": False, "timeout": 0}
+        vars(self).update({"prefetch_factor": self.prefetch_factor or 2} if count else alone, num_workers=count)
+        if not count:
+            self.multiprocessing_context = None
+
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
         if self._by_batch or not hasattr(self.sampler, "__len__"):
@@ -123,8 +137,8 @@ class DataLoader(Source, data.DataLoader[T_co]):
         try:
             cursor.check_thread(draws_here=self.num_workers == 0)
             if start < current.length:
-                for batch in self._start(engine, plan, epoch, start):
-                    cursor.take(current)
+                for batch, batch_marks in self._start(engine, plan, epoch, start):
+                    cursor.take(current, batch_marks)
                     yield batch
                     cursor.check_thread(draws_here=self.num_workers == 0)
             exhausted = True
@@ -133,7 +147,7 @@ class DataLoader(Source, data.DataLoader[T_co]):
                 self._idle_engine = engine
             cursor.close(current, exhausted=exhausted)
 
-    def _start(self, engine: Any, plan: Plan, epoch: int, start: int) -> Iterator[Any]:
+    def _start(self, engine: Any, plan: Plan, epoch: int, start: int) -> Iterator[tuple[Any, Marks]]:
         # The engine must not refer to this loader: workers that the cycle collector finds are slow to stop.
         streams = {rank: self._key("batches", epoch, rank) for rank in self._ranks}
         shares = {rank: 0 if self._presharded else rank for rank in self._ranks}
@@ -143,16 +157,19 @@ class DataLoader(Source, data.DataLoader[T_co]):
             for position, batches in enumerate(rounds, start):
                 for stream, indices in zip(streams.values(), batches):
                     if indices is not None:
-                        yield keys.key(stream, position), indices
+                        yield keys.key(stream, position), indices, progress.traced
 
         engine.sampler.next_pass = tickets
-        fetched: Iterator[Any] = iter(engine)
-        return fetched if self._virtual_ranks is None else self._grouped(fetched, plan, start)
+        fetched = fetching.start(engine)
+        if self._virtual_ranks is None:
+            return ((batch, _marks({None: (batch, mark)})) for batch, mark in fetched)
+        return self._grouped(fetched, plan, start)
 
-    def _grouped(self, fetched: Iterator[Any], plan: Plan, start: int) -> Iterator[VirtualBatch]:
+    def _grouped(self, fetched: Iterator[Any], plan: Plan, start: int) -> Iterator[tuple[VirtualBatch, Marks]]:
         lengths = {rank: plan.length(rank) for rank in self._ranks}
         for position in range(start, plan.length(0)):
-            yield VirtualBatch(self._world_size, {r: next(fetched) for r in self._ranks if position < lengths[r]})
+            parts = {rank: next(fetched) for rank in self._ranks if position < lengths[rank]}
+            yield VirtualBatch(self._world_size, {rank: batch for rank, (batch, _) in parts.items()}), _marks(parts)
         next(fetched, None)  # lets the engine see its end, and stop its workers
 
     def _new_engine(self) -> data.DataLoader[Any]:
@@ -206,3 +223,8 @@ class DataLoader(Source, data.DataLoader[T_co]):
             "pad": bool(self._pad),
             "world_size": self._world_size,
         }
+
+
+def _marks(parts: Mapping[Any, tuple[Any, marks.Mark | None]]) -> Marks:
+    """A batch that was prefetched before the `Run` was made has none yet."""
+    return {rank: mark or marks.mark(batch) for rank, (batch, mark) in parts.items()} if progress.traced else {}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -16,13 +16,25 @@ from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.state.entries import ArrayEntry, Entry, Watcher, check_shapes
 from dist_repro.torch import reduction
+from dist_repro.torch.tensors import is_sharded
 from dist_repro.torch.virtual import models
 
 _COMPILED = "_orig_mod"
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def bare(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside DDP and torch.compile."""
+    if isinstance(model, (DistributedDataParallel, torch.nn.DataParallel)):
+        return bare(model.module)
+    return bare(getattr(model, _COMPILED)) if _COMPILED in model._modules else model
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    return any(_COMPILED in part._modules or vars(part).get("_compiled_call_impl") for part in model.modules())
 
 
 class _Updates:
@@ -56,17 +68,10 @@ class _Module(Entry):
         self.wrappers = [module for module in target.modules() if isinstance(module, DistributedDataParallel)]
         self.virtual_ranks = next(filter(None, map(models.counts.get, target.modules())), None)
         self.updates = _Updates()
-        self.bare = target
-        while True:
-            if isinstance(self.bare, (DistributedDataParallel, torch.nn.DataParallel)):
-                self.bare = self.bare.module
-            elif _COMPILED in self.bare._modules:
-                self.bare = getattr(self.bare, _COMPILED)
-            else:
-                break
+        self.bare = bare(target)
 
     def _named(self) -> dict[str, Any]:
-        return {_plain_name(name): value for name, value in self.bare.state_dict(keep_vars=True).items()}
+        return {plain_name(name): value for name, value in self.bare.state_dict(keep_vars=True).items()}
 
     def state(self) -> dict[str, Any]:
         if any(map(torch.nn.parameter.is_lazy, self._named().values())):
@@ -74,10 +79,10 @@ class _Module(Entry):
                 f"{type(self.bare).__name__} has lazy parameters with no shape yet. Pass one batch through it, "
                 "inside dist_repro.shared('setup'), before making the Run."
             )
-        return {_plain_name(name): value for name, value in self.bare.state_dict().items()}
+        return {plain_name(name): value for name, value in self.bare.state_dict().items()}
 
-    def weights(self) -> Any:
-        return [parameter.detach() for parameter in self.bare.parameters()]
+    def weights(self) -> Mapping[str, Any]:
+        return _by_shard(value for value in self._named().values() if isinstance(value, torch.nn.Parameter))
 
     def notes(self) -> Any:
         used = self.updates.parameters()
@@ -91,11 +96,8 @@ class _Module(Entry):
         }
 
     def facts(self) -> Mapping[str, Any]:
-        compiled = any(
-            _COMPILED in module._modules or vars(module).get("_compiled_call_impl") for module in self.target.modules()
-        )
         return {
-            "compiled": compiled,
+            "compiled": is_compiled(self.target),
             "pinned": bool(self.virtual_ranks) or any(map(reduction.is_pinned, self.wrappers)),
         }
 
@@ -108,10 +110,14 @@ class _Module(Entry):
             for buffer in module.buffers(recurse=False)
         }
         check_shapes(state, {name: ... if id(v) in resizing else v for name, v in self._named().items()})
+        for name, value in self._named().items():
+            then, now = (side.placements if is_sharded(side) else "whole" for side in (state[name], value))
+            if then != now:
+                raise ReproError(f"{name} was placed as {then} and is {now}. Shard it as the saved run did.")
 
     def load(self, state: Any, notes: Any) -> None:
         present = self.bare.state_dict()
-        renamed: Any = OrderedDict((name, state[_plain_name(name)]) for name in present)
+        renamed: Any = OrderedDict((name, state[plain_name(name)]) for name in present)
         renamed._metadata = getattr(present, "_metadata", None)
         self.bare.load_state_dict(renamed)
         for wrapper, sync in zip(self.wrappers, notes["sync_buffers"]):
@@ -121,6 +127,18 @@ class _Module(Entry):
             parameter.grad = torch.zeros_like(parameter) if index in gradients else None
             if parameter.grad is not None and gradients[index] is not None:
                 parameter.grad.copy_(gradients[index])
+
+
+def _by_shard(tensors: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
+    found: dict[str, list[torch.Tensor]] = {}
+    for tensor in map(torch.Tensor.detach, tensors):
+        shard = ""
+        if is_sharded(tensor):
+            from dist_repro.torch import sharded
+
+            shard, tensor = sharded.shard_name(tensor), tensor._local_tensor  # type: ignore[attr-defined]
+        found.setdefault(shard, []).append(tensor)
+    return found
 
 
 class _Optimizer(Entry):
@@ -172,6 +190,9 @@ class _Tensor(ArrayEntry):
         super().__init__(target.detach())
         self.replicated = target.requires_grad
 
+    def weights(self) -> Mapping[str, Any]:
+        return _by_shard([self.target])
+
 
 def adapt(target: Any) -> Entry | None:
     if isinstance(target, torch.nn.Module):
@@ -204,7 +225,12 @@ def check_iterable(iterable: Any) -> None:
 
 def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
     modules = [entry for entry in entries.values() if isinstance(entry, _Module)]
-    _pin(modules, pin=pin)
+    shard = next((p for entry in modules for p in entry._named().values() if is_sharded(p)), None)
+    _pin(modules, pin=pin, sharded=shard is not None)
+    if shard is not None:
+        from dist_repro.torch import sharded
+
+        sharded.start_generator(shard)
     # Wrappers that pose as optimizers without initialising the base class have no hooks.
     optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
     updates = _Updates([optimizer for optimizer in optimizers if "_optimizer_step_post_hooks" in vars(optimizer)])
@@ -213,7 +239,7 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
     return [updates]
 
 
-def _pin(modules: list[_Module], *, pin: bool) -> None:
+def _pin(modules: list[_Module], *, pin: bool, sharded: bool) -> None:
     wrappers = [wrapper for entry in modules for wrapper in entry.wrappers]
     for wrapper in wrappers:
         if pin and not reduction.has_hook(wrapper):
@@ -224,11 +250,49 @@ def _pin(modules: list[_Module], *, pin: bool) -> None:
     trainable = any(parameter.requires_grad for entry in modules for parameter in entry.bare.parameters())
     if not all(map(reduction.is_pinned, wrappers)):
         cause = "a DDP model has a communication hook of its own" if pin else "pin=False was passed"
-    elif trainable and not wrappers and torch.distributed.is_initialized():
+    elif trainable and not wrappers and not sharded and torch.distributed.is_initialized():
         cause = "`state` holds no DDP model (if there is one, pass it instead of its .module)"
     else:
         return
     warn(
         f"Gradients have no pinned reduction, because {cause}. On 3 or more ranks the order of their sum "
-        "can change at a resume, and the bits with it. See dist_repro.torch.pin_reduction."
+        "can change at a resume, and the bits with it. See dist_repro.torch.pin_reduction.",
+        suspect="reduction order",
     )
+
+
+def _held(value: Any, depth: int) -> Iterator[Any]:
+    """What an object keeps in its attributes and their containers."""
+    yield value
+    if depth and not isinstance(value, (torch.nn.Module, torch.Tensor, type)):
+        inner = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", {})
+        for item in inner.values() if isinstance(inner, dict) else inner:
+            yield from _held(item, depth - 1)
+
+
+def strangers(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
+    schedulers = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+    scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+    covered = {
+        id(held): held
+        for value in known
+        for held in _held(value, 3)
+        # A scheduler holds its optimizer, but does not save it.
+        if not isinstance(value, schedulers) or isinstance(held, schedulers)
+    }
+    kinds = (torch.optim.Optimizer, scaler, *schedulers, torch.nn.Module)
+    found = [value for value in objects if issubclass(type(value), kinds) and id(value) not in covered]
+    for value in found:
+        if not isinstance(value, torch.nn.Module):
+            yield value, value.state_dict
+
+    def tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+        return [*module.parameters(), *module.buffers()]
+
+    saved = {id(t) for value in covered.values() if isinstance(value, torch.nn.Module) for t in tensors(value)}
+    saved.update(covered)
+    modules = [value for value in found if isinstance(value, torch.nn.Module) and "_modules" in vars(value)]
+    children = {id(child) for module in modules for child in module.children()}
+    for module in modules:
+        if id(module) not in children and (unsaved := [t for t in tensors(module) if id(t) not in saved]):
+            yield module, unsaved.copy

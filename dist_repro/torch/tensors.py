@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
-import numpy as np
 import torch
 
+from dist_repro.checkpoint.blobs import PIECE
 from dist_repro.checkpoint.encoding import Decoder, Encoder, Node, inverse, memory_order
 from dist_repro.cluster.transport import Data
 from dist_repro.errors import ReproError
@@ -31,7 +32,17 @@ def _dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def encode(value: Any, encoder: Encoder) -> Node | None:
+def is_sharded(value: Any) -> bool:
+    """Importing DTensor takes a second, and a program that has one has done so."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(value, getattr(module, "DTensor", ()))
+
+
+def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
+    if is_sharded(value) and not isinstance(value, torch.nn.Parameter):
+        from dist_repro.torch import sharded
+
+        return sharded.encode(value, encoder, path)
     if isinstance(value, torch.dtype):
         return {"$": "torch.dtype", "name": _name(value)}
     if isinstance(value, torch.device):
@@ -45,13 +56,14 @@ def encode(value: Any, encoder: Encoder) -> Node | None:
         return None
     order = list(range(value.ndim)) if value.is_contiguous() else memory_order(value.stride())
     stored = value.detach().permute(order)
+    memory = value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
     return {
         "$": "torch.Tensor",
         "dtype": _name(value.dtype),
         "shape": list(value.shape),
         "order": order,
         "device": value.device.type,
-        "data": encoder.add(_name(value.dtype), list(stored.shape), lambda: raw_bytes(stored)),
+        "data": encoder.add(_name(value.dtype), list(stored.shape), lambda: raw_bytes(stored), memory),
     }
 
 
@@ -62,10 +74,15 @@ def decode(node: Node, decoder: Decoder) -> Any:
         return torch.device(node["name"])
     if node["$"] == "torch.Size":
         return torch.Size(node["shape"])
-    dtype, data = _dtype(node["dtype"]), np.frombuffer(decoder.data(node), np.uint8)
-    flat = torch.from_numpy(data.copy()).view(dtype) if data.size else torch.zeros(0, dtype=dtype, device="cpu")
-    # The clone has torch's own alignment, on which some BLAS kernels' rounding depends.
-    tensor = flat.clone().view([node["shape"][axis] for axis in node["order"]]).permute(inverse(node["order"]))
+    if node["$"] == "torch.DTensor":
+        from dist_repro.torch import sharded
+
+        return sharded.decode(node, decoder)
+    dtype, data = _dtype(node["dtype"]), decoder.own(node)
+    flat = torch.from_numpy(data).view(dtype) if data.size else torch.zeros(0, dtype=dtype, device="cpu")
+    if data.size <= PIECE:
+        flat = flat.clone()  # torch can resize only memory of its own
+    tensor = flat.view([node["shape"][axis] for axis in node["order"]]).permute(inverse(node["order"]))
     device = node["device"]
     if decoder.to_device and device != "cpu" and getattr(torch, torch.device(device).type).is_available():
         return tensor.to(device)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +12,7 @@ import xxhash
 import dist_repro
 from dist_repro import ReproError, ReproWarning, Run
 from tests.harness import files
-
-
-def new_run(path, seed=1, **options):
-    dist_repro.init(seed)
-    state = {"weights": np.zeros(50), "counters": {"seen": 0}}
-    return Run(path, state, **options), state
-
-
-def train(run, state, total):
-    for _ in run.steps(total):
-        state["weights"] += np.random.rand(50) * random.random()
-        state["counters"]["seen"] += 1
-    return state["weights"].tobytes()
+from tests.harness.numpy_job import new_run, train
 
 
 @pytest.fixture
@@ -81,7 +68,8 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path, trained, sealed):
 
 def test_other_tools_can_read_the_files(tmp_path, trained):
     assert json.loads(files.file_of(tmp_path, 6, "manifest").read_text())["step"] == 6
-    node = json.loads(files.file_of(tmp_path, 6, "state").read_text())["base"]["entries"]["weights"]["state"]
+    shared = files.file_of(tmp_path, 6, "state").read_text().splitlines()[0]
+    node = json.loads(shared)["base"]["entries"]["weights"]["state"]
     assert safetensors.numpy.load_file(files.file_of(tmp_path, 6, "tensors"))[node["data"]].tobytes() == trained
 
 

@@ -119,6 +119,7 @@ def serve(address):
         connection.send_bytes(cloudpickle.dumps((value, error, ours)))
         if "dist_repro" in sys.modules:
             sys.modules["dist_repro.data.cursor"].live.clear()
+            sys.modules["dist_repro.storage.locks"].release_all()  # as the end of a job would
 
 
 if __name__ == "__main__":

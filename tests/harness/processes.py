@@ -66,20 +66,18 @@ def by_hand(rank, world_size, port):
     return {"RANK": rank, "WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
 
 
+def variables(changes):
+    """None removes one."""
+    usual = {**os.environ, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, "TF_CPP_MIN_LOG_LEVEL": 2, **MPI_VARIABLES}
+    return {name: str(value) for name, value in {**usual, **(changes or {})}.items() if value is not None}
+
+
 class Process:
     def __init__(self, command, env=None, cwd=ROOT):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        variables = {
-            **os.environ,
-            "PYTHONPATH": ROOT,
-            "OMP_NUM_THREADS": 1,
-            "TF_CPP_MIN_LOG_LEVEL": 2,
-            **MPI_VARIABLES,
-            **(env or {}),
-        }
         self.popen = subprocess.Popen(
             list(map(str, command)),
-            env={name: str(value) for name, value in variables.items() if value is not None},
+            env=variables(env),
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,

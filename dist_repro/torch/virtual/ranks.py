@@ -13,6 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dist_repro import tree
+from dist_repro.checkpoint import trees
 from dist_repro.coordinator import cluster
 from dist_repro.errors import ReproError
 from dist_repro.progress import progress
@@ -44,7 +45,7 @@ class VirtualRanks:
             shapes = [[str(t.dtype), list(t.shape), t.requires_grad] for t in self._tensors()]
             return [
                 ["the number of virtual ranks", int(count), "Pass the same on every process."],
-                ["the models' shapes", agreement.digest(shapes), "Build the same models on every process."],
+                ["the models' shapes", trees.digest(shapes), "Build the same models on every process."],
             ]
 
         agreement.require(group, "VirtualRanks()", set_up)

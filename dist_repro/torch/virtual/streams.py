@@ -27,18 +27,21 @@ class Streams:
         self._entries = self._entries_after = progress.entries
 
     def enter(self, rank: int) -> None:
-        progress.entries = self._entries.copy()
+        progress.turn, progress.entries = rank, self._entries.copy()
         if rank in self._paused:
             libraries.restore(self._paused[rank])
         else:
             libraries.rekey(key(*self._path, rank))
 
     def leave(self, rank: int) -> None:
+        if progress.recorder is not None:
+            progress.recorder.add_generators()
+        progress.turn = None
         if progress.in_step:
             self._paused[rank] = libraries.capture()
         if self._entries_after is self._entries:
             self._entries_after = progress.entries
 
     def close(self) -> None:
-        progress.entries = self._entries_after
+        progress.turn, progress.entries = None, self._entries_after
         libraries.restore(self._outer)

@@ -1,0 +1,168 @@
+"""Finds the newest whole checkpoint and brings it to all ranks, which may share no file system."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from dist_repro.checkpoint import blobs, verified
+from dist_repro.checkpoint import manifest as manifests
+from dist_repro.checkpoint.blobs import Blob
+from dist_repro.checkpoint.contents import Checkpoint
+from dist_repro.checkpoint.manifest import Damaged, Manifest
+from dist_repro.checkpoint.store import Store
+from dist_repro.cluster.group import Cluster
+from dist_repro.errors import ReproError, check_integer, warn
+from dist_repro.storage.folders import Folder
+
+
+def is_checkpoint(folder: Folder) -> bool:
+    """Whether a folder is one checkpoint, rather than a run's directory."""
+    try:
+        names = folder.names()
+    except OSError as error:
+        raise ReproError(f"Cannot list {folder.location} ({error}). Make it readable and try again.") from error
+    return "checkpoints" not in names and any(n == manifests.NAME or manifests.DATA_FILE.fullmatch(n) for n in names)
+
+
+class Wanted:
+    """Which checkpoint to read: the newest in a run directory, one step or tag of it, or one by its path."""
+
+    def __init__(self, store: Store, step: int | None = None, tag: str | None = None) -> None:
+        self.store = store
+        self.step = None if step is None else check_integer("step", step, 0)
+        self.tag = tag
+        self._direct = is_checkpoint(store.home)
+
+    def folder(self, step: int) -> Folder:
+        return self.store.home if self._direct else self.store.folder(step)
+
+    def steps(self) -> list[int]:
+        """The candidates that this process can see."""
+        steps = [verified.manifest(self.store.home).step] if self._direct else self.store.steps()
+        return [step for step in steps if self.step in (None, step) and self._tagged(step)]
+
+    def manifest(self, step: int) -> Manifest:
+        return verified.manifest(self.folder(step), step)
+
+    def _tagged(self, step: int) -> bool:
+        try:
+            return self.tag is None or self.tag in self.manifest(step).tags
+        except Damaged:
+            return True  # it may have been the one, so it gets its warning
+
+    def absent(self) -> ReproError:
+        which = (f" of step {self.step}" if self.step is not None else "") + (
+            f" tagged {self.tag!r}" if self.tag is not None else ""
+        )
+        steps = self.store.steps()
+        return ReproError(
+            f"There is no checkpoint{which} in {self.store.path}. "
+            + (f"Choose from steps {', '.join(map(str, steps))}." if steps else "Check the path.")
+        )
+
+
+class Found(NamedTuple):
+    checkpoint: Checkpoint
+    #: The newer steps that were passed over.
+    damaged: list[int]
+
+
+def find(cluster: Cluster, call: str, wanted: Wanted) -> Found | None:
+    """The newest whole checkpoint that any rank can see, on all ranks. Nothing on disk changes.
+
+    None means that there never was one. If there was and none is whole, that is an error.
+    """
+
+    def look() -> list[Any]:
+        if wanted.store.home.remote and cluster.rank != 0:
+            return [[], []]
+        return [wanted.steps(), wanted.store.set_aside_names()]
+
+    holders, set_aside = cluster.agree(call, look, _holders)
+    problems: dict[int, str] = {}
+    for step, holder in holders:
+        try:
+            checkpoint = _Delivery(cluster, call, wanted, step, holder).complete()
+        except Damaged as damage:
+            problems[step] = str(damage)
+            continue
+        for problem in problems.values():
+            warn(f"A checkpoint is damaged: {problem}. The one of step {step} is used instead.")
+        return Found(checkpoint, list(problems))
+    if problems or (set_aside and wanted.step is None and wanted.tag is None):
+        causes = "; ".join(problems.values()) or f"only {', '.join(set_aside)} is left"
+        raise ReproError(
+            f"No whole checkpoint was found in {wanted.store.path}: {causes}. Restore one from a backup, "
+            "or use a new directory to start again."
+        )
+    return None
+
+
+def _holders(listings: list[Any]) -> list[Any]:
+    """Each step, newest first, with the lowest rank that sees it."""
+    holders: dict[int, int] = {}
+    for rank, (steps, _) in enumerate(listings):
+        for step in steps:
+            holders.setdefault(step, rank)
+    return [sorted(holders.items(), reverse=True), sorted({name for _, names in listings for name in names})]
+
+
+class _Delivery:
+    """One rank reads what rank 0 wrote, and sends it on. The shard files are read by all, a share each."""
+
+    def __init__(self, cluster: Cluster, call: str, wanted: Wanted, step: int, holder: int) -> None:
+        self._cluster, self._call, self._wanted, self._step, self._holder = cluster, call, wanted, step, holder
+        self._folder = wanted.folder(step)
+        self._manifest: Any = None
+        self._state: Any = b""
+        self._held: dict[str, Blob] = {}
+
+    def complete(self) -> Checkpoint:
+        """Raises `Damaged` on all ranks or on none."""
+        cluster, holder = self._cluster, self._holder
+        self._check(self._read if cluster.rank == holder else lambda: None)
+        if cluster.world_size > 1:
+            header = self._manifest.serialize() if cluster.rank == holder else b""
+            self._manifest = manifests.parse(bytes(cluster.transport.broadcast(header, holder)), "The manifest")
+            self._state = cluster.transport.broadcast(self._state, holder)
+            self._send_tensors()
+        if self._manifest.files[2:]:
+            self._check(self._read_shards)
+        return cluster.together(self._call, lambda: Checkpoint(self._folder, self._manifest, self._state, self._held))
+
+    def _check(self, read: Any) -> None:
+        def attempt() -> str | None:
+            try:
+                read()
+            except Damaged as damage:
+                return str(damage)
+            return None
+
+        if problem := self._cluster.agree(self._call, attempt, lambda found: next(filter(None, found), None)):
+            raise Damaged(problem)
+
+    def _read(self) -> None:
+        self._manifest = self._wanted.manifest(self._step)
+        self._state = verified.state(self._folder, self._manifest.files[0])
+        self._held = verified.tensors(self._folder, self._manifest.files[1])
+
+    def _send_tensors(self) -> None:
+        broadcast, holding = self._cluster.transport.broadcast, self._cluster.rank == self._holder
+        spans = blobs.spans(broadcast(blobs.header(self._held) if holding else b"", self._holder))
+        for batch in blobs.batches(spans, 16 * blobs.PIECE):
+            if holding:
+                parts = [self._held[span.name].read() for span in batch]
+                broadcast(parts[0] if len(parts) == 1 else b"".join(parts), self._holder)
+            else:
+                self._held.update(blobs.split(batch, broadcast(b"", self._holder)))
+
+    def _read_shards(self) -> None:
+        rank, size = self._cluster.rank, self._cluster.world_size
+        if manifests.NAME not in self._folder.names():
+            raise ReproError(
+                f"{self._folder.location} is sharded, but cannot be seen from here. Put the run on a file system "
+                "that all hosts share, or in an object store."
+            )
+        # With as many ranks as before, a rank's share is the file that it wrote.
+        for record in self._manifest.files[2:][rank::size]:
+            self._held.update(verified.tensors(self._folder, record, keep=size in (1, self._manifest.world_size)))

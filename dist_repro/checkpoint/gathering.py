@@ -1,0 +1,70 @@
+"""Works out the files of a checkpoint, and brings rank 0 what it lacks for those that it writes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from dist_repro.checkpoint import blobs, patches
+from dist_repro.checkpoint.blobs import Blob
+from dist_repro.checkpoint.contents import compact, differing_entries, serialize_state
+from dist_repro.checkpoint.manifest import Record
+from dist_repro.cluster.group import Cluster
+
+
+class Share(NamedTuple):
+    """What one rank writes."""
+
+    #: On rank 0, the record of every file that any rank writes.
+    files: list[Record]
+    #: On rank 0, the state file.
+    state: bytes | None
+    #: By file name, the arrays in it.
+    tensors: dict[str, dict[str, Blob]]
+    #: The names of the entries whose state differs between ranks.
+    differing: list[str]
+
+
+def _record(pattern: str, held: Mapping[str, Blob]) -> Record:
+    head = blobs.header(held)
+    return Record.of(pattern, len(head) + sum(blob.size for blob in held.values()), head)
+
+
+def gather(cluster: Cluster, call: str, tree: Any, held: Mapping[str, Blob], sharded: Collection[str]) -> Share:
+    """Collective, when the ranks have just met. Blobs named in `sharded` stay with a rank that has them."""
+    transport, root = cluster.transport, cluster.rank == 0
+    whole = {name: blob for name, blob in held.items() if name not in sharded}
+    base, known = json.loads(bytes(transport.broadcast(compact([tree, list(whole)]) if root else b"", 0)))
+    patch = list(patches.diff(base, tree))
+    by_rank = transport.gather(compact(patch))
+    unknown = {name: whole[name] for name in sorted(whole.keys() - set(known))}
+    for extra in transport.gather(b"".join(blobs.serialize(unknown))):
+        whole.update(blobs.parse(extra))
+
+    mine = [name for name in held if name in sharded]
+    differing, any_sharded, owners = cluster.agree(call, lambda: [differing_entries(patch), mine], _merge)
+    tensors: dict[str, dict[str, Blob]] = {}
+    shards: list[Record] = []
+    if any_sharded:
+        own = {name: held[name] for name in mine if owners.get(name, cluster.rank) == cluster.rank}
+        record = _record("shard-{}.safetensors", own) if own else None
+        tensors = {record.name: own} if record else {}
+        shards = [Record(*fields) for text in transport.gather(compact(record)) if (fields := json.loads(bytes(text)))]
+    if not root:
+        return Share([], None, tensors, differing["state"])
+    state = serialize_state(base, differing, by_rank)
+    files = [Record.of("state-{}.jsonl", len(state), state), _record("tensors-{}.safetensors", whole), *shards]
+    return Share(files, state, {**tensors, files[1].name: whole}, differing["state"])
+
+
+def _merge(reports: list[Any]) -> list[Any]:
+    """The entries that differ, whether anything is sharded, and who writes the shards that several ranks have."""
+    differing = {part: sorted({name for theirs, _ in reports for name in theirs[part]}) for part in ("state", "notes")}
+    first: dict[str, int] = {}
+    owners = {}
+    for rank, (_, names) in enumerate(reports):
+        for name in names:
+            if first.setdefault(name, rank) != rank:
+                owners[name] = first[name]
+    return [differing, bool(first), owners]

@@ -1,0 +1,33 @@
+"""Copies the bytes of a save, so that training can go on while they are written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from dist_repro.checkpoint import blobs
+from dist_repro.checkpoint.blobs import Blob
+
+
+class Snapshot:
+    """Its memory serves one save after another, because fresh pages cost more than the copying does."""
+
+    def __init__(self) -> None:
+        self._memory = blobs.allocate(0)
+
+    def take(self, files: Mapping[str, Mapping[str, Blob]]) -> dict[str, dict[str, Blob]]:
+        """The same files, which stay valid until the next call."""
+        size = sum(blob.size for held in files.values() for blob in held.values())
+        if size > len(self._memory):
+            self._memory = blobs.allocate(0)  # frees the old block first
+            self._memory = blobs.allocate(size + size // 64)
+        free = self._memory
+
+        def copy(blob: Blob) -> Blob:
+            nonlocal free
+            place, free = free[: blob.size], free[blob.size :]
+            np.copyto(np.frombuffer(place, np.uint8), np.frombuffer(blob.read(), np.uint8))
+            return blob._replace(read=lambda: place)
+
+        return {file: {name: copy(blob) for name, blob in held.items()} for file, held in files.items()}

@@ -1,0 +1,166 @@
+"""One save on its way to storage, in the foreground or on a thread."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Callable
+
+from dist_repro.checkpoint import blobs
+from dist_repro.checkpoint.gathering import Share
+from dist_repro.checkpoint.manifest import Manifest
+from dist_repro.checkpoint.store import Store
+from dist_repro.cluster.group import Cluster
+from dist_repro.cluster.transport import polls
+from dist_repro.errors import ReproError, warn
+
+#: Seconds that a shared file system gets to show rank 0 the files that others have finished.
+_VISIBLE_WITHIN = 60.0
+
+#: This process's saves that are on a thread, or whose outcome nobody has heard yet.
+_unheard: list[Writing] = []
+
+
+@contextmanager
+def reporting(store: Store, step: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ReproError(
+            f"Cannot write {store.folder(step).location} ({error}). Earlier checkpoints are unharmed. Free some "
+            "space, or fix the permissions or the connection, then save or resume again."
+        ) from error
+
+
+class Writing:
+    """Each rank writes its share. Rank 0 commits once it sees all files, and then prunes."""
+
+    def __init__(
+        self, cluster: Cluster, store: Store, staging: str, manifest: Manifest, share: Share, keep: int | None
+    ) -> None:
+        self._cluster, self._store, self._staging = cluster, store, staging
+        self._manifest, self._share, self._keep = manifest, share, keep
+        self._thread: threading.Thread | None = None
+        self._written = threading.Event()
+        self._cancelled = False
+        self._patience = cluster.transport.timeout
+        self._error: Exception | None = None
+        self._warning: str | None = None
+
+    def start(self, on_failure: Callable[[], None]) -> None:
+        """Write on a thread, which uses no collective. `finish` must follow on all ranks or on none."""
+
+        def work() -> None:
+            try:
+                self._write()
+                self._written.set()
+                self._commit()
+            except Exception as error:
+                self._error = error
+                self._written.set()
+                on_failure()
+
+        _watch_exit(os.getpid())
+        _unheard.append(self)
+        self._thread = threading.Thread(target=work, name="dist_repro save", daemon=True)
+        self._thread.start()
+
+    def finish(self, call: str) -> None:
+        """Collective: return when the checkpoint is committed, or raise any rank's error on all."""
+
+        def written() -> None:
+            self._write() if self._thread is None else self._written.wait()
+            self._raise()
+
+        def committed() -> None:
+            self._patience = min(self._patience, _VISIBLE_WITHIN)
+            self._commit() if self._thread is None else self._thread.join()
+            self._raise()
+
+        try:
+            self._cluster.together(call, written)
+            self._cluster.together(call, committed)
+        except BaseException:
+            self._cancelled = True
+            self._join()
+            if self._cluster.rank == 0:
+                self._store.abandon(self._staging)
+            raise
+        finally:
+            if self in _unheard:
+                _unheard.remove(self)
+        if self._warning:
+            warn(self._warning)
+
+    def _join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+    def _raise(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _write(self) -> None:
+        folder, share = self._store.root / self._staging, self._share
+        with reporting(self._store, self._manifest.step):
+            if (state := share.state) is not None:
+                folder.write(share.files[0].name, lambda: [state])
+            for name, held in share.tensors.items():
+                folder.write(name, functools.partial(blobs.serialize, held))
+
+    def _commit(self) -> None:
+        if self._cluster.rank != 0:
+            return
+        self._manifest.files = self._share.files
+        with reporting(self._store, self._manifest.step):
+            if not self._shards_arrive():
+                return
+            self._store.commit(self._staging, self._manifest)
+        try:
+            if self._keep is not None:
+                self._store.prune(self._keep, self._manifest.step)
+        except (OSError, ReproError) as error:
+            self._warning = f"Cannot remove old checkpoints from {self._store.path} ({error}). Remove them by hand."
+
+    def _shards_arrive(self) -> bool:
+        """False if the save is cancelled first."""
+        missing = {record.name for record in self._share.files[2:]}
+        while missing:
+            patience = self._patience
+            for _ in polls(patience, 0.5):
+                missing -= set((self._store.root / self._staging).names())
+                if self._cancelled or not missing or patience != self._patience:
+                    break
+            else:
+                raise OSError(f"{len(missing)} files of other ranks did not appear within {patience:g} s")
+            if self._cancelled:
+                return False
+        return True
+
+
+def settle() -> None:
+    """Wait for this process's background saves, and raise the first failure that nobody has heard of."""
+    while _unheard:
+        writing = _unheard.pop(0)
+        if writing._cluster.pid == os.getpid():
+            writing._join()
+            writing._raise()
+
+
+def _settle_at_exit() -> None:
+    try:
+        settle()
+    except Exception as error:
+        print(f"dist_repro: the last background save failed. {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(1)  # an exception here would leave the exit status at 0
+
+
+@functools.cache
+def _watch_exit(pid: int) -> None:
+    # Unlike atexit's, this hook runs while the thread pools that an object store's client needs still work.
+    threading._register_atexit(_settle_at_exit)  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""The `dist-repro` command, with one module for each subcommand."""

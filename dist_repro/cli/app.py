@@ -1,0 +1,47 @@
+"""The subcommands, and what they share."""
+
+import traceback
+from typing import Annotated
+
+import typer
+
+from dist_repro.cli import diff, doctor, inspect, output, run, verify
+from dist_repro.version import VERSION
+
+app = typer.Typer(
+    help="Prove that a training run repeats and resumes to the bit, or find where it does not.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+#: The first word that is no option begins the user's command, whose options are its own.
+_TAKES_A_COMMAND = {"allow_interspersed_args": False}
+
+app.command(context_settings=_TAKES_A_COMMAND)(verify.verify)
+app.command()(diff.diff)
+app.command()(inspect.inspect)
+app.command()(doctor.doctor)
+app.command(context_settings=_TAKES_A_COMMAND)(run.run)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(VERSION)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Holds the options that come before a subcommand."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="dist-repro")
+    except Exception:
+        traceback.print_exc()
+        raise SystemExit(output.UNUSABLE) from None  # Python's own status, 1, would say "different"

@@ -1,0 +1,88 @@
+"""`dist-repro diff`."""
+
+from pathlib import Path
+from typing import Annotated, Optional
+
+import typer
+
+from dist_repro.checkpoint import finding
+from dist_repro.checkpoint.reading import open_checkpoint
+from dist_repro.checkpoint.store import store_in
+from dist_repro.cli import output, page
+from dist_repro.comparison import runs
+from dist_repro.comparison.checkpoints import compare_checkpoints
+from dist_repro.comparison.report import Report
+from dist_repro.errors import ReproError, name_ranks
+from dist_repro.storage.paths import folder_at
+
+_VALUES_SHOWN = 20
+
+
+def _compare(a: str, b: str) -> Report:
+    homes = folder_at(a), folder_at(b)
+    for home in homes:
+        if not home.names():
+            raise ReproError(f"{home.location} does not exist, or is empty. Pass a run's directory or a checkpoint.")
+    single = [finding.is_checkpoint(home) for home in homes]
+    if single[0] != single[1]:
+        raise ReproError("One is a checkpoint and the other is not. Pass two run directories, or two checkpoints.")
+    with output.progress() as shown:
+        if not single[0] and all(map(runs.histories, homes)):
+            return runs.compare_traces(*homes, track=lambda ranks: shown.track(ranks, description="Comparing ranks"))
+        step = None
+        if not single[0]:
+            step = max(set(store_in(homes[0]).steps()) & set(store_in(homes[1]).steps()), default=None)
+            if step is None:
+                raise ReproError(
+                    f"{a} and {b} have neither a trace each nor a checkpoint of the same step, so there is nothing "
+                    "to compare. Pass the directories of two runs that have taken steps."
+                )
+        report = compare_checkpoints(
+            *(open_checkpoint(path, step) for path in shown.track([a, b], description="Reading"))
+        )
+    if step is not None:
+        report.notes.append("A run has no trace, so the newest checkpoints that both have are compared.")
+    return report
+
+
+def show(report: Report) -> None:
+    scope = f"{report.steps:,} shared steps" if report.compared == "traces" else "the checkpoints' state"
+    output.say(
+        f"{report.verdict.capitalize()}: {scope} on {name_ranks(report.ranks)}.",
+        "bold red" if report.first_difference else "bold green",
+    )
+    if report.first_difference:
+        output.say()
+        output.difference(report.first_difference)
+    if report.values:
+        output.say()
+        output.table(
+            ["Value", "On", "Difference"],
+            [(v.path, name_ranks(v.ranks), v.detail) for v in report.values[:_VALUES_SHOWN]],
+        )
+        if len(report.values) > _VALUES_SHOWN:
+            output.say(f"and {len(report.values) - _VALUES_SHOWN:,} more, which --json lists.")
+    if settings := report.settings():
+        output.say()
+        output.table(["Setting", "A", "B"], [(name, *values) for name, values in settings.items()])
+    for note in report.notes:
+        output.say(f"\nNote: {note}", "yellow")
+
+
+def diff(
+    a: Annotated[str, typer.Argument(help="A run's directory, or one checkpoint.")],
+    b: Annotated[str, typer.Argument(help="Another of the same sort.")],
+    html: Annotated[Optional[Path], typer.Option(metavar="FILE", help="Also write the report as one web page.")] = None,
+    as_json: output.AsJson = False,
+) -> None:
+    """Find the first step at which two runs differ, on which ranks, in what, and why.
+
+    Runs are compared over the steps that they share, and checkpoints tensor by tensor.
+    Exit status: 0 identical, 1 different, 2 unusable.
+    """
+    with output.refusals(as_json):
+        report = _compare(a, b)
+        if html is not None:
+            html.write_text(page.render(report), "utf-8", "backslashreplace")
+    output.print_json(report.as_json()) if as_json else show(report)
+    raise typer.Exit(output.BAD if report.first_difference else output.GOOD)

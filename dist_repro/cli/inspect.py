@@ -1,0 +1,101 @@
+"""`dist-repro inspect`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from dist_repro.checkpoint import finding, verified
+from dist_repro.checkpoint.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.manifest import Damaged
+from dist_repro.checkpoint.store import store_in
+from dist_repro.cli import output
+from dist_repro.comparison import runs
+from dist_repro.errors import ReproError, name_ranks
+from dist_repro.storage.folders import Folder
+from dist_repro.storage.paths import folder_at
+
+
+def _examine(folder: Folder, step: Any) -> dict[str, Any]:
+    """Every byte is read, and none is kept."""
+    found: dict[str, Any] = {"path": str(folder.location), "step": step, "whole": False, "problem": None}
+    try:
+        manifest = verified.manifest(folder, step)
+        found.update(
+            step=manifest.step,
+            seed=str(manifest.seed),
+            world_size=manifest.world_size,
+            virtual_ranks=manifest.virtual_ranks,
+            tags=manifest.tags,
+            bytes=sum(record.size for record in manifest.files),
+            environment=manifest.environment,
+        )
+        checkpoint = Checkpoint(folder, manifest, verified.state(folder, manifest.files[0]), {})
+        for record in manifest.files[1:]:
+            verified.tensors(folder, record, keep=False)
+        with well_formed(folder.location):
+            found["entries"] = {name: entry["kind"] for name, entry in checkpoint.tree(0)["entries"].items()}
+        found["whole"] = True
+    except Damaged as damage:
+        found["problem"] = str(damage)
+    return found
+
+
+def _report(path: str) -> dict[str, Any]:
+    home = folder_at(path)
+    store = store_in(home)
+    folders: list[Any] = (
+        [(home, None)] if finding.is_checkpoint(home) else [(store.folder(s), s) for s in store.steps()]
+    )
+    traces = runs.histories(home)
+    if not folders and not traces and not store.set_aside_names():
+        raise ReproError(f"{home.location} holds no checkpoint and no trace. Pass a run's directory or a checkpoint.")
+    with output.progress() as shown:
+        checkpoints = [_examine(*item) for item in shown.track(folders, description="Checking checkpoints")]
+    steps = sum(1 for _ in traces[min(traces)].steps()) if traces else 0
+    known = [*([traces[min(traces)].about(1 << 62)] if traces else []), *(c for c in checkpoints if "seed" in c)]
+    newest = known[-1] if known else {}
+    return {
+        "path": str(home.location),
+        "seed": newest.get("seed"),
+        "environment": newest.get("environment", {}),
+        "checkpoints": checkpoints,
+        "set_aside": store.set_aside_names(),
+        "trace": {"ranks": list(traces), "steps": steps},
+    }
+
+
+def _row(found: dict[str, Any]) -> list[object]:
+    state = output.text("whole", "green") if found["whole"] else output.text(f"damaged: {found['problem']}", "red")
+    if "seed" not in found:
+        return [found["step"], "", "", "", state]
+    ranks = f"{found['world_size']}" + (f" ({found['virtual_ranks']} virtual)" if found["virtual_ranks"] else "")
+    return [found["step"], ranks, f"{found['bytes'] / 1e6:,.2f} MB", ", ".join(found["tags"]), state]
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(help="A run's directory, or one checkpoint.")], as_json: output.AsJson = False
+) -> None:
+    """List a run's checkpoints, check every byte of them, and show its seed and environment.
+
+    Nothing is changed. Exit status: 0 all whole, 1 one is damaged, 2 unusable.
+    """
+    with output.refusals(as_json):
+        report = _report(path)
+    checkpoints, trace = report["checkpoints"], report["trace"]
+    if as_json:
+        output.print_json(report)
+    else:
+        entries: dict[str, str] = next((found["entries"] for found in reversed(checkpoints) if found["whole"]), {})
+        facts = {
+            "Path": report["path"],
+            "Seed": report["seed"],
+            "State": ", ".join(f"{name} ({kind})" for name, kind in entries.items()),
+            "Trace": trace["ranks"] and f"{trace['steps']:,} steps on {name_ranks(trace['ranks'])}",
+            "Set aside": ", ".join(report["set_aside"]),
+        }
+        output.table(["", ""], [(output.text(name, "bold"), value) for name, value in facts.items() if value])
+        output.say()
+        output.table(["Step", "Ranks", "Size", "Tags", "Integrity"], map(_row, checkpoints))
+        output.say()
+        output.table(["Environment", "Value"], [item for item in report["environment"].items() if item[1] is not None])
+    raise typer.Exit(output.GOOD if all(found["whole"] for found in checkpoints) else output.BAD)

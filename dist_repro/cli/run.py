@@ -1,0 +1,33 @@
+"""`dist-repro run`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from dist_repro.cli import output
+from dist_repro.rehearsal import plan
+
+#: What Python or a library may read before `init` has had its turn.
+_VARIABLES = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "HOROVOD_FUSION_THRESHOLD": "0",
+    "TF_CUDNN_DETERMINISTIC": "1",
+    "TF_DETERMINISTIC_OPS": "1",
+}
+
+
+def run(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to execute.")]) -> None:
+    """Set what must be set before Python starts, then execute a command.
+
+    That is PYTHONHASHSEED=0, and the deterministic values of CUBLAS_WORKSPACE_CONFIG, HOROVOD_FUSION_THRESHOLD,
+    TF_CUDNN_DETERMINISTIC and TF_DETERMINISTIC_OPS. A value that you have set stays.
+    """
+    variables = {**_VARIABLES, **os.environ}
+    if plan.users_hash_seed() in (None, "", "random"):
+        variables["PYTHONHASHSEED"] = "0"
+    try:
+        os.execvpe(command[0], command, variables)
+    except (OSError, ValueError) as error:
+        output.say(f"Cannot execute {command[0]!r} ({error}). Name a program, as in `-- python train.py`.", stderr=True)
+        raise typer.Exit(126 if isinstance(error, PermissionError) else 127) from None

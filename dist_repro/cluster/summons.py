@@ -1,0 +1,193 @@
+"""Lets any rank bring all of them to a meeting after one and the same step, at no cost to the steps before it.
+
+A thread on each rank watches a bulletin. When a rank asks, rank 0 opens a round: each thread reports the last step
+that its rank has passed, and holds the rank at the next one. The meeting is after the step that follows the latest.
+Threads answer while their ranks sit in the user's collectives, so holding one rank cannot deadlock the round.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import os
+import threading
+import time
+import weakref
+from typing import Any, Callable
+
+from dist_repro.cluster.group import Cluster
+from dist_repro.cluster.transport import Bulletin
+
+#: Seconds after which a round that some rank does not answer is called off.
+_PATIENCE = 10.0
+
+
+class Summons:
+    """For a job of one rank."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._asked = False
+
+    def ask(self) -> None:
+        """Safe in a signal handler and on any thread."""
+        self._asked = True
+
+    def attend(self, steps_done: int, reasons: Callable[[], list[str]]) -> list[str]:
+        """Call it after each step. If the ranks meet there, it returns the reasons of all of them."""
+        if not self._due(steps_done):
+            return []
+        call = f"the meeting after step {steps_done - 1}"
+        found: list[str] = self._cluster.agree(call, reasons, lambda by_rank: sorted(set().union(*by_rank)))
+        return found
+
+    def _due(self, steps_done: int) -> bool:
+        if not self._asked:
+            return False
+        self._asked = False
+        return True
+
+
+class _ByAppointment(Summons):
+    """Where a backend has no bulletin, the ranks meet about once a second, and at most at every other step."""
+
+    def __init__(self, cluster: Cluster, steps_done: int) -> None:
+        super().__init__(cluster)
+        self._last, self._next, self._then = steps_done, steps_done + 2, time.monotonic()
+
+    def attend(self, steps_done: int, reasons: Callable[[], list[str]]) -> list[str]:
+        if steps_done < self._next:
+            return []
+
+        def decide(by_rank: list[list[str]]) -> list[Any]:
+            per_second = (steps_done - self._last) / max(time.monotonic() - self._then, 1e-6)
+            return [sorted(set().union(*by_rank)), min(max(2, int(per_second)), 100)]
+
+        found, interval = self._cluster.agree(f"the meeting after step {steps_done - 1}", reasons, decide)
+        self._last, self._next, self._then = steps_done, steps_done + interval, time.monotonic()
+        return list(found)
+
+
+class _ByBulletin(Summons):
+    def __init__(self, cluster: Cluster, steps_done: int, send: Callable[..., None]) -> None:
+        super().__init__(cluster)
+        self._send = send
+        self._changed = threading.Condition()
+        self._passed = steps_done
+        self.holding = False
+        self._meetings: set[int] = set()
+        #: On rank 0: the round's number, when it was opened, and the reports so far.
+        self._round, self._opened = 0, 0.0
+        self._reports: list[int] | None = None
+
+    def _due(self, steps_done: int) -> bool:
+        with self._changed:
+            if self.holding and not self._changed.wait_for(lambda: not self.holding, 3 * _PATIENCE):
+                self.holding = False  # rank 0 is gone, which the next collective will report
+            self._passed = steps_done
+            due = {step for step in self._meetings if step <= steps_done}
+            self._meetings -= due
+            return bool(due)
+
+    def _hold(self) -> int:
+        with self._changed:
+            self.holding = True
+            return self._passed
+
+    def _release(self, meeting: int | None) -> None:
+        with self._changed:
+            self._meetings.update(() if meeting is None else (meeting,))
+            self.holding = False
+            self._changed.notify_all()
+
+    def hear(self, kind: str, number: int = 0, step: Any = None) -> None:
+        if kind == "ask":
+            self._asked = True
+        elif kind == "open":
+            self._send("report", number, self._hold())
+        elif kind == "close":
+            self._release(step)
+        elif kind == "report" and number == self._round and self._reports is not None:
+            self._reports.append(step)
+
+    def act(self) -> None:
+        if self._reports is not None:
+            complete = len(self._reports) == self._cluster.world_size
+            if complete or time.monotonic() > self._opened + _PATIENCE:
+                meeting, self._reports = max(self._reports) + 1 if complete else None, None
+                self._asked |= not complete
+                self._send("close", self._round, meeting)
+                self._release(meeting)
+        elif self._asked:
+            self._asked = False
+            if self._cluster.rank == 0:
+                self._round, self._opened, self._reports = self._round + 1, time.monotonic(), [self._hold()]
+            self._send("open" if self._cluster.rank == 0 else "ask", self._round)
+
+
+class _Clerk:
+    """The one thread that uses a cluster's bulletin."""
+
+    def __init__(self, cluster: Cluster, bulletin: Bulletin) -> None:
+        self._cluster, self._bulletin = cluster, bulletin
+        #: Together the ranks look at most 10,000 times a second.
+        self._pause = max(0.05, 1e-4 * cluster.world_size)
+        self.served: dict[str, weakref.ref[_ByBulletin]] = {}
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="dist_repro bulletin", daemon=True)
+        self._thread.start()
+        bulletin.before_closing(self._stop)
+        atexit.register(self._stop)
+
+    def send(self, *message: Any) -> None:
+        self._bulletin.send(json.dumps(message))
+
+    def _turn(self) -> float | None:
+        """The pause before the next turn, or None if rank 0 is leaving."""
+        for name in [name for name, reference in list(self.served.items()) if reference() is None]:
+            del self.served[name]
+        for name, *message in map(json.loads, self._bulletin.receive()):
+            if name is None:
+                return None
+            if name in self.served and (summons := self.served[name]()):
+                summons.hear(*message)
+        live = [summons for reference in list(self.served.values()) if (summons := reference())]
+        for summons in live:
+            summons.act()
+        return self._pause / (10 if any(summons.holding for summons in live) else 1)
+
+    def _serve(self) -> None:
+        pause: float | None = self._pause
+        try:
+            while pause is not None and not self._stopped.wait(pause):
+                pause = self._turn()
+            if self._cluster.rank == 0:  # the bulletin may live in this process, and polling a dead one is noisy
+                self.send(None)
+                time.sleep(2 * self._pause)
+        except RuntimeError:
+            return  # a lost connection, which the next collective reports
+
+    def _stop(self) -> None:
+        if self._cluster.pid == os.getpid():
+            self._stopped.set()
+            self._thread.join(_PATIENCE)
+
+
+@functools.cache
+def _clerk(cluster: Cluster) -> _Clerk | None:
+    bulletin = cluster.transport.bulletin()
+    return None if bulletin is None else _Clerk(cluster, bulletin)
+
+
+def arrange(cluster: Cluster, call: str, steps_done: int) -> Summons:
+    """Collective: a summons for the steps from here on."""
+    if cluster.world_size == 1:
+        return Summons(cluster)
+    name = cluster.agree(call, lambda: _clerk(cluster) is not None, lambda able: all(able) and os.urandom(8).hex())
+    clerk = _clerk(cluster)
+    if clerk is None or not name:
+        return _ByAppointment(cluster, steps_done)
+    summons = _ByBulletin(cluster, steps_done, functools.partial(clerk.send, name))
+    cluster.together(call, lambda: clerk.served.update({name: weakref.ref(summons)}))
+    return summons

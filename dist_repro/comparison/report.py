@@ -1,0 +1,60 @@
+"""What a comparison has found."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from dist_repro.trace.compare import RankOutcome
+
+
+@dataclass
+class Difference:
+    #: Zero-based.
+    step: int
+    ranks: list[int]
+    #: One of batch, generators, module, gradients, logged and state.
+    what: str
+    names: list[str]
+    description: str
+    cause: str
+    explanation: str
+
+
+@dataclass
+class Value:
+    """One value in which two checkpoints differ."""
+
+    path: str
+    ranks: list[int]
+    detail: str
+
+
+@dataclass
+class Report:
+    a: str
+    b: str
+    #: "traces" or "checkpoints".
+    compared: str
+    ranks: list[int]
+    steps: int = 0
+    first_difference: Difference | None = None
+    #: As decimal text: a seed may be too large for another program's JSON parser.
+    seeds: tuple[str | None, str | None] = (None, None)
+    environment: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    values: list[Value] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    by_rank: dict[int, RankOutcome] = field(default_factory=dict)
+
+    @property
+    def verdict(self) -> str:
+        return "different" if self.first_difference else "identical"
+
+    def settings(self) -> dict[str, tuple[Any, Any]]:
+        """All that differs in seed and environment."""
+        return {**({"seed": self.seeds} if self.seeds[0] != self.seeds[1] else {}), **self.environment}
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name != "by_rank"}
+        fields["first_difference"] = self.first_difference and asdict(self.first_difference)
+        return {"verdict": self.verdict, **fields, "values": [asdict(value) for value in self.values]}

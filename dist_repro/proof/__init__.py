@@ -1,0 +1,1 @@
+"""The launcher's side of `dist-repro verify`: running a command several times, and judging it."""

@@ -1,0 +1,1 @@
+"""A script's side of `dist-repro verify`."""

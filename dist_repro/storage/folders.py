@@ -1,0 +1,57 @@
+"""What a place for files provides, wherever it is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Callable, Protocol, Union
+
+from dist_repro.cluster.transport import Data
+
+PathLike = Union[str, "os.PathLike[str]"]
+#: A path, or an object store's URL.
+Location = Union[Path, str]
+#: Gives a file's bytes from the start, each time that writing it is tried.
+Pieces = Callable[[], Iterable[Data]]
+
+
+class Reader(Protocol):
+    """An open file. Several threads may read it at once."""
+
+    size: int
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """The number of bytes read, which is less than asked for only at the end of the file."""
+
+
+class Folder(Protocol):
+    """A failure is an `OSError`, and a missing file is a `FileNotFoundError`."""
+
+    #: Whether it is in an object store, which all ranks see alike, and which can neither rename nor append.
+    remote: bool
+
+    @property
+    def location(self) -> Location: ...
+
+    def __truediv__(self, name: str) -> Folder: ...
+
+    def names(self) -> list[str]:
+        """What it holds, sorted. Nothing, if it does not exist."""
+
+    def open(self, name: str) -> AbstractContextManager[Reader]: ...
+
+    def lines(self, name: str) -> Iterator[bytes]: ...
+
+    def write(self, name: str, pieces: Pieces) -> None:
+        """The file appears durably and whole, or not at all."""
+
+    def remove(self, name: str) -> None:
+        """It is no error if the file is gone already."""
+
+
+def read(file: Reader, offset: int, size: int) -> bytearray:
+    data = bytearray(size)
+    del data[file.read_into(offset, memoryview(data)) :]
+    return data

@@ -1,0 +1,166 @@
+"""Keeps a second live job out of a run's directory, without letting a dead one keep anybody out."""
+
+from __future__ import annotations
+
+import atexit
+import errno
+import os
+import socket
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from dist_repro.cluster.transport import polls
+from dist_repro.errors import ReproError, warn
+from dist_repro.storage.folders import Folder
+
+NAME = "lock"
+#: Seconds that a job which was just killed gets to die.
+_DYING = 3.0
+#: Seconds between renewals of a lease. One that misses three is a dead job's.
+HEARTBEAT = 4.0
+
+
+def _me() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def _in_use(where: object, holder: str) -> ReproError:
+    return ReproError(
+        f"{where} is in use by another live job ({holder:.200}). Stop that job, or give this one its own directory. "
+        "To read its checkpoints, use dist_repro.load(path) or run.resume(source=path)."
+    )
+
+
+class Lock:
+    """Held until the last reference to it is gone."""
+
+    def confirm(self) -> None:
+        """Raise `ReproError` if another job has the directory now."""
+
+    def release(self) -> None:
+        """Let go early."""
+
+
+class _FileLock(Lock):
+    """A POSIX record lock. Unlike flock's, it ends with its process even if forked loader workers live on."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._descriptor = os.open(folder / NAME, os.O_RDWR | os.O_CREAT, 0o666)
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        try:
+            self._take()
+        except OSError as error:
+            self.release()
+            warn(f"{folder} is on a file system without locks ({error}). Make sure that no other job uses it.")
+        except ReproError:
+            self.release()
+            raise
+        else:
+            with suppress(OSError):  # the name only improves a message
+                os.pwrite(self._descriptor, _me().ljust(128).encode(), 0)
+
+    def _take(self) -> None:
+        import fcntl
+
+        for _ in polls(_DYING, 0.1):
+            try:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EAGAIN):
+                    raise
+        raise _in_use(self._folder, os.pread(self._descriptor, 256, 0).decode(errors="replace").strip())
+
+    def is_current(self) -> bool:
+        """False if the directory was deleted since, as a notebook does to start over."""
+        with suppress(OSError):
+            return self._close.alive and os.path.samestat(os.fstat(self._descriptor), os.stat(self._folder / NAME))
+        return False
+
+    def confirm(self) -> None:
+        # The lock is dropped when any code in this process closes the file, as a backup of the run would.
+        if self._close.alive:
+            self._take()
+
+    def release(self) -> None:
+        self._close()
+
+
+class _Lease(Lock):
+    """An object store has no locks, so the holder keeps rewriting an object, and a newcomer watches it."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._name = f"{_me()}, {os.urandom(4).hex()}"
+        if first := _lease_text(folder):
+            for _ in polls(3 * HEARTBEAT, HEARTBEAT / 4):
+                if (now := _lease_text(folder)) != first:
+                    break
+            if now and now != first:
+                raise _in_use(folder.location, now.partition("\n")[0])
+        _renew(folder, self._name)
+        self._released = threading.Event()
+        self._thread = threading.Thread(target=_keep, args=(folder, self._name, self._released), daemon=True)
+        self._thread.start()
+        weakref.finalize(self, self._released.set)
+
+    def confirm(self) -> None:
+        if (holder := _lease_text(self._folder).partition("\n")[0]) not in ("", self._name):
+            raise _in_use(self._folder.location, holder)
+
+    def release(self) -> None:
+        self._released.set()
+        self._thread.join(HEARTBEAT)
+
+
+def _lease_text(folder: Folder) -> str:
+    with suppress(FileNotFoundError):
+        return b"".join(folder.lines(NAME)).decode(errors="replace")
+    return ""
+
+
+def _renew(folder: Folder, name: str) -> None:
+    folder.write(NAME, lambda: [f"{name}\n{os.urandom(8).hex()}".encode()])
+
+
+def _keep(folder: Folder, name: str, released: threading.Event) -> None:
+    while True:
+        ending = released.wait(HEARTBEAT)
+        with suppress(OSError):
+            if _lease_text(folder).partition("\n")[0] not in ("", name):
+                return  # a newcomer took this job for dead, and the next save will say so
+            if ending:
+                folder.remove(NAME)
+            else:
+                _renew(folder, name)
+        if ending:
+            return
+
+
+_held: weakref.WeakValueDictionary[tuple[int, str], Lock] = weakref.WeakValueDictionary()
+
+
+def acquire(folder: Folder) -> Lock:
+    """The lock of a directory that exists. A process that has it already gets the same one."""
+    location = folder.location
+    key = os.getpid(), os.path.realpath(location) if isinstance(location, Path) else location
+    lock = _held.get(key)
+    if lock is None or (isinstance(lock, _FileLock) and not lock.is_current()):
+        if isinstance(location, Path):
+            lock = Lock() if sys.platform == "win32" else _FileLock(location)
+        else:
+            lock = _Lease(folder)
+        _held[key] = lock
+        atexit.unregister(release_all)
+        atexit.register(release_all)  # last, so that it runs while the store's client still works
+    lock.confirm()
+    return lock
+
+
+def release_all() -> None:
+    for key in [key for key in _held if key[0] == os.getpid()]:
+        _held.pop(key, Lock()).release()

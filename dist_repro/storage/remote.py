@@ -1,0 +1,114 @@
+"""A folder in an object store, reached through fsspec."""
+
+from __future__ import annotations
+
+import io
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, TypeVar
+
+import fsspec
+
+from dist_repro.errors import ReproError, missing_extra
+from dist_repro.storage.folders import Pieces, Reader
+
+T = TypeVar("T")
+
+logger = logging.getLogger("dist_repro")
+
+#: For how many seconds a failing request is tried again.
+PATIENCE = 120.0
+_FINAL = (FileNotFoundError, PermissionError, ReproError)
+
+
+def _persist(request: Callable[[], T]) -> T:
+    deadline, pause = None, 0.25
+    while True:
+        try:
+            return request()
+        except _FINAL:
+            raise
+        except Exception as error:  # each store's client has exceptions of its own
+            deadline = deadline or time.monotonic() + PATIENCE
+            if "Credentials" in type(error).__name__ or time.monotonic() > deadline:
+                raise OSError(f"{type(error).__name__}: {error}") from error
+            logger.warning("dist_repro: the object store failed (%r). Trying again in %g s.", error, pause)
+            time.sleep(pause)
+            pause = min(2 * pause, 8)
+
+
+class _Object:
+    def __init__(self, system: Any, path: str) -> None:
+        self._system, self._path = system, path
+        self.size: int = _persist(lambda: system.size(path))
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        end = min(offset + len(buffer), self.size)
+        data = _persist(lambda: self._system.cat_file(self._path, start=offset, end=end)) if end > offset else b""
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class RemoteFolder:
+    remote = True
+
+    def __init__(self, url: str, system: Any = None) -> None:
+        self.location = url.rstrip("/")
+        self._system = system or _connect(url)
+
+    def __truediv__(self, name: str) -> RemoteFolder:
+        return RemoteFolder(f"{self.location}/{name}", self._system)
+
+    def _path(self, name: str) -> str:
+        return f"{self.location}/{name}"
+
+    def names(self) -> list[str]:
+        try:
+            paths = _persist(lambda: self._system.ls(self.location, detail=False))
+        except FileNotFoundError:
+            return []
+        return sorted({path.rpartition("/")[2] for path in paths} - {""})
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Reader]:
+        yield _Object(self._system, self._path(name))
+
+    def lines(self, name: str) -> Iterator[bytes]:
+        yield from io.BytesIO(_persist(lambda: self._system.cat_file(self._path(name))))
+
+    def write(self, name: str, pieces: Pieces) -> None:
+        def upload() -> None:
+            file = self._system.open(self._path(name), "wb")
+            try:
+                for piece in pieces():
+                    file.write(piece)
+                file.close()
+            except BaseException:
+                with suppress(Exception):
+                    file.discard()
+                file.closed = True  # or collecting it would publish the part that was written
+                raise
+
+        _persist(upload)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            _persist(lambda: self._system.rm_file(self._path(name)))
+
+    def copy(self, name: str, target: RemoteFolder) -> None:
+        _persist(lambda: self._system.cp_file(self._path(name), target._path(name)))
+
+
+def _connect(url: str) -> Any:
+    protocol = url.partition("://")[0]
+    try:
+        # Other ranks change the store, so nothing that it said before can be trusted.
+        return fsspec.filesystem(protocol, use_listings_cache=False, skip_instance_cache=True)
+    except ImportError as error:
+        if protocol in ("s3", "s3a"):
+            raise missing_extra(url, "s3fs", "s3") from error
+        raise ReproError(f"{url} needs a package that is not installed. {error}") from error
+    except (TypeError, ValueError) as error:
+        raise ReproError(f"Cannot use {url} ({error}). Pass a directory, or a URL such as s3://bucket/run.") from error

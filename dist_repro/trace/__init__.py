@@ -1,0 +1,1 @@
+"""Fingerprints of each step, their files, and where two runs part."""

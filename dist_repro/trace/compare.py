@@ -1,0 +1,116 @@
+"""Finds the first step at which two traces part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from dist_repro.trace import lines
+from dist_repro.trace.history import History
+from dist_repro.trace.lines import Record
+
+T = TypeVar("T")
+
+
+class Mismatch(NamedTuple):
+    """Ordered by when it arose."""
+
+    step: int
+    phase: int
+    #: For each name that differs, both values.
+    values: dict[str, tuple[Any, Any]]
+
+    @property
+    def kind(self) -> str:
+        return lines.COMPARED[self.phase]
+
+    @property
+    def moment(self) -> tuple[int, int]:
+        return self.step, self.phase
+
+
+def _phase(kind: str) -> int | None:
+    name = kind.partition(" ")[0]
+    return lines.COMPARED.index(name) if name in lines.COMPARED else None
+
+
+def mismatch(step: int, left: Record, right: Record) -> Mismatch | None:
+    """Only what both records hold is compared: runs may log, save and trace at different steps."""
+    found = []
+    for kind in left.keys() & right.keys():
+        ours, theirs = left[kind], right[kind]
+        # repr tells -0.0 from 0.0, and takes NaN for NaN.
+        values = {n: (ours[n], theirs[n]) for n in ours if n in theirs and repr(ours[n]) != repr(theirs[n])}
+        if values and (phase := _phase(kind)) is not None:
+            found.append(Mismatch(step, phase, values))
+    return earliest(*found)
+
+
+def earliest(*found: Mismatch | None) -> Mismatch | None:
+    return min(filter(None, found), key=lambda one: one.moment, default=None)
+
+
+def _shared(left: Iterator[tuple[int, T]], right: Iterator[tuple[int, T]]) -> Iterator[tuple[int, T, T]]:
+    try:
+        for (step, ours), (other, theirs) in zip(left, right):
+            while step != other:
+                if step < other:
+                    step, ours = next(left)
+                else:
+                    other, theirs = next(right)
+            yield step, ours, theirs
+    except StopIteration:
+        return
+
+
+@dataclass
+class RankOutcome:
+    """How one rank compares."""
+
+    #: The runs of steps that both traces hold, each as its first step and the one after its last.
+    shared: list[list[int]] = field(default_factory=list)
+    first: Mismatch | None = None
+
+    @property
+    def steps(self) -> int:
+        return sum(end - start for start, end in self.shared)
+
+
+def compare_rank(left: History, right: History) -> RankOutcome:
+    outcome = RankOutcome()
+    expected, searching = -1, True
+    for step, ours, theirs in _shared(left.steps(), right.steps()):
+        if step != expected:
+            if outcome.shared:
+                outcome.shared[-1][1] = expected
+            outcome.shared.append([step, step])
+        expected = step + 1
+        if ours != theirs and searching:
+            outcome.first = mismatch(step, lines.parse_step(step, ours), lines.parse_step(step, theirs))
+            searching = outcome.first is None
+    if outcome.shared:
+        outcome.shared[-1][1] = expected
+    for step, our_events, their_events in _shared(left.events(), right.events()):
+        if outcome.first is not None and step > outcome.first.step:
+            break
+        outcome.first = earliest(outcome.first, mismatch(step, our_events, their_events))
+    return outcome
+
+
+def describe(found: Mismatch) -> tuple[str, list[str], str]:
+    """What differs: its sort, the names concerned, and both in words."""
+    kind, names = found.kind, [name for name in found.values if name]
+    if kind in ("saved", "before", "after"):
+        when = "after the step" if kind == "after" else "before the step"
+        return "state", names, f"{', '.join(f'state[{name!r}]' for name in names)} {when}"
+    if kind in ("between", "logged"):
+        ours, theirs = found.values[names[0]] if names else found.values[""]
+        return "logged", names, f"the logged value {(names or [''])[0]!r} ({ours!r} against {theirs!r})"
+    if kind == "generators":
+        return kind, names, f"the global generators ({', '.join(names)})"
+    if kind == "outputs":
+        return "module", names[:1], f"the output of {names[0]}"
+    if kind == "backward":
+        return "gradients", names[:1], f"the local gradient of {names[0]}"
+    return kind, [], "the batch" if kind == "batch" else "the local gradients"

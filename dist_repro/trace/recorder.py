@@ -1,0 +1,165 @@
+"""Collects a process's fingerprints step by step, writes them when they are ready, and checks repeated steps."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dist_repro.errors import ReproError, name_ranks, warn
+from dist_repro.progress import progress
+from dist_repro.rng import libraries
+from dist_repro.storage.folders import Folder
+from dist_repro.trace import compare, lines, marks
+from dist_repro.trace.history import Follower, History
+from dist_repro.trace.journal import Journal
+from dist_repro.trace.lines import Record
+from dist_repro.trace.marks import Mark, Part
+
+
+class _Unordered:
+    """Marks whose order does not count."""
+
+    def __init__(self, members: Sequence[Mark]) -> None:
+        self._members = members
+
+    def ready(self) -> bool:
+        return all([member.ready() for member in self._members])  # noqa: C419
+
+    def result(self) -> str:
+        return Mark(sorted(member.result().encode() for member in self._members)).result()
+
+
+class _Waiting(NamedTuple):
+    step: int
+    is_step: bool
+    by_rank: dict[int, Record]
+
+    def ready(self) -> bool:
+        late = [v for record in self.by_rank.values() for kind in record.values() for v in kind.values()]
+        return all([value.ready() for value in late if marks.is_late(value)])  # noqa: C419
+
+
+class _Earlier:
+    """What one rank recorded before this start."""
+
+    def __init__(self, history: History, start: int) -> None:
+        self._steps, self._events = Follower(history.steps(start)), Follower(history.events(start))
+
+    def mismatch(self, step: int, record: Record) -> compare.Mismatch | None:
+        line, events = self._steps.at(step), self._events.at(step)
+        if line is None and events is None:
+            return None
+        return compare.mismatch(step, {**(lines.parse_step(step, line) if line else {}), **(events or {})}, record)
+
+
+class Recorder:
+    """`ranks` are this process's: its own, or its virtual ones."""
+
+    def __init__(self, home: Folder, ranks: range, attempt: int, about: dict[str, Any]) -> None:
+        self._home, self._ranks = home, ranks
+        self._journals = {rank: Journal(home, rank, attempt, about) for rank in ranks}
+        self._earlier: dict[int, _Earlier] = {}
+        self._waiting: deque[_Waiting] = deque()
+        self._step = 0
+        self._records: dict[int, Record] = {}
+        self._gradients: dict[int, list[tuple[int, Part]]] | None = None
+        #: Whether the step in progress records each module.
+        self.detailed = False
+
+    def check_against(self, histories: Mapping[int, History], start: int) -> None:
+        self._earlier = {rank: _Earlier(history, start) for rank, history in histories.items()}
+
+    def begin(self, step: int, *, detailed: bool, gradients: bool) -> None:
+        self._step, self.detailed = step, detailed
+        self._records = {rank: {} for rank in self._ranks}
+        self._gradients = {rank: [] for rank in self._ranks} if gradients else None
+
+    def _turn(self) -> Sequence[int]:
+        """Outside a virtual rank's turn, what happens concerns all of this process's."""
+        return self._ranks if progress.turn is None else (progress.turn,)
+
+    def add(self, kind: str, name: str, value: Any) -> None:
+        """Put a value into the step in progress. A name that comes again is numbered."""
+        for rank in self._turn():
+            values = self._records[rank].setdefault(kind, {})
+            unused, count = name, 1
+            while unused in values:
+                count += 1
+                unused = f"{name} #{count}"
+            values[unused] = value
+
+    def add_gradient(self, index: int, name: str, part: Part) -> None:
+        for rank in self._turn() if self._gradients is not None else ():
+            self._gradients[rank].append((index, part))  # type: ignore[index]
+        if self.detailed:
+            self.add("backward", name, Mark([part]))
+
+    def add_generators(self) -> None:
+        """Where the global generators stand, unless the ranks concerned have had a turn of their own."""
+        found = libraries.fingerprints()
+        for rank in self._turn():
+            if progress.turn is not None or "generators" not in self._records[rank]:
+                self._records[rank]["generators"] = found
+
+    def end(self, batches: Sequence[Mapping[int | None, Mark]]) -> None:
+        """Each batch has a mark for each virtual rank, or one for None."""
+        self.add_generators()
+        for rank, record in self._records.items():
+            if used := [mark for batch in batches if (mark := batch.get(rank) or batch.get(None))]:
+                record["batch"] = {"": _Unordered(used)}
+            if self._gradients is not None:
+                ordered = sorted(self._gradients[rank], key=lambda pair: pair[0])
+                record["gradients"] = {"": Mark(part for _, part in ordered)}
+        self._waiting.append(_Waiting(self._step, True, self._records))
+        self._records, self._gradients = {}, None
+
+    def event(self, step: int, record: Record) -> None:
+        """Something about the whole process, which its first rank's trace holds."""
+        self._waiting.append(_Waiting(step, False, {self._ranks[0]: record}))
+
+    def write(self, *, wait: bool) -> None:
+        while self._waiting and (wait or self._waiting[0].ready()):
+            step, is_step, by_rank = self._waiting.popleft()
+            found = {}
+            for rank, pending in by_rank.items():
+                record = {
+                    kind: {name: value.result() if marks.is_late(value) else value for name, value in values.items()}
+                    for kind, values in pending.items()
+                }
+                self._attempt(self._journals.get(rank), "add", step, record, is_step=is_step)
+                found[rank] = self._check(rank, step, record)
+            self._report(found)
+        if self._waiting:
+            self._waiting[-1].ready()  # starts its transfer
+        for journal in list(self._journals.values()) if wait else ():
+            self._attempt(journal, "upload")
+
+    def _attempt(self, journal: Journal | None, method: str, *args: Any, **options: Any) -> None:
+        try:
+            if journal is not None and self._journals:
+                getattr(journal, method)(*args, **options)
+        except OSError as error:
+            self._journals = {}
+            warn(
+                f"Cannot write the trace in {self._home.location} ({error}), so it ends here. Training is not "
+                "affected. Free some space, or pass Run(..., trace=False)."
+            )
+
+    def _check(self, rank: int, step: int, record: Record) -> compare.Mismatch | None:
+        try:
+            return self._earlier[rank].mismatch(step, record) if rank in self._earlier else None
+        except (OSError, ReproError) as error:
+            self._earlier = {}
+            warn(f"The steps that this run repeats cannot be checked against their first record. {error}")
+            return None
+
+    def _report(self, found: Mapping[int, compare.Mismatch | None]) -> None:
+        if first := compare.earliest(*found.values()):
+            self._earlier = {}
+            ranks = [rank for rank, one in found.items() if one and one.moment == first.moment]
+            warn(
+                f"Step {first.step} differs from its first record on {name_ranks(ranks)}, in "
+                f"{compare.describe(first)[2]}. Unless you have changed the script, the data or the settings on "
+                "purpose, this resume is not exact: `dist-repro verify -- COMMAND` finds the cause."
+            )
