@@ -1,4 +1,4 @@
-"""A pinned DDP step inside `run.step()` beside a stock one. Both have deterministic algorithms on."""
+"""A pinned, traced DDP step inside `run.step()` beside a stock one. Both have deterministic algorithms on."""
 
 import argparse
 import os
@@ -53,7 +53,7 @@ def main():
         run = dist_repro.Run(path, {"model": model})
         seconds = alternate({"ours": run.step()(pinned), "stock": stock}, rounds=args.rounds, settle=settle)
     if job.rank == 0:
-        report(f"pinned / stock DDP step, {job.world_size} ranks", seconds["ours"], seconds["stock"])
+        report(f"pinned and traced / stock DDP step, {job.world_size} ranks", seconds["ours"], seconds["stock"])
     dist.destroy_process_group()
 
 

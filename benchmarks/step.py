@@ -1,4 +1,4 @@
-"""An empty `run.step()` beside Lightning's `seed_everything`."""
+"""An empty, traced `run.step()` beside Lightning's `seed_everything`."""
 
 import tempfile
 

@@ -6,11 +6,12 @@ import sys
 import time
 
 
-def alternate(contenders, *, rounds, calls=1, settle=lambda: None):
+def alternate(contenders, *, rounds, calls=1, settle=lambda: None, prepare=lambda: None):
     """Seconds per call for each name and round. The order flips each round, and the first two warm up."""
     seconds = {name: [] for name in contenders}
     for index in range(rounds + 2):
         for name in list(contenders)[:: -1 if index % 2 else 1]:
+            prepare()
             settle()
             start = time.perf_counter()
             for _ in range(calls):

@@ -105,6 +105,7 @@ def main():
             loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))
             loss.backward()
             optimizer.step()
+            run.log(loss=loss)
             if loader.position == len(loader) // 2:
                 say(f"epoch {epoch}, batch {loader.position} of {len(loader)}: loss {loss.item():.4f}")
         scheduler.step()

@@ -37,3 +37,10 @@ tensorflow() {
   "$1/bin/python" -m pip install --quiet --no-deps 'tf-keras==2.21.*'
   mark_up_to_date "$1" tensorflow
 }
+
+# seaweedfs DIR: an S3 server for the tests.
+seaweedfs() {
+  [ -x "$1/bin/weed" ] && return
+  echo "Installing SeaweedFS into $1 ..." >&2
+  micromamba create --yes --quiet --prefix "$PWD/$1" --override-channels --channel conda-forge seaweedfs
+}

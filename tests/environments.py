@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 FOLDERS = {
-    "torch": {"core", "torch", "backends", "launch"},
+    "torch": {"core", "torch", "backends", "launch", "gallery"},
     "oldest": {"core", "torch"},
     "horovod": {"tensorflow", "backends", "launch", "horovod"},
     "tensorflow": {"core", "tensorflow", "backends", "launch"},
     "slurm": {"slurm"},
+    "s3": {"s3"},
 }
 
 

@@ -1,7 +1,10 @@
 """One suite for every backend, each on 3 ranks under its real launcher."""
 
 import importlib
+import os
 import random
+import signal
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +16,19 @@ from dist_repro.coordinator import cluster
 from dist_repro.rng import libraries
 from dist_repro.rng.keys import key
 from tests.harness import files
+from tests.harness.numpy_job import finish, new_run, train
 from tests.harness.pool import Pool
-from tests.harness.processes import Process, by_hand, free_port, mpirun, python, script, tf_workers, torchrun
+from tests.harness.processes import (
+    Process,
+    by_hand,
+    eventually,
+    free_port,
+    mpirun,
+    python,
+    script,
+    tf_workers,
+    torchrun,
+)
 
 
 class Backend(NamedTuple):
@@ -104,6 +118,44 @@ def test_one_ranks_bad_input_is_raised_on_all(ranks):
     assert ranks.refusal(lambda: dist_repro.init(0.5 if cluster().rank == 2 else 1)).startswith("On rank 2: The seed")
 
 
+@pytest.mark.parametrize("signalled", [{1: 3}, {0: 9, 1: 2, 2: 5}])
+def test_a_signal_on_any_rank_saves_one_step_on_all(ranks, tmp_path, signalled):
+    def case():
+        rank = cluster().rank
+
+        def at_step(step):
+            time.sleep(0.003 * (1 + rank))  # nothing else keeps these ranks together
+            if signalled.get(rank) == step:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        run, state = new_run(tmp_path / "a")
+        with pytest.raises(SystemExit, match="75"):
+            train(run, state, 10_000, at_step)
+        total = run.steps_done + 2
+        return run.steps_done, finish(tmp_path / "a", total)[1] == finish(tmp_path / "b", total)[1]
+
+    outcomes = ranks.run(case)
+    assert outcomes == [(*files.saved_steps(tmp_path / "a"), True)] * 3
+
+
+def test_steps_wait_for_no_other_rank(ranks, backend, tmp_path):
+    def case():
+        run, state = new_run(tmp_path)
+        run.resume()
+        meetings, meet = [], cluster().transport.meet
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(cluster().transport, "meet", lambda call: meetings.append(meet(call)))
+            train(run, state, 200)
+        return len(meetings)
+
+    assert max(ranks.run(case)) <= (0 if backend.names_the_absent else 100)
+
+
+def test_rank_0s_clock_times_the_saves(ranks, tmp_path):
+    ranks.run(lambda: finish(tmp_path, 150, lambda _: time.sleep(0.01), save_every="0.2s", keep=None))
+    assert files.saved_steps(tmp_path)
+
+
 def test_gathered_state_gives_each_rank_its_own(ranks):
     def case():
         dist_repro.init(1)
@@ -170,3 +222,22 @@ def test_an_mpi_that_does_not_know_the_launcher_is_an_error():
 @pytest.mark.only_in("tensorflow", "torch")
 def test_neither_framework_needs_the_other():
     assert sum(importlib.util.find_spec(name) is not None for name in ("torch", "tensorflow")) == 1
+
+
+@pytest.mark.only_in("horovod", "tensorflow")
+def test_a_signal_to_mpirun_saves_and_the_program_may_finalize_mpi_itself(tmp_path):
+    code = """
+        import sys, time
+        from mpi4py import MPI
+        from tests.harness.numpy_job import finish
+        try:
+            finish(sys.argv[1], 10**6, lambda step: time.sleep(0.01) or step != 2 or sys.stdout.write("training\\n"))
+        except SystemExit as stop:
+            sys.stdout.write(f"status {stop.code}\\n")
+            MPI.Finalize()
+            time.sleep(0.3)
+    """
+    job = Process([*mpirun(3), "-u", script(tmp_path, code), tmp_path])
+    eventually(lambda: job.output.count("training") == 3, lambda: job.output)
+    job.popen.send_signal(signal.SIGUSR1)
+    assert job.finish().count("status 75") == 3 and len(files.saved_steps(tmp_path)) == 1

@@ -31,10 +31,10 @@ def test_srun_starting_torchrun(slurm, tmp_path):
     assert places(output) == [("0", "2", "torch"), ("1", "2", "torch")]
 
 
-def test_a_requeued_job_ends_on_straights_bits(slurm, tmp_path):
+def test_requeued_and_signalled_jobs_save_and_end_on_straights_bits(slurm, tmp_path):
     def submit(name):
         options = ["--parsable", "--ntasks=3", f"--output={tmp_path / name}.log", "--export=ALL,MASTER_ADDR=127.0.0.1"]
-        example = [ROOT / "examples" / "digits.py", tmp_path / name, "--workers=0", "--epochs=20"]
+        example = [ROOT / "examples" / "digits.py", tmp_path / name, "--workers=1", "--epochs=10"]
         return slurm("sbatch", *options, ROOT / "launch" / "slurm.sbatch", *example).strip()
 
     def log(name):
@@ -47,6 +47,11 @@ def test_a_requeued_job_ends_on_straights_bits(slurm, tmp_path):
     job = submit("requeued")
     eventually(lambda: "epoch 1," in log("requeued"), lambda: log("requeued"))
     slurm("scontrol", "requeue", job)
+    warned = submit("warned")
+    eventually(lambda: "epoch 1," in log("warned"), lambda: log("warned"))
+    slurm("scancel", "--signal=USR1", warned)
     submit("straight")
-    assert weights("requeued") == weights("straight")
-    assert "resumed at step" in log("requeued")
+    for name in ("requeued", "warned"):
+        assert weights(name) == weights("straight")
+        (saved,) = re.findall(r"stopping on a signal. Step (\d+)", log(name))
+        assert f"resumed at step {saved}:" in log(name)

@@ -1,0 +1,73 @@
+"""Signals to one process. tests/backends and tests/torch send them to several."""
+
+import os
+import signal
+
+import pytest
+
+from dist_repro import ReproError
+from tests.harness import files
+from tests.harness.numpy_job import finish, new_run
+from tests.harness.processes import python
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("set_at", [0, 2])
+def test_a_signal_saves_exits_and_calls_the_users_handler(tmp_path, number, set_at):
+    heard, before = [], signal.getsignal(number)
+
+    def at_step(step):
+        if step == set_at:
+            replaced = signal.signal(number, lambda *given: heard.append(step) or replaced(*given))
+        if step == 3:
+            os.kill(os.getpid(), number)
+
+    try:
+        with pytest.raises(SystemExit, match="75"):
+            finish(tmp_path / "a", 9, at_step, background=True)
+    finally:
+        signal.signal(number, before)
+    assert (heard, files.saved_steps(tmp_path / "a")) == ([set_at], [4])
+    assert finish(tmp_path / "a", 9) == (4, finish(tmp_path / "b", 9)[1])
+
+
+def test_a_signal_waits_for_the_end_of_accumulation(tmp_path):
+    run, _ = new_run(tmp_path)
+    with pytest.raises(SystemExit):
+        for step in range(9):
+            with run.step(save=step % 4 == 3):
+                if step == 5:
+                    os.kill(os.getpid(), signal.SIGUSR1)
+    assert files.saved_steps(tmp_path) == [8]
+
+
+ENDINGS = {
+    "no step follows": ("preemption.IDLE_LIMIT = 0.2", "", 143),
+    "the run is gone": ("del run", "", -signal.SIGTERM),
+    "stop_on is empty": ("", "stop_on=()", -signal.SIGTERM),
+    "in a forked child": ("sys.exit(os.waitstatus_to_exitcode(os.wait()[1])) if os.fork() else None", "", 256 - 15),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_sigterm_still_ends_a_process(tmp_path, name):
+    before, options, status = ENDINGS[name]
+    code = f"""
+        import os, sys, time
+        from dist_repro import preemption
+        from tests.harness.numpy_job import new_run, train
+        run, state = new_run(sys.argv[1], {options})
+        train(run, state, 2)
+        {before}
+        os.kill(os.getpid(), 15)
+        time.sleep(999)
+    """
+    job = python(code, tmp_path)
+    job.finish(succeeds=False)
+    assert job.popen.returncode == status, job.output
+
+
+@pytest.mark.parametrize("given", [signal.SIGTERM, ["SIGTERM"], [signal.SIGKILL], None])
+def test_bad_signals(tmp_path, given):
+    with pytest.raises(ReproError, match="signals that can be caught"):
+        new_run(tmp_path, stop_on=given)

@@ -1,0 +1,84 @@
+"""Broken NumPy scripts, each caught at the right step with the right cause."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from tests.harness.cli import COMMAND, NUMPY_JOB, diff, edited, found, verify
+from tests.harness.processes import Process
+
+UPDATE = "    weights += batch * np.random.rand(8)\n"
+STATE = 'state = {"weights": weights}'
+VOCABULARY = (
+    STATE,
+    "data[4] = [len(word) for word in set('a bb ccc dddd eeeee ffffff ggggggg hhhhhhhh'.split())]\n" + STATE,
+)
+
+# With 12 steps, verify saves after 8 and kills at 9.
+BROKEN = {
+    "time as the seed": ([("init(1)", "init(time.time_ns())")], (0, [0], "generators", "seed")),
+    "time as a seed in a step": (
+        [(UPDATE, "    if run.steps_done == 3:\n        random.seed(time.time())\n" + UPDATE)],
+        (3, [0], "generators", "reseeding"),
+    ),
+    "set order": ([VOCABULARY], (4, [0], "batch", "hash seed")),
+    "unseeded initial weights": ([("np.zeros(8)", "np.random.default_rng().random(8)")], (0, [0], "state", "set-up")),
+    "a forgotten generator": (
+        [(STATE, "rng = np.random.default_rng(5)\n" + STATE), ("np.random.rand(8)", "rng.random(8)")],
+        (8, [0], "logged", "forgotten state"),
+    ),
+    "a forgotten counter": (
+        [(STATE, "seen = 0\n" + STATE), (UPDATE, "    seen += 1\n    weights += seen\n")],
+        (8, [0], "logged", "forgotten state"),
+    ),
+    "data that starts again": ([("run.steps_done : 12", ": 12 - run.steps_done")], (8, [0], "batch", "data position")),
+    "a logged timing": ([("loss=weights.sum()", "now=time.time()")], (0, [0], "logged", "logged value")),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_verify_catches(tmp_path, name):
+    changes, expected = BROKEN[name]
+    report = verify("--", sys.executable, edited(tmp_path, NUMPY_JOB, *changes), tmp_path / "run")
+    assert found(report) == expected
+    assert report["forgotten"] == (["rng (numpy.random.Generator)"] if name == "a forgotten generator" else [])
+    if name == "set order":
+        assert "PYTHONHASHSEED" in report["first_difference"]["explanation"]
+
+
+def test_dist_repro_run_cures_set_order(tmp_path):
+    command = [*COMMAND, "run", "--", sys.executable, edited(tmp_path, NUMPY_JOB, VOCABULARY), tmp_path / "run"]
+    assert verify("--", *command)["verdict"] == "exact"
+
+
+def test_diff_catches_a_changed_data_file(tmp_path):
+    train = edited(tmp_path, NUMPY_JOB, ("np.arange(400.0).reshape(50, 8)", "np.load(sys.argv[2])"))
+    data = np.ones((12, 8))
+    for name in "ab":
+        np.save(tmp_path / "data.npy", data)
+        Process([sys.executable, train, tmp_path / name, tmp_path / "data.npy"]).finish()
+        data[7, 3] = np.nextafter(1, 2)
+    assert found(diff(tmp_path / "a", tmp_path / "b")) == (7, [0], "batch", "data")
+
+
+SOUND = {
+    "as it is": [],
+    "with a drawn seed, stored": [("init(1)", "init(dist_repro.stored_seed(sys.argv[1]))")],
+    "with generators for set-up, in state, and under other names": [
+        (STATE, "from random import random as uniform\nonce, rng = map(np.random.default_rng, (1, 2))\n" + STATE),
+        ('"weights": weights', '"weights": weights, "rng": rng'),
+        ("np.random.rand(8)", "rng.random(8) * uniform()"),
+    ],
+    "reading its own best checkpoint": [
+        ("run.save()", "run.save(tag='best')\nassert dist_repro.load(sys.argv[1], tag='best')['weights'].any()")
+    ],
+    "in a directory named by the time": [("Run(sys.argv[1],", "Run(f'{sys.argv[1]}/{time.time()}',")],
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_script_raises_no_alarm(tmp_path, name):
+    report = verify("--", sys.executable, edited(tmp_path, NUMPY_JOB, *SOUND[name]), tmp_path / "run")
+    assert (report["verdict"], report["forgotten"], report["notes"]) == ("exact", [], [])
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,143 @@
+"""Runs in an object store."""
+
+import itertools
+import threading
+from pathlib import Path
+
+import pytest
+
+import dist_repro
+from dist_repro import ReproError, ReproWarning
+from dist_repro.checkpoint import blobs
+from dist_repro.storage import locks, remote
+from tests.harness.cli import diff, here
+from tests.harness.numpy_job import finish, new_run, train
+from tests.harness.pool import Pool
+from tests.harness.processes import python, torchrun
+from tests.torch.conftest import join_group
+from tests.torch.sharded import Sharded, loaded
+
+
+def listing(server, url):
+    return sorted({path.split("/checkpoints/")[1].split("/")[0] for path in server.files.find(f"{url}/checkpoints")})
+
+
+def test_a_run_resumes_prunes_and_compares(server, url, tmp_path):
+    straight = finish(tmp_path, 9)[1]
+    assert dist_repro.stored_seed(url) is None
+    finish(url, 7, save_every=2, keep=2, background=True)
+    assert finish(url, 9, save_every=3, keep=2) == (6, straight)
+    assert listing(server, url) == ["step-000000000006", "step-000000000009"]
+    assert dist_repro.load(f"{url}/checkpoints/step-000000000009")["weights"].tobytes() == straight
+    assert [diff(url, tmp_path)[name] for name in ("verdict", "steps")] == ["identical", 9]
+    assert here("inspect", url).exit_code == 0
+
+
+@pytest.mark.parametrize("stem", ["manifest", "tensors"])
+def test_damage_is_named_and_set_aside(server, url, stem):
+    finish(url, 4, save_every=2)
+    (victim,) = server.files.glob(f"{url}/checkpoints/step-*4/{stem}*")
+    server.files.rm_file(victim) if stem == "manifest" else server.files.pipe(
+        victim, server.files.cat(victim)[:-1] + b"x"
+    )
+    with pytest.warns(ReproWarning, match=stem):
+        assert new_run(url)[0].resume() == 2
+    assert listing(server, url) == ["damaged-step-000000000004-1", "step-000000000002"]
+
+
+def test_a_crash_at_any_request_loses_nothing(server, url, tmp_path):
+    straight, starts = finish(tmp_path, 3)[1], []
+    for nth in itertools.count():
+        run, state = new_run(f"{url}/{nth}", save_every=1, keep=1, trace=False)
+        train(run, state, 1)
+        count = itertools.count()
+
+        def fragile(request, count=count, nth=nth):
+            def attempt(folder, file, *rest):
+                if file != locks.NAME and next(count) >= nth:
+                    raise KeyboardInterrupt
+                request(folder, file, *rest)
+
+            return attempt
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("write", "remove"):
+                patch.setattr(remote.RemoteFolder, name, fragile(getattr(remote.RemoteFolder, name)))
+            try:
+                train(run, state, 2)
+                break
+            except KeyboardInterrupt:
+                pass
+        start, weights = finish(run.path, 3, save_every=1, keep=1, trace=False)
+        assert (weights, listing(server, run.path)) == (straight, ["step-000000000003"])
+        starts.append(start)
+    assert starts == [1] * 4 + [2] * 6
+
+
+def test_a_save_outlasts_a_server_that_is_stopped_in_its_middle(server, url, monkeypatch):
+    run, state = new_run(url, size=1 << 24, save_every=1, trace=False)  # uploaded in several parts
+    first = train(run, state, 1)
+    serialize, restarts = blobs.serialize, []
+
+    def interrupted(held):
+        for index, piece in enumerate(serialize(held)):
+            if index == 80 and not restarts:
+                server.stop()
+                restarts.append(threading.Timer(10, server.start))
+                restarts[0].start()
+            yield piece
+
+    monkeypatch.setattr(blobs, "serialize", interrupted)
+    second = train(run, state, 2)
+    restarts[0].join()
+    assert [dist_repro.load(url, step=step)["weights"].tobytes() for step in (1, 2)] == [first, second]
+
+
+def test_a_live_job_is_refused_and_a_dead_ones_lease_runs_out(url, monkeypatch):
+    code = """
+        import sys, time
+        from dist_repro.storage import locks
+        from tests.harness.numpy_job import new_run
+        locks.HEARTBEAT = 0.1
+        run, _ = new_run(sys.argv[1])
+        print("holding")
+        time.sleep(999)
+    """
+    monkeypatch.setattr(locks, "HEARTBEAT", 1.0)
+    holder = python(code, url)
+    try:
+        holder.wait_for("holding")
+        with pytest.raises(ReproError, match=f"another live job .process {holder.popen.pid}"):
+            new_run(url)
+    finally:
+        holder.kill()
+    assert new_run(url)[0].save() == f"{url}/checkpoints/step-000000000000"
+
+
+def test_a_job_that_lost_its_lease_cannot_save(server, url):
+    run, _ = new_run(url)
+    server.files.pipe(f"{url}/lock", b"a newcomer\n1")
+    with pytest.raises(ReproError, match="a newcomer"):
+        run.save()
+
+
+def test_bad_urls_are_refused_at_the_start(server, monkeypatch):
+    with pytest.raises(ReproError, match="lost a slash"):
+        new_run(Path("s3://runs/a"))
+    with pytest.raises(ReproError, match="Cannot use"):
+        new_run("nonsense://runs/a")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(ReproError, match="Cannot write in the run directory"):
+        new_run("s3://runs/a")
+
+
+def test_three_ranks_write_their_own_shards(url, tmp_path):
+    def launch():
+        straight = Sharded(tmp_path).train(9)
+        Sharded(url, save_every=3, background=True).train(8)
+        job = Sharded(url)
+        return job.run.resume(), job.train(9) == straight, job.run.save() and loaded(url) == straight
+
+    three = Pool(lambda: torchrun(3), 3, join_group)
+    assert three.run(launch) == [(6, True, True)] * 3
+    three.close()

@@ -1,0 +1,52 @@
+"""The trace and `verify` on TensorFlow."""
+
+import sys
+
+import pytest
+import tensorflow as tf
+from tensorflow import keras
+
+from tests.harness.cli import diff, edited, found, verify
+from tests.tensorflow.training import Job
+
+JOB = """
+import sys
+import dist_repro
+dist_repro.init(1)
+import tensorflow as tf
+
+weights = tf.Variable(tf.zeros(4))
+
+@tf.function
+def update():
+    weights.assign_add(tf.random.normal([4]))
+
+run = dist_repro.Run(sys.argv[1], {"weights": weights})
+run.resume()
+for _ in run.steps(12):
+    update()
+"""
+
+
+@pytest.mark.only_in("tensorflow")
+def test_verify_names_a_stateful_op(tmp_path):
+    report = verify("--", sys.executable, edited(tmp_path, JOB), tmp_path / "run")
+    assert found(report) == (8, [0], "state", "stateful op")
+    assert "RandomStandardNormal" in report["first_difference"]["explanation"]
+
+
+def test_a_loop_traces_batches_and_logged_tensors(tmp_path):
+    for name, offset in [("a", 0.0), ("b", 0.0), ("c", 1e-3)]:
+        job = Job(tmp_path / name, save_every=3)
+        for x, y in job.run.steps(job.data):
+            job.update(x + (offset if job.run.steps_done == 3 else 0), y)
+            job.run.log(norm=tf.norm(job.model.trainable_variables[0]))
+    assert diff(tmp_path / "a", tmp_path / "b")["verdict"] == "identical"
+    assert found(diff(tmp_path / "a", tmp_path / "c"))[:3] == (3, [0], "logged")
+
+
+def test_fit_logs_its_loss_by_itself(tmp_path):
+    for rate in ("0.01", "0.02"):
+        Job(tmp_path / rate, optimizer=lambda rate=rate: keras.optimizers.SGD(float(rate)), metrics=[]).fit(epochs=1)
+    report = diff(tmp_path / "0.01", tmp_path / "0.02")
+    assert (found(report)[:3], report["first_difference"]["names"]) == ((1, [0], "logged"), ["loss"])

@@ -1,0 +1,140 @@
+"""What the trace holds of torch jobs, on real ranks."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import torch
+
+import dist_repro
+from dist_repro.torch import DataLoader, VirtualRanks, trace
+from tests.harness.cli import COMMAND, diff, found
+from tests.harness.processes import Process, by_hand, free_port
+from tests.torch.training import Job, Noisy, network
+
+
+def train(path, fault=None, **options):
+    job = Job(path, **options)
+    layer = getattr(job.model, "module", job.model)[1]
+
+    def at(point, step):
+        if fault and (point, step, dist_repro.current().rank) == ("step", 6, 2):
+            fault(layer)
+
+    return job.train(at)
+
+
+def nudge_output(layer):
+    layer.eps *= 1.5
+
+
+def nudge_gradient(layer):
+    layer.bias.register_hook(lambda gradient: gradient * 1.001)
+
+
+def test_a_difference_is_traced_to_its_rank_and_module(three, tmp_path):
+    def launch():
+        results = [train(tmp_path / "off", trace=False), train(tmp_path / "default", workers=1)]
+        results.append(train(tmp_path / "detailed", trace=range(5, 8)))
+        train(tmp_path / "output", nudge_output, trace=range(6, 7))
+        train(tmp_path / "gradient", nudge_gradient, trace=range(6, 7))
+        return results
+
+    assert all(off == default == detailed for off, default, detailed in three.run(launch))
+    assert diff(tmp_path / "default", tmp_path / "detailed")["verdict"] == "identical"
+    assert found(diff(tmp_path / "default", tmp_path / "output"))[:3] == (6, [2], "gradients")
+    for name, expected in [
+        ("output", ("module", "model.1 (BatchNorm1d)")),
+        ("gradient", ("gradients", "model.1.bias")),
+    ]:
+        first = diff(tmp_path / "detailed", tmp_path / name)["first_difference"]
+        assert (first["step"], first["ranks"], first["what"], *first["names"]) == (6, [2], *expected)
+    (steps,) = tmp_path.glob("default/trace/rank-00001/*.steps")
+    assert max(map(len, steps.read_bytes().splitlines()[1:])) < 200
+
+
+def test_replicas_that_drift_are_reported_at_saves(three, tmp_path):
+    def launch():
+        train(tmp_path / "b", lambda layer: layer.bias.data.add_(1e-6), save_every=4)
+
+    _, said = three.warned(launch)
+    assert (
+        said.count("drifted") == 1 and "state['model'] have drifted apart: after 8 steps its weights on rank 2" in said
+    )
+    three.run(lambda: train(tmp_path / "a", save_every=4))
+    assert found(diff(tmp_path / "a", tmp_path / "b")) == (6, [2], "gradients", "drift")
+    values = diff(*(tmp_path / name / "checkpoints" / "step-000000000008" for name in "ab"))["values"]
+    assert values[0]["path"] == "state['model']['0.weight']" and values[0]["detail"].startswith("float32 (67, 8), ")
+
+
+def test_virtual_ranks_compare_with_ddp_and_across_process_counts(three, two, tmp_path):
+    def virtual(path, odd_rank=None):
+        dist_repro.init(77)
+        with dist_repro.shared("setup"):
+            model = network()
+        ranks, optimizer = VirtualRanks(3, model), torch.optim.AdamW(model.parameters(), lr=0.01)
+        torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)  # which adds initial_lr to its state, as in Job
+        loader = DataLoader(Noisy(57), batch_size=4, shuffle=True, virtual_ranks=3)
+        run = dist_repro.Run(path, {"model": model, "optimizer": optimizer, "loader": loader}, save_every=2)
+        for batch in run.steps(loader):
+            optimizer.zero_grad()
+            for x, y in ranks.each(batch):
+                loss = torch.nn.functional.cross_entropy(model(x), y)
+                run.log(loss=loss + (ranks.rank == odd_rank and run.steps_done == 3))
+                loss.backward()
+            optimizer.step()
+
+    three.run(lambda: train(tmp_path / "ddp", save_every=2))
+    two.run(virtual, tmp_path / "two")
+    virtual(tmp_path / "one")
+    virtual(tmp_path / "odd", 1)
+    for other in ("ddp", "one"):
+        report = diff(tmp_path / "two", tmp_path / other)
+        assert (report["first_difference"], report["steps"], report["ranks"]) == (None, 5, [0, 1, 2])
+    assert found(diff(tmp_path / "two", tmp_path / "odd"))[:3] == (3, [1], "logged")
+
+
+def test_a_traced_model_can_be_copied_and_pickled(tmp_path):
+    job = Job(tmp_path, trace=range(9))
+    for x, y in job.run.steps(job.loader):
+        copies = [copy.deepcopy(job.model), pickle.loads(pickle.dumps(job.model))]
+        job.update(x, y)
+    assert torch.equal(*(model.eval()(x) for model in copies))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_fingerprint_for_devices_sees_every_bit(device):
+    for dtype, size in [(torch.float32, 1024), (torch.bfloat16, 7), (torch.uint8, 1)]:
+        tensor = torch.arange(size + 1, device=device).to(dtype)[1:]
+        variants = [tensor, tensor.clone()]
+        for index in range(0, size * tensor.element_size(), 37):
+            variants.append(tensor.clone())
+            variants[-1].view(torch.uint8)[index] ^= 1 << index % 8
+        first, same, *others = [late.result() for late in list(map(trace.on_device, variants))]
+        assert first == same and first not in others
+    loss = torch.tensor(0.1, device=device)
+    late = [trace.late_scalar(value) for value in (loss, torch.tensor([2**60], device=device))]
+    expected = [loss.item(), 2**60]
+    loss.zero_()
+    assert [value.result() for value in late] == expected
+
+
+@pytest.mark.gpu
+def test_gpu_runs_compare(tmp_path):
+    for name in "ab":
+        train(tmp_path / name, device="cuda", trace=range(3), save_every=5)
+    report = diff(tmp_path / "a", tmp_path / "b")
+    assert report["verdict"] == "identical" and report["steps"] >= 10
+
+
+@pytest.mark.only_in("torch")
+def test_doctor_shows_how_ranks_differ():
+    port = free_port()
+    odd = [{}, {}, {"OMP_NUM_THREADS": 2, "MKL_DYNAMIC": "true"}]
+    ranks = [Process([*COMMAND, "doctor", "--json"], {**by_hand(rank, 3, port), **odd[rank]}) for rank in range(3)]
+    outputs = [rank.finish(succeeds=False) for rank in ranks]
+    report = json.JSONDecoder().raw_decode(outputs[0][outputs[0].index("{\n") :])[0]
+    assert report["differences"]["torch.threads"] == [{"value": 1, "ranks": [0, 1]}, {"value": 2, "ranks": [2]}]
+    assert [found["ranks"] for found in report["findings"] if found["level"] == "problem"] == [[2]]
+    assert report["streams_distinct"] and "verdict" not in outputs[1]
