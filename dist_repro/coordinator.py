@@ -82,6 +82,19 @@ def init(
     return this
 
 
+def rejoin(default_seed: int | None) -> None:
+    """Collective, for a trainer that has just set up its ranks, and may have changed settings on the way."""
+    if not job.started():
+        init(default_seed)
+        return
+    seed, mode, threads = job.current().seed, settings.mode(), settings.threads()
+    timeout = (_cluster and _cluster.transport.timeout) or DEFAULT_TIMEOUT
+    if _cluster is None or _cluster.pid != os.getpid() or backends.has_changed(_cluster):
+        init(seed, deterministic=mode, threads=threads, timeout=timeout)
+        threads = cluster().agree("init()", settings.threads, lambda counts: counts[0])
+    settings.configure(mode, threads)
+
+
 def cluster() -> Cluster:
     """The ranks that `init` found."""
     job.current()

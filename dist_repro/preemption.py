@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import os
 import signal
 import sys
@@ -74,17 +75,19 @@ class Listener:
         self.heard: int | None = None
         #: Set while the run is saving, which may take long.
         self.busy = False
+        self._listening = False
         self._answered = threading.Event()
 
     def listen(self) -> None:
         """Called at every step, so that a handler which the user sets later is kept as well."""
         for number in self.signals:
-            previous = signal.getsignal(number)
-            if type(previous) is _Handler or previous in (None, signal.SIG_IGN):
-                continue
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(number, _Handler(previous))
-        _listeners.add(self)
+            if type(_signal.getsignal(number)) is not _Handler:  # signal's own tries to make an enum of it, slowly
+                previous = signal.getsignal(number)
+                if previous not in (None, signal.SIG_IGN) and threading.current_thread() is threading.main_thread():
+                    signal.signal(number, _Handler(previous))
+        if not self._listening:
+            self._listening = True
+            _listeners.add(self)
 
     def hear(self, number: int, *, insist: bool) -> None:
         if insist and self.heard is None:

@@ -341,6 +341,8 @@ class Run:
         finally:
             self._interruptions.listener.busy = False
         self._interruptions.saved()
+        if self._actor:
+            self._actor.saved(self._steps_done)
         self._due = self._stopping
         self._due_at_next_step &= self._stopping
         self._tracing.state(self._steps_done - (moment == "after"), moment, digests)

@@ -55,7 +55,7 @@ class Checkpoints:
                 )
 
         self._cluster.together(call, check)
-        self._check_agreement(call, weights=True)
+        self.check_agreement(call, weights=True)
 
     def resume(self, source: PathLike | None, step: int | None, tag: str | None, *, exact: bool) -> Resumed | None:
         """None if there is no checkpoint yet."""
@@ -69,7 +69,7 @@ class Checkpoints:
         chosen = (source, step, tag) != (None, None, None)
         if found is None and chosen:
             raise wanted.absent()
-        self._check_agreement(call, weights=found is None)
+        self.check_agreement(call, weights=found is None)
         if found is None:
             return None
 
@@ -85,7 +85,7 @@ class Checkpoints:
         self._superseded_from = (done + 1 if own else done) if chosen else None
         return Resumed(done, own)
 
-    def _check_agreement(self, call: str, *, weights: bool) -> None:
+    def check_agreement(self, call: str, *, weights: bool) -> None:
         if self._cluster.world_size > 1:
             registry = self._registry
             agreement.require(

@@ -33,6 +33,10 @@ def mode() -> Mode:
     return _mode
 
 
+def threads() -> int | None:
+    return _threads
+
+
 def check_mode(value: Any) -> Mode:
     if isinstance(value, bool):
         return value

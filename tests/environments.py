@@ -14,6 +14,7 @@ FOLDERS = {
     "tensorflow": {"core", "tensorflow", "backends", "launch"},
     "slurm": {"slurm"},
     "s3": {"s3"},
+    "peers": {"peers"},
 }
 
 

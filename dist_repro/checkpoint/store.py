@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 from dist_repro.checkpoint import manifest as manifests
 from dist_repro.checkpoint import verified
@@ -47,7 +48,7 @@ class Store(abc.ABC):
     def claim(self) -> None:
         """Make the directory if need be, and keep other jobs out for as long as this object lives."""
         try:
-            self._create()
+            self._create(self.home)
             self._lock = locks.acquire(self.home)
         except OSError as error:
             raise ReproError(
@@ -107,7 +108,7 @@ class Store(abc.ABC):
         """Give up a save. It never fails: the next save clears what is left."""
 
     @abc.abstractmethod
-    def _create(self) -> None: ...
+    def _create(self, folder: Folder) -> None: ...
 
     @abc.abstractmethod
     def _stage(self, step: int) -> str: ...
@@ -127,18 +128,19 @@ class _DiskStore(Store):
 
     root: LocalFolder
 
-    def _create(self) -> None:
-        made = [folder for folder in (self.root.location, *self.root.location.parents) if not folder.is_dir()]
-        self.root.location.mkdir(parents=True, exist_ok=True)
-        for folder in made:
+    def _create(self, folder: Folder) -> None:
+        path = Path(folder.location)
+        missing = [one for one in (path, *path.parents) if not one.is_dir()]
+        path.mkdir(parents=True, exist_ok=True)
+        for made in missing:
             with suppress(OSError):  # a parent may be writable but not readable
-                LocalFolder(folder.parent).sync()
+                LocalFolder(made.parent).sync()
 
     def _scratch(self, purpose: str) -> str:
         return f".{purpose}-{os.urandom(8).hex()}"
 
     def _stage(self, step: int) -> str:
-        self._create()
+        self._create(self.root)
         for leftover in self._matches(_LEFTOVER):
             self.abandon(leftover[0])
         staging = self._scratch("writing")
@@ -174,7 +176,7 @@ class _DiskStore(Store):
 class _ObjectStore(Store):
     """Commits by writing the manifest last."""
 
-    def _create(self) -> None:
+    def _create(self, folder: Folder) -> None:
         """Folders exist only as the names of objects."""
 
     def _committed(self, step: int) -> bool:

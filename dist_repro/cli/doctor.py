@@ -159,7 +159,7 @@ def doctor(
                 "host": socket.gethostname(),
                 "environment": {**fingerprint.environment(), **given, **_packages(), **_gpus()},
                 "findings": list(_findings(variables)),
-                "streams": [blobs.checksum(library.position()) for library in libraries.libraries()],
+                "streams": list(map(blobs.checksum, libraries.host_positions())),
             }
 
         report = {**coordinator.cluster().agree("dist-repro doctor", examine, _summarize), "backend": job.backend}

@@ -146,10 +146,15 @@ def _tie_to_process(cluster: Cluster) -> None:
     atexit.register(lambda: cluster.transport.close() if cluster.pid == os.getpid() else None)
 
 
+def has_changed(cluster: Cluster) -> bool:
+    live = next(iter(_live_groups().values()), None)
+    return live is not None and live[1:3] != (cluster.rank, cluster.world_size)
+
+
 def check_unchanged(cluster: Cluster) -> None:
     """Refuse to go on as copies of rank 0 when a group made after `init` shows that there are more ranks."""
-    live = next(iter(_live_groups().values()), None)
-    if cluster.guessed and live is not None and live[1:3] != (cluster.rank, cluster.world_size):
+    if cluster.guessed and has_changed(cluster):
+        live = next(iter(_live_groups().values()))
         raise ReproError(
             f"dist_repro.init() found rank {cluster.rank} of {cluster.world_size}, but {live.launcher} now "
             f"says rank {live.rank} of {live.world_size}. Call dist_repro.init() after setting that up, or "

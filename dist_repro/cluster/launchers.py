@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from typing import NamedTuple
 
 from dist_repro.errors import ReproError
@@ -37,12 +38,19 @@ def number(name: str) -> int | None:
     return int(text)
 
 
+def _started_by_lightning() -> bool:
+    """Its first process runs the script alone up to `fit`, and so must the others. ReproCallback joins them."""
+    return "NODE_RANK" in os.environ and any(name in sys.modules for name in ("lightning", "pytorch_lightning"))
+
+
 def _from_variables() -> Launch | None:
     for launcher, rank_name, size_name, local_name in _FAMILIES:
         size = number(size_name)
         if size is None:
             continue
         rank = number(rank_name)
+        if rank is None and launcher == "torchrun" and _started_by_lightning():
+            return None
         if rank is None and size == 1:
             rank = 0
         if rank is None or rank >= size:

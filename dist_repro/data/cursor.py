@@ -26,9 +26,11 @@ class Pass:
     start: int
     length: int
     #: Identifies a sampler's order, to check that a resumed pass gets the same one.
-    order: str | None
+    order: Any
     #: The position after the last batch handed out.
     taken: int
+    #: A stream's order is its bookmark, which moves: this is the one after that batch.
+    reached: Any
     #: Whether a batch was handed out since the last step ended.
     fresh: bool = False
     #: Batches used by each of the first two steps.
@@ -52,11 +54,11 @@ class Cursor:
         self.epoch = 0
         #: The position that steps have reached. A pass that is not resumed starts at 0.
         self._trained = 0
-        self._order: str | None = None
+        self._order: Any = None
         self._open: list[Pass] = []
         self._main: Pass | None = None
         #: The place before a pass was counted as training without any step to show for it.
-        self._before_guess: tuple[int, int, str | None] | None = None
+        self._before_guess: tuple[int, int, Any] | None = None
         self._just_ended = False
         self._resumed = False
         self._ever_trained = False
@@ -73,11 +75,20 @@ class Cursor:
         current = self._in_hand()
         return current.taken if current else self._trained
 
+    def at_end(self) -> bool:
+        """Whether the batch in hand is the last of its pass, or the pass is over."""
+        current = self._in_hand()
+        return current is None or current.taken >= current.length
+
     def next_start(self) -> tuple[int, int]:
         """The epoch and position at which a pass opened now would begin."""
         return (self.epoch + 1, 0) if self._main else (self.epoch, self._trained)
 
-    def open(self, length: int, order: str | None) -> Pass:
+    def next_order(self) -> Any:
+        """What was stored of the order at that start."""
+        return None if self._main else self._order
+
+    def open(self, length: int, order: Any) -> Pass:
         epoch, start = self.next_start()
         if epoch == self.epoch and self._resumed and self._order not in (None, order):
             raise ReproError(
@@ -86,7 +97,7 @@ class Cursor:
                 "not on a counter of its own or on the time."
             )
         live.add(self)
-        self._open.append(Pass(epoch, start, length, order, taken=start))
+        self._open.append(Pass(epoch, start, length, order, taken=start, reached=order))
         return self._open[-1]
 
     def take(self, current: Pass, marks: Marks | None = None) -> None:
@@ -153,10 +164,10 @@ class Cursor:
         # A batch that is in hand, but whose step has not begun, must come again after a resume.
         current = self._in_hand()
         if current and (not self.managed or (progress.in_step and current is self._main)):
-            return {"epoch": current.epoch, "position": current.taken, "order": current.order}
+            return {"epoch": current.epoch, "position": current.taken, "order": current.reached}
         return {"epoch": self.epoch, "position": self._trained, "order": self._order}
 
-    def load(self, epoch: int, position: int, order: str | None) -> None:
+    def load(self, epoch: int, position: int, order: Any) -> None:
         self._jump(epoch, position, order)
         self._resumed = True
 
@@ -184,7 +195,7 @@ class Cursor:
         if main and main.fresh:
             if len(main.first_steps) < 2:
                 self._watch_for_prefetching(main)
-            self._trained = main.taken
+            self._trained, self._order = main.taken, main.reached
             self._before_guess = None
             self._ever_trained = True
             ended = main.taken >= main.length
@@ -206,14 +217,14 @@ class Cursor:
         self._main = current
         self._just_ended = False
 
-    def _jump(self, epoch: int, position: int, order: str | None) -> None:
+    def _jump(self, epoch: int, position: int, order: Any) -> None:
         for current in self._open:
             current.void = True
         self._open.clear()
         self._before_guess = None
         self._move(epoch, position, order)
 
-    def _move(self, epoch: int, position: int, order: str | None) -> None:
+    def _move(self, epoch: int, position: int, order: Any) -> None:
         self.epoch, self._trained, self._order = epoch, position, order
         self._main = None
         self._resumed = False

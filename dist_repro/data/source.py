@@ -90,5 +90,8 @@ class Source:
 
     def _load_approximately(self, state: Mapping[str, Any]) -> None:
         """Go on at the same number of samples into the epoch, rounded down to a batch."""
+        if state["layout"] == self._layout():
+            self.load_state_dict(state)
+            return
         then, now = ((layout["batch_size"] or 1) * layout["world_size"] for layout in (state["layout"], self._layout()))
         self._cursor.load(state["epoch"], state["position"] * then // now, None)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
-from dist_repro.checkpoint.store import store_in
 from dist_repro.comparison import causes, runs
 from dist_repro.comparison.report import Difference
 from dist_repro.proof import commands, launches
@@ -184,15 +183,15 @@ class Trial:
             self._killed = self._launch("The run to be killed", "killed", stop_at=self._kill_at, save_at=self._save_at)
             if not self._killed.report.waiting:
                 raise Undecided(f"The run to be killed ended before the kill point, step {self._kill_at}.")
-        saved = store_in(self._killed.home).steps()
+        saved = self._killed.report.saved
         shutil.copytree(self._scratch / "killed", self._scratch / check.name)
         resumed = self._launch("The resumed run", check.name, ranks=ranks, **changes)
-        if not saved or resumed.report.start != saved[-1]:
+        if resumed.report.start != saved:
             raise Undecided(
                 f"The resumed run began at step {resumed.report.start}, and not from its newest checkpoint. Call "
                 "run.resume() without arguments before training."
             )
-        check.detail = f"killed at step {self._kill_at}, resumed at {saved[-1]}"
+        check.detail = f"killed at step {self._kill_at}, resumed at {saved}"
         self._compare(check, resumed)
 
     def _on_workers(self, check: Check) -> None:

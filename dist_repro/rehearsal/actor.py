@@ -30,6 +30,8 @@ class Report:
     savable: list[int] = field(default_factory=list)
     pass_ends: list[int] = field(default_factory=list)
     forgotten: list[str] = field(default_factory=list)
+    #: The steps done at the newest checkpoint.
+    saved: int | None = None
     waiting: bool = False
 
 
@@ -52,6 +54,9 @@ class Actor:
         partial = self._path.with_suffix(".partial")
         partial.write_text(json.dumps(asdict(self._report)))
         os.replace(partial, self._path)
+
+    def saved(self, steps_done: int) -> None:
+        self._report.saved = steps_done
 
     def stops_at(self, step: int) -> bool:
         return step >= self._plan.stop_at

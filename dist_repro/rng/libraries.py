@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Optional, Protocol
 import numpy as np
 
 from dist_repro import frameworks
-from dist_repro.rng import kinds, numpy_global
+from dist_repro.rng import kinds, numpy_global, python_global
 from dist_repro.rng.keys import key
 from dist_repro.rng.kinds import Kind
 
@@ -37,7 +37,7 @@ class Library(Protocol):
 
     def restore(self, snapshot: Any) -> None: ...
 
-    def position(self) -> bytes:
+    def position(self, devices: Devices) -> bytes:
         """Bytes that change with every draw, quick to get. It must not start or wait for a device."""
 
     def export(self) -> Any:
@@ -78,14 +78,13 @@ class _NumPy(_ModuleLibrary):
     def rekey(self, key: bytes, devices: Devices) -> None:
         numpy_global.rekey(key)
 
-    def position(self) -> bytes:
+    def position(self, devices: Devices) -> bytes:
         return numpy_global.position()
 
 
 class _Python(_ModuleLibrary):
-    def position(self) -> bytes:
-        words = random.getstate()[1]
-        return b"%x %x %x" % (words[0], words[1], words[-1])  # all words change together, and the last counts them
+    def position(self, devices: Devices) -> bytes:
+        return python_global.position()
 
 
 _ALWAYS: list[Library] = [
@@ -131,7 +130,11 @@ def join_stream(framework: str) -> None:
 
 
 def fingerprints() -> dict[str, str]:
-    return {library.NAME: f"{zlib.crc32(library.position()):08x}" for library in libraries()}
+    return {library.NAME: f"{zlib.crc32(library.position(None)):08x}" for library in libraries()}
+
+
+def host_positions() -> list[bytes]:
+    return [library.position(HOST) for library in libraries()]
 
 
 class Snapshot(NamedTuple):

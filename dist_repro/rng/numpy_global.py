@@ -46,7 +46,8 @@ def rekey(key: bytes) -> None:
 
 
 def position() -> bytes:
+    """All words change together, so two of them stand for the rest."""
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
     if type(bits) is np.random.MT19937 and _layout_is_known():
-        return ctypes.string_at(bits.ctypes.state_address, 4 * _WORDS + 4)
+        return ctypes.string_at(bits.ctypes.state_address + 4 * _WORDS - 8, 12)
     return repr(bits.state).encode()

@@ -32,6 +32,8 @@ class Entry:
 
     def __init__(self, target: Any) -> None:
         self.target = target
+        #: What the user passed, which may be a wrapper around the target.
+        self.given = target
 
     def state(self) -> Any:
         return self.target.state_dict()
@@ -145,15 +147,19 @@ class SourceEntry(Entry):
     stable = False  # an inexact resume moves it on purpose
     target: Source
 
+    def __init__(self, target: Source) -> None:
+        super().__init__(target)
+        # A stream's state holds its dataset's, which may say the same thing in another way after a resume.
+        self.comparable = "shards" not in target._layout()
+        self._exact = True
+
     def check(self, state: Any, *, exact: bool) -> None:
+        self._exact = exact
         if exact:
             self.target._check_state(state)
 
     def load(self, state: Any, notes: Any) -> None:
-        if state["layout"] == self.target._layout():
-            self.target.load_state_dict(state)
-        else:
-            self.target._load_approximately(state)
+        self.target.load_state_dict(state) if self._exact else self.target._load_approximately(state)
 
 
 def adapt(name: str, target: Any) -> Entry:
@@ -167,6 +173,7 @@ def adapt(name: str, target: Any) -> Entry:
     for adapter in adapters:
         try:
             if entry := adapter.adapt(target):
+                entry.given = target
                 return entry
         except ReproError as error:
             raise ReproError(f"state[{name!r}] {error}") from None

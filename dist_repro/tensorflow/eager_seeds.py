@@ -45,6 +45,11 @@ def rekey(key: bytes) -> None:
     tf.compat.v1.get_default_graph().seed = seed
 
 
+def position() -> bytes:
+    source = private.eager_seeds()[1]
+    return b"%s %d" % (source.key, source.count) if isinstance(source, _OpSeeds) else repr(capture()).encode()
+
+
 class Snapshot(NamedTuple):
     seed: int | None
     graph_seed: int | None

@@ -42,9 +42,9 @@ def restore(snapshot: Any) -> None:
         seed_variables.restore(*held)
 
 
-def position() -> bytes:
+def position(devices: Devices) -> bytes:
     """The seed variables are left out: reading them takes a call into TensorFlow, and traced code draws alike."""
-    return repr(eager_seeds.capture()).encode()
+    return eager_seeds.position()
 
 
 def export() -> dict[str, Any]:

@@ -6,6 +6,7 @@ import functools
 import multiprocessing
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Callable
 
 import torch
@@ -20,7 +21,29 @@ from dist_repro.trace import marks
 Ticket = tuple[bytes, list[Any], bool]
 
 
-class Fetcher(Dataset[Any]):
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """As in a worker: sums change with the thread count."""
+    threads = torch.get_num_threads()
+    if threads != 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads != 1:
+            torch.set_num_threads(threads)
+
+
+class Worker(Dataset[Any]):
+    """What a stock loader's workers run for us, in the place of the user's dataset."""
+
+    def __init__(self, dataset: Any, worker_init_fn: Callable[[int], None] | None) -> None:
+        self._dataset = dataset
+        self._worker_init_fn = worker_init_fn
+        self._in_worker = False
+
+
+class Fetcher(Worker):
     def __init__(
         self,
         dataset: Any,
@@ -29,11 +52,9 @@ class Fetcher(Dataset[Any]):
         *,
         batched: bool,
     ) -> None:
-        self._dataset = dataset
+        super().__init__(dataset, worker_init_fn)
         self._collate_fn = collate_fn
-        self._worker_init_fn = worker_init_fn
         self._batched = batched
-        self._in_worker = False
         self._owned: list[owned.Owned] | None = None
 
     def __getitem__(self, ticket: Ticket) -> tuple[Any, marks.Mark | None]:
@@ -56,19 +77,9 @@ class Fetcher(Dataset[Any]):
 
     def _fetch(self, ticket: Ticket, generators: list[owned.Owned]) -> Any:
         stream, indices, _ = ticket
-        threads = torch.get_num_threads()
-        if threads != 1:  # as in a worker: sums change with the thread count
-            torch.set_num_threads(1)
-        try:
-            if self._in_worker:
-                owned.rekey(generators, stream)
-                return self._read(indices)
-            with owned.preserved(generators):
-                owned.rekey(generators, stream)
-                return self._read(indices)
-        finally:
-            if threads != 1:
-                torch.set_num_threads(threads)
+        with one_thread(), nullcontext() if self._in_worker else owned.preserved(generators):
+            owned.rekey(generators, stream)
+            return self._read(indices)
 
     def _read(self, indices: list[Any]) -> Any:
         dataset = self._dataset
@@ -82,7 +93,7 @@ class Fetcher(Dataset[Any]):
 def start_worker(worker_id: int) -> None:
     preemption.shield_worker()
     info = get_worker_info()
-    assert info is not None and isinstance(info.dataset, Fetcher)
+    assert info is not None and isinstance(info.dataset, Worker)
     fetcher = info.dataset
     fetcher._in_worker = True
     object.__setattr__(info, "dataset", fetcher._dataset)  # users' code expects its own dataset there

@@ -6,6 +6,7 @@ also tells which seed an accelerator that has not started yet is waiting for.
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,9 @@ def _pack(state: torch.Tensor) -> str:
 def _unpack(text: str) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(from_text(text), np.uint8).copy())
 
+
+#: This much of the CPU state holds the seed, the counters and two words, which change with all others.
+_POSITION = 40
 
 NAME = "torch"
 KINDS = (
@@ -78,11 +82,14 @@ def restore(snapshot: _Snapshot) -> None:
             generator.set_state(state)
 
 
-def position() -> bytes:
-    states = [state for accelerator in accelerators.present() if (state := accelerator.own_state()) is not None]
-    # A device that has not drawn counts as one that has not started.
-    drawn = [state for state in states if bool(state[8:].any())]
-    return b"".join([state.numpy().tobytes() for state in (torch.default_generator.get_state(), *drawn)])
+def position(devices: Devices) -> bytes:
+    host = torch.default_generator.get_state()
+    found = ctypes.string_at(host.data_ptr(), _POSITION)
+    for accelerator in _covered(devices):
+        # A device that has not drawn counts as one that has not started.
+        if (state := accelerator.own_state()) is not None and bool(state[8:].any()):
+            found += state.numpy().tobytes()
+    return found
 
 
 def export() -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -17,11 +18,13 @@ from dist_repro.data.cursor import Marks
 from dist_repro.data.plans import BatchPlan, Plan, SamplePlan, Slots
 from dist_repro.data.source import Source
 from dist_repro.errors import ReproError
+from dist_repro.job import current as current_job
 from dist_repro.progress import progress
 from dist_repro.rehearsal import plan as rehearsal
 from dist_repro.rng import keys
 from dist_repro.rng.permutation import Permutation
 from dist_repro.torch import datasets, fetching
+from dist_repro.torch.streaming.feed import Feed
 from dist_repro.torch.virtual.batch import VirtualBatch
 from dist_repro.trace import marks
 
@@ -51,7 +54,12 @@ class DataLoader(Source, data.DataLoader[T_co]):
         rank: With `world_size`, this process's share, in place of its place in the job.
         pad: Where the ranks cannot get as many batches without repeating samples, whether to repeat some.
         virtual_ranks: Shard for this many virtual ranks. Each item is then for `VirtualRanks.each`.
+        shards: Into how many logical shards an iterable dataset is cut, over all ranks.
+        presharded: The dataset or sampler gives only this rank's share already.
     """
+
+    #: Accelerate's `prepare` hands back a loader that has this, and does not shard it a second time.
+    _is_accelerate_prepared = True
 
     def __init__(
         self,
@@ -63,14 +71,19 @@ class DataLoader(Source, data.DataLoader[T_co]):
         world_size: int | None = None,
         pad: bool = True,
         virtual_ranks: int | None = None,
+        shards: int | None = None,
+        presharded: bool = False,
         **kwargs: Any,
     ) -> None:
         check_rank()
-        if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__getitem__"):
+        streams = isinstance(dataset, data.IterableDataset)
+        if not streams and not hasattr(dataset, "__getitem__"):
             raise ReproError(
-                f"{type(dataset).__name__} is not a map-style dataset. Give it __getitem__ and __len__, or "
-                "use a stock DataLoader with worker_init_fn=dist_repro.worker_init."
+                f"{type(dataset).__name__} is no dataset. Give it __getitem__ and __len__, or derive it from "
+                "torch.utils.data.IterableDataset."
             )
+        if shards is not None and not streams:
+            raise ReproError("shards= is for iterable datasets. A map-style one needs none: leave it out.")
         try:
             given = inspect.signature(data.DataLoader).bind(dataset, *args, **kwargs).arguments
             data.DataLoader.__init__(self, dataset, *args, **kwargs)
@@ -85,29 +98,44 @@ class DataLoader(Source, data.DataLoader[T_co]):
         self._shuffle = bool(given.get("shuffle"))
         self._by_batch = given.get("batch_sampler") is not None
         self._given_sampler = given.get("batch_sampler" if self._by_batch else "sampler")
-        self._pad = pad
-        if self._given_sampler is None and not hasattr(dataset, "__len__"):
+        self._pad, self._own_dataset = pad, presharded
+        if self._given_sampler is None and not streams and not hasattr(dataset, "__len__"):
             raise ReproError(f"{type(dataset).__name__} has no __len__. Give it one, or pass a sampler.")
         random_order = self._shuffle or not isinstance(
             self._given_sampler, (type(None), data.SequentialSampler, list, tuple, range)
         )
         self._place(name, shuffled=random_order, shard=shard, rank=rank, world_size=world_size)
+        self._feed = Feed(dataset, shards, presharded=presharded) if streams else None
+        # A sampler or a stream that knows ranks has taken this rank's share already.
+        self._presharded = (
+            self._feed.splitter.presharded if self._feed else presharded or datasets.knows_ranks(self._given_sampler)
+        )
+        if virtual_ranks is not None and (self._presharded or not self._spans_job):
+            raise ReproError(
+                "virtual_ranks= shards the data itself. Leave out shard=, rank=, and any sampler or dataset that "
+                "takes a rank's share."
+            )
+        self._virtual_ranks = virtual_ranks
+        self._take_share()
+
+    def _take_share(self) -> None:
         #: The ranks whose batches this process fetches.
         self._ranks = tree.leaf(self._rank)
-        # A sampler that knows ranks has taken this rank's share already.
-        self._presharded = datasets.knows_ranks(self._given_sampler)
-        if virtual_ranks is not None:
-            if self._presharded or not self._spans_job:
-                raise ReproError(
-                    "virtual_ranks= shards the data itself. Leave out shard=, rank= and any DistributedSampler."
-                )
-            self._ranks = tree.share(virtual_ranks, self._rank, self._world_size)
-            self._virtual_ranks = self._world_size = int(virtual_ranks)
+        if self._virtual_ranks is not None:
+            self._ranks = tree.share(self._virtual_ranks, self._rank, self._world_size)
+            self._virtual_ranks = self._world_size = int(self._virtual_ranks)
         self._shares = 1 if self._presharded else self._world_size
         #: The share whose length is the loader's. Rank 0's is the longest, and virtual ranks stay together.
-        self._share = 0 if self._presharded or virtual_ranks else self._rank
+        self._share = 0 if self._presharded or self._virtual_ranks else self._rank
         self._idle_engine: data.DataLoader[Any] | None = None
         self._drawn: tuple[int, Plan, str] | None = None
+
+    def _follow_job(self) -> None:
+        """For a trainer that starts its ranks after the script has made the loader."""
+        job = current_job()
+        if self._spans_job and not self._virtual_ranks and (self._rank, self._world_size) != (job.rank, job.world_size):
+            self._seed, self._rank, self._world_size = job.seed, job.rank, job.world_size
+            self._take_share()
 
     def _set_workers(self, count: int) -> None:
         # The stock loader refuses to change these, and refuses most of them without workers.
@@ -118,12 +146,36 @@ class DataLoader(Source, data.DataLoader[T_co]):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
+        if self._feed:
+            return self._feed.length(self)
         if self._by_batch or not hasattr(self.sampler, "__len__"):
             return self._plan(self.epoch)[0].length(self._share)
         size = len(self.sampler)  # type: ignore[arg-type]
         return SamplePlan(None, size, self._slots(size), self._shares).length(self._share)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self._read_stream(self._feed) if self._feed else self._read_by_index()
+
+    def _read_stream(self, feed: Feed) -> Iterator[Any]:
+        cursor = self._cursor
+        epoch, bookmark = cursor.next_start()[0], cursor.next_order()
+        current, exhausted = cursor.open(sys.maxsize, bookmark), False
+        try:
+            cursor.check_thread(draws_here=True)
+            for parts, reached, last in feed.rounds(self, epoch, bookmark):
+                if not parts and not self._virtual_ranks:
+                    break  # with pad=False, the last round may have nothing for this rank
+                current.reached = reached
+                current.length = current.taken + 1 if last else current.length
+                cursor.take(current, _marks(parts))
+                batches = {rank: batch for rank, (batch, _) in parts.items()}
+                yield VirtualBatch(self._world_size, batches) if self._virtual_ranks else batches[self._rank]
+                cursor.check_thread(draws_here=True)
+            exhausted = True
+        finally:
+            cursor.close(current, exhausted=exhausted)
+
+    def _read_by_index(self) -> Iterator[Any]:
         cursor = self._cursor
         epoch, start = cursor.next_start()
         plan, order = self._plan(epoch)
@@ -173,16 +225,19 @@ class DataLoader(Source, data.DataLoader[T_co]):
         next(fetched, None)  # lets the engine see its end, and stop its workers
 
     def _new_engine(self) -> data.DataLoader[Any]:
-        """A stock loader that runs the workers. Its own generator keeps it off the global one."""
         batched = self._by_batch or self.batch_size is not None
+        return self._engine(fetching.Fetcher(self.dataset, self.collate_fn, self.worker_init_fn, batched=batched))
+
+    def _engine(self, worker: fetching.Worker, **changes: Any) -> data.DataLoader[Any]:
+        """A stock loader that runs the workers. Its own generator keeps it off the global one."""
         return data.DataLoader(
-            fetching.Fetcher(self.dataset, self.collate_fn, self.worker_init_fn, batched=batched),
+            worker,
             batch_size=None,
             sampler=fetching.Tickets(),
             collate_fn=fetching.unchanged,
             worker_init_fn=fetching.start_worker,
             generator=torch.Generator().manual_seed(keys.integer(self._key("workers", self._rank), 63)),
-            **{name: getattr(self, name) for name in _TRANSPORT},
+            **{**{name: getattr(self, name) for name in _TRANSPORT}, **changes},
         )
 
     def _slots(self, size: int) -> Slots:
@@ -212,9 +267,13 @@ class DataLoader(Source, data.DataLoader[T_co]):
 
     def _layout(self) -> dict[str, Any]:
         sampler = self._given_sampler
+        if self._feed:
+            contents = self._feed.layout(self)
+        else:
+            length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
+            contents = {"dataset length": length, "split": None if self._own_dataset else self._split}
         return {
-            "dataset length": len(self.dataset) if hasattr(self.dataset, "__len__") else None,
-            "split": self._split,
+            **contents,
             "name": self._cursor.name,
             "shuffle": self._shuffle,
             "sampler": None if sampler is None else type(sampler).__name__,
@@ -223,6 +282,14 @@ class DataLoader(Source, data.DataLoader[T_co]):
             "pad": bool(self._pad),
             "world_size": self._world_size,
         }
+
+    def _load_approximately(self, state: Mapping[str, Any]) -> None:
+        if not self._feed:
+            super()._load_approximately(state)
+        elif state["layout"] == self._layout():
+            self._cursor.load(state["epoch"], state["position"], self._feed.unchecked(state["order"]))
+        else:  # other shards hold other items, so no place in the epoch corresponds
+            self._cursor.load(state["epoch"], 0, None)
 
 
 def _marks(parts: Mapping[Any, tuple[Any, marks.Mark | None]]) -> Marks:

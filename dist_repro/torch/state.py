@@ -15,7 +15,7 @@ from dist_repro.data.source import Source
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.state.entries import ArrayEntry, Entry, Watcher, check_shapes
-from dist_repro.torch import reduction
+from dist_repro.torch import reduction, third_party
 from dist_repro.torch.tensors import is_sharded
 from dist_repro.torch.virtual import models
 
@@ -195,6 +195,9 @@ class _Tensor(ArrayEntry):
 
 
 def adapt(target: Any) -> Entry | None:
+    if entry := third_party.adapt(target):
+        return entry
+    target = third_party.unwrapped(target)
     if isinstance(target, torch.nn.Module):
         return _Module(target)
     if isinstance(target, torch.optim.Optimizer):
@@ -216,7 +219,7 @@ def _is_stock_loader(value: Any) -> bool:
 
 
 def check_iterable(iterable: Any) -> None:
-    if _is_stock_loader(iterable):
+    if _is_stock_loader(iterable) and not third_party.is_stateful_loader(iterable):
         warn(
             "run.steps() was given a stock DataLoader, which a resume starts again in another order. "
             "Use dist_repro.torch.DataLoader, and put it in `state`."
@@ -225,6 +228,7 @@ def check_iterable(iterable: Any) -> None:
 
 def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
     modules = [entry for entry in entries.values() if isinstance(entry, _Module)]
+    third_party.check(entries)
     shard = next((p for entry in modules for p in entry._named().values() if is_sharded(p)), None)
     _pin(modules, pin=pin, sharded=shard is not None)
     if shard is not None:
@@ -283,7 +287,7 @@ def strangers(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[An
     kinds = (torch.optim.Optimizer, scaler, *schedulers, torch.nn.Module)
     found = [value for value in objects if issubclass(type(value), kinds) and id(value) not in covered]
     for value in found:
-        if not isinstance(value, torch.nn.Module):
+        if not isinstance(value, torch.nn.Module) and not third_party.is_wrapper(value):
             yield value, value.state_dict
 
     def tensors(module: torch.nn.Module) -> list[torch.Tensor]:

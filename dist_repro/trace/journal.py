@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
+import os
+import weakref
 from typing import Any
 
 from dist_repro.storage.folders import Folder
@@ -12,46 +13,59 @@ from dist_repro.trace.lines import Record
 
 #: In an object store, bytes that may gather between two saves before they are uploaded.
 _MAX_HELD = 1 << 22
+_EVERY_STEP = frozenset(lines.EVERY_STEP)
 
 
-def _append(path: Path, data: bytes) -> None:
-    # No file stays open: a process may have a thousand virtual ranks.
-    with open(path, "ab", buffering=0) as file:
-        while data:
-            data = data[file.write(data) :]
+def _append(descriptor: int, data: bytearray) -> None:
+    while data:
+        del data[: os.write(descriptor, data)]
+
+
+def _close(descriptors: dict[str, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])
 
 
 class Journal:
     """Nothing is written before the first step, so a job that only reads a checkpoint leaves the trace alone."""
 
-    def __init__(self, home: Folder, rank: int, attempt: int, about: dict[str, Any]) -> None:
+    def __init__(self, home: Folder, rank: int, attempt: int, about: dict[str, Any], *, stay_open: bool) -> None:
         self._folder = home / lines.FOLDER / lines.rank_folder(rank)
         self._attempt = attempt
         self._header = lines.seal({"format": lines.FORMAT, "version": lines.VERSION, **about})
         self._segment: str | None = None
-        self._held = {"steps": bytearray(), "events": bytearray()}
-        self._paths: dict[str, Path] = {}
+        self._held = {"events": bytearray(), "steps": bytearray()}
+        self._stay_open = stay_open
+        self._descriptors: dict[str, int] = {}
+        weakref.finalize(self, _close, self._descriptors).atexit = False  # the last records are written at exit
 
     def add(self, step: int, record: Record, *, is_step: bool) -> None:
-        if events := {kind: values for kind, values in record.items() if kind not in lines.EVERY_STEP}:
+        if not _EVERY_STEP.issuperset(record):
+            events = {kind: values for kind, values in record.items() if kind not in _EVERY_STEP}
             self._held["events"] += lines.seal([step, events])
         if is_step:
             if self._segment is None:
                 self._open(step)
             self._held["steps"] += lines.step_line(step, record)
-        for suffix, path in self._paths.items():
-            if held := self._held[suffix]:
-                _append(path, bytes(held))
-                held.clear()
-        if is_step and sum(map(len, self._held.values())) > _MAX_HELD:
+        if self._segment is not None and not self._folder.remote:
+            self._write()
+        elif is_step and sum(map(len, self._held.values())) > _MAX_HELD:
             self.upload()
 
     def _open(self, step: int) -> None:
         self._segment = lines.segment(self._attempt, step)
         self._held["steps"] += self._header
-        if isinstance(folder := self._folder.location, Path):
-            folder.mkdir(parents=True, exist_ok=True)
-            self._paths = {suffix: folder / f"{self._segment}.{suffix}" for suffix in ("events", "steps")}
+
+    def _write(self) -> None:
+        for suffix, held in self._held.items():
+            if held:
+                if suffix not in self._descriptors:
+                    os.makedirs(self._folder.location, exist_ok=True)
+                    path = os.path.join(self._folder.location, f"{self._segment}.{suffix}")
+                    self._descriptors[suffix] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                _append(self._descriptors[suffix], held)
+        if not self._stay_open:
+            _close(self._descriptors)
 
     def upload(self) -> None:
         """An object cannot be appended to, so there each upload is a segment of its own."""

@@ -16,6 +16,9 @@ from dist_repro.trace.journal import Journal
 from dist_repro.trace.lines import Record
 from dist_repro.trace.marks import Mark, Part
 
+#: A process with more virtual ranks than this opens their files anew at each step.
+_MAX_OPEN = 64
+
 
 class _Unordered:
     """Marks whose order does not count."""
@@ -34,10 +37,16 @@ class _Waiting(NamedTuple):
     step: int
     is_step: bool
     by_rank: dict[int, Record]
+    #: Where in those records the values are that are not final yet.
+    late: list[tuple[dict[str, Any], str]]
 
     def ready(self) -> bool:
-        late = [v for record in self.by_rank.values() for kind in record.values() for v in kind.values()]
-        return all([value.ready() for value in late if marks.is_late(value)])  # noqa: C419
+        return all([values[name].ready() for values, name in self.late])  # noqa: C419
+
+
+def _waiting(step: int, is_step: bool, by_rank: dict[int, Record]) -> _Waiting:
+    kinds = [values for record in by_rank.values() for kind, values in record.items() if kind != "generators"]
+    return _Waiting(step, is_step, by_rank, [(kind, n) for kind in kinds for n in kind if marks.is_late(kind[n])])
 
 
 class _Earlier:
@@ -58,7 +67,9 @@ class Recorder:
 
     def __init__(self, home: Folder, ranks: range, attempt: int, about: dict[str, Any]) -> None:
         self._home, self._ranks = home, ranks
-        self._journals = {rank: Journal(home, rank, attempt, about) for rank in ranks}
+        self._journals = {
+            rank: Journal(home, rank, attempt, about, stay_open=len(ranks) <= _MAX_OPEN) for rank in ranks
+        }
         self._earlier: dict[int, _Earlier] = {}
         self._waiting: deque[_Waiting] = deque()
         self._step = 0
@@ -106,39 +117,32 @@ class Recorder:
         """Each batch has a mark for each virtual rank, or one for None."""
         self.add_generators()
         for rank, record in self._records.items():
-            if used := [mark for batch in batches if (mark := batch.get(rank) or batch.get(None))]:
+            if used := batches and [mark for batch in batches if (mark := batch.get(rank) or batch.get(None))]:
                 record["batch"] = {"": _Unordered(used)}
             if self._gradients is not None:
                 ordered = sorted(self._gradients[rank], key=lambda pair: pair[0])
                 record["gradients"] = {"": Mark(part for _, part in ordered)}
-        self._waiting.append(_Waiting(self._step, True, self._records))
+        self._waiting.append(_waiting(self._step, True, self._records))
         self._records, self._gradients = {}, None
 
     def event(self, step: int, record: Record) -> None:
         """Something about the whole process, which its first rank's trace holds."""
-        self._waiting.append(_Waiting(step, False, {self._ranks[0]: record}))
+        self._waiting.append(_waiting(step, False, {self._ranks[0]: record}))
 
     def write(self, *, wait: bool) -> None:
-        while self._waiting and (wait or self._waiting[0].ready()):
-            step, is_step, by_rank = self._waiting.popleft()
-            found = {}
-            for rank, pending in by_rank.items():
-                record = {
-                    kind: {name: value.result() if marks.is_late(value) else value for name, value in values.items()}
-                    for kind, values in pending.items()
-                }
-                self._attempt(self._journals.get(rank), "add", step, record, is_step=is_step)
-                found[rank] = self._check(rank, step, record)
-            self._report(found)
-        if self._waiting:
-            self._waiting[-1].ready()  # starts its transfer
-        for journal in list(self._journals.values()) if wait else ():
-            self._attempt(journal, "upload")
-
-    def _attempt(self, journal: Journal | None, method: str, *args: Any, **options: Any) -> None:
         try:
-            if journal is not None and self._journals:
-                getattr(journal, method)(*args, **options)
+            while self._waiting and (wait or self._waiting[0].ready()):
+                step, is_step, by_rank, late = self._waiting.popleft()
+                for values, name in late:
+                    values[name] = values[name].result()
+                for rank, record in by_rank.items() if self._journals else ():
+                    self._journals[rank].add(step, record, is_step=is_step)
+                if self._earlier:
+                    self._report({rank: self._check(rank, step, record) for rank, record in by_rank.items()})
+            if self._waiting:
+                self._waiting[-1].ready()  # starts its transfer
+            for journal in self._journals.values() if wait else ():
+                journal.upload()
         except OSError as error:
             self._journals = {}
             warn(

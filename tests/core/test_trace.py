@@ -149,7 +149,7 @@ def test_bad_trace_options(tmp_path, monkeypatch, option, variable):
 
 
 def test_a_full_disk_ends_the_trace_but_not_the_run(tmp_path, monkeypatch):
-    def full(path, data):
+    def full(descriptor, data):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(journal, "_append", full)

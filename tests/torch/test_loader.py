@@ -248,7 +248,7 @@ class Endless:
 @pytest.mark.parametrize(
     ("dataset", "options", "message"),
     [
-        (data.ChainDataset([]), {}, "not a map-style dataset"),
+        (iter([]), {}, "is no dataset"),
         (range(3), {"batch_size": 0}, "batch_size"),
         (range(3), {"shuffle": True, "sampler": [0]}, "mutually exclusive"),
         (range(3), {"in_order": False}, "in_order"),

@@ -1,0 +1,1 @@
+"""Exact training inside other libraries' trainers. Import the module for yours."""

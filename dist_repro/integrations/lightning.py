@@ -1,0 +1,185 @@
+"""Exact repeats and resumes for Lightning's `Trainer`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dist_repro.errors import ReproError, missing_extra
+
+try:
+    import lightning.pytorch as pl
+    import torch
+    from lightning.pytorch.loggers.logger import DummyLogger
+except ImportError as _error:
+    raise missing_extra("dist_repro.integrations.lightning", "lightning", "lightning") from _error
+
+from dist_repro import coordinator
+from dist_repro.integrations import versions
+from dist_repro.integrations.guest import Guest
+from dist_repro.rehearsal import plan
+from dist_repro.torch.loader import DataLoader
+
+__all__ = ["ReproCallback"]
+
+#: Where our part lies in a checkpoint.
+_KEY = "dist_repro"
+_CALL = "Trainer.fit()"
+_REHEARSAL_CHECKPOINT = "newest.ckpt"
+
+
+class ReproCallback(pl.Callback):  # type: ignore[misc]
+    """Makes each training batch a step, and adds what an exact resume needs to Lightning's own checkpoints.
+
+    Train from one `dist_repro.torch.DataLoader`. The trace goes beside the checkpoints.
+
+    Args:
+        trace: As for `Run`.
+        exact: False resumes from a checkpoint with another seed, rank count or loader layout.
+    """
+
+    def __init__(self, *, trace: bool | range = True, exact: bool = True) -> None:
+        versions.require("lightning", pl.__version__, (2, 6))
+        self._trace, self._exact = trace, exact
+        self._run: Guest | None = None
+        self._loaded: tuple[str, bytes | None] | None = None
+        self._check_place = False
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not isinstance(trainer.strategy, (pl.strategies.SingleDeviceStrategy, pl.strategies.DDPStrategy)) or (
+            trainer.strategy.handles_gradient_accumulation or "XLA" in type(trainer.strategy).__name__
+        ):
+            raise ReproError(
+                f"ReproCallback cannot make {type(trainer.strategy).__name__} exact: it has no hold on that "
+                "strategy's state or order of sums. Use one device or DDP, or FSDP2 with a Run."
+            )
+        seed = os.environ.get("PL_GLOBAL_SEED")  # from seed_everything
+        coordinator.rejoin(None if seed is None else int(seed))
+        connector = trainer._data_connector
+        if not isinstance(connector._prepare_dataloader, functools.partial):
+            connector._prepare_dataloader = functools.partial(_prepare, connector._prepare_dataloader)
+        if stage == "fit":
+            self._run = self._loaded = None
+            if plan.current() is not None:
+                _rehearse(trainer)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":
+            stored = checkpoint.get(_KEY)
+            self._loaded = str(trainer.ckpt_path), None if stored is None else stored.cpu().numpy().tobytes()
+            # That is rank 0's position, and each rank gets its own from us.
+            checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", None)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._loader = loader = _training_loader(trainer)
+        state = {"model": trainer.strategy.model, "loader": loader}
+        state["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
+        state.update(_numbered("optimizer", trainer.optimizers))
+        state.update(_numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]))
+        home = _home(trainer)
+        save = functools.partial(trainer.save_checkpoint, f"{home}/{_REHEARSAL_CHECKPOINT}")
+        self._run = run = Guest(home, state, trace=self._trace, save=save)
+        if self._loaded is None:
+            run.start(_CALL)
+        else:
+            run.go_on(_CALL, *self._loaded, exact=self._exact)
+        self._check_place = self._exact
+        loader.set_epoch(trainer.current_epoch)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._loader.set_epoch(trainer.current_epoch)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        assert self._run is not None
+        self._run.begin_step()
+        theirs, ours = (trainer.current_epoch, batch_idx), (self._loader.epoch, self._loader.position - 1)
+        if self._check_place and theirs != ours:
+            raise ReproError(
+                "Lightning is at epoch {}, batch {}, and the loader at epoch {}, batch {}, so this run would not be "
+                "exact. Resume from a checkpoint that was saved at the end of a batch, a validation or an "
+                "epoch.".format(*theirs, *ours)
+            )
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        assert self._run is not None
+        if isinstance(outputs, Mapping) and "loss" in outputs:
+            self._run.log(loss=outputs["loss"])
+        self._run.end_step(may_save=not trainer.is_last_batch)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        assert self._run is not None
+        self._run.end_step()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._run is not None:
+            accumulating = trainer.fit_loop._should_accumulate() or not pl_module.automatic_optimization
+            data = self._run.export("Trainer.save_checkpoint()", accumulating=accumulating)
+            checkpoint[_KEY] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._run is not None:
+            self._run.close()
+
+
+def _numbered(name: str, items: list[Any]) -> dict[str, Any]:
+    return {f"{name} {index}" if index else name: item for index, item in enumerate(items)}
+
+
+def _prepare(stock: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
+    """Lightning would rebuild our loader around a DistributedSampler."""
+    if not isinstance(dataloader, DataLoader):
+        return stock(dataloader, *args, **options)
+    dataloader._follow_job()
+    return dataloader
+
+
+def _training_loader(trainer: Any) -> DataLoader[Any]:
+    loader = trainer.train_dataloader
+    if not isinstance(loader, DataLoader) or loader._virtual_ranks:
+        raise ReproError(
+            f"ReproCallback needs one dist_repro.torch.DataLoader without virtual ranks, and got a "
+            f"{type(loader).__name__}. Ours takes the stock loader's arguments."
+        )
+    if trainer.fit_loop._data_fetcher.length is None:
+        raise ReproError(
+            "Lightning reads a loader without a length one batch ahead, so its position cannot be saved. Use a "
+            "dataset with a length, or a Run."
+        )
+    if (
+        trainer.reload_dataloaders_every_n_epochs
+        or type(trainer.fit_loop._data_fetcher).__name__ != "_PrefetchDataFetcher"
+    ):
+        raise ReproError(
+            "ReproCallback follows one loader, batch by batch. Leave out reload_dataloaders_every_n_epochs, and give "
+            "training_step a batch instead of dataloader_iter."
+        )
+    return loader
+
+
+def _home(trainer: Any) -> str:
+    if plan.current() is not None:
+        return str(plan.to_write(trainer.default_root_dir).location)
+    return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir or trainer.default_root_dir)
+
+
+def _rehearse(trainer: Any) -> None:
+    """Under `dist-repro verify`, all that Lightning writes and resumes from is in the scratch directory."""
+    home = Path(_home(trainer))
+    for number, callback in enumerate(trainer.checkpoint_callbacks):
+        callback.dirpath = str(home / f"lightning-{number}")
+    trainer.loggers = [DummyLogger()] if trainer.loggers else []
+    save, newest = trainer.strategy.save_checkpoint, home / _REHEARSAL_CHECKPOINT
+
+    def save_twice(checkpoint: dict[str, Any], path: Any, **options: Any) -> None:
+        if home in Path(path).parents:
+            save(checkpoint, path, **options)
+        if _KEY in checkpoint and Path(path) != newest:
+            save(checkpoint, newest, **options)
+
+    trainer.strategy.save_checkpoint = save_twice
+    connector = trainer._checkpoint_connector
+    restore = connector._restore_modules_and_callbacks
+    connector._restore_modules_and_callbacks = lambda _, *args: restore(newest if newest.exists() else None, *args)

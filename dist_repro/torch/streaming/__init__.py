@@ -1,0 +1,1 @@
+"""Iterable datasets in our loader."""
