@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dist_repro.errors import ReproError, missing_extra
+from dist_repro.errors import ReproError, missing_extra, warn
 
 try:
     import lightning.pytorch as pl
     import torch
     from lightning.pytorch.loggers.logger import DummyLogger
+    from lightning.pytorch.utilities.model_helpers import is_overridden
 except ImportError as _error:
     raise missing_extra("dist_repro.integrations.lightning", "lightning", "lightning") from _error
 
@@ -86,6 +87,7 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
             run.start(_CALL)
         else:
             run.go_on(_CALL, *self._loaded, exact=self._exact)
+            _warn_of_skipped_hooks(trainer, pl_module)
         self._check_place = self._exact
         loader.set_epoch(trainer.current_epoch)
 
@@ -157,6 +159,16 @@ def _training_loader(trainer: Any) -> DataLoader[Any]:
             "training_step a batch instead of dataloader_iter."
         )
     return loader
+
+
+def _warn_of_skipped_hooks(trainer: Any, module: Any) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    hooks = [name for name in ("on_train_epoch_end", "on_train_epoch_start") if is_overridden(name, module)]
+    if hooks and loop.restarted_on_train_batch_end and loop.batch_progress.is_last_batch:
+        warn(
+            f"This checkpoint was saved on an epoch's last batch, and Lightning resumes it without calling "
+            f"{' and '.join(hooks)}. If that changes the training, the resume is not exact: use another checkpoint."
+        )
 
 
 def _home(trainer: Any) -> str:

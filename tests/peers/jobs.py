@@ -42,7 +42,9 @@ def start(ours):
     return dist_repro.torch.DataLoader if ours else torch.utils.data.DataLoader
 
 
-def lightning(path, *, ours=True, workers=0, stop=None, ckpt_path=None, saving=(), plateau=False, **options):
+def lightning(
+    path, *, ours=True, workers=0, stop=None, ckpt_path=None, saving=(), plateau=False, hooked=False, **options
+):
     import lightning.pytorch as pl
 
     from dist_repro.integrations.lightning import ReproCallback
@@ -65,6 +67,8 @@ def lightning(path, *, ours=True, workers=0, stop=None, ckpt_path=None, saving=(
             scheduler = schedulers.ReduceLROnPlateau(optimizer) if plateau else schedulers.StepLR(optimizer, 1, 0.7)
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "held_out"}}
 
+    if hooked:
+        Module.on_train_epoch_end = lambda self: None
     loader = start(ours)(Data(), batch_size=4, shuffle=True, num_workers=workers)
     module = Module()
     saver = pl.callbacks.ModelCheckpoint(path, "{step}", save_top_k=-1, **dict(saving or {"every_n_train_steps": 1}))

@@ -55,7 +55,8 @@ def test_each_item_comes_once_and_resumes_exactly_with_other_workers(three, fold
     options = {"then": {"num_workers": 2}, "collate_fn": pairs}
     by_rank = three.run(lambda: resumes_exactly(folder, lambda: make(folder), lambda _: [2, 9], **options))
     first, second = ids_by_epoch(by_rank)
-    assert sorted(first) == sorted(second) == list(range(SIZE)) and first != second
+    assert sorted(first) == sorted(second) == list(range(SIZE))
+    assert (first == second) == isinstance(make, functools.partial)
 
 
 def test_controls_their_own_ways_lose_or_change_items(folder):

@@ -1,0 +1,105 @@
+"""A step of each trainer with dist_repro beside the same trainer without, in one process.
+
+Both sides have deterministic algorithms on. A step's time runs from one forward pass to the next.
+"""
+
+import argparse
+import logging
+import statistics
+import tempfile
+import time
+import warnings
+
+import accelerate
+import lightning.pytorch as pl
+import torch
+import transformers
+from torch import nn
+
+import dist_repro
+from benchmarks import models
+from benchmarks.timing import report
+from dist_repro.integrations.lightning import ReproCallback
+from dist_repro.integrations.transformers import ReproTrainer
+
+STEPS, BATCH = 5, 8
+
+
+class Timed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.times = models.transformer(), []
+
+    def forward(self, x):
+        self.times.append(time.perf_counter())
+        return {"loss": self.layers(x).square().mean()}
+
+
+class Module(pl.LightningModule):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def training_step(self, batch):
+        return self.net(**batch)["loss"]
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def loader(data, ours):
+    return (dist_repro.torch.DataLoader if ours else torch.utils.data.DataLoader)(data, BATCH, shuffle=True)
+
+
+def lightning(net, data, path, device, ours):
+    off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    callbacks = [ReproCallback()] * ours
+    trainer = pl.Trainer(accelerator=device, devices=1, max_epochs=1, default_root_dir=path, callbacks=callbacks, **off)
+    trainer.fit(Module(net), loader(data, ours))
+
+
+def hugging_face(net, data, path, device, ours):
+    options = {"per_device_train_batch_size": BATCH, "num_train_epochs": 1, "save_strategy": "no", "disable_tqdm": True}
+    args = transformers.TrainingArguments(path, use_cpu=device == "cpu", **options)
+    trainer = (ReproTrainer if ours else transformers.Trainer)(net, args, train_dataset=data)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+
+
+def accelerated(net, data, path, device, ours):
+    accelerator = accelerate.Accelerator(cpu=device == "cpu")
+    model, optimizer, batches = accelerator.prepare(net, torch.optim.AdamW(net.parameters()), loader(data, ours))
+    if ours:
+        batches = dist_repro.Run(path, {"model": model, "optimizer": optimizer, "loader": batches}).steps(batches)
+    for batch in batches:
+        optimizer.zero_grad()
+        accelerator.backward(model(batch["x"].to(device))["loss"])
+        optimizer.step()
+
+
+def step_time(train, data, device, ours):
+    dist_repro.init(0)
+    net = Timed()
+    with tempfile.TemporaryDirectory() as path:
+        train(net, data, path, device, ours)
+    return statistics.median(later - earlier for earlier, later in zip(net.times[1:], net.times[2:]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    data = [{"x": row} for _ in range(STEPS) for row in models.batch("cpu")]
+    for train in (lightning, hugging_face, accelerated):
+        seconds = {True: [], False: []}
+        for index in range(args.rounds):
+            for ours in (True, False)[:: -1 if index % 2 else 1]:
+                seconds[ours].append(step_time(train, data, args.device, ours))
+        report(f"{train.__name__}: with / without dist_repro", seconds[True], seconds[False])
+
+
+if __name__ == "__main__":
+    main()
