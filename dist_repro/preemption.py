@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import atexit
 import os
 import signal
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -22,6 +24,7 @@ SIGNALS = tuple(signal.Signals[name] for name in ("SIGTERM", "SIGUSR1") if hasat
 IDLE_LIMIT = 60.0
 
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+_leaving_until = 0.0
 
 
 def check_signals(given: Any) -> tuple[signal.Signals, ...]:
@@ -54,7 +57,7 @@ class _Handler:
         for listener in listeners:
             listener.hear(number, insist=number == signal.SIGTERM and not callable(self._previous))
         if not callable(self._previous):
-            if not listeners:
+            if not listeners and time.monotonic() > _leaving_until:
                 _die(number)
         elif not self._running and self._previous is not signal.default_int_handler:
             self._running = True  # the user's handler may itself call the one that it replaced
@@ -109,6 +112,11 @@ class Listener:
 
     def answer(self) -> None:
         """The request has been met. A program that catches the exit may go on, and be signalled again."""
+        global _leaving_until
+        # When the first rank has gone, launchers send the rest SIGTERM, which must not take the place of their status.
+        _leaving_until = time.monotonic() + IDLE_LIMIT
+        for number in self.signals:
+            atexit.register(signal.signal, number, signal.SIG_IGN)
         self._answered.set()
         self.heard, self._answered = None, threading.Event()
 

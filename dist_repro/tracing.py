@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import re
 import weakref
@@ -14,6 +13,7 @@ from dist_repro import errors, frameworks, tree
 from dist_repro.cluster.group import Cluster
 from dist_repro.data import cursor
 from dist_repro.errors import ReproError
+from dist_repro.exits import before_exit
 from dist_repro.job import current
 from dist_repro.progress import progress
 from dist_repro.rehearsal import plan
@@ -96,8 +96,7 @@ class Tracing:
             self._recorder = Recorder(self._home, self._ranks, attempt, about)
             self._recorder.check_against({r: h for r, h in histories.items() if _same_run(h, start, about)}, start)
             _unflushed.add(self)
-            atexit.unregister(_flush_all)
-            atexit.register(_flush_all)
+            before_exit("traces", _flush_all)
         return self._recorder
 
     def begin(self, step: int) -> None:

@@ -17,6 +17,7 @@ from dist_repro.checkpoint.store import Store
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import polls
 from dist_repro.errors import ReproError, warn
+from dist_repro.exits import before_exit
 
 #: Seconds that a shared file system gets to show rank 0 the files that others have finished.
 _VISIBLE_WITHIN = 60.0
@@ -64,7 +65,7 @@ class Writing:
                 self._written.set()
                 on_failure()
 
-        _watch_exit(os.getpid())
+        before_exit("saves", _settle_at_exit)
         _unheard.append(self)
         self._thread = threading.Thread(target=work, name="dist_repro save", daemon=True)
         self._thread.start()
@@ -158,9 +159,3 @@ def _settle_at_exit() -> None:
         print(f"dist_repro: the last background save failed. {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
         os._exit(1)  # an exception here would leave the exit status at 0
-
-
-@functools.cache
-def _watch_exit(pid: int) -> None:
-    # Unlike atexit's, this hook runs while the thread pools that an object store's client needs still work.
-    threading._register_atexit(_settle_at_exit)  # type: ignore[attr-defined]

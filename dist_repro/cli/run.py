@@ -17,7 +17,7 @@ _VARIABLES = {
 }
 
 
-def run(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to execute.")]) -> None:
+def run(command: Annotated[list[str], typer.Argument(help="What to execute, after `--`.")]) -> None:
     """Set what must be set before Python starts, then execute a command.
 
     That is PYTHONHASHSEED=0, and the deterministic values of CUBLAS_WORKSPACE_CONFIG, HOROVOD_FUSION_THRESHOLD,

@@ -58,7 +58,7 @@ def _show(result: Result) -> None:
 
 
 def verify(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What you would run to train.")],
+    command: Annotated[list[str], typer.Argument(help="What you would run to train, after `--`.")],
     ranks: Annotated[
         Optional[str],
         typer.Option(metavar="N[:M]", help="Start `python train.py` under torchrun on N processes, and resume on M."),

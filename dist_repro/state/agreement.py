@@ -17,7 +17,7 @@ _USE_SHARED = (
 )
 
 
-_OWN_SHARE = (
+OWN_SHARE = (
     "If the dataset takes its rank's share by itself, pass DataLoader(..., presharded=True). Otherwise build it "
     "inside `with dist_repro.shared('setup'):`, and give any shuffle in it a seed."
 )
@@ -45,7 +45,7 @@ def about_data(registry: Registry) -> list[Any]:
         [
             f"the {aspect} of {path(name)}",
             value,
-            _OWN_SHARE if aspect == "first items" else _USE_SHARED.format("split the data (random_split too)", name),
+            OWN_SHARE if aspect == "first items" else _USE_SHARED.format("split the data (random_split too)", name),
         ]
         for name, source in registry.sources.items()
         if source._spans_job and name not in registry.per_rank

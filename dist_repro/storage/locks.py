@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import errno
 import os
 import socket
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from dist_repro.cluster.transport import polls
 from dist_repro.errors import ReproError, warn
+from dist_repro.exits import before_exit
 from dist_repro.storage.folders import Folder
 
 NAME = "lock"
@@ -49,7 +49,7 @@ class _FileLock(Lock):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._descriptor = os.open(folder / NAME, os.O_RDWR | os.O_CREAT, 0o666)
+        self._descriptor = os.open(folder / NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         self._close = weakref.finalize(self, os.close, self._descriptor)
         try:
             self._take()
@@ -155,8 +155,7 @@ def acquire(folder: Folder) -> Lock:
         else:
             lock = _Lease(folder)
         _held[key] = lock
-        atexit.unregister(release_all)
-        atexit.register(release_all)  # last, so that it runs while the store's client still works
+        before_exit("locks", release_all)
     lock.confirm()
     return lock
 

@@ -167,7 +167,7 @@ class DataLoader(Source, data.DataLoader[T_co]):
                     break  # with pad=False, the last round may have nothing for this rank
                 current.reached = reached
                 current.length = current.taken + 1 if last else current.length
-                cursor.take(current, _marks(parts))
+                cursor.take(current, _marks(parts if self._virtual_ranks else {None: parts[self._rank]}))
                 batches = {rank: batch for rank, (batch, _) in parts.items()}
                 yield VirtualBatch(self._world_size, batches) if self._virtual_ranks else batches[self._rank]
                 cursor.check_thread(draws_here=True)

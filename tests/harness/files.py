@@ -7,7 +7,7 @@ def contents(folder):
 
 
 def checkpoints(run_path):
-    return sorted(path.name for path in (run_path / "checkpoints").iterdir())
+    return sorted(path.name for path in run_path.glob("checkpoints/*"))
 
 
 def saved_steps(run_path):

@@ -33,6 +33,20 @@ def test_a_run_resumes_prunes_and_compares(server, url, tmp_path):
     assert here("inspect", url).exit_code == 0
 
 
+def test_the_exit_finishes_the_save_the_trace_and_the_lease(server, url, tmp_path):
+    code = """
+        import sys
+        from tests.harness.numpy_job import new_run, train
+        run, state = new_run(sys.argv[1], save_every=4, background=True)
+        train(run, state, 5)
+    """
+    by_name = server.variables["AWS_ENDPOINT_URL"].replace("127.0.0.1", "localhost")  # resolving it takes a thread pool
+    python(code, url, env={"AWS_ENDPOINT_URL": by_name, "no_proxy": "localhost", "NO_PROXY": "localhost"}).finish()
+    finish(tmp_path, 5)
+    assert (listing(server, url), diff(url, tmp_path)["steps"]) == (["step-000000000004"], 5)
+    assert not server.files.exists(f"{url}/lock")
+
+
 @pytest.mark.parametrize("stem", ["manifest", "tensors"])
 def test_damage_is_named_and_set_aside(server, url, stem):
     finish(url, 4, save_every=2)

@@ -116,6 +116,7 @@ def test_a_dataset_that_takes_its_own_share_is_not_cut_twice(three, tmp_path):
             return range([0, 5, 35][dist.get_rank()], [5, 35, 50][dist.get_rank()])
 
     assert "presharded=True" in three.refusal(lambda: read(tmp_path, lambda: OwnShare(0)))
+    assert "presharded=True" in three.refusal(lambda: list(DataLoader(OwnShare(0))))
     by_rank = three.run(lambda: resumes_exactly(tmp_path, lambda: OwnShare(0), lambda _: [1, 3], presharded=True))
     assert sorted(ids_by_epoch(by_rank)[0]) == list(range(50))
 

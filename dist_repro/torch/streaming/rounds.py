@@ -12,6 +12,7 @@ from dist_repro.cluster.group import Cluster
 from dist_repro.data import dealing
 from dist_repro.errors import ReproError
 from dist_repro.rng import keys, owned
+from dist_repro.state.agreement import OWN_SHARE
 from dist_repro.torch import fetching
 from dist_repro.torch.streaming.lanes import Labelled, Lanes
 from dist_repro.torch.streaming.shards import Epoch, Point
@@ -38,7 +39,9 @@ class Rules(NamedTuple):
 
 
 def _joined(reports: list[list[Any]]) -> list[Any]:
-    return list(itertools.chain.from_iterable(reports))
+    if len({digest for digest, _ in reports}) > 1:
+        raise ReproError(f"The ranks' streams begin with different items. {OWN_SHARE}")
+    return [lane for _, lanes in reports for lane in lanes]
 
 
 class Rounds:
@@ -73,9 +76,10 @@ class Rounds:
             if self._failure is not None:
                 raise self._failure
             waiting = self._lanes.waiting.items()
-            return [[lane, [[label.shard, *label.after[:2]] for _, label in queue][:limit]] for lane, queue in waiting]
+            lanes = [[lane, [[label.shard, *label.after[:2]] for _, label in queue][:limit]] for lane, queue in waiting]
+            return [self._epoch.splitter.presharded or self._epoch.splitter.digest, lanes]
 
-        found = self._cluster.agree(self._call, report, _joined) if self._cluster else report()
+        found = self._cluster.agree(self._call, report, _joined) if self._cluster else report()[1]
         self._known = {lane: deque((shard, [n, digest, None]) for shard, n, digest in queue) for lane, queue in found}
         if len(self._known) != self._rules.lanes:
             raise ReproError(f"Loader {self._rules.name!r} is a stream, so every rank= up to world_size= must read it.")
