@@ -117,7 +117,7 @@ class Recorder:
         """Each batch has a mark for each virtual rank, or one for None."""
         self.add_generators()
         for rank, record in self._records.items():
-            if used := batches and [mark for batch in batches if (mark := batch.get(rank) or batch.get(None))]:
+            if used := [mark for batch in batches if (mark := batch.get(rank) or batch.get(None))]:
                 record["batch"] = {"": _Unordered(used)}
             if self._gradients is not None:
                 ordered = sorted(self._gradients[rank], key=lambda pair: pair[0])
