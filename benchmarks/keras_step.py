@@ -34,14 +34,11 @@ def measure(dropouts):
     plain()
     traces = update.experimental_get_tracing_count()
     with tempfile.TemporaryDirectory() as path:
-        run = dist_repro.Run(path, {"model": model, "optimizer": optimizer})
-
-        def in_step():
-            with run.step():
-                plain()
-
-        seconds = alternate({"ours": in_step, "plain": plain}, rounds=500)
-    report(f"in run.step() / plain, {dropouts} dropout layers", seconds["ours"], seconds["plain"])
+        state = {"model": model, "optimizer": optimizer}
+        runs = {f"trace={trace}": dist_repro.Run(f"{path}/{trace}", state, trace=trace) for trace in (False, True)}
+        seconds = alternate({"plain": plain, **{name: run.step()(plain) for name, run in runs.items()}}, rounds=400)
+    for name in runs:
+        report(f"in run.step() / plain, {dropouts} dropout layers, {name}", seconds[name], seconds["plain"])
     print(f"retraces: {update.experimental_get_tracing_count() - traces}")
 
 
