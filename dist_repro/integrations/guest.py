@@ -71,7 +71,9 @@ class Guest(Run):
         self._trainer_save = save
         self._has_plateau = any(isinstance(item, ReduceLROnPlateau) for item in state.values())
 
-    def start(self, call: str) -> None:
+    def start(self, call: str, steps_done: int = 0) -> None:
+        """A trainer that is asked to go on has taken steps already, whose streams must not come again."""
+        self._steps_done = steps_done
         self._checkpoints.check_agreement(call, weights=True)
         self._set_out(call, repeats=False)
 

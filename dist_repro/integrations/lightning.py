@@ -84,7 +84,7 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
         save = functools.partial(trainer.save_checkpoint, f"{home}/{_REHEARSAL_CHECKPOINT}")
         self._run = run = Guest(home, state, trace=self._trace, save=save)
         if self._loaded is None:
-            run.start(_CALL)
+            run.start(_CALL, trainer.fit_loop.epoch_loop.batch_progress.total.completed)
         else:
             run.go_on(_CALL, *self._loaded, exact=self._exact)
             _warn_of_skipped_hooks(trainer, pl_module)
