@@ -36,10 +36,10 @@ def test_verify_names_a_stateful_op(tmp_path):
 
 
 def test_a_loop_traces_batches_and_logged_tensors(tmp_path):
-    for name, offset in [("a", 0.0), ("b", 0.0), ("c", 1e-3)]:
+    for name, factor in [("a", 1), ("b", 1), ("c", -3)]:
         job = Job(tmp_path / name, save_every=3)
         for x, y in job.run.steps(job.data):
-            job.update(x + (offset if job.run.steps_done == 3 else 0), y)
+            job.update(x * (factor if job.run.steps_done == 3 else 1), y)
             job.run.log(norm=tf.norm(job.model.trainable_variables[0]))
     assert diff(tmp_path / "a", tmp_path / "b")["verdict"] == "identical"
     assert found(diff(tmp_path / "a", tmp_path / "c"))[:3] == (3, [0], "logged")
