@@ -44,6 +44,11 @@ def parts(role: str) -> list[Any]:
     return [part(name, role) for name in imported()]
 
 
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` without the import: a program that has such an object has imported its module."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 class _ImportWatcher:
     """An import hook that lets the usual machinery load a framework, and then calls back."""
 

@@ -19,6 +19,7 @@ class Source:
 
     _cursor: Cursor
     _virtual_ranks: int | None = None
+    _is_stream = False
 
     def _place(self, name: str, *, shuffled: bool, shard: bool, rank: int | None, world_size: int | None) -> None:
         job = current()

@@ -150,7 +150,7 @@ class SourceEntry(Entry):
     def __init__(self, target: Source) -> None:
         super().__init__(target)
         # A stream's state holds its dataset's, which may say the same thing in another way after a resume.
-        self.comparable = "shards" not in target._layout()
+        self.comparable = not target._is_stream
         self._exact = True
 
     def check(self, state: Any, *, exact: bool) -> None:

@@ -76,7 +76,7 @@ class DataLoader(Source, data.DataLoader[T_co]):
         **kwargs: Any,
     ) -> None:
         check_rank()
-        streams = isinstance(dataset, data.IterableDataset)
+        self._is_stream = streams = isinstance(dataset, data.IterableDataset)
         if not streams and not hasattr(dataset, "__getitem__"):
             raise ReproError(
                 f"{type(dataset).__name__} is no dataset. Give it __getitem__ and __len__, or derive it from "

@@ -109,8 +109,9 @@ class _Module(Entry):
             if not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules")
             for buffer in module.buffers(recurse=False)
         }
-        check_shapes(state, {name: ... if id(v) in resizing else v for name, v in self._named().items()})
-        for name, value in self._named().items():
+        present = self._named()
+        check_shapes(state, {name: ... if id(v) in resizing else v for name, v in present.items()})
+        for name, value in present.items():
             then, now = (side.placements if is_sharded(side) else "whole" for side in (state[name], value))
             if then != now:
                 raise ReproError(f"{name} was placed as {then} and is {now}. Shard it as the saved run did.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from dist_repro.checkpoint.blobs import PIECE
 from dist_repro.checkpoint.encoding import Decoder, Encoder, Node, inverse, memory_order
 from dist_repro.cluster.transport import Data
 from dist_repro.errors import ReproError
+from dist_repro.frameworks import is_instance
 
 
 def raw_bytes(tensor: torch.Tensor) -> Data:
@@ -33,9 +33,7 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def is_sharded(value: Any) -> bool:
-    """Importing DTensor takes a second, and a program that has one has done so."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return isinstance(value, getattr(module, "DTensor", ()))
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
 def encode(value: Any, encoder: Encoder, path: str) -> Node | None:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from dist_repro.errors import ReproError, warn
+from dist_repro.frameworks import is_instance
 from dist_repro.state.entries import Entry
 
 
-def _is(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def is_stateful_loader(value: Any) -> bool:
-    return _is(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
+    return is_instance(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
 
 
 def is_wrapper(value: Any) -> bool:
@@ -24,7 +20,7 @@ def is_wrapper(value: Any) -> bool:
 
 
 def unwrapped(value: Any) -> Any:
-    if _is(value, "accelerate.scheduler", "AcceleratedScheduler"):
+    if is_instance(value, "accelerate.scheduler", "AcceleratedScheduler"):
         return value.scheduler
     return value.optimizer if is_wrapper(value) else value
 
@@ -68,7 +64,7 @@ def adapt(target: Any) -> Entry | None:
         raise ReproError(
             "belongs to DeepSpeed, whose state and order of sums dist_repro cannot reach. Use DDP or FSDP2."
         )
-    if _is(target, "accelerate", "Accelerator"):
+    if is_instance(target, "accelerate", "Accelerator"):
         return _Accelerator(target)
     if is_stateful_loader(target):
         if target.num_workers:
@@ -78,14 +74,16 @@ def adapt(target: Any) -> Entry | None:
                 suspect="worker streams",
             )
         return _StatefulLoader(target)
-    if _is(target, "accelerate.optimizer", "AcceleratedOptimizer"):
+    if is_instance(target, "accelerate.optimizer", "AcceleratedOptimizer"):
         refuse_inexact_modes(target.accelerator_state)
     return None
 
 
 def check(entries: Mapping[str, Entry]) -> None:
     """What prepared optimizers leave to the Accelerator must be saved too."""
-    prepared = [e.given for e in entries.values() if _is(e.given, "accelerate.optimizer", "AcceleratedOptimizer")]
+    prepared = [
+        e.given for e in entries.values() if is_instance(e.given, "accelerate.optimizer", "AcceleratedOptimizer")
+    ]
     needed = any(value.scaler is not None or value.gradient_state.num_steps > 1 for value in prepared)
     if needed and not any(isinstance(entry, _Accelerator) for entry in entries.values()):
         raise ReproError(

@@ -10,6 +10,7 @@ from typing import Any, Callable
 import torch
 import xxhash
 
+from dist_repro.torch import hooks
 from dist_repro.torch.state import bare, is_compiled, plain_name
 from dist_repro.torch.tensors import is_sharded, raw_bytes
 from dist_repro.trace import marks
@@ -134,7 +135,7 @@ class _Probe:
         self._recorder: Recorder | None = None
         self._lasting: list[Any] = []
         self._for_this_step: list[Any] = []
-        weakref.finalize(self, _remove, self._lasting)
+        weakref.finalize(self, hooks.remove, self._lasting)
 
     def begin(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -145,7 +146,7 @@ class _Probe:
 
     def end(self) -> None:
         self._recorder = None
-        _remove(self._for_this_step)
+        hooks.remove(self._for_this_step)
 
     def _hook_parameters(self) -> None:
         """Frozen ones may thaw later."""
@@ -195,11 +196,6 @@ class _Hook:
 
     def __reduce__(self) -> Any:
         return _Hook, ()
-
-
-def _remove(handles: list[Any]) -> None:
-    while handles:
-        handles.pop().remove()
 
 
 def probe(targets: Mapping[str, Any]) -> _Probe | None:

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data._utils import worker as stock_worker
 
 from dist_repro.errors import ReproError
+from dist_repro.frameworks import is_instance
 from dist_repro.rng import keys, owned
 from dist_repro.torch import datasets
 from dist_repro.trace import marks
@@ -202,6 +203,6 @@ def splitter_for(dataset: Any) -> Splitter:
         ("datasets", "IterableDataset", _HuggingFace),
         ("webdataset", "DataPipeline", _WebDataset),
     ):
-        if isinstance(dataset, getattr(sys.modules.get(module), name, ())):
+        if is_instance(dataset, module, name):
             return splitter(dataset)
     return Splitter(dataset)

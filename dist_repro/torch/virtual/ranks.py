@@ -19,7 +19,7 @@ from dist_repro.errors import ReproError
 from dist_repro.progress import progress
 from dist_repro.rng import portable
 from dist_repro.state import agreement
-from dist_repro.torch import wires
+from dist_repro.torch import hooks, wires
 from dist_repro.torch.exchange import Exchange
 from dist_repro.torch.virtual import buckets, buffers, loop, metrics, models
 from dist_repro.torch.virtual.batch import VirtualBatch
@@ -57,7 +57,9 @@ class VirtualRanks:
         self._hooks: list[Any] = []
         self._loop: Loop | None = None
         self._checked = False
-        weakref.finalize(self, _remove, [register_optimizer_step_pre_hook(_weakly(self._before_update))], self._hooks)
+        weakref.finalize(
+            self, hooks.remove, [register_optimizer_step_pre_hook(_weakly(self._before_update))], self._hooks
+        )
         for module in self._modules():
             models.counts[module] = self._count
         self._follow_parameters()
@@ -156,7 +158,7 @@ class VirtualRanks:
         #: What followed each set of used buckets last time. That tells a GAN's two loops apart.
         self._forecasts: dict[tuple[int, ...], Forecast] = {}
         self._last: tuple[int, ...] = ()
-        _remove(self._hooks)
+        hooks.remove(self._hooks)
         on_backward = _weakly(self._on_backward)
         for index, parameter in enumerate(trained):
             self._hooks.append(parameter.register_post_accumulate_grad_hook(functools.partial(on_backward, index)))
@@ -210,9 +212,3 @@ def _weakly(method: Any) -> Any:
             alive(*args)
 
     return call
-
-
-def _remove(*lists: list[Any]) -> None:
-    for handles in lists:
-        while handles:
-            handles.pop().remove()
