@@ -10,16 +10,11 @@ import time
 from collections.abc import Iterator
 from typing import Any, Callable
 
+from dist_repro.cluster import notes
 from dist_repro.cluster.transport import GRACE, absence, polls
 from dist_repro.errors import ReproError, name_ranks
 
-_NOTHING = b"\0"
 _ALL_HERE = "ok"
-
-
-def peek(store: Any, key: str) -> str | None:
-    value: bytes = store.compare_set(key, _NOTHING, _NOTHING)  # a read that does not wait
-    return None if value == _NOTHING else value.decode()
 
 
 class RollCall:
@@ -33,7 +28,7 @@ class RollCall:
         self.meet("init()", timeout, self._welcome if rank == 0 else None)
 
     def _peek(self, key: str) -> str | None:
-        return peek(self._store, key)
+        return notes.peek(self._store, key)
 
     def _polls(self, seconds: float) -> Iterator[None]:
         return polls(seconds, max(0.01, 1e-4 * self._world_size))
@@ -46,7 +41,7 @@ class RollCall:
         token = os.urandom(12).hex()
         if self._rank == 0:
             return token
-        self._store.set(f"hello/{self._rank}", token)
+        notes.post(self._store, f"hello/{self._rank}", token)
         for _ in self._polls(timeout):
             if attempt := self._peek(f"welcome/{token}"):
                 return attempt
@@ -56,15 +51,15 @@ class RollCall:
         for rank in range(1, self._world_size):
             token = self._peek(f"hello/{rank}")
             if token and token not in self._welcomed:
-                self._store.set(f"welcome/{token}", self.attempt)
+                notes.post(self._store, f"welcome/{token}", self.attempt)
                 self._welcomed.add(token)
 
     def meet(self, call: str, timeout: float, meanwhile: Callable[[], None] | None = None) -> None:
         self._round += 1
         here = f"{self.attempt}/{self._round}"
-        self._store.set(f"{here}/{self._rank}", "here")
+        self._store.add(f"{here}/{self._rank}", 1)
         if self._store.add(f"{here}/count", 1) == self._world_size:
-            self._store.compare_set(f"{here}/verdict", "", _ALL_HERE)
+            self._propose(here, _ALL_HERE)
 
         verdict = self._await_verdict(here, call, timeout, meanwhile)
         if verdict != _ALL_HERE:
@@ -76,8 +71,17 @@ class RollCall:
             raise ReproError(verdict)
 
         # Everyone is in this round, so nobody reads the last one any more.
-        for name in (self._rank, "count", "verdict") if self._rank == 0 else (self._rank,):
-            self._store.delete_key(f"{self.attempt}/{self._round - 1}/{name}")
+        last = f"{self.attempt}/{self._round - 1}"
+        self._store.delete_key(f"{last}/{self._rank}")
+        if self._rank == 0:
+            self._store.delete_key(f"{last}/count")
+            self._store.delete_key(f"{last}/proposals")
+            notes.erase(self._store, f"{last}/verdict")
+
+    def _propose(self, here: str, verdict: str) -> None:
+        """The first verdict stands, so all ranks get the same one, latecomers too."""
+        if self._store.add(f"{here}/proposals", 1) == 1:
+            notes.post(self._store, f"{here}/verdict", verdict)
 
     def _await_verdict(self, here: str, call: str, timeout: float, meanwhile: Callable[[], None] | None) -> str:
         why = f"within {timeout:g} s"
@@ -92,11 +96,13 @@ class RollCall:
                 why = f"({name_ranks([int(gone)])} has already exited)"
             if give_up_at is not None and time.monotonic() > give_up_at:
                 break
-        absent = [rank for rank in range(self._world_size) if not self._peek(f"{here}/{rank}")]
-        # The first verdict stands, so all ranks get the same one, latecomers too.
-        proposal = absence(call, absent, why) if absent else _ALL_HERE
-        return str(self._store.compare_set(f"{here}/verdict", "", proposal).decode())
+        absent = [rank for rank in range(self._world_size) if not self._store.add(f"{here}/{rank}", 0)]
+        self._propose(here, absence(call, absent, why) if absent else _ALL_HERE)
+        for _ in self._polls(timeout + GRACE):
+            if verdict := self._peek(f"{here}/verdict"):
+                return verdict
+        return absence(call, absent or None, why)  # the rank that proposed first died before it could post
 
     def leave(self) -> None:
         """Spare the others a full timeout if they are waiting for this rank."""
-        self._store.set(f"{self.attempt}/gone", str(self._rank))
+        notes.post(self._store, f"{self.attempt}/gone", str(self._rank))

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from dist_repro.cluster import launchers
+from dist_repro.cluster import launchers, notes
 from dist_repro.cluster.launchers import Launch
-from dist_repro.cluster.roll_call import RollCall, peek
+from dist_repro.cluster.roll_call import RollCall
 from dist_repro.cluster.transport import Data, absence, lost, polls
 from dist_repro.errors import ReproError
 
@@ -76,15 +76,15 @@ class _StoreBulletin:
         self._read = 0
 
     def send(self, text: str) -> None:
-        self._store.set(f"{self._out}/{self._store.add(self._out, 1)}", text)
+        notes.post(self._store, f"{self._out}/{self._store.add(self._out, 1)}", text)
 
     def receive(self) -> list[str]:
         found = []
-        while (text := peek(self._store, key := f"{self._in}/{self._read + 1}")) is not None:
+        while (text := notes.peek(self._store, key := f"{self._in}/{self._read + 1}")) is not None:
             found.append(text)
             self._read += 1
             if self._in == "up":
-                self._store.delete_key(key)
+                notes.erase(self._store, key)
         return found
 
     def before_closing(self, callback: Callable[[], None]) -> None:

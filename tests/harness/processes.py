@@ -68,7 +68,8 @@ def by_hand(rank, world_size, port):
 
 def variables(changes):
     """None removes one."""
-    usual = {**os.environ, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, "TF_CPP_MIN_LOG_LEVEL": 2, **MPI_VARIABLES}
+    usual = {**os.environ, **MPI_VARIABLES}
+    usual.update(PYTHONPATH=ROOT, PYTHONFAULTHANDLER=1, OMP_NUM_THREADS=1, TF_CPP_MIN_LOG_LEVEL=2)
     return {name: str(value) for name, value in {**usual, **(changes or {})}.items() if value is not None}
 
 

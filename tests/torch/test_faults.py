@@ -117,7 +117,8 @@ def test_sigterm_to_torchrun_reaches_ranks_and_workers(three, tmp_path):
 
 def test_sigusr1_to_every_process_of_one_rank(three, tmp_path):
     port = free_port()
-    ranks = [python(PREEMPTED, tmp_path / "run", env=by_hand(rank, 3, port)) for rank in range(3)]
+    checked = {"PYTHONMALLOC": "debug"}  # aborts if a thread of ours allocates without the GIL, as some bindings do
+    ranks = [python(PREEMPTED, tmp_path / "run", env={**by_hand(rank, 3, port), **checked}) for rank in range(3)]
     ranks[2].wait_for("at step 2")
     victim = psutil.Process(ranks[2].popen.pid)
     for process in [victim, *victim.children()]:
