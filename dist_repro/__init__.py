@@ -1,21 +1,8 @@
 """Distributed training that repeats and resumes to the bit."""
 
-from __future__ import annotations
+import importlib as _importlib
+import typing as _typing
 
-from types import ModuleType as _ModuleType
-
-from dist_repro import frameworks as _frameworks
-from dist_repro.checkpoint.reading import load, stored_seed
-from dist_repro.coordinator import init
-from dist_repro.errors import ReproError, ReproWarning
-from dist_repro.fingerprint import environment
-from dist_repro.job import Job, current
-from dist_repro.rng.portable import get_rng_state, set_rng_state
-from dist_repro.rng.streams import derive_seed, isolate_rng, shared
-from dist_repro.rng.workers import worker_init
-from dist_repro.rng_exchange import gather_rng_state, restore_rng_state
-from dist_repro.run import Run
-from dist_repro.settings import set_deterministic
 from dist_repro.version import VERSION as _VERSION
 
 __version__ = _VERSION
@@ -41,9 +28,46 @@ __all__ = [
     "worker_init",
 ]
 
+#: Each name is imported on first use, so a program pays only for the layers that it uses.
+_HOMES = {
+    "checkpoint.reading": ("load", "stored_seed"),
+    "coordinator": ("init",),
+    "errors": ("ReproError", "ReproWarning"),
+    "fingerprint": ("environment",),
+    "job": ("Job", "current"),
+    "rng.portable": ("get_rng_state", "set_rng_state"),
+    "rng.streams": ("derive_seed", "isolate_rng", "shared"),
+    "rng.workers": ("worker_init",),
+    "rng_exchange": ("gather_rng_state", "restore_rng_state"),
+    "run": ("Run",),
+    "settings": ("set_deterministic",),
+}
 
-def __getattr__(name: str) -> _ModuleType:
-    """Import a framework's part of the package, such as `dist_repro.torch`, on first use."""
-    if name in _frameworks.NAMES:
-        return _frameworks.package(name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if _typing.TYPE_CHECKING:
+    from dist_repro import tensorflow as tensorflow
+    from dist_repro import torch as torch
+    from dist_repro.checkpoint.reading import load, stored_seed
+    from dist_repro.coordinator import init
+    from dist_repro.errors import ReproError, ReproWarning
+    from dist_repro.fingerprint import environment
+    from dist_repro.job import Job, current
+    from dist_repro.rng.portable import get_rng_state, set_rng_state
+    from dist_repro.rng.streams import derive_seed, isolate_rng, shared
+    from dist_repro.rng.workers import worker_init
+    from dist_repro.rng_exchange import gather_rng_state, restore_rng_state
+    from dist_repro.run import Run
+    from dist_repro.settings import set_deterministic
+else:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(_importlib.import_module(f"dist_repro.{home}"), name)
+                return globals()[name]
+        frameworks = _importlib.import_module("dist_repro.frameworks")
+        if name in frameworks.NAMES:
+            return frameworks.package(name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from dist_repro import frameworks, settings
-from dist_repro.rehearsal.plan import users_hash_seed
+from dist_repro.rehearsal_plan import users_hash_seed
 from dist_repro.version import VERSION
 
 VARIABLES = (

@@ -5,6 +5,7 @@ A framework is a folder of this package, named as the framework is, with one mod
     generators   rng.libraries.Library
     settings     settings.Switches and fingerprint.Reporter
     state        state.entries.Adapter
+    strangers    rehearsal.forgotten.Finder
     tensors      checkpoint.encoding.Codec
     trace        trace.marks.Marker, and `probe`, which makes a tracing.Probe
 """
@@ -41,7 +42,7 @@ def imported() -> list[str]:
 
 def parts(role: str) -> list[Any]:
     """The module for a role of every imported framework."""
-    return [part(name, role) for name in imported()]
+    return [part(name, role) for name in NAMES if sys.modules.get(name) is not None]
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:

@@ -12,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
 
-from dist_repro import frameworks, interruptions, preemption, tracing
+from dist_repro import frameworks, interruptions, preemption, rehearsal_plan, tracing
 from dist_repro.checkpoint import writing
 from dist_repro.checkpoint.store import store_in
 from dist_repro.coordinator import cluster
@@ -21,7 +21,6 @@ from dist_repro.data.source import Source
 from dist_repro.errors import ReproError, as_integer, check_integer, warn
 from dist_repro.job import current
 from dist_repro.progress import progress
-from dist_repro.rehearsal import plan
 from dist_repro.rehearsal.actor import Actor
 from dist_repro.rng import libraries
 from dist_repro.rng.keys import key
@@ -72,13 +71,13 @@ class Run:
 
         def set_up() -> list[Any]:
             writing.settle()  # an earlier Run of this process may still be saving here
-            schedule, rehearsal = Schedule(save_every), plan.current()
+            schedule, rehearsal = Schedule(save_every), rehearsal_plan.current()
             self._schedule = Schedule(None) if rehearsal else schedule
             self._background = bool(background)
             kept = None if keep is None else check_integer("keep", keep, 1)
             detailed = tracing.detailed_steps(trace)
             self._interruptions = interruptions.Interruptions(ranks, self._schedule, preemption.check_signals(stop_on))
-            self._store = store = store_in(plan.to_write(path))
+            self._store = store = store_in(rehearsal_plan.to_write(path))
             self._registry = Registry(state, per_rank)
             self._watchers: list[Watcher] = []
             for adapter in frameworks.parts("state"):

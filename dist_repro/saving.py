@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Callable, NamedTuple
 
+from dist_repro import rehearsal_plan
 from dist_repro.checkpoint import finding, gathering, writing
 from dist_repro.checkpoint.manifest import Manifest
 from dist_repro.checkpoint.snapshot import Snapshot
@@ -12,7 +13,6 @@ from dist_repro.checkpoint.store import Store, store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, name_ranks, warn
 from dist_repro.job import current
-from dist_repro.rehearsal import plan
 from dist_repro.state import agreement, restoring
 from dist_repro.state.registry import Capture, Digests, Registry, path
 from dist_repro.storage.folders import Location, PathLike
@@ -63,7 +63,10 @@ class Checkpoints:
         cluster = self._cluster
         self.finish()
         wanted = cluster.together(
-            call, lambda: finding.Wanted(self._store if source is None else store_in(plan.to_read(source)), step, tag)
+            call,
+            lambda: finding.Wanted(
+                self._store if source is None else store_in(rehearsal_plan.to_read(source)), step, tag
+            ),
         )
         found = finding.find(cluster, call, wanted)
         chosen = (source, step, tag) != (None, None, None)

@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
-from dist_repro import errors, frameworks, tree
+from dist_repro import errors, frameworks, rehearsal_plan, tree
 from dist_repro.cluster.group import Cluster
 from dist_repro.data import cursor
 from dist_repro.errors import ReproError
 from dist_repro.exits import before_exit
 from dist_repro.job import current
 from dist_repro.progress import progress
-from dist_repro.rehearsal import plan
 from dist_repro.state.registry import Digests, Registry
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import marks
@@ -41,7 +40,7 @@ def detailed_steps(option: Any) -> range | None:
         raise ReproError(
             f"trace={option!r} is not valid. Pass True, False, or the steps to trace in detail, as in range(100, 110)."
         )
-    if plan.current() is not None:
+    if rehearsal_plan.current() is not None:
         return _EVERY_STEP
     text = os.environ.get(VARIABLE, "").strip().lower()
     if span := re.fullmatch(r"([0-9]{1,18})\s*:\s*([0-9]{1,18})", text):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+from dist_repro import rehearsal_plan
 from dist_repro.checkpoint import finding, writing
 from dist_repro.checkpoint.contents import Checkpoint, well_formed
 from dist_repro.checkpoint.manifest import Damaged
@@ -12,13 +13,12 @@ from dist_repro.checkpoint.store import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import Alone
 from dist_repro.errors import ReproError, check_integer, warn
-from dist_repro.rehearsal import plan
 from dist_repro.storage.folders import PathLike
 
 
 def open_checkpoint(path: PathLike, step: int | None = None, tag: str | None = None) -> Checkpoint:
     writing.settle()
-    wanted = finding.Wanted(store_in(plan.to_read(path)), step, tag)
+    wanted = finding.Wanted(store_in(rehearsal_plan.to_read(path)), step, tag)
     found = finding.find(Cluster("single", Alone(), 0), "load()", wanted)
     if found is None:
         raise wanted.absent()
@@ -41,7 +41,7 @@ def load(path: PathLike, *, step: int | None = None, tag: str | None = None, ran
 
 def stored_seed(path: PathLike) -> int | None:
     """The seed of the checkpoints at a path, or None if there are none: `init(stored_seed(path))`."""
-    wanted = finding.Wanted(store_in(plan.to_read(path)))
+    wanted = finding.Wanted(store_in(rehearsal_plan.to_read(path)))
     steps = wanted.steps()
     for step in reversed(steps):
         with suppress(Damaged):

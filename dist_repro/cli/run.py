@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from dist_repro import rehearsal_plan
 from dist_repro.cli import output
-from dist_repro.rehearsal import plan
 
 #: What Python or a library may read before `init` has had its turn.
 _VARIABLES = {
@@ -24,7 +24,7 @@ def run(command: Annotated[list[str], typer.Argument(help="What to execute, afte
     TF_CUDNN_DETERMINISTIC and TF_DETERMINISTIC_OPS. A value that you have set stays.
     """
     variables = {**_VARIABLES, **os.environ}
-    if plan.users_hash_seed() in (None, "", "random"):
+    if rehearsal_plan.users_hash_seed() in (None, "", "random"):
         variables["PYTHONHASHSEED"] = "0"
     try:
         os.execvpe(command[0], command, variables)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, Callable
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dist_repro.checkpoint import gathering, packed
@@ -18,6 +17,7 @@ from dist_repro.state import restoring
 from dist_repro.state.registry import Registry, path
 from dist_repro.storage.folders import PathLike
 from dist_repro.storage.paths import folder_at
+from dist_repro.torch import wrappers
 
 
 class _PerRank:
@@ -25,7 +25,7 @@ class _PerRank:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
-        self._wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+        self._wrappers = wrappers.ddp_in(model)
         self.accumulating = False
         #: Of the whole state, to see whether the trainer brings it back.
         self.digests: dict[str, str] = {}
@@ -39,7 +39,7 @@ class _PerRank:
         parameters = enumerate(self._model.parameters()) if self.accumulating else ()
         return {
             "buffers": self._buffers() if self._wrappers else [],
-            "sync_buffers": [bool(wrapper.require_forward_param_sync) for wrapper in self._wrappers],
+            "sync_buffers": wrappers.buffer_syncs(self._wrappers),
             "gradients": {index: p.grad.detach() for index, p in parameters if p.grad is not None},
             "digests": self.digests,
         }
@@ -47,8 +47,7 @@ class _PerRank:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for buffer, saved in zip(self._buffers(), state["buffers"]):
             buffer.copy_(saved)
-        for wrapper, sync in zip(self._wrappers, state["sync_buffers"]):
-            wrapper.require_forward_param_sync = sync
+        wrappers.set_buffer_syncs(self._wrappers, state["sync_buffers"])
         for index, parameter in enumerate(self._model.parameters()):
             parameter.grad = state["gradients"].get(index)
         self.accumulating, self.digests = bool(state["gradients"]), state["digests"]

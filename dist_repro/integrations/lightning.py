@@ -18,10 +18,9 @@ try:
 except ImportError as _error:
     raise missing_extra("dist_repro.integrations.lightning", "lightning", "lightning") from _error
 
-from dist_repro import coordinator
+from dist_repro import coordinator, rehearsal_plan
 from dist_repro.integrations import versions
 from dist_repro.integrations.guest import Guest
-from dist_repro.rehearsal import plan
 from dist_repro.torch.loader import DataLoader
 
 __all__ = ["ReproCallback"]
@@ -64,7 +63,7 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
             connector._prepare_dataloader = functools.partial(_prepare, connector._prepare_dataloader)
         if stage == "fit":
             self._run = self._loaded = None
-            if plan.current() is not None:
+            if rehearsal_plan.current() is not None:
                 _rehearse(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -172,8 +171,8 @@ def _warn_of_skipped_hooks(trainer: Any, module: Any) -> None:
 
 
 def _home(trainer: Any) -> str:
-    if plan.current() is not None:
-        return str(plan.to_write(trainer.default_root_dir).location)
+    if rehearsal_plan.current() is not None:
+        return str(rehearsal_plan.to_write(trainer.default_root_dir).location)
     return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir or trainer.default_root_dir)
 
 

@@ -19,10 +19,9 @@ try:
 except ImportError as _error:
     raise missing_extra("dist_repro.integrations.transformers", "transformers", "transformers") from _error
 
-from dist_repro import coordinator
+from dist_repro import coordinator, rehearsal_plan
 from dist_repro.integrations import versions
 from dist_repro.integrations.guest import Guest
-from dist_repro.rehearsal import plan
 from dist_repro.storage.local import LocalFolder
 from dist_repro.torch import third_party
 from dist_repro.torch.loader import DataLoader
@@ -65,8 +64,9 @@ class ReproTrainer(transformers.Trainer):  # type: ignore[misc]
         for name, reason in _INEXACT.items():
             if getattr(args, name, None):
                 raise ReproError(f"ReproTrainer cannot be exact with {name}, which {reason}. Leave it out.")
-        if plan.current() is not None:
-            args.output_dir, args.report_to, args.push_to_hub = str(plan.to_write(args.output_dir).location), [], False
+        if rehearsal_plan.current() is not None:
+            args.output_dir = str(rehearsal_plan.to_write(args.output_dir).location)
+            args.report_to, args.push_to_hub = [], False
         super().__init__(model, args, *rest, **options)
         third_party.refuse_inexact_modes(self.accelerator.state)
         if self.is_fsdp_enabled or args.n_gpu > 1:
@@ -78,7 +78,7 @@ class ReproTrainer(transformers.Trainer):  # type: ignore[misc]
         self.add_callback(self._steps)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        rehearsing = plan.current() is not None
+        rehearsing = rehearsal_plan.current() is not None
         if resume_from_checkpoint is True or rehearsing:
             newest = _newest_whole(Path(self.args.output_dir))
             resume_from_checkpoint = newest or not rehearsing

@@ -12,7 +12,7 @@ from typing import Callable
 from dist_repro.errors import ReproError
 from dist_repro.proof import processes
 from dist_repro.rehearsal.actor import Report, read_reports
-from dist_repro.rehearsal.plan import Plan
+from dist_repro.rehearsal_plan import Plan
 from dist_repro.storage.local import LocalFolder
 
 _TAIL = 15

@@ -13,7 +13,7 @@ from dist_repro.comparison import causes, runs
 from dist_repro.comparison.report import Difference
 from dist_repro.proof import commands, launches
 from dist_repro.proof.launches import Outcome, Undecided
-from dist_repro.rehearsal.plan import Plan
+from dist_repro.rehearsal_plan import Plan
 
 EXACT, NOT_EXACT, UNDECIDED, NOT_RUN = "exact", "not exact", "could not tell", "not run"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dist_repro.job import current
 from dist_repro.rehearsal.forgotten import Watch
-from dist_repro.rehearsal.plan import Plan
+from dist_repro.rehearsal_plan import Plan
 from dist_repro.state.registry import Registry
 
 #: Seconds after which a waiting rank kills itself. It may be on a host that verify cannot reach.

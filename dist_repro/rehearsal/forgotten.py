@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from types import FrameType
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Protocol
 
 from dist_repro import frameworks
 from dist_repro.errors import is_library_code
@@ -15,6 +15,11 @@ from dist_repro.rng import libraries, owned
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.state.registry import Registry
 from dist_repro.trace import marks
+
+
+class Finder(Protocol):
+    def find(self, objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
+        """Those of the objects that have training state which `known` does not cover, each with a way to read it."""
 
 
 class _Suspect(NamedTuple):
@@ -47,8 +52,9 @@ def _suspects(registry: Registry) -> Iterator[_Suspect]:
     variables = _variables()
     names = _names(variables)
     targets = {name: entry.target for name, entry in registry.entries.items()}
-    for adapter in frameworks.parts("state"):
-        for stranger, read in adapter.strangers(gc.get_objects(), list(targets.values())):
+    finders: list[Finder] = frameworks.parts("strangers")
+    for finder in finders:
+        for stranger, read in finder.find(gc.get_objects(), list(targets.values())):
             label = type(stranger).__name__
             yield _Suspect(f"{names[id(stranger)]} ({label})" if id(stranger) in names else f"a {label}", read)
     # A generator that an object in `state` merely holds is saved only if that object's state_dict() covers it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 from typing import Any, Union
@@ -12,10 +13,11 @@ Part = Union[int, str, bytes]
 
 MAX_SEED_BITS = 1024
 
+_EMPTY = hashlib.blake2b(digest_size=32, person=b"dist_repro/1")
 
-def key(*parts: Part) -> bytes:
-    """BLAKE2b-256 of the parts. Each carries its type and length, so no two paths share an encoding."""
-    digest = hashlib.blake2b(digest_size=32, person=b"dist_repro/1")
+
+def _encode(*parts: Part) -> bytes:
+    encoded = b""
     for part in parts:
         if isinstance(part, str):
             tag, data = b"s", part.encode("utf-8", "surrogatepass")
@@ -23,7 +25,25 @@ def key(*parts: Part) -> bytes:
             tag, data = b"b", part
         else:
             tag, data = b"i", b"%x" % part
-        digest.update(tag + len(data).to_bytes(8, "little") + data)
+        encoded += tag + len(data).to_bytes(8, "little") + data
+    return encoded
+
+
+_encode_names = functools.lru_cache(maxsize=1024)(_encode)
+_BEFORE_A_KEY = _encode(bytes(32))[:-32]
+
+
+def key(*parts: Part) -> bytes:
+    """BLAKE2b-256 of the parts. Each carries its type and length, so no two paths share an encoding."""
+    digest = _EMPTY.copy()
+    digest.update(_encode(*parts))
+    return digest.digest()
+
+
+def branch(stream: bytes, *names: str) -> bytes:
+    """`key(stream, *names)`, quicker, for a stream that is itself a key and for names that come again and again."""
+    digest = _EMPTY.copy()
+    digest.update(_BEFORE_A_KEY + stream + _encode_names(*names))
     return digest.digest()
 
 

@@ -7,11 +7,9 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional, Protocol
 
-import numpy as np
-
 from dist_repro import frameworks
-from dist_repro.rng import kinds, numpy_global, python_global
-from dist_repro.rng.keys import key
+from dist_repro.rng import numpy_global, python_global
+from dist_repro.rng.keys import branch
 from dist_repro.rng.kinds import Kind
 
 #: Which accelerators to cover. None is all of them, and an empty list none.
@@ -23,9 +21,12 @@ HOST: Devices = []
 class Library(Protocol):
     """One library's global generators."""
 
-    NAME: str
-    #: The types of generator that users can make for themselves.
-    KINDS: Sequence[Kind]
+    @property
+    def NAME(self) -> str: ...
+
+    @property
+    def KINDS(self) -> Sequence[Kind]:
+        """The types of generator that users can make for themselves."""
 
     def reset(self) -> None:
         """Forget what belongs to the job of an earlier `init`."""
@@ -46,59 +47,13 @@ class Library(Protocol):
     def load(self, exported: Any) -> None: ...
 
 
-class _ModuleLibrary:
-    """`random` and `numpy.random`, whose functions are the methods of one hidden generator."""
-
-    def __init__(self, name: str, module: Any, kind: Kind, *others: Kind) -> None:
-        self.NAME = name
-        self.KINDS: Sequence[Kind] = (kind, *others)
-        self._module = module
-        self._kind = kind
-
-    def reset(self) -> None:
-        """Nothing outlives `rekey`."""
-
-    def rekey(self, key: bytes, devices: Devices) -> None:
-        self._kind.rekey(self._module, key)
-
-    def capture(self, devices: Devices) -> Any:
-        return self._kind.get(self._module)
-
-    def restore(self, snapshot: Any) -> None:
-        self._kind.set(self._module, snapshot)
-
-    def export(self) -> Any:
-        return self._kind.pack(self.capture(None))
-
-    def load(self, exported: Any) -> None:
-        self.restore(self._kind.unpack(exported))
-
-
-class _NumPy(_ModuleLibrary):
-    def rekey(self, key: bytes, devices: Devices) -> None:
-        numpy_global.rekey(key)
-
-    def position(self, devices: Devices) -> bytes:
-        return numpy_global.position()
-
-
-class _Python(_ModuleLibrary):
-    def position(self, devices: Devices) -> bytes:
-        return python_global.position()
-
-
-_ALWAYS: list[Library] = [
-    _NumPy("numpy", np.random, kinds.NUMPY_LEGACY, kinds.NUMPY),
-    _Python("python", random, kinds.PYTHON),
-]
-
 #: The stream keyed last. A framework that is imported later joins it.
 _stream: bytes | None = None
 
 
 def libraries() -> list[Library]:
     # Python comes last, because frameworks draw from it when they set up their own generators.
-    return frameworks.parts("generators") + _ALWAYS
+    return [*frameworks.parts("generators"), numpy_global, python_global]
 
 
 def all_kinds() -> list[Kind]:
@@ -121,12 +76,12 @@ def rekey(stream: bytes, devices: Devices = None) -> None:
     global _stream
     _stream = stream
     for library in libraries():
-        library.rekey(key(stream, library.NAME), devices)
+        library.rekey(branch(stream, library.NAME), devices)
 
 
 def join_stream(framework: str) -> None:
     if _stream is not None:
-        frameworks.part(framework, "generators").rekey(key(_stream, framework), None)
+        frameworks.part(framework, "generators").rekey(branch(_stream, framework), None)
 
 
 def fingerprints() -> dict[str, str]:

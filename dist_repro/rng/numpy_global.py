@@ -1,53 +1,105 @@
-"""Keys NumPy's global generator by filling its state.
+"""NumPy's global generator: the `rng.libraries.Library` role.
 
-`numpy.random.seed` checks its argument with array operations, which after a training step has emptied the
-processor's caches take longer than all the rest of keying Python and NumPy.
+Its own `seed`, `get_state` and `set_state` take longer than all the rest of keying a batch. So the state is copied
+as bytes, where a probe has shown that it lies as expected.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
-import sys
-from typing import Any
+import struct
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dist_repro import memory
+from dist_repro.rng import kinds
+
+NAME = "numpy"
+KINDS = (kinds.NUMPY_LEGACY, kinds.NUMPY)
+
+_GENERATOR: Any = np.random.mtrand._rand
 _WORDS = 624
-#: After the words comes the position, which says that none of them has been used.
-_POSITION = _WORDS.to_bytes(4, "little")
+#: After the words comes the position. This one says that none of them has been used.
+_UNUSED = _WORDS.to_bytes(4, "little")
+#: Normal samples are made in pairs: whether the second is waiting, and its value.
+_SPARE = struct.Struct("<i4xd")
+_NO_SPARE = _SPARE.pack(0, 0.0)
 
 
-def _fill(twister: Any, words: bytes) -> None:
-    ctypes.memmove(twister.ctypes.state_address, words + _POSITION, 4 * _WORDS + 4)
+class _Windows(NamedTuple):
+    twister: memoryview
+    spare: memoryview
+
+
+def _twister(bits: Any) -> memoryview:
+    return memory.window(bits.ctypes.state_address, 4 * _WORDS + 4)
 
 
 @functools.cache
-def _layout_is_known() -> bool:
-    probe: Any = np.random.MT19937(0)
-    state = probe.state["state"]
-    expected = state["key"].tobytes() + int(state["pos"]).to_bytes(4, "little")
-    return sys.byteorder == "little" and ctypes.string_at(probe.ctypes.state_address, len(expected)) == expected
+def _spare_offset() -> int | None:
+    """Where a `RandomState` keeps its spare normal sample. None if its layout, or the twister's, is unknown."""
+    probe: Any = np.random.RandomState(0)
+    probe.standard_normal()
+    _, words, position, _, spare = probe.get_state()
+    whole = memory.window(id(probe), type(probe).__basicsize__).tobytes()
+    offset = whole.find(struct.pack("<d", spare)) - 8
+    expected = words.astype("<u4").tobytes() + position.to_bytes(4, "little")
+    known = offset > 0 and _SPARE.unpack_from(whole, offset) == (1, spare)
+    return offset if known and _twister(probe._bit_generator) == expected else None
 
 
-def rekey(key: bytes) -> None:
-    module: Any = np.random  # its type stubs lack these two functions
-    bits = module.get_bit_generator()
+@functools.lru_cache(maxsize=1)  # which also keeps `bits` alive
+def _windows(bits: Any) -> _Windows | None:
+    offset = _spare_offset()
+    if offset is None or type(bits) is not np.random.MT19937:
+        return None
+    return _Windows(_twister(bits), memory.window(id(_GENERATOR) + offset, _SPARE.size))
+
+
+def reset() -> None:
+    """Nothing outlives `rekey`."""
+
+
+def rekey(key: bytes, devices: object) -> None:
+    bits = _GENERATOR._bit_generator
     if type(bits) is not np.random.MT19937:  # the user has installed another
         np.random.seed(np.frombuffer(key, "<u4"))
         return
     words = hashlib.shake_128(key).digest(4 * _WORDS)
-    if _layout_is_known():
-        _fill(bits, words)
-        module.set_bit_generator(bits)  # drops a cached normal sample
+    if windows := _windows(bits):
+        windows.twister[:], windows.spare[:] = words + _UNUSED, _NO_SPARE
     else:
         np.random.set_state(("MT19937", np.frombuffer(words, "<u4"), _WORDS, 0, 0.0))
 
 
-def position() -> bytes:
+def capture(devices: object) -> Any:
+    bits = _GENERATOR._bit_generator
+    windows = _windows(bits)
+    return bits, (windows.twister.tobytes(), windows.spare.tobytes()) if windows else kinds.NUMPY_LEGACY.get(_GENERATOR)
+
+
+def restore(snapshot: Any) -> None:
+    bits, state = snapshot
+    if bits is not _GENERATOR._bit_generator:
+        np.random.set_bit_generator(bits)  # type: ignore[attr-defined,unused-ignore]
+    if windows := _windows(bits):
+        windows.twister[:], windows.spare[:] = state
+    else:
+        kinds.NUMPY_LEGACY.set(_GENERATOR, state)
+
+
+def position(devices: object) -> bytes:
     """All words change together, so two of them stand for the rest."""
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
-    if type(bits) is np.random.MT19937 and _layout_is_known():
-        return ctypes.string_at(bits.ctypes.state_address + 4 * _WORDS - 8, 12)
-    return repr(bits.state).encode()
+    bits = _GENERATOR._bit_generator
+    windows = _windows(bits)
+    return windows.twister[-12:].tobytes() if windows else repr(bits.state).encode()
+
+
+def export() -> Any:
+    return kinds.NUMPY_LEGACY.pack(kinds.NUMPY_LEGACY.get(_GENERATOR))
+
+
+def load(exported: Any) -> None:
+    kinds.NUMPY_LEGACY.set(_GENERATOR, kinds.NUMPY_LEGACY.unpack(exported))

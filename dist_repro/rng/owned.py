@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from dist_repro.errors import is_library_code
 from dist_repro.rng import libraries
-from dist_repro.rng.keys import key
+from dist_repro.rng.keys import branch
 from dist_repro.rng.kinds import Kind
 
 #: An object lists, under this name, its attributes whose generators are to be left alone.
@@ -148,17 +148,20 @@ def rekey(found: Iterable[Owned], stream: bytes) -> None:
     """Put the host's global generators and the owned ones on a stream."""
     libraries.rekey(stream, libraries.HOST)
     for path, kind, generator in found:
-        kind.rekey(generator, key(stream, "owned", path))
+        kind.rekey(generator, branch(stream, "owned", path))
 
 
-@contextmanager
-def preserved(found: list[Owned]) -> Iterator[None]:
-    """Undo `rekey`, and all draws after it, on exit."""
-    outer = libraries.capture(libraries.HOST)
-    states = [(kind, generator, kind.get(generator)) for _, kind, generator in found]
-    try:
-        yield
-    finally:
-        for kind, generator, state in states:
+class preserved:
+    """Undo `rekey`, and all draws after it, on exit. It is a class because every batch pays for entering it."""
+
+    def __init__(self, found: list[Owned]) -> None:
+        self._found = found
+
+    def __enter__(self) -> None:
+        self._outer = libraries.capture(libraries.HOST)
+        self._states = [kind.get(generator) for _, kind, generator in self._found]
+
+    def __exit__(self, *exception: object) -> None:
+        for (_, kind, generator), state in zip(self._found, self._states):
             kind.set(generator, state)
-        libraries.restore(outer)
+        libraries.restore(self._outer)

@@ -1,33 +1,71 @@
-"""Reads where Python's global generator stands. `random.getstate` would make 625 integers for it, at every step."""
+"""Python's global generator: the `rng.libraries.Library` role.
+
+`random.getstate` makes 625 integers, which is too slow for every batch. So the state is copied as bytes, where a
+probe has shown that it lies as expected.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import random
 import struct
-import sys
 from typing import Any
 
-#: The count of words used, and the first two. All words change together, so those stand for the rest.
-_FIELDS = struct.Struct("<III")
+from dist_repro import memory
+from dist_repro.rng import kinds
+
+NAME = "python"
+KINDS = (kinds.PYTHON,)
+
+_GENERATOR: Any = random._inst
+#: The count of words used, then the words.
+_LAYOUT = struct.Struct("=625I")
+#: The count and two words. All words change together, so those stand for the rest.
+_POSITION = 12
 
 
-def _slowly(generator: Any) -> bytes:
+def _packed(generator: Any) -> bytes:
     words = generator.getstate()[1]
-    return _FIELDS.pack(words[-1], words[0], words[1])
-
-
-def _directly(generator: Any) -> bytes:
-    return ctypes.string_at(id(generator) + object.__basicsize__, _FIELDS.size)
+    return _LAYOUT.pack(words[-1], *words[:-1])
 
 
 @functools.cache
-def _layout_is_known() -> bool:
-    probe = random.Random(1)
+def _window() -> memoryview | None:
+    probe, start = random.Random(1), object.__basicsize__
     probe.random()
-    return sys.implementation.name == "cpython" and _directly(probe) == _slowly(probe)
+    if type(probe).__basicsize__ < start + _LAYOUT.size:
+        return None
+    known = memory.window(id(probe) + start, _LAYOUT.size) == _packed(probe)
+    return memory.window(id(_GENERATOR) + start, _LAYOUT.size) if known else None
 
 
-def position() -> bytes:
-    return _directly(random.random.__self__) if _layout_is_known() else _slowly(random)  # type: ignore[attr-defined]
+def reset() -> None:
+    """Nothing outlives `rekey`."""
+
+
+def rekey(key: bytes, devices: object) -> None:
+    _GENERATOR.seed(int.from_bytes(key, "little"))
+
+
+def capture(devices: object) -> Any:
+    window = _window()
+    return _GENERATOR.getstate() if window is None else (window.tobytes(), _GENERATOR.gauss_next)
+
+
+def restore(snapshot: Any) -> None:
+    if (window := _window()) is None:
+        _GENERATOR.setstate(snapshot)
+    else:
+        window[:], _GENERATOR.gauss_next = snapshot
+
+
+def position(devices: object) -> bytes:
+    return bytes((_window() or _packed(_GENERATOR))[:_POSITION])
+
+
+def export() -> Any:
+    return kinds.PYTHON.pack(_GENERATOR.getstate())
+
+
+def load(exported: Any) -> None:
+    _GENERATOR.setstate(kinds.PYTHON.unpack(exported))

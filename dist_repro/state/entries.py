@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Callable, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -75,9 +75,6 @@ class Adapter(Protocol):
 
     def check_iterable(self, iterable: Any) -> None:
         """Warn if `run.steps` is given one of the framework's iterables that cannot be resumed."""
-
-    def strangers(self, objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
-        """Those of the objects that have training state which `known` does not cover, each with a way to read it."""
 
 
 def check_shapes(saved: Mapping[Any, Any], present: Mapping[Any, Any]) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -200,17 +199,3 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
         elif isinstance(entry, (_Module, _Generator)) and not _is_variable(entry.target):
             seed_variables.track(**{name: entry.target})
     return [StepWatcher()] if private.started() and tf.executing_eagerly() else []
-
-
-def strangers(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
-    """Optimizers. `StepWatcher` finds the generators."""
-    optimizers = [value for value in known if private.is_optimizer(value)]
-    covered = {id(inner) for value in optimizers for inner in (value, *vars(value).values())}
-    candidates = {cls for cls in set(map(type, objects)) if any("Optimizer" in b.__name__ for b in cls.__mro__)}
-    for value in objects:
-        if type(value) in candidates and id(value) not in covered and private.is_optimizer(value):
-            yield value, functools.partial(_count_of_updates, value)
-
-
-def _count_of_updates(optimizer: Any) -> Any:
-    return variables.read(private.optimizer_variables(optimizer)[:1])

@@ -6,7 +6,7 @@ import functools
 import multiprocessing
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any, Callable
 
 import torch
@@ -21,17 +21,17 @@ from dist_repro.trace import marks
 Ticket = tuple[bytes, list[Any], bool]
 
 
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """As in a worker: sums change with the thread count."""
-    threads = torch.get_num_threads()
-    if threads != 1:
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        if threads != 1:
-            torch.set_num_threads(threads)
+class one_thread:
+    """As in a worker: sums change with the thread count. It is a class because every batch pays for entering it."""
+
+    def __enter__(self) -> None:
+        self._threads = torch.get_num_threads()
+        if self._threads != 1:
+            torch.set_num_threads(1)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._threads != 1:
+            torch.set_num_threads(self._threads)
 
 
 class Worker(Dataset[Any]):
@@ -104,7 +104,8 @@ def start_worker(worker_id: int) -> None:
 def start(engine: DataLoader[Any]) -> Iterator[Any]:
     """Begin a pass of a stock loader whose workers call `start_worker`."""
     if not engine.num_workers:
-        return iter(engine)
+        # Without workers or pinning, the stock loader would only add its own cost to each batch.
+        return iter(engine) if engine.pin_memory else (engine.dataset[ticket] for ticket in engine.sampler)
     with preemption.starting_workers((engine.multiprocessing_context or multiprocessing).get_start_method()):
         fetched = iter(engine)
     for worker in getattr(fetched, "_workers", ()):

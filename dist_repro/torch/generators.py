@@ -6,12 +6,12 @@ also tells which seed an accelerator that has not started yet is waiting for.
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from dist_repro import memory
 from dist_repro.rng.kinds import Kind, from_text, to_text
 from dist_repro.rng.libraries import Devices
 from dist_repro.torch import accelerators, host_generator
@@ -84,7 +84,7 @@ def restore(snapshot: _Snapshot) -> None:
 
 def position(devices: Devices) -> bytes:
     host = torch.default_generator.get_state()
-    found = ctypes.string_at(host.data_ptr(), _POSITION)
+    found = memory.window(host.data_ptr(), _POSITION).tobytes()
     for accelerator in _covered(devices):
         # A device that has not drawn counts as one that has not started.
         if (state := accelerator.own_state()) is not None and bool(state[8:].any()):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from dist_repro import tree
+from dist_repro import rehearsal_plan, tree
 from dist_repro.coordinator import check_rank
 from dist_repro.data.cursor import Marks
 from dist_repro.data.plans import BatchPlan, Plan, SamplePlan, Slots
@@ -20,11 +20,10 @@ from dist_repro.data.source import Source
 from dist_repro.errors import ReproError
 from dist_repro.job import current as current_job
 from dist_repro.progress import progress
-from dist_repro.rehearsal import plan as rehearsal
 from dist_repro.rng import keys
 from dist_repro.rng.permutation import Permutation
 from dist_repro.torch import datasets, fetching
-from dist_repro.torch.streaming.feed import Feed
+from dist_repro.torch.streaming.feed import Consumer, Feed
 from dist_repro.torch.virtual.batch import VirtualBatch
 from dist_repro.trace import marks
 
@@ -92,7 +91,7 @@ class DataLoader(Source, data.DataLoader[T_co]):
         if not given.get("in_order", True):
             raise ReproError("in_order=False makes the order of batches depend on timing. Leave it out.")
 
-        if (plan := rehearsal.current()) and plan.workers is not None:
+        if (plan := rehearsal_plan.current()) and plan.workers is not None:
             self._set_workers(plan.workers)
 
         self._shuffle = bool(given.get("shuffle"))
@@ -147,7 +146,7 @@ class DataLoader(Source, data.DataLoader[T_co]):
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
         if self._feed:
-            return self._feed.length(self)
+            return self._feed.length(self._consumer())
         if self._by_batch or not hasattr(self.sampler, "__len__"):
             return self._plan(self.epoch)[0].length(self._share)
         size = len(self.sampler)  # type: ignore[arg-type]
@@ -156,13 +155,31 @@ class DataLoader(Source, data.DataLoader[T_co]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._read_stream(self._feed) if self._feed else self._read_by_index()
 
+    def _consumer(self) -> Consumer:
+        return Consumer(
+            name=self._cursor.name,
+            dataset=self.dataset,
+            batch_size=self.batch_size,
+            drop_last=bool(self.drop_last),
+            pad=self._pad,
+            collate_fn=self.collate_fn,
+            num_workers=self.num_workers,
+            worker_init_fn=self.worker_init_fn,
+            ranks=self._ranks,
+            world_size=self._world_size,
+            virtual=self._virtual_ranks is not None,
+        )
+
     def _read_stream(self, feed: Feed) -> Iterator[Any]:
         cursor = self._cursor
         epoch, bookmark = cursor.next_start()[0], cursor.next_order()
         current, exhausted = cursor.open(sys.maxsize, bookmark), False
         try:
             cursor.check_thread(draws_here=True)
-            for parts, reached, last in feed.rounds(self, epoch, bookmark):
+            stream = self._key("stream", epoch, self._rank if self._presharded else -1)
+            new_engine = functools.partial(self._engine, num_workers=1, persistent_workers=False)
+            rounds = feed.rounds(self._consumer(), epoch, stream, bookmark, new_engine, self._report_padding)
+            for parts, reached, last in rounds:
                 if not parts and not self._virtual_ranks:
                     break  # with pad=False, the last round may have nothing for this rank
                 current.reached = reached
@@ -268,7 +285,7 @@ class DataLoader(Source, data.DataLoader[T_co]):
     def _layout(self) -> dict[str, Any]:
         sampler = self._given_sampler
         if self._feed:
-            contents = self._feed.layout(self)
+            contents = self._feed.layout(self._consumer())
         else:
             length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
             contents = {"dataset length": length, "split": None if self._own_dataset else self._split}

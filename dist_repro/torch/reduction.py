@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
 from dist_repro.torch.exchange import Exchange, prescale
-from dist_repro.torch.virtual.models import has_sparse_gradients
+from dist_repro.torch.virtual.trainable import has_sparse_gradients
 from dist_repro.torch.wires import GroupWire
 
 _pinned: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Callable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler
 
 from dist_repro.data.source import Source
@@ -17,24 +16,8 @@ from dist_repro.job import current
 from dist_repro.state.entries import ArrayEntry, Entry, Watcher, check_shapes
 from dist_repro.torch import reduction, third_party
 from dist_repro.torch.tensors import is_sharded
-from dist_repro.torch.virtual import models
-
-_COMPILED = "_orig_mod"
-
-
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != _COMPILED)
-
-
-def bare(model: torch.nn.Module) -> torch.nn.Module:
-    """The model inside DDP and torch.compile."""
-    if isinstance(model, (DistributedDataParallel, torch.nn.DataParallel)):
-        return bare(model.module)
-    return bare(getattr(model, _COMPILED)) if _COMPILED in model._modules else model
-
-
-def is_compiled(model: torch.nn.Module) -> bool:
-    return any(_COMPILED in part._modules or vars(part).get("_compiled_call_impl") for part in model.modules())
+from dist_repro.torch.virtual import trainable
+from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
 
 
 class _Updates:
@@ -65,8 +48,8 @@ class _Module(Entry):
 
     def __init__(self, target: torch.nn.Module) -> None:
         super().__init__(target)
-        self.wrappers = [module for module in target.modules() if isinstance(module, DistributedDataParallel)]
-        self.virtual_ranks = next(filter(None, map(models.counts.get, target.modules())), None)
+        self.wrappers = ddp_in(target)
+        self.virtual_ranks = next(filter(None, map(trainable.counts.get, target.modules())), None)
         self.updates = _Updates()
         self.bare = bare(target)
 
@@ -88,8 +71,7 @@ class _Module(Entry):
         used = self.updates.parameters()
         dense = [(i, p) for i, p in enumerate(self.bare.parameters()) if p.grad is not None and not p.grad.is_sparse]
         return {
-            # Whether the next forward first copies rank 0's buffers. An evaluation turns that off.
-            "sync_buffers": [bool(wrapper.require_forward_param_sync) for wrapper in self.wrappers],
+            "sync_buffers": buffer_syncs(self.wrappers),
             # A gradient that the last step did not use may be accumulating. A used one comes back as zeros:
             # after zero_grad(set_to_none=False) an optimizer updates an idle parameter only if it has one.
             "gradients": {i: None if id(p) in used or p.grad is None else p.grad.detach() for i, p in dense},
@@ -121,8 +103,7 @@ class _Module(Entry):
         renamed: Any = OrderedDict((name, state[plain_name(name)]) for name in present)
         renamed._metadata = getattr(present, "_metadata", None)
         self.bare.load_state_dict(renamed)
-        for wrapper, sync in zip(self.wrappers, notes["sync_buffers"]):
-            wrapper.require_forward_param_sync = sync
+        set_buffer_syncs(self.wrappers, notes["sync_buffers"])
         gradients = notes["gradients"]
         for index, parameter in enumerate(self.bare.parameters()):
             parameter.grad = torch.zeros_like(parameter) if index in gradients else None
@@ -252,10 +233,10 @@ def _pin(modules: list[_Module], *, pin: bool, sharded: bool) -> None:
     # Two numbers have one sum, whatever the order.
     if current().world_size < 3 or any(entry.virtual_ranks for entry in modules):
         return
-    trainable = any(parameter.requires_grad for entry in modules for parameter in entry.bare.parameters())
+    trains = any(parameter.requires_grad for entry in modules for parameter in entry.bare.parameters())
     if not all(map(reduction.is_pinned, wrappers)):
         cause = "a DDP model has a communication hook of its own" if pin else "pin=False was passed"
-    elif trainable and not wrappers and not sharded and torch.distributed.is_initialized():
+    elif trains and not wrappers and not sharded and torch.distributed.is_initialized():
         cause = "`state` holds no DDP model (if there is one, pass it instead of its .module)"
     else:
         return
@@ -264,40 +245,3 @@ def _pin(modules: list[_Module], *, pin: bool, sharded: bool) -> None:
         "can change at a resume, and the bits with it. See dist_repro.torch.pin_reduction.",
         suspect="reduction order",
     )
-
-
-def _held(value: Any, depth: int) -> Iterator[Any]:
-    """What an object keeps in its attributes and their containers."""
-    yield value
-    if depth and not isinstance(value, (torch.nn.Module, torch.Tensor, type)):
-        inner = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", {})
-        for item in inner.values() if isinstance(inner, dict) else inner:
-            yield from _held(item, depth - 1)
-
-
-def strangers(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
-    schedulers = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
-    scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    covered = {
-        id(held): held
-        for value in known
-        for held in _held(value, 3)
-        # A scheduler holds its optimizer, but does not save it.
-        if not isinstance(value, schedulers) or isinstance(held, schedulers)
-    }
-    kinds = (torch.optim.Optimizer, scaler, *schedulers, torch.nn.Module)
-    found = [value for value in objects if issubclass(type(value), kinds) and id(value) not in covered]
-    for value in found:
-        if not isinstance(value, torch.nn.Module) and not third_party.is_wrapper(value):
-            yield value, value.state_dict
-
-    def tensors(module: torch.nn.Module) -> list[torch.Tensor]:
-        return [*module.parameters(), *module.buffers()]
-
-    saved = {id(t) for value in covered.values() if isinstance(value, torch.nn.Module) for t in tensors(value)}
-    saved.update(covered)
-    modules = [value for value in found if isinstance(value, torch.nn.Module) and "_modules" in vars(value)]
-    children = {id(child) for module in modules for child in module.children()}
-    for module in modules:
-        if id(module) not in children and (unsaved := [t for t in tensors(module) if id(t) not in saved]):
-            yield module, unsaved.copy

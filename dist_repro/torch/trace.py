@@ -10,9 +10,10 @@ from typing import Any, Callable
 import torch
 import xxhash
 
+from dist_repro import memory
 from dist_repro.torch import hooks
-from dist_repro.torch.state import bare, is_compiled, plain_name
 from dist_repro.torch.tensors import is_sharded, raw_bytes
+from dist_repro.torch.wrappers import bare, is_compiled, plain_name
 from dist_repro.trace import marks
 from dist_repro.trace.marks import Late, Part
 from dist_repro.trace.recorder import Recorder
@@ -98,6 +99,19 @@ def _readable(value: torch.Tensor) -> torch.Tensor | None:
     return None if unreadable or torch._C._functorch.is_functorch_wrapped_tensor(tensor) else tensor
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values are the bytes at its address on the host."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and tensor.is_contiguous()
+        and tensor.numel() > 0
+    )
+
+
 def _capturing(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
@@ -105,6 +119,8 @@ def _capturing(tensor: torch.Tensor) -> bool:
 def part(value: Any) -> Part | None:
     if not isinstance(value, torch.Tensor):
         return None
+    if _is_plain(value) and (address := value.data_ptr()):  # the usual case, without eight calls into torch
+        return xxhash.xxh3_64_digest(memory.window(address, value.nbytes))
     tensor = _readable(value)
     if tensor is None or not tensor.numel() or _capturing(tensor):
         return b"tensor"

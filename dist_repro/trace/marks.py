@@ -66,6 +66,13 @@ def of_array(array: Any) -> bytes:
     return xxhash.xxh3_64_digest(data, _text((array.dtype.str, array.shape))[0])
 
 
+def _tensor(value: Any, markers: list[Marker]) -> Part | None:
+    for marker in markers:
+        if (part := marker.part(value)) is not None:
+            return part
+    return None
+
+
 def _add(value: Any, parts: list[Part], markers: list[Marker], depth: int) -> None:
     cls = type(value)
     children: Iterable[Any] = ()
@@ -76,7 +83,7 @@ def _add(value: Any, parts: list[Part], markers: list[Marker], depth: int) -> No
             parts.append(_text(list(value)))
         else:
             children = value
-    elif (part := next(filter(None, (marker.part(value) for marker in markers)), None)) is not None:
+    elif (part := _tensor(value, markers)) is not None:
         parts.append(part)
     elif isinstance(value, (bytes, bytearray)):
         parts.append(xxhash.xxh3_64_digest(value, 1))

@@ -6,11 +6,12 @@ import struct
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import dist_repro
 from dist_repro import ReproError
-from dist_repro.rng import numpy_global
-from dist_repro.rng.keys import key
+from dist_repro.rng.keys import branch, key
 
 
 def test_the_encoding_is_the_documented_one():
@@ -63,13 +64,6 @@ def test_derive_seed_refuses_other_parts(part):
         dist_repro.derive_seed(part)
 
 
-@pytest.mark.parametrize("known", [True, False])
-def test_numpys_state_is_filled_the_same_with_or_without_the_shortcut(monkeypatch, known):
-    assert numpy_global._layout_is_known()
-    monkeypatch.setattr(numpy_global, "_layout_is_known", lambda: known)
-    reference = np.random.RandomState()
-    reference.set_state(("MT19937", np.frombuffer(hashlib.shake_128(key(1)).digest(2496), "<u4"), 624))
-    np.random.seed(0)
-    np.random.randn()  # leaves a second sample cached
-    numpy_global.rekey(key(1))
-    assert np.random.randn(3).tobytes() == reference.randn(3).tobytes()
+@given(st.binary(min_size=32, max_size=32), st.lists(st.text(), max_size=3))
+def test_a_branch_is_a_key(stream, names):
+    assert branch(stream, *names) == key(stream, *names)

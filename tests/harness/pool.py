@@ -117,9 +117,10 @@ def serve(address):
                 error = type(failure).__name__, str(failure), traceback.format_exc()
         ours = [str(warning.message) for warning in caught if warning.category.__name__ == "ReproWarning"]
         connection.send_bytes(cloudpickle.dumps((value, error, ours)))
-        if "dist_repro" in sys.modules:
-            sys.modules["dist_repro.data.cursor"].live.clear()
-            sys.modules["dist_repro.storage.locks"].release_all()  # as the end of a job would
+        if cursor := sys.modules.get("dist_repro.data.cursor"):
+            cursor.live.clear()
+        if locks := sys.modules.get("dist_repro.storage.locks"):
+            locks.release_all()  # as the end of a job would
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sized
-from typing import TYPE_CHECKING, Any
+from typing import Any, Callable, NamedTuple
 
 from dist_repro.coordinator import cluster
 from dist_repro.errors import ReproError, check_integer
@@ -13,8 +13,22 @@ from dist_repro.torch.streaming.lanes import Lanes
 from dist_repro.torch.streaming.rounds import Round, Rounds, Rules
 from dist_repro.torch.streaming.shards import Epoch, Reader
 
-if TYPE_CHECKING:
-    from dist_repro.torch.loader import DataLoader
+
+class Consumer(NamedTuple):
+    """How a loader is set up at the moment. Users may change some of it between passes."""
+
+    name: str
+    dataset: Any
+    batch_size: int | None
+    drop_last: bool
+    pad: bool
+    collate_fn: Callable[[Any], Any]
+    num_workers: int
+    worker_init_fn: Callable[[int], None] | None
+    #: This process's ranks, of `world_size`.
+    ranks: range
+    world_size: int
+    virtual: bool
 
 
 class Feed:
@@ -28,22 +42,22 @@ class Feed:
         if self._wanted and limit and 1 < limit < self._wanted:
             raise ReproError(f"shards={shards} is more than the {limit} files that the dataset has. Pass at most that.")
 
-    def _count(self, loader: DataLoader[Any]) -> tuple[int, bool]:
+    def _count(self, loader: Consumer) -> tuple[int, bool]:
         """The number of shards, and whether that comes from the number of workers."""
-        ranks = 1 if self.splitter.presharded else loader._world_size
+        ranks = 1 if self.splitter.presharded else loader.world_size
         fixed = 1 if self.splitter.limit == 1 else self._wanted or self.splitter.default_count(ranks)
         return fixed or ranks * max(1, loader.num_workers), not fixed
 
-    def layout(self, loader: DataLoader[Any]) -> dict[str, Any]:
+    def layout(self, loader: Consumer) -> dict[str, Any]:
         count, by_workers = self._count(loader)
         workers = {"num_workers (part of the order unless shards= is passed)": max(1, loader.num_workers)}
         start = None if self.splitter.presharded else self.splitter.digest
         return {"first items": start, **(workers if by_workers else {}), "shards": count}
 
-    def length(self, loader: DataLoader[Any]) -> int:
+    def length(self, loader: Consumer) -> int:
         if not isinstance(loader.dataset, Sized) or self._count(loader)[0] > 1 or self.splitter.presharded:
             raise TypeError("A loader over a stream has a length only if the dataset has one, and is one shard.")
-        size, per_round = len(loader.dataset), (loader.batch_size or 1) * loader._world_size
+        size, per_round = len(loader.dataset), (loader.batch_size or 1) * loader.world_size
         return size // per_round if loader.drop_last else -(-size // per_round)
 
     @staticmethod
@@ -52,34 +66,38 @@ class Feed:
         points = bookmark["points"].items() if bookmark else ()
         return bookmark and {**bookmark, "points": {s: [n, digest and "", None] for s, (n, digest, _) in points}}
 
-    def rounds(self, loader: DataLoader[Any], number: int, bookmark: Any) -> Iterator[Round]:
-        count, lanes, presharded = self._count(loader)[0], loader._world_size, self.splitter.presharded
+    def rounds(
+        self,
+        loader: Consumer,
+        number: int,
+        stream: bytes,
+        bookmark: Any,
+        new_engine: Callable[[Reader], Any],
+        on_padding: Callable[[int], None],
+    ) -> Iterator[Round]:
+        """Epoch `number` from a bookmark on. `new_engine` makes a stock loader with one worker."""
+        count, lanes, presharded = self._count(loader)[0], loader.world_size, self.splitter.presharded
         epoch = Epoch(
             self.splitter,
             number,
             count,
-            loader._key("stream", number, loader._rank if presharded else -1),
+            stream,
             loader.batch_size,
-            bool(loader.drop_last),
+            loader.drop_last,
             loader.collate_fn,
             keep_items=lanes > 1 and loader.batch_size is not None,
-            keep_states=loader._virtual_ranks is None,  # they would differ between processes
+            keep_states=not loader.virtual,  # they would differ between processes
         )
         points = bookmark["points"] if bookmark else {}
-        shards_of = {lane: range(count) if presharded else range(lane, count, lanes) for lane in loader._ranks}
+        shards_of = {lane: range(count) if presharded else range(lane, count, lanes) for lane in loader.ranks}
 
         def new_reader(worker: int) -> Reader:
             start = loader.worker_init_fn and _Start(loader.worker_init_fn, worker)
             return Reader(epoch, points, loader.dataset, start, show=worker == 0 and current().rank == 0)
 
-        def new_engine(reader: Reader) -> Any:
-            return loader._engine(reader, num_workers=1, persistent_workers=False)
-
         own = Lanes(shards_of, points, loader.num_workers, new_reader, new_engine)
-        rules = Rules(
-            loader._cursor.name, lanes, count * lanes if presharded else count, loader._pad, loader._report_padding
-        )
-        group = cluster() if len(loader._ranks) < lanes else None
+        rules = Rules(loader.name, lanes, count * lanes if presharded else count, loader.pad, on_padding)
+        group = cluster() if len(loader.ranks) < lanes else None
         return iter(Rounds(group, epoch, rules, own, points, bookmark["skip"] if bookmark else 0))
 
 

@@ -10,7 +10,7 @@ import torch
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError
 from dist_repro.torch.exchange import Exchange
-from dist_repro.torch.virtual import buffers, metrics, models
+from dist_repro.torch.virtual import buffers, metrics, trainable
 from dist_repro.torch.virtual.buffers import Buffers
 from dist_repro.torch.virtual.gradients import Forecast, Gradients
 from dist_repro.torch.virtual.streams import Streams
@@ -30,7 +30,7 @@ NOT_VIRTUAL = (
 )
 RESIZED = "A model buffer changed its shape or dtype inside ranks.each(). Register caches with persistent=False."
 #: A problem travels as its place in this list.
-_PROBLEMS = [None, LEFT_EARLY, UPDATE_INSIDE, NESTED, NOT_VIRTUAL, RESIZED, models.SPARSE]
+_PROBLEMS = [None, LEFT_EARLY, UPDATE_INSIDE, NESTED, NOT_VIRTUAL, RESIZED, trainable.SPARSE]
 
 
 def _larger(into: torch.Tensor, other: torch.Tensor) -> None:
@@ -70,7 +70,7 @@ class Loop:
         if not self._buffers.settle():
             self.problem = RESIZED
         elif self.gradients.has_sparse():
-            self.problem = models.SPARSE
+            self.problem = trainable.SPARSE
         else:
             self.gradients.end_turn(self.rank)
 

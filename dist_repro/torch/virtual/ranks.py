@@ -21,7 +21,7 @@ from dist_repro.rng import portable
 from dist_repro.state import agreement
 from dist_repro.torch import hooks, wires
 from dist_repro.torch.exchange import Exchange
-from dist_repro.torch.virtual import buckets, buffers, loop, metrics, models
+from dist_repro.torch.virtual import buckets, buffers, loop, metrics, trainable
 from dist_repro.torch.virtual.batch import VirtualBatch
 from dist_repro.torch.virtual.gradients import Forecast, Gradients
 from dist_repro.torch.virtual.loop import Loop
@@ -34,13 +34,13 @@ class VirtualRanks:
     processes start from the first one's weights and buffers.
     """
 
-    def __init__(self, count: int, *modules: torch.nn.Module) -> None:
+    def __init__(self, count: int, *models: torch.nn.Module) -> None:
         self._cluster = group = cluster()
-        self._models = modules
+        self._models = models
 
         def set_up() -> list[Any]:
             self._local = tree.share(count, group.rank, group.world_size)
-            models.check(modules)
+            trainable.check(models)
             self._wire = wires.host_wire(group)
             shapes = [[str(t.dtype), list(t.shape), t.requires_grad] for t in self._tensors()]
             return [
@@ -61,7 +61,7 @@ class VirtualRanks:
             self, hooks.remove, [register_optimizer_step_pre_hook(_weakly(self._before_update))], self._hooks
         )
         for module in self._modules():
-            models.counts[module] = self._count
+            trainable.counts[module] = self._count
         self._follow_parameters()
 
     @property
@@ -168,7 +168,7 @@ class VirtualRanks:
 
     def _open(self) -> Loop:
         if not self._checked:  # DDP may have been added since
-            self._cluster.together("ranks.each()", lambda: models.check_not_in_ddp(self._models))
+            self._cluster.together("ranks.each()", lambda: trainable.check_not_in_ddp(self._models))
             self._checked = True
         self._follow_parameters()
         forecast = self._forecasts.get(self._last, Forecast())

@@ -1,0 +1,17 @@
+"""Direct access to memory that a library offers only through slow copies."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Callable
+
+_WRITABLE = 0x200  # PyBUF_WRITE
+
+_from_memory: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
+
+
+def window(address: int, size: int) -> memoryview:
+    """The caller keeps the memory's owner alive for as long as it uses this."""
+    return _from_memory(address, size, _WRITABLE)

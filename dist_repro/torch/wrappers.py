@@ -1,0 +1,39 @@
+"""Looks through DDP and torch.compile, and at what DDP keeps outside its `state_dict`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+_COMPILED = "_orig_mod"
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def bare(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside DDP and torch.compile."""
+    if isinstance(model, (DistributedDataParallel, torch.nn.DataParallel)):
+        return bare(model.module)
+    return bare(getattr(model, _COMPILED)) if _COMPILED in model._modules else model
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    return any(_COMPILED in part._modules or vars(part).get("_compiled_call_impl") for part in model.modules())
+
+
+def ddp_in(model: torch.nn.Module) -> list[DistributedDataParallel]:
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+def buffer_syncs(wrappers: Sequence[DistributedDataParallel]) -> list[bool]:
+    """Whether each one's next forward first copies rank 0's buffers. An evaluation turns that off."""
+    return [bool(wrapper.require_forward_param_sync) for wrapper in wrappers]
+
+
+def set_buffer_syncs(wrappers: Sequence[DistributedDataParallel], syncs: Sequence[bool]) -> None:
+    for wrapper, sync in zip(wrappers, syncs):
+        wrapper.require_forward_param_sync = sync
