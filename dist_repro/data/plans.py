@@ -85,7 +85,9 @@ class SamplePlan:
             yield from self._look_up(spans)
 
     def _look_up(self, spans: list[tuple[int, int]]) -> Iterator[list[Any]]:
-        positions = np.concatenate([np.arange(*span, dtype=np.int64) for span in spans]) % self._size
+        firsts, ends = np.array(spans, np.int64).T
+        lengths = ends - firsts
+        positions = (np.repeat(ends - np.cumsum(lengths), lengths) + np.arange(lengths.sum())) % self._size
         if self._order is None:
             indices = positions.tolist()
         elif isinstance(self._order, Permutation):

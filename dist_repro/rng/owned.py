@@ -7,7 +7,17 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +35,10 @@ EXEMPT = "dist_repro_exempt"
 _LONG = 1024
 _SAMPLE = 64
 
-_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, ModuleType)
+_OF_BUILT_IN_TYPES = (GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType)
+_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, ModuleType, *_OF_BUILT_IN_TYPES)
+#: The classes of these modules hold no generator, and `torch.Tensor` has hundreds of members to search.
+_PLAIN_CLASSES = ("builtins", "torch")
 _SEQUENCES = (list, tuple, deque)
 
 Children = Iterable[tuple[str, Any]]
@@ -64,7 +77,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     for cls in type(value).__mro__:
         if "__slots__" in vars(cls):
             for name, member in vars(cls).items():
-                if type(member).__name__ == "member_descriptor":
+                if type(member) is MemberDescriptorType:
                     with suppress(AttributeError):
                         found[name] = member.__get__(value)
     with suppress(AttributeError, TypeError):
@@ -124,7 +137,7 @@ class _Search:
             attributes = _attributes(value)
             exempt = attributes.get(EXEMPT, getattr(cls, EXEMPT, ()))
             yield from ((f".{name}", item) for name, item in attributes.items() if name not in exempt)
-            if cls.__module__ != "builtins":
+            if cls.__module__ not in _PLAIN_CLASSES:
                 yield ".class", cls
 
     def _plain_data(self, container: Any) -> bool:

@@ -6,7 +6,9 @@ rounded alone, so nothing depends on slices or buckets.
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import deque
 from collections.abc import Sequence
 from typing import Callable, NamedTuple
 
@@ -18,6 +20,11 @@ from dist_repro.torch.wires import Transfers, Wait, Wire
 
 #: Above this many processes, an exchange goes through groups of at most this size. A power of two.
 GROUP = 8
+#: On the host, P processes exchange pieces of P² times so many bytes: as measured, small enough to be added while
+#: still in the cache, and large enough that the price of a message does not show.
+_PIECE = 1 << 20
+#: Pieces on their way while one is being added.
+_AHEAD = 2
 
 #: Adds its second argument into its first. It must be commutative.
 Combine = Callable[[torch.Tensor, torch.Tensor], object]
@@ -93,6 +100,30 @@ class Exchange:
     def mean(self, rows: Sequence[torch.Tensor]) -> Stages:
         """`rows` are the sums of this process's subtrees. The last one becomes the mean of all leaves."""
         return self._reduce(rows, torch.Tensor.add_, lambda total: postscale(total, self._leaves))
+
+    def average(self, values: torch.Tensor) -> Stages:
+        """With one leaf for each process: these values become their mean."""
+        prescale(values, self._leaves)
+        count = math.ceil(values.nbytes / (_PIECE * self._leaves**2)) if values.is_cpu else 1
+        return self._streamed(values.tensor_split(count)) if count > 1 and self._levels else self.mean([values])
+
+    def _streamed(self, pieces: Sequence[torch.Tensor]) -> Stages:
+        """One long stage, in which the wire is never left idle: no piece's way back is waited for until the end."""
+        starting = ((stages := self.mean([piece]), next(stages)) for piece in pieces)
+        started, returning = deque(itertools.islice(starting, _AHEAD)), []
+        while started:
+            started.extend(itertools.islice(starting, 1))
+            stages, wait = started.popleft()
+            for _ in range(2 * len(self._levels) - 1):
+                wait()
+                wait = next(stages)
+            returning.append(wait)
+
+        def wait_for_all() -> None:
+            for wait in returning:
+                wait()
+
+        yield wait_for_all
 
     def combine(self, values: torch.Tensor, combine: Combine) -> Stages:
         """For an exchange with one leaf for each process."""

@@ -13,7 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
-from dist_repro.torch.exchange import Exchange, prescale
+from dist_repro.torch.exchange import Exchange
 from dist_repro.torch.virtual.trainable import has_sparse_gradients
 from dist_repro.torch.wires import GroupWire
 
@@ -23,7 +23,6 @@ _pinned: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 class _Reducer:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         wire = GroupWire(ddp.process_group)
-        self._size = wire.size
         self._exchange = Exchange(wire, wire.size)
         # With this option DDP may never hand over the last bucket, so nothing can wait for it.
         self._overlap = not getattr(ddp, "skip_all_reduce_unused_params", False)
@@ -39,8 +38,7 @@ class _Reducer:
             self._pipeline, self._pending = self._exchange.pipeline(on_host=self._on_host), []
         future: Any = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
         self._pending.append((future, buffer))
-        prescale(buffer, self._size)
-        self._pipeline.add(self._exchange.mean([buffer]))
+        self._pipeline.add(self._exchange.average(buffer))
         if bucket.is_last() or not self._overlap:
             self._pipeline.finish()
             while self._pending:

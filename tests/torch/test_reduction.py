@@ -8,7 +8,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 import dist_repro
-from dist_repro.torch import pin_reduction
+from dist_repro.torch import exchange, pin_reduction
 from dist_repro.torch.wires import GroupWire
 from tests.harness.processes import eventually
 from tests.torch.training import bits
@@ -77,6 +77,16 @@ def test_gradients_are_the_trees_whatever_the_buckets(five, count, dtype):
     members = list(range(5 - count, 5))
     for bucket_mb in (1e-6, 25):
         assert five.run(reduced, dtype, bucket_mb, True, members)[-count:] == [[expected(count, dtype)] * 3] * count
+
+
+@pytest.mark.parametrize(("count", "group"), [(3, 8), (4, 2)])
+def test_a_large_bucket_goes_in_pieces_with_the_same_bits(five, count, group):
+    def case(bucket_mb):
+        with mock.patch.multiple(exchange, _PIECE=3000, GROUP=group):
+            return reduced(torch.float32, bucket_mb, True, list(range(count)))
+
+    for bucket_mb in (1e-6, 25):
+        assert five.run(case, bucket_mb)[:count] == [[expected(count, torch.float32)] * 3] * count
 
 
 def test_stock_ddp_depends_on_the_buckets(three):
