@@ -1,0 +1,14 @@
+"""One file for each tool, with `train(path, workers, save_every)`. It resumes if it can, and returns the model.
+
+A line that ends in `# +` is there only to repeat and to resume.
+"""
+
+CONTENDERS = {
+    "plain": "PyTorch",
+    "torchdata": "torchdata",
+    "lightning": "Lightning",
+    "accelerate": "Accelerate",
+    "hf_trainer": "HF Trainer",
+    "ours": "dist_repro",
+    "virtual": "with virtual ranks",
+}
