@@ -41,7 +41,7 @@ def measure(folder, megabytes, rounds, device):
     run = dist_repro.Run(folder / "run", {"model": model}, keep=None)
     names = (folder / "theirs" / str(number) for number in itertools.count())
 
-    def clear():
+    def clear(_=None):
         for part in (folder / "theirs", folder / "run" / "checkpoints"):
             shutil.rmtree(part, ignore_errors=True)
             part.mkdir()
@@ -71,13 +71,13 @@ def measure(folder, megabytes, rounds, device):
         "into model": lambda: model.load_state_dict(torch.load(single, weights_only=True)),
         "dcp": lambda: dcp.load(model.state_dict(), checkpoint_id=sharded, no_dist=True),
     }
-    for cache, prepare in [("cached", lambda: None), ("not cached", lambda: drop_from_cache(folder))]:
+    for cache, prepare in [("cached", lambda _: None), ("not cached", lambda _: drop_from_cache(folder))]:
         loads = alternate(loaders, rounds=rounds, prepare=prepare)
         report(f"load / torch.load, {cache}", loads["load"], loads["torch"])
         report(f"resume / torch.load and load_state_dict, {cache}", loads["resume"], loads["into model"])
         report(f"resume / DCP, {cache}", loads["resume"], loads["dcp"])
 
-    def wait_and_clear():
+    def wait_and_clear(_):
         while not any(folder.glob("run/checkpoints/step-*")):
             time.sleep(0.01)
         time.sleep(0.1)

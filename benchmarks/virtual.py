@@ -1,4 +1,4 @@
-"""A step on virtual ranks beside stock DDP doing the same micro-batches under `no_sync`."""
+"""A step on virtual ranks beside stock DDP doing the same micro-batches under `no_sync`, with default kernels."""
 
 import tempfile
 from contextlib import nullcontext
@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dist_repro
 from benchmarks import models
-from benchmarks.ddp import settle, start
+from benchmarks.ranks import arguments, settle, start
 from benchmarks.timing import alternate, report
 from dist_repro.torch import VirtualRanks
 
@@ -36,7 +36,8 @@ def measure(args, local):
 
     with tempfile.TemporaryDirectory() as path:
         run = dist_repro.Run(path, {"model": net})
-        seconds = alternate({"ours": virtual, "stock": stock}, rounds=args.rounds // local, settle=settle)
+        contenders = {"ours": virtual, "stock": stock}
+        seconds = alternate(contenders, rounds=args.rounds // local, settle=settle, prepare=models.choose_kernels)
     if job.rank == 0:
         report(
             f"{local} virtual rank(s) on each of {job.world_size} processes / DDP", seconds["ours"], seconds["stock"]
@@ -44,7 +45,7 @@ def measure(args, local):
 
 
 if __name__ == "__main__":
-    arguments = start(__spec__.name, __doc__)
-    measure(arguments, 1)
-    measure(arguments, 4)
+    options = start(__spec__.name, arguments(__doc__, 100))
+    measure(options, 1)
+    measure(options, 4)
     dist.destroy_process_group()

@@ -8,7 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import dist_repro
-from benchmarks.timing import relaunch
+from benchmarks.ranks import relaunch
 from dist_repro.torch import VirtualRanks
 from dist_repro.torch.wires import GroupWire
 

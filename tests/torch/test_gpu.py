@@ -11,7 +11,7 @@ from tests.harness.pool import Pool
 from tests.harness.processes import python, torchrun
 from tests.torch import test_reduction, test_state, virtual
 from tests.torch.datasets import Draws, rows
-from tests.torch.training import Job
+from tests.torch.training import Job, network
 
 pytestmark = pytest.mark.gpu
 
@@ -122,3 +122,13 @@ def test_a_grad_scaler(tmp_path):
     (final,) = pool.run(lambda: test_state.check_resume(tmp_path, lambda: test_state.scaled_training("cuda")))
     pool.close()
     assert final["scaler"]["scale"] == "32768.0"
+
+
+def test_a_compiled_model_resumes(gpus, tmp_path):
+    def job(name, **options):
+        torch.compiler.reset()  # as in a new process
+        return Job(tmp_path / name, device="cuda", net=lambda: torch.compile(network()), **options)
+
+    straight = gpus.run(lambda: job("a").train())
+    gpus.run(lambda: job("b", save_every=4).train_until("step", 6))  # its first batch will be the short one
+    assert gpus.run(lambda: job("b").train()) == straight
