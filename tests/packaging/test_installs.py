@@ -1,0 +1,81 @@
+"""The package, installed outside the checkout from a wheel and from a git URL."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.harness.cli import NUMPY_JOB
+from tests.harness.processes import ROOT, Process, by_hand, free_port
+
+OUTSIDE = {"PYTHONPATH": None}
+
+
+def sources():
+    listing = subprocess.check_output(["git", "ls-files", "-coz", "--exclude-standard"], cwd=ROOT, text=True)
+    return [name for name in listing.split("\0") if (ROOT / name).is_file()]
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as it is now, committed elsewhere, so that no build leaves anything in the checkout."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in sources():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--message=test"]):
+        Process([*git, *command], cwd=folder).finish()
+    return folder
+
+
+class Installation:
+    def __init__(self, folder):
+        self.folder = folder
+        self.finish(sys.executable, "-m", "venv", "--without-pip", "venv")
+        self.python, self.command = folder / "venv/bin/python", folder / "venv/bin/dist-repro"
+        self.packages = next(folder.glob("venv/lib/*/site-packages"))
+
+    def finish(self, *command, **variables):
+        return Process(command, {**OUTSIDE, **variables}, self.folder).finish()
+
+    def pip(self, *arguments):
+        return self.finish(sys.executable, "-m", "pip", "--python", self.python, "--quiet", *arguments)
+
+    def main_job(self):
+        """torch and scikit-learn are lent by the tests' own environment, which spares installing them again."""
+        (self.packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
+        home = self.finish(self.python, "-c", "import dist_repro; print(dist_repro.__file__)")
+        assert self.packages in Path(home.strip()).parents
+        shutil.copy(ROOT / "examples" / "digits.py", self.folder)
+        output = self.finish(self.python, "digits.py", "run", "--epochs=1", **by_hand(0, 1, free_port()))
+        assert float(re.search(r"held-out accuracy: ([\d.]+)", output)[1]) > 0.8
+        assert "step-000000000090" in self.finish(self.command, "inspect", "--json", "run")
+
+
+def test_a_wheel(repository, tmp_path):
+    here = Installation(tmp_path)
+    here.finish(sys.executable, "-m", "pip", "wheel", "--no-deps", "--quiet", repository)
+    (wheel,) = tmp_path.glob("dist_repro-*-py3-none-any.whl")
+    held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    assert held == {name for name in sources() if name.startswith("dist_repro/")}
+
+    here.pip("install", wheel)
+    installed = {path.name.partition("-")[0].lower() for path in here.packages.glob("*.dist-info")}
+    assert "numpy" in installed and not installed & {"torch", "tensorflow", "keras", "mpi4py", "horovod"}
+    (tmp_path / "train.py").write_text(NUMPY_JOB)
+    report = here.finish(here.command, "verify", "--json", "--", here.python, "train.py", "numpy-run")
+    assert json.JSONDecoder().raw_decode(report[report.index("{") :])[0]["verdict"] == "exact"
+    here.main_job()
+
+
+def test_a_git_url(repository, tmp_path):
+    here = Installation(tmp_path)
+    here.pip("install", "--no-deps", f"git+{repository.as_uri()}")
+    here.main_job()
