@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,12 +8,13 @@ import dist_repro
 from dist_repro import job
 from dist_repro.data import cursor
 from dist_repro.storage import locks
-from tests.environments import foreign_folders
+from tests.environments import ENVIRONMENTS, foreign_folders
 
+gc.set_threshold(100_000)  # as in harness/startup
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # it would ask the network for a newer release
 
 ENVIRONMENT = os.environ.get("TEST_ENVIRONMENT", "torch")
-collect_ignore = foreign_folders(ENVIRONMENT)
+collect_ignore = foreign_folders(ENVIRONMENT) + ENVIRONMENTS[ENVIRONMENT].spared.split()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,39 +1,47 @@
-"""Which folders of tests each environment of scripts/test runs. What they import must be installed there.
+"""The environments of scripts/test. Whatever their tests import must be installed there."""
 
-As a script, it takes an environment and pytest's arguments, and prints those that suit it, each ended by NUL.
-It fails if they name tests and none of them belongs there.
-"""
-
-import sys
 from pathlib import Path
+from typing import NamedTuple
 
-FOLDERS = {
-    "torch": {"core", "torch", "backends", "launch", "gallery"},
-    "oldest": {"core", "torch"},
-    "horovod": {"tensorflow", "backends", "launch", "horovod"},
-    "tensorflow": {"core", "tensorflow", "backends", "launch"},
-    "slurm": {"slurm"},
-    "s3": {"s3"},
-    "peers": {"peers"},
+
+class Environment(NamedTuple):
+    #: Calls of the functions in scripts/environments.sh that make it, and the folder that they leave its Python in.
+    recipe: str
+    folder: str
+    #: Folders of tests/.
+    tests: str
+    #: A program that it cannot be made without.
+    needs: str = "bash"
+    #: Slow files of those folders that another environment runs. Here they run only when they are named.
+    spared: str = ""
+
+
+_SLOW_TORCH = "torch/test_iterables.py torch/test_launches.py torch/test_virtual.py"
+
+
+#: The longest first, so that those that run side by side end together.
+ENVIRONMENTS = {
+    "torch": Environment("development", ".venv", "torch manual"),
+    "horovod": Environment(
+        "oldest",
+        ".venv-oldest",
+        "tensorflow backends launch horovod manual",
+        "micromamba",
+        "tensorflow/test_proof.py tensorflow/test_strategy.py",
+    ),
+    "launchers": Environment("development", ".venv", "core backends launch gallery packaging"),
+    "tensorflow": Environment("tensorflow", ".venv-tensorflow", "tensorflow backends launch manual"),
+    "peers": Environment("development", ".venv", "peers manual"),
+    "oldest": Environment("oldest", ".venv-oldest", "core torch", "micromamba", _SLOW_TORCH),
+    "slurm": Environment("development", ".venv", "slurm", "slurmctld"),
+    "newest-torch": Environment(
+        "newest_torch", ".venv-newest-torch", "torch", "micromamba", f"{_SLOW_TORCH} torch/test_faults.py"
+    ),
+    "s3": Environment("development; seaweedfs", ".venv", "s3", "micromamba"),
+    "newest-python": Environment("newest_python", ".venv-newest-python", "core", "micromamba"),
 }
 
 
-def foreign_folders(environment):
-    return sorted(set().union(*FOLDERS.values()) - FOLDERS.get(environment, set()))
-
-
-def main(environment, *arguments):
-    tests = Path(__file__).resolve().parent
-    folders = {}
-    for argument in arguments:
-        path = Path(argument.partition("::")[0]).resolve()
-        if tests in path.parents:
-            folders[argument] = path.relative_to(tests).parts[0]
-    dropped = {argument for argument, folder in folders.items() if folder in foreign_folders(environment)}
-    if dropped and dropped == folders.keys():
-        sys.exit(1)
-    sys.stdout.write("".join(f"{argument}\0" for argument in arguments if argument not in dropped))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def foreign_folders(name):
+    folders = {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
+    return sorted(folders - set(ENVIRONMENTS[name].tests.split()))

@@ -51,7 +51,9 @@ def horovod(framework):
 
 MPI_BARRIER = "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"
 BACKENDS = [
-    case("torch", "torch", "torch", torchrun, "", "import torch.distributed as d; d.init_process_group('gloo')", True),
+    case(
+        "launchers", "torch", "torch", torchrun, "", "import torch.distributed as d; d.init_process_group('gloo')", True
+    ),
     case("horovod", "MPICH", "mpi", mpirun, "", MPI_BARRIER, True),
     case("tensorflow", "Open MPI", "mpi", mpirun, "", MPI_BARRIER, True),
     horovod("torch"),
@@ -204,7 +206,7 @@ def test_one_ranks_exception_ends_the_job(backend, tmp_path):
     assert "KeyError: 'mine'" in Process([*backend.launcher(3), script(tmp_path, code)]).finish(succeeds=False)
 
 
-@pytest.mark.only_in("torch")
+@pytest.mark.only_in("launchers")
 def test_an_exception_ends_ranks_that_were_started_by_hand():
     code = "import dist_repro\nif dist_repro.init(1).rank == 1: raise KeyError\ndist_repro.gather_rng_state()"
     port = free_port()
@@ -219,7 +221,7 @@ def test_an_mpi_that_does_not_know_the_launcher_is_an_error():
     assert "srun announces rank 1 of 3, but the mpi backend sees rank 0 of 1" in output
 
 
-@pytest.mark.only_in("tensorflow", "torch")
+@pytest.mark.only_in("tensorflow", "launchers")
 def test_neither_framework_needs_the_other():
     assert sum(importlib.util.find_spec(name) is not None for name in ("torch", "tensorflow")) == 1
 

@@ -1,6 +1,7 @@
 """Starts real processes and launchers, with deadlines, and leaves none behind."""
 
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -14,12 +15,16 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 DEADLINE = int(os.environ.get("TEST_DEADLINE", 240))
+_PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "harness" / "startup")])
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From below the range that the kernel gives to connections, one of which could take it before it is used."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 29_000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def eventually(condition, explain):
@@ -69,7 +74,7 @@ def by_hand(rank, world_size, port):
 def variables(changes):
     """None removes one."""
     usual = {**os.environ, **MPI_VARIABLES}
-    usual.update(PYTHONPATH=ROOT, PYTHONFAULTHANDLER=1, OMP_NUM_THREADS=1, TF_CPP_MIN_LOG_LEVEL=2)
+    usual.update(PYTHONPATH=_PYTHONPATH, PYTHONFAULTHANDLER=1, OMP_NUM_THREADS=1, TF_CPP_MIN_LOG_LEVEL=2)
     return {name: str(value) for name, value in {**usual, **(changes or {})}.items() if value is not None}
 
 

@@ -27,13 +27,13 @@ def pool(framework, *, fused=False):
 
 
 @pytest.fixture(scope="module")
-def with_torch():
-    yield from pool("torch")
+def ranks(request):
+    """One pool at a time, because idle Horovod ranks keep polling."""
+    yield from pool(request.param)
 
 
-@pytest.fixture(scope="module")
-def with_tensorflow():
-    yield from pool("tensorflow")
+with_torch = pytest.mark.parametrize("ranks", ["torch"], indirect=True)
+with_tensorflow = pytest.mark.parametrize("ranks", ["tensorflow"], indirect=True)
 
 
 @pytest.fixture
@@ -55,8 +55,9 @@ def five_runs_of_many_small_tensors():
     return len(results)
 
 
-def test_uneven_delays_change_no_sum(with_torch):
-    assert with_torch.run(five_runs_of_many_small_tensors) == [1] * 3
+@with_torch
+def test_uneven_delays_change_no_sum(ranks):
+    assert ranks.run(five_runs_of_many_small_tensors) == [1] * 3
 
 
 def test_with_fusion_they_do_and_init_says_so(fused):
@@ -72,7 +73,8 @@ def check(ranks, tmp_path, train):
     assert ranks.run(train, tmp_path / "b") == [(8, result) for _, result in straight]
 
 
-def test_torchs_distributed_optimizer(with_torch, tmp_path):
+@with_torch
+def test_torchs_distributed_optimizer(ranks, tmp_path):
     def train(path):
         import horovod.torch as hvd
 
@@ -84,10 +86,11 @@ def test_torchs_distributed_optimizer(with_torch, tmp_path):
         job = Job(path, save_every=8, wrap_optimizer=wrap, workers=1)
         return job.run.resume(), job.train()
 
-    check(with_torch, tmp_path, train)
+    check(ranks, tmp_path, train)
 
 
-def test_the_distributed_gradient_tape(with_tensorflow, tmp_path):
+@with_tensorflow
+def test_the_distributed_gradient_tape(ranks, tmp_path):
     def train(path):
         import horovod.tensorflow as hvd
         import tensorflow as tf
@@ -98,10 +101,11 @@ def test_the_distributed_gradient_tape(with_tensorflow, tmp_path):
         update = tf.function(lambda x, y: job.update(x, y, hvd.DistributedGradientTape))
         return job.start, job.loop(update)
 
-    check(with_tensorflow, tmp_path, train)
+    check(ranks, tmp_path, train)
 
 
-def test_keras_fit(with_tensorflow, tmp_path):
+@with_tensorflow
+def test_keras_fit(ranks, tmp_path):
     def train(path):
         import horovod.tensorflow.keras as hvd
         from tensorflow import keras
@@ -116,7 +120,7 @@ def test_keras_fit(with_tensorflow, tmp_path):
         ]
         return job.start, job.fit(callbacks=callbacks)
 
-    check(with_tensorflow, tmp_path, train)
+    check(ranks, tmp_path, train)
 
 
 def test_init_starts_horovod_itself_where_there_is_no_mpi4py(tmp_path):

@@ -23,7 +23,7 @@ JOB = """
 """
 
 
-@pytest.mark.only_in("torch")
+@pytest.mark.only_in("launchers")
 def test_a_node_leaves_and_returns(tmp_path):
     from tests.torch.virtual import plain
 

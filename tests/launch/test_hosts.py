@@ -12,7 +12,7 @@ import pytest
 from tests.harness import files
 from tests.harness.processes import ROOT, Process, free_port, script
 
-pytestmark = pytest.mark.only_in("torch")
+pytestmark = pytest.mark.only_in("launchers")
 
 JOB = """
     import json, os, sys, time

@@ -40,7 +40,7 @@ def test_an_example_resumes_in_new_processes(tmp_path, recipe, example):
     assert "ReproWarning" not in straight + resumed
 
 
-@pytest.mark.only_in("torch")
+@pytest.mark.only_in("launchers")
 def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
     def launch(recipe, name):
         command = [ROOT / "launch" / recipe, ROOT / "examples" / "digits.py", tmp_path / name, "--workers=0"]

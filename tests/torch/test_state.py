@@ -178,6 +178,7 @@ def test_zeroed_gradients_of_an_unused_parameter_still_count(tmp_path):
     check_resume(tmp_path, build)
 
 
+@pytest.mark.only_in("torch")
 def test_torch_compile_with_varying_shapes(tmp_path):
     graphs = []
 
