@@ -41,7 +41,7 @@ oldest() {
 newest_torch() {
   due .venv-newest-torch torch || return 0
   conda_forge .venv-newest-torch python=3.13 'pytorch=2.14.*=cpu*' pip
-  install .venv-newest-torch cloudpickle hypothesis pytest --editable .
+  install .venv-newest-torch --editable '.[test]'
   done_with .venv-newest-torch torch
 }
 

@@ -22,13 +22,15 @@ class Module(pl.LightningModule):
 def train(path, workers, save_every):
     pl.seed_everything(job.SEED, workers=True)  # +
     module, loader = Module(), StatefulDataLoader(StatefulDigits(), job.batch_size(), shuffle=True, num_workers=workers)
+    # Its own schedule for an epoch's end: from a save by steps there, the stateful loader loses the next epoch.
+    steps = None if save_every == job.STEPS_PER_EPOCH else save_every
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=job.world_size(),
         max_epochs=job.EPOCHS,
         logger=False,
         deterministic=True,  # +
-        callbacks=[pl.callbacks.ModelCheckpoint(path, save_last=True, every_n_train_steps=save_every)],  # +
+        callbacks=[pl.callbacks.ModelCheckpoint(path, save_last=True, every_n_train_steps=steps)],  # +
     )
     trainer.fit(module, loader, ckpt_path="last", weights_only=False)
     return module
