@@ -1,4 +1,7 @@
-"""The pinned mean of one float32 buffer, with no backward pass to hide behind, beside gloo's all-reduce of it."""
+"""The pinned mean of one float32 buffer, with no backward pass to hide behind, beside gloo's all-reduce of it.
+
+An all-reduce gives a sum, so it is also timed with the division that makes it a mean.
+"""
 
 import torch
 import torch.distributed as dist
@@ -18,10 +21,14 @@ def measure(args, megabytes):
         pipeline.add(exchange.average(buffer))
         pipeline.finish()
 
-    contenders = {"ours": ours, "gloo": lambda: dist.all_reduce(buffer)}
+    contenders = {
+        "sum": lambda: dist.all_reduce(buffer),
+        "ours": ours,
+        "mean": lambda: dist.all_reduce(buffer.div_(args.ranks)),
+    }
     seconds = alternate(contenders, rounds=args.rounds, calls=max(1, 32 // megabytes), settle=settle)
-    if dist.get_rank() == 0:
-        report(f"{megabytes} MiB on {args.ranks} ranks: ours / all_reduce", seconds["ours"], seconds["gloo"])
+    for theirs in ("sum", "mean") if dist.get_rank() == 0 else ():
+        report(f"{megabytes} MiB on {args.ranks} ranks: ours / gloo's {theirs}", seconds["ours"], seconds[theirs])
 
 
 if __name__ == "__main__":
