@@ -1,9 +1,11 @@
-"""Direct access to memory that a library offers only through slow copies."""
+"""Raw bytes, and direct access to memory that a library offers only through slow copies."""
 
 from __future__ import annotations
 
 import ctypes
-from typing import Callable
+from typing import Callable, Union
+
+Data = Union[bytes, bytearray, memoryview]
 
 _WRITABLE = 0x200  # PyBUF_WRITE
 

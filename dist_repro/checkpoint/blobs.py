@@ -13,8 +13,8 @@ from typing import Callable, NamedTuple
 import numpy as np
 import xxhash
 
-from dist_repro.cluster.transport import Data
 from dist_repro.errors import ReproError
+from dist_repro.memory import Data
 
 #: Safetensors' name and size for each type it has. Any other is stored as flat bytes.
 _TYPES = {

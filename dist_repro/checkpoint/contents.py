@@ -12,8 +12,8 @@ from dist_repro.checkpoint import patches, verified
 from dist_repro.checkpoint.blobs import Blob
 from dist_repro.checkpoint.encoding import MAX_DEPTH, Decoder, Node, chunked_nodes
 from dist_repro.checkpoint.manifest import Damaged, Manifest, nesting
-from dist_repro.cluster.transport import Data
 from dist_repro.errors import ReproError
+from dist_repro.memory import Data
 from dist_repro.storage.folders import Folder
 
 #: A value's level takes up to three of JSON's, below a few of the tree's own.

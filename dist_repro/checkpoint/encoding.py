@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from dist_repro import frameworks
 from dist_repro.checkpoint import blobs
 from dist_repro.checkpoint.blobs import Blob
-from dist_repro.cluster.transport import Data
 from dist_repro.errors import ReproError
+from dist_repro.memory import Data
 
 Node = dict[str, Any]
 

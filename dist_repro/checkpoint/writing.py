@@ -15,9 +15,9 @@ from dist_repro.checkpoint.gathering import Share
 from dist_repro.checkpoint.manifest import Manifest
 from dist_repro.checkpoint.store import Store
 from dist_repro.cluster.group import Cluster
-from dist_repro.cluster.transport import polls
 from dist_repro.errors import ReproError, warn
 from dist_repro.exits import before_exit
+from dist_repro.polling import polls
 
 #: Seconds that a shared file system gets to show rank 0 the files that others have finished.
 _VISIBLE_WITHIN = 60.0

@@ -11,8 +11,9 @@ from typing import Callable, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dist_repro.cluster.transport import GRACE, Data, absence, lost
+from dist_repro.cluster.transport import GRACE, absence, lost
 from dist_repro.errors import ReproError
+from dist_repro.memory import Data
 
 T = TypeVar("T")
 #: Not every library carries bytes.

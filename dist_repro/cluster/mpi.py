@@ -9,8 +9,10 @@ from typing import Any, Callable
 
 import numpy as np
 
-from dist_repro.cluster.transport import GRACE, Data, absence, polls
+from dist_repro.cluster.transport import GRACE, absence
 from dist_repro.errors import ReproError
+from dist_repro.memory import Data
+from dist_repro.polling import polls
 
 try:
     from mpi4py import MPI

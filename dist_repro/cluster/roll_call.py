@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from dist_repro.cluster import notes
-from dist_repro.cluster.transport import GRACE, absence, polls
+from dist_repro.cluster.transport import GRACE, absence
 from dist_repro.errors import ReproError, name_ranks
+from dist_repro.polling import polls
 
 _ALL_HERE = "ok"
 

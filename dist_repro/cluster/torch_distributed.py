@@ -16,8 +16,10 @@ import torch.distributed as dist
 from dist_repro.cluster import launchers, notes
 from dist_repro.cluster.launchers import Launch
 from dist_repro.cluster.roll_call import RollCall
-from dist_repro.cluster.transport import Data, absence, lost, polls
+from dist_repro.cluster.transport import absence, lost
 from dist_repro.errors import ReproError
+from dist_repro.memory import Data
+from dist_repro.polling import polls
 
 _CHUNK = 1 << 26
 

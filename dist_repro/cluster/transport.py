@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterable, Iterator
-from typing import Callable, Protocol, Union
+from collections.abc import Iterable
+from typing import Callable, Protocol
 
 from dist_repro.errors import ReproError, name_ranks
-
-Data = Union[bytes, bytearray, memoryview]
+from dist_repro.memory import Data
 
 #: Seconds that the living get to arrive, or to read a verdict, once the outcome is known.
 GRACE = 2.0
@@ -72,16 +70,6 @@ class Alone:
 
     def close(self) -> None:
         """Nothing was opened."""
-
-
-def polls(seconds: float, longest_pause: float) -> Iterator[None]:
-    """Yields at once, and then less and less often until the time is up."""
-    deadline, pause = time.monotonic() + seconds, 2e-5
-    yield
-    while time.monotonic() < deadline:
-        time.sleep(pause)
-        pause = min(longest_pause, pause * 1.3)
-        yield
 
 
 def absence(call: str, ranks: Iterable[int] | None, why: str) -> str:

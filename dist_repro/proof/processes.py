@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from dist_repro.cluster.transport import polls
+from dist_repro.polling import polls
 
 #: Inherited by all descendants, so that those whose parent has died can still be recognised.
 _TAG = "DIST_REPRO_LAUNCH"

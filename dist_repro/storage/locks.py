@@ -11,9 +11,9 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from dist_repro.cluster.transport import polls
 from dist_repro.errors import ReproError, warn
 from dist_repro.exits import before_exit
+from dist_repro.polling import polls
 from dist_repro.storage.folders import Folder
 
 NAME = "lock"

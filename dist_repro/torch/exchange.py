@@ -30,6 +30,12 @@ _AHEAD = 2
 Combine = Callable[[torch.Tensor, torch.Tensor], object]
 
 
+def has_sparse_gradients(model: torch.nn.Module) -> bool:
+    """An exchange carries only dense ones."""
+    embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    return any(isinstance(part, embeddings) and part.sparse and part.weight.requires_grad for part in model.modules())
+
+
 def prescale(leaf: torch.Tensor, count: int) -> None:
     """float16 is divided before the sum, which could overflow where the mean does not."""
     if leaf.dtype == torch.float16:

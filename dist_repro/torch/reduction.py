@@ -13,8 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
-from dist_repro.torch.exchange import Exchange
-from dist_repro.torch.virtual.trainable import has_sparse_gradients
+from dist_repro.torch.exchange import Exchange, has_sparse_gradients
 from dist_repro.torch.wires import GroupWire
 
 _pinned: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()

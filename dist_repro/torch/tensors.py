@@ -8,9 +8,9 @@ import torch
 
 from dist_repro.checkpoint.blobs import PIECE
 from dist_repro.checkpoint.encoding import Decoder, Encoder, Node, inverse, memory_order
-from dist_repro.cluster.transport import Data
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
+from dist_repro.memory import Data
 
 
 def raw_bytes(tensor: torch.Tensor) -> Data:

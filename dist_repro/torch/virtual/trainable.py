@@ -10,16 +10,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
+from dist_repro.torch.exchange import has_sparse_gradients
 
 #: For each module of a model that virtual ranks train, how many they are.
 counts: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
 
 SPARSE = "Virtual ranks do not take sparse gradients. Build embeddings with sparse=False."
-
-
-def has_sparse_gradients(model: torch.nn.Module) -> bool:
-    embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-    return any(isinstance(part, embeddings) and part.sparse and part.weight.requires_grad for part in model.modules())
 
 
 def check(models: Sequence[torch.nn.Module]) -> None:
