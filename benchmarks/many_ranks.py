@@ -14,7 +14,7 @@ import dist_repro
 from dist_repro.checkpoint import blobs, gathering, patches, reading, writing
 from dist_repro.checkpoint.contents import compact
 from dist_repro.checkpoint.manifest import Manifest
-from dist_repro.checkpoint.store import store_in
+from dist_repro.checkpoint.stores import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import Alone
 from dist_repro.rng import keys, libraries

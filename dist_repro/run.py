@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from dist_repro import frameworks, interruptions, preemption, rehearsal_plan, tracing
 from dist_repro.checkpoint import writing
-from dist_repro.checkpoint.store import store_in
+from dist_repro.checkpoint.stores import store_in
 from dist_repro.coordinator import cluster
 from dist_repro.data import cursor
 from dist_repro.data.source import Source

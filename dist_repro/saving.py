@@ -9,7 +9,8 @@ from dist_repro import rehearsal_plan
 from dist_repro.checkpoint import finding, gathering, writing
 from dist_repro.checkpoint.manifest import Manifest
 from dist_repro.checkpoint.snapshot import Snapshot
-from dist_repro.checkpoint.store import Store, store_in
+from dist_repro.checkpoint.store import Store
+from dist_repro.checkpoint.stores import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, name_ranks, warn
 from dist_repro.job import current

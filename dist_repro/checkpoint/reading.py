@@ -9,7 +9,7 @@ from dist_repro import rehearsal_plan
 from dist_repro.checkpoint import finding, writing
 from dist_repro.checkpoint.contents import Checkpoint, well_formed
 from dist_repro.checkpoint.manifest import Damaged
-from dist_repro.checkpoint.store import store_in
+from dist_repro.checkpoint.stores import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import Alone
 from dist_repro.errors import ReproError, check_integer, warn

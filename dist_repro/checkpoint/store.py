@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import abc
 import itertools
-import os
 import re
-import shutil
 from contextlib import suppress
-from pathlib import Path
 
 from dist_repro.checkpoint import manifest as manifests
 from dist_repro.checkpoint import verified
@@ -16,20 +13,18 @@ from dist_repro.checkpoint.manifest import Damaged, Manifest
 from dist_repro.errors import ReproError
 from dist_repro.storage import locks
 from dist_repro.storage.folders import Folder
-from dist_repro.storage.local import LocalFolder
 
 _STEP = re.compile(r"step-([0-9]{12})")
 _SET_ASIDE = re.compile(r"(damaged|superseded)-step-[0-9]{12}-[0-9]+")
-_LEFTOVER = re.compile(r"\.(writing|removing)-[0-9a-f]{16}")
 #: In an object store, marks a folder that is being written or removed. Without a manifest it is no checkpoint.
-_UNFINISHED = ".unfinished"
+UNFINISHED = ".unfinished"
 
 
-def _is_ours(name: str) -> bool:
-    return name in (manifests.NAME, _UNFINISHED) or bool(manifests.DATA_FILE.fullmatch(name))
+def is_ours(name: str) -> bool:
+    return name in (manifests.NAME, UNFINISHED) or bool(manifests.DATA_FILE.fullmatch(name))
 
 
-def _step_name(step: int) -> str:
+def step_name(step: int) -> str:
     return f"step-{step:012d}"
 
 
@@ -43,7 +38,7 @@ class Store(abc.ABC):
         self._lock = locks.Lock()
 
     def folder(self, step: int) -> Folder:
-        return self.root / _step_name(step)
+        return self.root / step_name(step)
 
     def claim(self) -> None:
         """Make the directory if need be, and keep other jobs out for as long as this object lives."""
@@ -87,20 +82,20 @@ class Store(abc.ABC):
         self._publish(staging, manifest)
         target, needed = self.folder(manifest.step), {manifests.NAME, *(record.name for record in manifest.files)}
         with suppress(OSError):  # it is committed, whatever happens now
-            for name in filter(_is_ours, set(target.names()) - needed):
+            for name in filter(is_ours, set(target.names()) - needed):
                 target.remove(name)
 
     def prune(self, keep: int, newest: int) -> None:
         """Keep that many up to the one just written, and any that is tagged, unreadable or holds a user's files."""
         for step in [step for step in self.steps() if step <= newest][:-keep]:
             with suppress(ReproError):
-                if self.tags(step) == [] and all(map(_is_ours, self.folder(step).names())):
+                if self.tags(step) == [] and all(map(is_ours, self.folder(step).names())):
                     self._remove(step)
 
     def set_aside(self, step: int, why: str) -> None:
         """Rename a checkpoint out of the way."""
         taken = self.set_aside_names()
-        names = (f"{why}-{_step_name(step)}-{number}" for number in itertools.count(1))
+        names = (f"{why}-{step_name(step)}-{number}" for number in itertools.count(1))
         self._rename(step, next(name for name in names if name not in taken))
 
     @abc.abstractmethod
@@ -121,101 +116,3 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def _rename(self, step: int, name: str) -> None: ...
-
-
-class _DiskStore(Store):
-    """Commits by one rename: of the directory or, if the step has one already, of its manifest."""
-
-    root: LocalFolder
-
-    def _create(self, folder: Folder) -> None:
-        path = Path(folder.location)
-        missing = [one for one in (path, *path.parents) if not one.is_dir()]
-        path.mkdir(parents=True, exist_ok=True)
-        for made in missing:
-            with suppress(OSError):  # a parent may be writable but not readable
-                LocalFolder(made.parent).sync()
-
-    def _scratch(self, purpose: str) -> str:
-        return f".{purpose}-{os.urandom(8).hex()}"
-
-    def _stage(self, step: int) -> str:
-        self._create(self.root)
-        for leftover in self._matches(_LEFTOVER):
-            self.abandon(leftover[0])
-        staging = self._scratch("writing")
-        (self.root.location / staging).mkdir()
-        return staging
-
-    def abandon(self, staging: str) -> None:
-        shutil.rmtree(self.root.location / staging, ignore_errors=True)
-
-    def _publish(self, staging: str, manifest: Manifest) -> None:
-        source, target = self.root / staging, self.root / _step_name(manifest.step)
-        if target.location.exists():
-            for names in ([record.name for record in manifest.files], [manifests.NAME]):
-                for name in names:
-                    os.replace(source.location / name, target.location / name)
-                target.sync()
-            self.abandon(staging)
-        else:
-            source.sync()
-            os.rename(source.location, target.location)
-            self.root.sync()
-
-    def _remove(self, step: int) -> None:
-        doomed = self._scratch("removing")
-        self._rename(step, doomed)  # so that a kill never leaves half a checkpoint in view
-        self.abandon(doomed)
-
-    def _rename(self, step: int, name: str) -> None:
-        with suppress(FileNotFoundError):  # ranks that share a file system may race to set one aside
-            os.rename(self.folder(step).location, self.root.location / name)
-
-
-class _ObjectStore(Store):
-    """Commits by writing the manifest last."""
-
-    def _create(self, folder: Folder) -> None:
-        """Folders exist only as the names of objects."""
-
-    def _committed(self, step: int) -> bool:
-        names = self.folder(step).names()
-        return manifests.NAME in names or (_UNFINISHED not in names and any(map(_is_ours, names)))
-
-    def steps(self) -> list[int]:
-        return list(filter(self._committed, super().steps()))
-
-    def _stage(self, step: int) -> str:
-        for other in super().steps():
-            if not self._committed(other):
-                self._clear(self.folder(other))
-        self.folder(step).write(_UNFINISHED, lambda: [b"\n"])
-        return _step_name(step)
-
-    def abandon(self, staging: str) -> None:
-        """The store has just failed, and asking it again would double the wait."""
-
-    def _publish(self, staging: str, manifest: Manifest) -> None:
-        """The files are in place already."""
-
-    def _clear(self, folder: Folder) -> None:
-        for name in sorted(filter(_is_ours, folder.names()), key=lambda n: (n != manifests.NAME, n == _UNFINISHED)):
-            folder.remove(name)
-
-    def _remove(self, step: int) -> None:
-        self.folder(step).write(_UNFINISHED, lambda: [b"\n"])
-        self._clear(self.folder(step))
-
-    def _rename(self, step: int, name: str) -> None:
-        from dist_repro.storage.remote import RemoteFolder
-
-        source, target = self.folder(step), self.root / name
-        assert isinstance(source, RemoteFolder) and isinstance(target, RemoteFolder)
-        for file in filter(_is_ours, source.names()):
-            source.copy(file, target)
-        self._remove(step)
-
-
-def store_in(home: Folder) -> Store:
-    return _ObjectStore(home) if home.remote else _DiskStore(home)

@@ -7,7 +7,7 @@ import typer
 
 from dist_repro.checkpoint import finding
 from dist_repro.checkpoint.reading import open_checkpoint
-from dist_repro.checkpoint.store import store_in
+from dist_repro.checkpoint.stores import store_in
 from dist_repro.cli import output, page
 from dist_repro.comparison import runs
 from dist_repro.comparison.checkpoints import compare_checkpoints

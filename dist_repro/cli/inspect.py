@@ -7,7 +7,7 @@ import typer
 from dist_repro.checkpoint import finding, verified
 from dist_repro.checkpoint.contents import Checkpoint, well_formed
 from dist_repro.checkpoint.manifest import Damaged
-from dist_repro.checkpoint.store import store_in
+from dist_repro.checkpoint.stores import store_in
 from dist_repro.cli import output
 from dist_repro.comparison import runs
 from dist_repro.errors import ReproError, name_ranks

@@ -7,11 +7,14 @@ from typing import Any, Callable, NamedTuple
 
 from dist_repro.coordinator import cluster
 from dist_repro.errors import ReproError, check_integer
+from dist_repro.frameworks import is_instance
 from dist_repro.job import current
-from dist_repro.torch.streaming import splitting
+from dist_repro.torch.streaming.hugging_face import HuggingFaceSplitter
 from dist_repro.torch.streaming.lanes import Lanes
 from dist_repro.torch.streaming.rounds import Round, Rounds, Rules
 from dist_repro.torch.streaming.shards import Epoch, Reader
+from dist_repro.torch.streaming.splitting import Splitter
+from dist_repro.torch.streaming.web_dataset import WebDatasetSplitter
 
 
 class Consumer(NamedTuple):
@@ -31,11 +34,19 @@ class Consumer(NamedTuple):
     virtual: bool
 
 
+def _splitter_for(dataset: Any) -> Splitter:
+    if is_instance(dataset, "datasets", "IterableDataset"):
+        return HuggingFaceSplitter(dataset)
+    if is_instance(dataset, "webdataset", "DataPipeline"):
+        return WebDatasetSplitter(dataset)
+    return Splitter(dataset)
+
+
 class Feed:
     """It keeps no reference to the loader, whose workers should stop as soon as that is dropped."""
 
     def __init__(self, dataset: Any, shards: int | None, *, presharded: bool) -> None:
-        self.splitter = splitting.splitter_for(dataset)
+        self.splitter = _splitter_for(dataset)
         self.splitter.presharded |= presharded
         self._wanted = None if shards is None else check_integer("shards", shards, 1)
         limit = self.splitter.limit

@@ -1,12 +1,9 @@
-"""Cuts each sort of iterable dataset into logical shards, each an independent copy for one epoch."""
+"""Cuts an iterable dataset into logical shards, each an independent copy for one epoch."""
 
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
-import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +13,6 @@ import torch
 from torch.utils.data._utils import worker as stock_worker
 
 from dist_repro.errors import ReproError
-from dist_repro.frameworks import is_instance
 from dist_repro.rng import keys, owned
 from dist_repro.torch import datasets
 from dist_repro.trace import marks
@@ -122,87 +118,3 @@ class Splitter:
             vars(dataset).update({name: vars(dataset)[name] + epoch for name in self._counters})
         seed = keys.integer(stream, 62) + index  # as in torch, where seed - id is common to all workers
         return dataset, None if self.limit == 1 else _AsWorker(dataset, index, count, seed)
-
-
-def _steps(iterable: Any) -> Iterator[Any]:
-    yield iterable
-    for inner in filter(None, [getattr(iterable, "ex_iterable", None), *getattr(iterable, "ex_iterables", ())]):
-        yield from _steps(inner)
-
-
-class _HuggingFace(Splitter):
-    def _examine(self) -> str:
-        dataset = self._dataset
-        if getattr(dataset, "_distributed", None) is not None:
-            raise ReproError("This stream has been through split_dataset_by_node. Drop that: the loader splits it.")
-        # Cut into shards, skip(n) and take(n) would mean other items.
-        counted = any(type(step).__name__.startswith(("Skip", "Take")) for step in _steps(dataset._ex_iterable))
-        self.limit = 1 if counted else dataset.num_shards
-        first = self.shard(0, 0, self.limit or 1, b"")[0]
-        return datasets.digest([self.limit, *(marks.mark(item).result() for item in self._look(first, None, 2))])
-
-    def shard(self, epoch: int, index: int, count: int, stream: bytes) -> tuple[Any, None]:
-        dataset = self._dataset.shard(count, index, contiguous=False) if count > 1 else copy.deepcopy(self._dataset)
-        dataset.set_epoch(epoch)
-        return dataset, None
-
-
-def _every_nth(index: int, count: int, source: Any) -> Iterator[Any]:
-    return itertools.islice(source, index, None, count)
-
-
-class _WebDataset(Splitter):
-    """Its own splitting stages are replaced, and so are its shuffles' seeds, which come from the clock."""
-
-    def _examine(self) -> str:
-        source = self._dataset.pipeline[0]
-        self._resampled = type(source).__name__ == "ResampledShards"
-        urls = getattr(source, "urls", None)
-        self.limit = len(urls) if urls else 1
-        return datasets.digest([str(url).rpartition("/")[2] for url in urls or ()])
-
-    def shard(self, epoch: int, index: int, count: int, stream: bytes) -> tuple[Any, None]:
-        wds = sys.modules["webdataset"]
-        splitters = (wds.split_by_node, wds.split_by_worker, wds.single_node_only)
-        stages = self._dataset.pipeline
-        cut = next((place for place, stage in enumerate(stages) if stage in splitters), 1)
-        pipeline: list[Any] = []
-        for place, stage in enumerate(stages):
-            # Up to the cut all shards must see one order.
-            own = place >= cut or self._resampled
-            if place == cut and not self._resampled:
-                pipeline.append(functools.partial(_every_nth, index, count))
-            if stage not in splitters:
-                pipeline.append(self._seeded(stage, keys.integer(keys.key(stream, place, index if own else -1), 63)))
-        dataset = copy.copy(self._dataset)
-        dataset.pipeline = pipeline
-        return dataset, None
-
-    @staticmethod
-    def _seeded(stage: Any, seed: int) -> Any:
-        kind = type(stage).__name__
-        if getattr(getattr(stage, "f", None), "__name__", "") == "_shuffle":
-            options = {**stage.kw, "seed": None, "rng": random.Random(seed)}
-            return functools.partial(_call_filter, stage.f, stage.args, options)
-        if kind not in ("detshuffle", "ResampledShards", "SimpleShardList"):
-            return stage
-        stage = copy.copy(stage)
-        if stage.seed is not None:
-            stage.seed = seed
-        if kind == "ResampledShards":
-            stage.deterministic, stage.worker_seed = True, int
-        return stage
-
-
-def _call_filter(function: Any, args: Any, options: Any, source: Any) -> Any:
-    return function(source, *args, **options)
-
-
-def splitter_for(dataset: Any) -> Splitter:
-    for module, name, splitter in (
-        ("datasets", "IterableDataset", _HuggingFace),
-        ("webdataset", "DataPipeline", _WebDataset),
-    ):
-        if is_instance(dataset, module, name):
-            return splitter(dataset)
-    return Splitter(dataset)
