@@ -11,6 +11,7 @@ from dist_repro import fingerprint
 from dist_repro.checkpoint import blobs
 from dist_repro.cluster.group import ranks_by_value
 from dist_repro.rng import libraries
+from dist_repro.settings import CUBLAS_WORKSPACES
 
 _PACKAGES = ("torch", "tensorflow", "tensorflow-cpu", "keras", "horovod", "mpi4py")
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -32,8 +33,10 @@ def _findings(variables: Mapping[str, str]) -> Iterator[Finding]:
     if variables.get("PYTHONHASHSEED", "") in ("", "random"):
         remedy = "Start the job with `dist-repro run -- COMMAND`."
         yield bad("PYTHONHASHSEED", "sets of strings have another order in each process", remedy, "caution")
-    if variables.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8") not in (":4096:8", ":16:8"):
-        yield bad("CUBLAS_WORKSPACE_CONFIG", "cuBLAS may not be deterministic", "Unset it, or use :4096:8.")
+    if variables.get("CUBLAS_WORKSPACE_CONFIG", CUBLAS_WORKSPACES[0]) not in CUBLAS_WORKSPACES:
+        yield bad(
+            "CUBLAS_WORKSPACE_CONFIG", "cuBLAS may not be deterministic", f"Unset it, or use {CUBLAS_WORKSPACES[0]}."
+        )
     if variables.get("HOROVOD_FUSION_THRESHOLD", "0") != "0":
         yield bad(
             "HOROVOD_FUSION_THRESHOLD", "timing orders the gradients' sums if hvd.init() comes first", "Set it to 0."

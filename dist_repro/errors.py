@@ -49,6 +49,19 @@ def warn(message: str, *, suspect: str | None = None) -> None:
     warnings.warn(message, ReproWarning, stacklevel=level)
 
 
+class Once:
+    """Issues each warning only once, for checks that run again and again."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def warn(self, message: str, *, about: str | None = None) -> None:
+        """`about` identifies a warning whose text varies."""
+        if (subject := about or message) not in self._said:
+            self._said.add(subject)
+            warn(message)
+
+
 def missing_extra(needer: str, module: str, extra: str) -> ReproError:
     return ReproError(
         f"{needer} needs {module}, which is not installed. "

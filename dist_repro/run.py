@@ -18,7 +18,7 @@ from dist_repro.checkpoint.stores import store_in
 from dist_repro.coordinator import cluster
 from dist_repro.data import cursor
 from dist_repro.data.source import Source
-from dist_repro.errors import ReproError, as_integer, check_integer, warn
+from dist_repro.errors import Once, ReproError, as_integer, check_integer
 from dist_repro.job import current
 from dist_repro.progress import progress
 from dist_repro.rehearsal.actor import Actor
@@ -120,7 +120,7 @@ class Run:
         #: How the last step ended, if not cleanly: "raised", or "left" for a loop body that did not come back.
         self._broken: str | None = None
         self._old_errors = _errors()
-        self._said: set[str] = set()
+        self._once = Once()
 
     def _adopt_loaders(self) -> None:
         for source in self._registry.sources.values():
@@ -225,7 +225,7 @@ class Run:
             self._checkpoints.save(self._steps_done + 1, self._resave, inside_step=True)
             return self._store.folder(self._steps_done + 1).location
         if self._after_micro_step:
-            self._say_once(
+            self._once.warn(
                 "run.save() follows a step(save=False). Gradients that are accumulating anywhere but in a torch "
                 "model's .grad are lost on resume. Save after the step that updates the weights."
             )
@@ -332,7 +332,7 @@ class Run:
     def _save(self, tags: list[str], moment: str, *, background: bool) -> None:
         """`moment` tells the trace which states can be compared: code between steps may change them."""
         for message in cursor.misuses():
-            self._say_once(message)
+            self._once.warn(message)
         self._interruptions.listener.busy = True
         try:
             on_failure = self._interruptions.on_failed_save if background else None
@@ -346,11 +346,6 @@ class Run:
         self._due_at_next_step &= self._stopping
         self._tracing.state(self._steps_done - (moment == "after"), moment, digests)
         self._tracing.write(wait=True)
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            warn(message)
 
 
 def _errors() -> tuple[object, object]:

@@ -12,7 +12,7 @@ from dist_repro.checkpoint.snapshot import Snapshot
 from dist_repro.checkpoint.store import Store
 from dist_repro.checkpoint.stores import store_in
 from dist_repro.cluster.group import Cluster
-from dist_repro.errors import ReproError, name_ranks, warn
+from dist_repro.errors import Once, ReproError, name_ranks, warn
 from dist_repro.job import current
 from dist_repro.state import agreement, restoring
 from dist_repro.state.registry import Capture, Digests, Registry, path
@@ -37,7 +37,7 @@ class Checkpoints:
         self._store = store
         self._registry = registry
         self._keep = keep
-        self._reported: set[str] = set()
+        self._once = Once()
         #: After going back or elsewhere, the run's own checkpoints from this step on are of another history.
         self._superseded_from: int | None = None
         self._snapshot = Snapshot()
@@ -153,10 +153,10 @@ class Checkpoints:
             self._in_flight = f"the end of {call}", save
             save.start(on_failure)
         for name in share.differing if virtual_ranks else ():
-            self._say_once(
-                name,
+            self._once.warn(
                 f"{path(name)} differs between processes, so this run cannot resume on another number of them. Pass "
                 "every trained model to VirtualRanks, and change other state only outside ranks.each().",
+                about=name,
             )
         return capture.digests
 
@@ -168,18 +168,13 @@ class Checkpoints:
             return {} if self._registry.virtual_ranks else captures[0].digests.weights
 
         for name, ranks in self._cluster.agree(call, weights, agreement.drifted).items():
-            self._say_once(
-                name,
+            self._once.warn(
                 f"The replicas of {path(name)} have drifted apart: after {step} steps its weights on "
                 f"{name_ranks(ranks)} differ from the others'. Reduce every gradient, and make any other change to the "
                 f"weights on all ranks alike. If they differ on purpose, pass Run(..., per_rank=[{name!r}]).",
+                about=name,
             )
         return captures[0]
-
-    def _say_once(self, name: str, message: str) -> None:
-        if name not in self._reported:
-            self._reported.add(name)
-            warn(message)
 
     def _supersede(self, call: str, first: int) -> None:
         """Or the next resume would jump to them."""

@@ -15,6 +15,10 @@ from dist_repro.errors import ReproError, check_integer, warn
 Mode = Union[bool, Literal["warn"]]
 
 
+#: The values of CUBLAS_WORKSPACE_CONFIG with which cuBLAS is deterministic. We set the first.
+CUBLAS_WORKSPACES = (":4096:8", ":16:8")
+
+
 class Switches(Protocol):
     def make_deterministic(self, undo: ExitStack, *, strict: bool) -> None:
         """Set every switch, pushing onto `undo` what puts it back."""

@@ -24,6 +24,7 @@ Node = dict[str, Any]
 MAX_DEPTH = 64
 
 _MAPPINGS: dict[str, Any] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter)}
+MAPPING_TAGS = (*_MAPPINGS, "defaultdict")
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, set, frozenset)}
 _FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (dict, list, set, int, float, str)}
 

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from dist_repro.checkpoint.blobs import checksum
-
-_MAPPINGS = ("dict", "OrderedDict", "Counter", "defaultdict")
+from dist_repro.checkpoint.encoding import MAPPING_TAGS
 
 
 def _is_mapping(node: Any) -> bool:
-    return isinstance(node, dict) and node.get("$") in _MAPPINGS
+    return isinstance(node, dict) and node.get("$") in MAPPING_TAGS
 
 
 def differences(left: Any, right: Any, path: str) -> Iterator[tuple[str, Any, Any]]:

@@ -7,10 +7,11 @@ import typer
 
 from dist_repro import rehearsal_plan
 from dist_repro.cli import output
+from dist_repro.settings import CUBLAS_WORKSPACES
 
 #: What Python or a library may read before `init` has had its turn.
 _VARIABLES = {
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "CUBLAS_WORKSPACE_CONFIG": CUBLAS_WORKSPACES[0],
     "HOROVOD_FUSION_THRESHOLD": "0",
     "TF_CUDNN_DETERMINISTIC": "1",
     "TF_DETERMINISTIC_OPS": "1",

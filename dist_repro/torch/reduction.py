@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dist_repro.errors import ReproError
 from dist_repro.torch.exchange import Exchange, has_sparse_gradients
 from dist_repro.torch.wires import GroupWire
+from dist_repro.torch.wrappers import uncompiled
 
 _pinned: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
@@ -68,7 +69,7 @@ def has_hook(ddp: DistributedDataParallel) -> bool:
 
 def pin_reduction(ddp: torch.nn.Module) -> None:
     """Make a DDP model average its gradients in a fixed binary tree over ranks. Call it on every rank."""
-    ddp = getattr(ddp, "_orig_mod", ddp)  # torch.compile's wrapper
+    ddp = uncompiled(ddp)
     if not isinstance(ddp, DistributedDataParallel):
         raise ReproError(
             f"pin_reduction got a {type(ddp).__name__}. Pass the model after wrapping it in DistributedDataParallel."

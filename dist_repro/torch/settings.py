@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from dist_repro.errors import warn
-from dist_repro.settings import assign
+from dist_repro.settings import CUBLAS_WORKSPACES, assign
 
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
-_CUBLAS_VALUES = (":4096:8", ":16:8")
 
 #: Each shape gets a graph of its own, and shapes past these limits run uncompiled, so they are raised.
 _COMPILE_LIMITS = {"cache_size_limit": 256, "accumulated_cache_size_limit": 4096}
@@ -40,17 +39,17 @@ def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
 def _size_cublas_workspace(undo: ExitStack) -> None:
     value = os.environ.get(_CUBLAS)
     if value is None and not torch.cuda.is_initialized():
-        os.environ[_CUBLAS] = _CUBLAS_VALUES[0]
+        os.environ[_CUBLAS] = CUBLAS_WORKSPACES[0]
         undo.callback(_unset_cublas_workspace)
     elif value is None:
         warn(
             f"CUDA has already started, so it is too late to set {_CUBLAS}. Call dist_repro.init() before "
-            f"any CUDA call, or export {_CUBLAS}={_CUBLAS_VALUES[0]}."
+            f"any CUDA call, or export {_CUBLAS}={CUBLAS_WORKSPACES[0]}."
         )
-    elif value not in _CUBLAS_VALUES:
+    elif value not in CUBLAS_WORKSPACES:
         warn(
             f"{_CUBLAS} is {value!r}, with which cuBLAS may not be deterministic. Unset it, or use "
-            f"{' or '.join(_CUBLAS_VALUES)}."
+            f"{' or '.join(CUBLAS_WORKSPACES)}."
         )
 
 

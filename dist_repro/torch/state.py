@@ -19,6 +19,9 @@ from dist_repro.torch.tensors import is_sharded
 from dist_repro.torch.virtual import trainable
 from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
 
+#: In old releases of torch the second is no subclass of the first.
+SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+
 
 class _Updates:
     """Which optimizers have stepped since the last step began."""
@@ -184,7 +187,7 @@ def adapt(target: Any) -> Entry | None:
         return _Module(target)
     if isinstance(target, torch.optim.Optimizer):
         return _Optimizer(target)
-    if isinstance(target, (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)):
+    if isinstance(target, SCHEDULERS):
         return _Scheduler(target)
     if isinstance(target, torch.Tensor):
         return _Tensor(target)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
 import torch
-from torch.optim import lr_scheduler
 
 from dist_repro.torch import third_party
+from dist_repro.torch.state import SCHEDULERS
 
 
 def _held(value: Any, depth: int) -> Iterator[Any]:
@@ -21,16 +21,15 @@ def _held(value: Any, depth: int) -> Iterator[Any]:
 
 
 def find(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
-    schedulers = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
     scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
     covered = {
         id(held): held
         for value in known
         for held in _held(value, 3)
         # A scheduler holds its optimizer, but does not save it.
-        if not isinstance(value, schedulers) or isinstance(held, schedulers)
+        if not isinstance(value, SCHEDULERS) or isinstance(held, SCHEDULERS)
     }
-    kinds = (torch.optim.Optimizer, scaler, *schedulers, torch.nn.Module)
+    kinds = (torch.optim.Optimizer, scaler, *SCHEDULERS, torch.nn.Module)
     found = [value for value in objects if issubclass(type(value), kinds) and id(value) not in covered]
     for value in found:
         if not isinstance(value, torch.nn.Module) and not third_party.is_wrapper(value):

@@ -21,6 +21,10 @@ def bare(model: torch.nn.Module) -> torch.nn.Module:
     return bare(getattr(model, _COMPILED)) if _COMPILED in model._modules else model
 
 
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return getattr(model, _COMPILED, model)
+
+
 def is_compiled(model: torch.nn.Module) -> bool:
     return any(_COMPILED in part._modules or vars(part).get("_compiled_call_impl") for part in model.modules())
 
