@@ -26,7 +26,7 @@ def share(count: int, process: int, processes: int) -> range:
     return range(process * each + min(process, extra), (process + 1) * each + min(process + 1, extra))
 
 
-class Folder(Generic[T]):
+class Adder(Generic[T]):
     """Takes adjacent nodes from left to right, and adds each pair of siblings as soon as it has both."""
 
     def __init__(self, leaves: int, add: Callable[[T, T], T]) -> None:
@@ -57,16 +57,16 @@ def leaf(rank: int) -> range:
 
 def subtrees(ranks: range, leaves: int) -> list[range]:
     """The fewest nodes that cover a range of ranks."""
-    folder: Folder[None] = Folder(leaves, lambda left, right: None)
+    adder: Adder[None] = Adder(leaves, lambda left, right: None)
     for rank in ranks:
-        folder.push(leaf(rank), None)
-    return [node for node, _ in folder.stack]
+        adder.push(leaf(rank), None)
+    return [node for node, _ in adder.stack]
 
 
 def total(nodes: Iterable[tuple[range, T]], leaves: int, add: Callable[[T, T], T]) -> T:
     """The root's value, from nodes that cover all ranks in order."""
-    folder = Folder(leaves, add)
+    adder = Adder(leaves, add)
     for node, value in nodes:
-        folder.push(node, value)
-    ((_, root),) = folder.stack
+        adder.push(node, value)
+    ((_, root),) = adder.stack
     return root

@@ -67,7 +67,7 @@ class Checkpoint:
     def __init__(self, folder: Folder, manifest: Manifest, state: Data, held: dict[str, Blob]) -> None:
         self.where = str(folder.location)
         self.manifest = manifest
-        self.blobs = _Blobs(held, (verified.index(folder, record) for record in manifest.files[2:]))
+        self.blobs = _Blobs(held, (verified.index(folder, record) for record in manifest.shard_files))
         self._lines = bytes(state).split(b"\n")
         if len(self._lines) != manifest.world_size + 2:
             raise Damaged(f"{self.where} does not hold the state of {manifest.world_size} ranks")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from dist_repro.checkpoint import blobs, verified
 from dist_repro.checkpoint import manifest as manifests
@@ -126,11 +126,11 @@ class _Delivery:
             self._manifest = manifests.parse(bytes(cluster.transport.broadcast(header, holder)), "The manifest")
             self._state = cluster.transport.broadcast(self._state, holder)
             self._send_tensors()
-        if self._manifest.files[2:]:
+        if self._manifest.shard_files:
             self._check(self._read_shards)
         return cluster.together(self._call, lambda: Checkpoint(self._folder, self._manifest, self._state, self._held))
 
-    def _check(self, read: Any) -> None:
+    def _check(self, read: Callable[[], None]) -> None:
         def attempt() -> str | None:
             try:
                 read()
@@ -164,5 +164,5 @@ class _Delivery:
                 "that all hosts share, or in an object store."
             )
         # With as many ranks as before, a rank's share is the file that it wrote.
-        for record in self._manifest.files[2:][rank::size]:
+        for record in self._manifest.shard_files[rank::size]:
             self._held.update(verified.tensors(self._folder, record, keep=size in (1, self._manifest.world_size)))

@@ -58,6 +58,10 @@ class Manifest:
     #: The state file, the tensor file, and then the files that ranks wrote for themselves.
     files: list[Record] = field(default_factory=list)
 
+    @property
+    def shard_files(self) -> list[Record]:
+        return self.files[2:]
+
     def serialize(self) -> bytes:
         fields = {"format": FORMAT, "version": VERSION, **vars(self), "seed": str(self.seed)}
         fields["files"] = [record._asdict() for record in self.files]

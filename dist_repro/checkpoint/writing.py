@@ -74,12 +74,18 @@ class Writing:
         """Collective: return when the checkpoint is committed, or raise any rank's error on all."""
 
         def written() -> None:
-            self._write() if self._thread is None else self._written.wait()
+            if self._thread is None:
+                self._write()
+            else:
+                self._written.wait()
             self._raise()
 
         def committed() -> None:
             self._patience = min(self._patience, _VISIBLE_WITHIN)
-            self._commit() if self._thread is None else self._thread.join()
+            if self._thread is None:
+                self._commit()
+            else:
+                self._thread.join()
             self._raise()
 
         try:

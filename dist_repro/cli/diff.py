@@ -84,5 +84,8 @@ def diff(
         report = _compare(a, b)
         if html is not None:
             html.write_text(page.render(report), "utf-8", "backslashreplace")
-    output.print_json(report.as_json()) if as_json else show(report)
+    if as_json:
+        output.print_json(report.as_json())
+    else:
+        show(report)
     raise typer.Exit(output.BAD if report.first_difference else output.GOOD)

@@ -60,7 +60,10 @@ def doctor(
         found = coordinator.cluster().agree(_CALL, lambda: diagnosis.examine(variables), diagnosis.summarize)
         report = {**found, "backend": job.backend}
     if job.rank == 0:
-        output.print_json(report) if as_json else _show(report)
+        if as_json:
+            output.print_json(report)
+        else:
+            _show(report)
         sys.stdout.flush()
     coordinator.cluster().together(_CALL, lambda: None)  # a launcher ends all ranks when one fails
     raise typer.Exit(output.GOOD if report["verdict"] == "healthy" else output.BAD)

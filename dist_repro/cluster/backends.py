@@ -73,7 +73,7 @@ def _choose(backend: str) -> tuple[str, Launch]:
     if backend == "auto":
         backend = next(iter(live), None) or _guess(launch)
     place = live.get(backend, launch)
-    if place.local_rank is None and launch[1:3] == place[1:3]:
+    if place.local_rank is None and launch.matches(place.rank, place.world_size):
         place = place._replace(local_rank=launch.local_rank)
     return backend, place
 
@@ -110,12 +110,12 @@ def connect(backend: Any, timeout: float, previous: Cluster | None) -> Cluster:
     if backend not in NAMES:
         raise ReproError(f"backend={backend!r} is unknown. Pass one of {', '.join(map(repr, NAMES))}.")
     name, place = _choose(backend)
-    fits = previous and previous.pid == os.getpid() and (previous.rank, previous.world_size) == place[1:3]
+    fits = previous and previous.pid == os.getpid() and place.matches(previous.rank, previous.world_size)
     if previous and fits and previous.backend == name:
         cluster = previous
     else:
         transport = _open(name, place, timeout)
-        if place.world_size > 1 and (transport.rank, transport.world_size) != place[1:3]:
+        if place.world_size > 1 and not place.matches(transport.rank, transport.world_size):
             raise ReproError(
                 f"{place.launcher} announces rank {place.rank} of {place.world_size}, but the {name} backend sees "
                 f"rank {transport.rank} of {transport.world_size}. Start the job with the mpirun of the MPI that "
@@ -148,7 +148,7 @@ def _tie_to_process(cluster: Cluster) -> None:
 
 def has_changed(cluster: Cluster) -> bool:
     live = next(iter(_live_groups().values()), None)
-    return live is not None and live[1:3] != (cluster.rank, cluster.world_size)
+    return live is not None and not live.matches(cluster.rank, cluster.world_size)
 
 
 def check_unchanged(cluster: Cluster) -> None:

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Cluster:
-    """The ranks of a job. Values travel as JSON, so nothing that a peer sends is unpickled."""
+    """The ranks of a job. The values of `agree` travel as JSON."""
 
     def __init__(self, backend: str, transport: Transport, local_rank: int | None) -> None:
         self.backend = backend

@@ -16,6 +16,9 @@ class Launch(NamedTuple):
     world_size: int
     local_rank: int | None
 
+    def matches(self, rank: int, world_size: int) -> bool:
+        return (self.rank, self.world_size) == (rank, world_size)
+
 
 #: Launcher, then its variables for rank, size and local rank. Children inherit the variables of outer
 #: launchers, as when srun starts torchrun, so the innermost comes first.

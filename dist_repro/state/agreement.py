@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Callable
 
 from dist_repro.cluster.group import Cluster, ranks_by_value
 from dist_repro.errors import ReproError, name_ranks
@@ -23,7 +23,7 @@ OWN_SHARE = (
 )
 
 
-def require(cluster: Cluster, call: str, claims: Any) -> None:
+def require(cluster: Cluster, call: str, claims: Callable[[], list[Any]]) -> None:
     """Collective: `claims()` lists `[subject, value, remedy]`, and each value must be equal on all ranks."""
 
     def compare(by_rank: list[list[Any]]) -> None:

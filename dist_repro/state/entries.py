@@ -156,7 +156,10 @@ class SourceEntry(Entry):
             self.target._check_state(state)
 
     def load(self, state: Any, notes: Any) -> None:
-        self.target.load_state_dict(state) if self._exact else self.target._load_approximately(state)
+        if self._exact:
+            self.target.load_state_dict(state)
+        else:
+            self.target._load_approximately(state)
 
 
 def adapt(name: str, target: Any) -> Entry:

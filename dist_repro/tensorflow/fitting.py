@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, Callable
 
 from dist_repro.data.cursor import Pass
 from dist_repro.errors import ReproError, check_integer
@@ -175,7 +175,7 @@ class _Fit:
         if self._saved:
             self._callbacks.restore(copy.deepcopy(self._saved["callbacks"]))
 
-    def begin_epoch(self, notify: Any) -> None:
+    def begin_epoch(self, notify: Callable[[], None]) -> None:
         self._pass = self._data._open()
         saved, self._saved = self._saved, None
         if not (saved and saved["in_epoch"]):
@@ -204,7 +204,7 @@ class _Fit:
         # A resumed epoch is shorter than Keras thinks. This flag is the one way to end it early.
         self._model.stop_training = last
 
-    def end_epoch(self, notify: Any) -> None:
+    def end_epoch(self, notify: Callable[[], None]) -> None:
         assert self._pass is not None
         self._data._cursor.close(self._pass, exhausted=True)
         self._pass = None

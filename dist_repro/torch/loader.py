@@ -97,7 +97,9 @@ class DataLoader(Source, data.DataLoader[T_co]):
         self._shuffle = bool(given.get("shuffle"))
         self._by_batch = given.get("batch_sampler") is not None
         self._given_sampler = given.get("batch_sampler" if self._by_batch else "sampler")
-        self._pad, self._own_dataset = pad, presharded
+        self._pad = pad
+        #: Whether each rank has a dataset of its own, whose split need not be the others'.
+        self._own_dataset = presharded
         if self._given_sampler is None and not streams and not hasattr(dataset, "__len__"):
             raise ReproError(f"{type(dataset).__name__} has no __len__. Give it one, or pass a sampler.")
         random_order = self._shuffle or not isinstance(

@@ -23,12 +23,12 @@ def split_at(count, cuts):
     """Each process folds its own range, and the subtrees that are left are added."""
     nodes = []
     for start, stop in zip([0, *cuts], [*cuts, count]):
-        folder = tree.Folder(count, add)
+        adder = tree.Adder(count, add)
         for rank in range(start, stop):
-            folder.push(tree.leaf(rank), str(rank))
-            assert len(folder.stack) <= (1 if start == 0 else 2) * (stop - start).bit_length()
-        assert [node for node, _ in folder.stack] == tree.subtrees(range(start, stop), count)
-        nodes += folder.stack
+            adder.push(tree.leaf(rank), str(rank))
+            assert len(adder.stack) <= (1 if start == 0 else 2) * (stop - start).bit_length()
+        assert [node for node, _ in adder.stack] == tree.subtrees(range(start, stop), count)
+        nodes += adder.stack
     return tree.total(nodes, count, add)
 
 

@@ -27,10 +27,10 @@ def mean_on(processes, leaves):
     count, mail = len(leaves), defaultdict(deque)
     wires, results, running = [MemoryWire(rank, processes, mail) for rank in range(processes)], [], []
     for wire in wires:
-        folder = tree.Folder(count, torch.add)
+        adder = tree.Adder(count, torch.add)
         for rank in tree.share(count, wire.rank, processes):
-            folder.push(tree.leaf(rank), leaves[rank].clone())
-        rows = [value for _, value in folder.stack]
+            adder.push(tree.leaf(rank), leaves[rank].clone())
+        rows = [value for _, value in adder.stack]
         results.append(rows[-1])
         running.append(exchange.Exchange(wire, count).mean(rows))
     for waits in zip(*running):

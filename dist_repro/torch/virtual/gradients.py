@@ -57,10 +57,15 @@ class Gradients:
         on_host = all(parameter.is_cpu for parameter in parameters)
         self.pipeline = exchange.pipeline(on_host=on_host) if exchange else Pipeline(background=False)
         self._before: Sum = [parameter.grad for parameter in parameters]
-        self._folder: tree.Folder[Sum] = tree.Folder(count, lambda left, right: list(map(_add, left, right)))
+        self._adder: tree.Adder[Sum] = tree.Adder(count, lambda left, right: list(map(_add, left, right)))
         self._earlier_subtrees = len(tree.subtrees(ranks, count)) - 1
         self.used = [False] * len(parameters)
         self._passes = [0] * len(parameters)
+        #: The gradients that the turn in progress began with, and what identifies their values then.
+        self._given: Sum = []
+        self._marks: list[Any] = []
+        #: Whether the loop's body changed gradients after their last backward pass.
+        self._rewritten = False
         self._sending_early = False
         self._unsent = list(forecast.buckets)
         #: For each bucket sent early, its gradients and what identifies their values then.
@@ -107,7 +112,7 @@ class Gradients:
         for gradient in gradients:
             if gradient is not None:
                 prescale(gradient, self._count)
-        self._folder.push(tree.leaf(rank), gradients)
+        self._adder.push(tree.leaf(rank), gradients)
 
     def discard(self) -> None:
         """After a failure, so that no optimizer can apply what only this process has."""
@@ -143,16 +148,16 @@ class Gradients:
             for index, mean in zip(self._buckets[number].indices, self._buckets[number].views):
                 parameter = self._parameters[index]
                 if used[index]:
-                    parameter.grad = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).copy_(
-                        mean
-                    )
+                    if parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
+                    parameter.grad.copy_(mean)
         # A body that edits its gradients after the backward pass would have everything sent twice.
         edits = self._rewritten or (self._forecast.passes is None and bool(self._forecast.buckets))
         return Forecast(tuple(needed), None if edits else self._passes)
 
     def _finish_alone(self, used: Sequence[bool]) -> None:
         self._push(self._ranks[-1], [gradient if wanted else None for gradient, wanted in zip(self._current(), used)])
-        ((_, totals),) = self._folder.stack
+        ((_, totals),) = self._adder.stack
         for parameter, total, wanted in zip(self._parameters, totals, used):
             if wanted and total is not None:
                 postscale(total, self._count)
@@ -161,8 +166,8 @@ class Gradients:
     @torch.no_grad()
     def _send(self, number: int) -> None:
         bucket = self._buckets[number]
-        sums = [value for _, value in self._folder.stack]
-        whole = len(sums) - self._folder.partners(tree.leaf(self._ranks[-1]))
+        sums = [value for _, value in self._adder.stack]
+        whole = len(sums) - self._adder.partners(tree.leaf(self._ranks[-1]))
         _fill(bucket.views, [self._parameters[index].grad for index in bucket.indices])
         prescale(bucket.flat, self._count)
         for partner in reversed(sums[whole:]):

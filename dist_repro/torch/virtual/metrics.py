@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -23,12 +23,12 @@ def as_metric(value: Any) -> torch.Tensor:
     raise ReproError(f"ranks.mean() got a {type(value).__name__}. Pass a real number or a tensor.")
 
 
-def means(cluster: Cluster, count: int, by_rank: Any) -> list[Any]:
+def means(cluster: Cluster, count: int, by_rank: Callable[[], Mapping[int, list[torch.Tensor]]]) -> list[Any]:
     """Collective. `by_rank()` maps this process's virtual ranks to their values, and the result has the mean of
     all first values, of all second ones, and so on, as nested lists."""
 
     def propose() -> list[Any]:
-        mine: Mapping[int, list[torch.Tensor]] = by_rank()
+        mine = by_rank()
         return [[rank, [[v.dtype == torch.float64, v.tolist()] for v in values]] for rank, values in mine.items()]
 
     def decide(by_process: list[Any]) -> list[Any]:

@@ -44,7 +44,10 @@ def check_not_in_ddp(models: Sequence[torch.nn.Module]) -> None:
         wrappers = (value for value in gc.get_objects() if issubclass(type(value), DistributedDataParallel))
         return any(id(p) in ours for wrapper in wrappers if "_modules" in vars(wrapper) for p in wrapper.parameters())
 
-    if wrapped() and (gc.collect(), wrapped())[1]:
+    if not wrapped():
+        return
+    gc.collect()  # the wrapper may have been dropped, and live on only in a cycle
+    if wrapped():
         raise ReproError(
             "A model is in both VirtualRanks and DistributedDataParallel, which would each reduce its gradients. "
             "VirtualRanks takes DDP's place: remove the DDP wrapper."
