@@ -12,6 +12,7 @@ from dist_repro.rng.keys import key
 
 #: How many evenly spaced rows of an in-memory dataset stand for its split.
 ROWS_COMPARED = 64
+STATE_KEYS = frozenset({"epoch", "position", "order", "layout"})
 
 
 class Source:
@@ -79,7 +80,7 @@ class Source:
         self._cursor.load(state["epoch"], state["position"], state["order"])
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or not {"epoch", "position", "order", "layout"} <= state.keys():
+        if not isinstance(state, Mapping) or not state.keys() >= STATE_KEYS:
             raise ReproError("This is not a dist_repro loader's state. Pass what loader.state_dict() returned.")
         then, now = state["layout"], self._layout()
         changes = [f"{name} was {then.get(name)} and is {now[name]}" for name in now if then.get(name) != now[name]]

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from dist_repro import frameworks
-from dist_repro.data.source import Source
+from dist_repro.data.source import STATE_KEYS, Source
 from dist_repro.errors import ReproError
 from dist_repro.rng import libraries
 from dist_repro.rng.kinds import Kind
+from dist_repro.state.aliases import Originals
 
 
 class Entry:
@@ -94,22 +95,29 @@ def check_shapes(saved: Mapping[Any, Any], present: Mapping[Any, Any]) -> None:
         raise ReproError(f"{'; '.join(problems[:5])}{more}. Build it as the saved run did, or use a new directory.")
 
 
+def only_a_snapshot(owner: str) -> str:
+    return (
+        f"is what {owner}.state_dict() returned, which a resume cannot load into the {owner}. Pass the {owner} "
+        "itself. To store such a copy besides, put it inside a dict of your own, as in best={'copy': copy}."
+    )
+
+
 class _Container(Entry):
     """A dict or list of the user's own values, refilled in place."""
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
         self.kind = "dict" if isinstance(target, dict) else "list"
+        self._originals = Originals(target)
 
     def state(self) -> Any:
         return self.target
 
+    def notes(self) -> Any:
+        return self._originals.remaining() or None
+
     def load(self, state: Any, notes: Any) -> None:
-        self.target.clear()
-        if isinstance(self.target, dict):
-            self.target.update(state)
-        else:
-            self.target.extend(state)
+        self._originals.restore(state, notes or ())
 
 
 class ArrayEntry(Entry):
@@ -179,6 +187,8 @@ def adapt(name: str, target: Any) -> Entry:
             raise ReproError(f"state[{name!r}] {error}") from None
     if all(callable(getattr(target, method, None)) for method in ("state_dict", "load_state_dict")):
         return Entry(target)
+    if isinstance(target, dict) and target.keys() >= STATE_KEYS:
+        raise ReproError(f"state[{name!r}] {only_a_snapshot('loader')}")
     if isinstance(target, (dict, list)):
         return _Container(target)
     if isinstance(target, np.ndarray):

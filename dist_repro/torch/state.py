@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 from dist_repro.data.source import Source
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
-from dist_repro.state.entries import ArrayEntry, Entry, Watcher, check_shapes
+from dist_repro.state.entries import ArrayEntry, Entry, Watcher, check_shapes, only_a_snapshot
 from dist_repro.torch import reduction, third_party
 from dist_repro.torch.tensors import is_sharded
 from dist_repro.torch.virtual import trainable
@@ -21,6 +21,12 @@ from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, p
 
 #: In old releases of torch the second is no subclass of the first.
 SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+_STATE_KEYS = (
+    ("optimizer", {"state", "param_groups"}),
+    ("scheduler", {"_last_lr"}),
+    ("scheduler", {"last_epoch", "num_bad_epochs", "cooldown_counter"}),
+    ("scaler", {"scale", "_growth_tracker"}),
+)
 
 
 class _Updates:
@@ -196,7 +202,16 @@ def adapt(target: Any) -> Entry | None:
             "is a stock DataLoader, which has no position to restore. Use dist_repro.torch.DataLoader: "
             "it takes the same arguments."
         )
+    if isinstance(target, dict) and (owner := _owner_of(target)):
+        raise ReproError(only_a_snapshot(owner))
     return None
+
+
+def _owner_of(values: dict[Any, Any]) -> str | None:
+    """The sort of object whose `state_dict()` this is, as `torch.save` would take it."""
+    if "_metadata" in getattr(values, "__dict__", ()):
+        return "model"
+    return next((owner for owner, keys in _STATE_KEYS if values.keys() >= keys), None)
 
 
 def _is_stock_loader(value: Any) -> bool:

@@ -224,12 +224,41 @@ def test_tensors_keep_their_dtype_and_layout(tmp_path):
     assert bits(values["torch.bfloat16"]) in map(bits, stored)
 
 
+def sgd():
+    return optim.SGD(nn.Linear(1, 1).parameters(), lr=0.1)
+
+
+def test_tensors_in_a_dict_resume_whether_they_are_updated_or_replaced(tmp_path):
+    def build():
+        net = nn.Linear(4, 2)
+        optimizer, ema = optim.Adam(net.parameters()), torch.zeros(2)
+        # At first "best" is a view of the weights, which writing the saved best into it would spoil.
+        extra = {"ema": ema, "best": net.state_dict(), "constant": torch.ones(1).expand(3)}
+
+        def update(step):
+            optimizer.zero_grad()
+            (net(torch.randn(3, 4)) - ema).square().mean().backward()
+            optimizer.step()
+            ema.lerp_(net.bias.detach(), 0.5)
+            if step == 2:
+                extra["best"] = {name: value.clone() for name, value in net.state_dict().items()}
+
+        return {"net": net, "optimizer": optimizer, "extra": extra}, update
+
+    check_resume(tmp_path, build)
+
+
 @pytest.mark.parametrize(
     ("state", "message"),
     [
         (lambda: {"x": {"p": nn.Parameter(torch.ones(1))}}, r"state\['x'\]\['p'\]"),
         (lambda: {"x": {"sparse": torch.ones(2).to_sparse()}}, "dense tensors"),
         (lambda: {"x": {"net": nn.Linear(1, 1)}}, "a name of its own"),
+        (lambda: {"x": nn.Linear(1, 1).state_dict()}, r"state\['x'\] is what model.state_dict.* Pass the model itself"),
+        (lambda: {"x": sgd().state_dict()}, "Pass the optimizer itself"),
+        (lambda: {"x": lr_scheduler.StepLR(sgd(), 1).state_dict()}, "Pass the scheduler itself"),
+        (lambda: {"x": lr_scheduler.ReduceLROnPlateau(sgd()).state_dict()}, "Pass the scheduler itself"),
+        (lambda: {"x": DataLoader(range(3)).state_dict()}, "Pass the loader itself"),
         (lambda: {"x": nn.LazyLinear(1)}, "Pass one batch through it"),
         (lambda: {"a": DataLoader(range(3), shuffle=True), "b": DataLoader(range(3), shuffle=True)}, "own name="),
     ],

@@ -1,0 +1,88 @@
+"""Restores what a dict or list in `state` holds, so that the program's other references to it stay good.
+
+With `dict(extra={"ema": ema})`, a script may go on using the name `ema`, so a resume has to write into that tensor.
+But an item that the script has since replaced must be replaced again: the first one may have been a view of the
+model's weights. So each save records which items are still those that the `Run` was given.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from dist_repro.checkpoint.encoding import MAX_DEPTH
+
+#: The keys and indices that lead to an item.
+Place = tuple[Any, ...]
+
+_SEQUENCES = (list, deque, tuple)
+_REFILLABLE = (dict, list, deque, set, bytearray)
+_SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "__setitem__")
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    items = value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, _SEQUENCES) else ())
+    return [(key, item) for key, item in items if type(item) not in _SCALARS]
+
+
+def _mutable_items(value: Any, place: Place = (), above: tuple[int, ...] = ()) -> Iterator[tuple[Place, Any]]:
+    if len(place) < MAX_DEPTH and id(value) not in above:  # the encoder refuses the rest, with the reason
+        for key, item in _children(value):
+            if isinstance(item, _REFILLABLE) or _is_array(item):
+                yield (*place, key), item
+            yield from _mutable_items(item, (*place, key), (*above, id(value)))
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    if isinstance(container, (dict, set)):
+        container.update(contents)
+    else:
+        container.extend(contents)
+
+
+def _written_into(original: Any, saved: Any) -> Any:
+    """The original with the saved contents, or else the saved value."""
+    if type(original) is not type(saved):
+        return saved
+    if not _is_array(original):
+        _refill(original, saved)
+        return original
+    if (original.shape, original.dtype) == (saved.shape, saved.dtype):
+        with suppress(ValueError, RuntimeError):  # it is read-only, so training has not changed it either
+            original[...] = saved
+            return original
+    return saved
+
+
+class Originals:
+    """The arrays and containers inside one container, as it was given."""
+
+    def __init__(self, container: Any) -> None:
+        self._container = container
+        self._items = dict(_mutable_items(container))
+
+    def remaining(self) -> list[Place]:
+        """The places that still hold their first item. The others' are let go, since they may be large."""
+        self._items = {place: item for place, item in _mutable_items(self._container) if self._items.get(place) is item}
+        return list(self._items)
+
+    def restore(self, saved: Any, remaining: Collection[Place]) -> None:
+        """`remaining` is that of the run which saved it."""
+        originals = {place: self._items[place] for place in remaining if place in self._items}
+
+        def merged(value: Any, place: Place) -> Any:
+            if children := _children(value):
+                holder = list(value) if type(value) is tuple else value
+                for key, item in children:
+                    holder[key] = merged(item, (*place, key))
+                value = tuple(holder) if type(value) is tuple else holder
+            return _written_into(originals[place], value) if place in originals else value
+
+        _refill(self._container, merged(saved, ()) if originals else saved)
