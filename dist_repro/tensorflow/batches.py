@@ -11,6 +11,7 @@ import tensorflow as tf
 import xxhash
 
 from dist_repro.coordinator import check_rank
+from dist_repro.data import cycling
 from dist_repro.data.cursor import Pass
 from dist_repro.data.plans import SamplePlan, Slots
 from dist_repro.data.source import ROWS_COMPARED, Source
@@ -69,6 +70,9 @@ class Batches(Source):
         return SamplePlan(None, self._size, self._slots, self._world_size).length(self._rank)
 
     def __iter__(self) -> Iterator[Any]:
+        return cycling.watched(self._read(), self._cursor)
+
+    def _read(self) -> Iterator[Any]:
         current = self._open()
         exhausted = False
         try:

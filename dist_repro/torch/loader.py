@@ -14,6 +14,7 @@ from torch.utils import data
 
 from dist_repro import rehearsal_plan, tree
 from dist_repro.coordinator import check_rank
+from dist_repro.data import cycling
 from dist_repro.data.cursor import Marks
 from dist_repro.data.plans import BatchPlan, Plan, SamplePlan, Slots
 from dist_repro.data.source import Source
@@ -155,7 +156,7 @@ class DataLoader(Source, data.DataLoader[T_co]):
         return SamplePlan(None, size, self._slots(size), self._shares).length(self._share)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._read_stream(self._feed) if self._feed else self._read_by_index()
+        return cycling.watched(self._read_stream(self._feed) if self._feed else self._read_by_index(), self._cursor)
 
     def _consumer(self) -> Consumer:
         return Consumer(

@@ -15,6 +15,7 @@ from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.state.entries import ArrayEntry, Entry, Watcher, check_shapes, only_a_snapshot
 from dist_repro.torch import reduction, third_party
+from dist_repro.torch.freezing import Freezing
 from dist_repro.torch.tensors import is_sharded
 from dist_repro.torch.virtual import trainable
 from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
@@ -61,6 +62,8 @@ class _Module(Entry):
         self.virtual_ranks = next(filter(None, map(trainable.counts.get, target.modules())), None)
         self.updates = _Updates()
         self.bare = bare(target)
+        self.freezing = Freezing(self.bare)
+        self._exact = True
 
     def _named(self) -> dict[str, Any]:
         return {plain_name(name): value for name, value in self.bare.state_dict(keep_vars=True).items()}
@@ -81,6 +84,7 @@ class _Module(Entry):
         dense = [(i, p) for i, p in enumerate(self.bare.parameters()) if p.grad is not None and not p.grad.is_sparse]
         return {
             "sync_buffers": buffer_syncs(self.wrappers),
+            "frozen": self.freezing.frozen(),
             # A gradient that the last step did not use may be accumulating. A used one comes back as zeros:
             # after zero_grad(set_to_none=False) an optimizer updates an idle parameter only if it has one.
             "gradients": {i: None if id(p) in used or p.grad is None else p.grad.detach() for i, p in dense},
@@ -93,6 +97,7 @@ class _Module(Entry):
         }
 
     def check(self, state: Any, *, exact: bool) -> None:
+        self._exact = exact
         # A module that loads for itself may resize its buffers, as quantization observers do.
         resizing = {
             id(buffer)
@@ -113,6 +118,7 @@ class _Module(Entry):
         renamed._metadata = getattr(present, "_metadata", None)
         self.bare.load_state_dict(renamed)
         set_buffer_syncs(self.wrappers, notes["sync_buffers"])
+        self.freezing.expect(notes.get("frozen") if self._exact else None)
         gradients = notes["gradients"]
         for index, parameter in enumerate(self.bare.parameters()):
             parameter.grad = torch.zeros_like(parameter) if index in gradients else None
@@ -240,7 +246,7 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
     updates = _Updates([optimizer for optimizer in optimizers if "_optimizer_step_post_hooks" in vars(optimizer)])
     for entry in modules:
         entry.updates = updates
-    return [updates]
+    return [updates, *(entry.freezing for entry in modules)]
 
 
 def _pin(modules: list[_Module], *, pin: bool, sharded: bool) -> None:

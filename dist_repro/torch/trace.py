@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Callable
 
 import torch
@@ -25,7 +26,7 @@ class _Probe:
         named: dict[torch.Tensor, str] = {
             p: f"{n}.{plain_name(key)}" for n, model in models.items() for key, p in bare(model).named_parameters()
         }
-        self._unhooked = list(enumerate({**named, **{tensor: name for name, tensor in loose.items()}}.items()))
+        self._unhooked = {**named, **{tensor: name for name, tensor in loose.items()}}
         self._recorder: Recorder | None = None
         self._lasting: list[Any] = []
         self._for_this_step: list[Any] = []
@@ -33,7 +34,7 @@ class _Probe:
 
     def begin(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        if any(parameter.requires_grad for _, (parameter, _) in self._unhooked):
+        if self._unhooked:
             self._hook_parameters()
         for name, module in self._modules() if recorder.detailed else ():
             self._for_this_step.append(module.register_forward_hook(_Hook(self._on_output, name)))
@@ -43,12 +44,15 @@ class _Probe:
         hooks.remove(self._for_this_step)
 
     def _hook_parameters(self) -> None:
-        """Frozen ones may thaw later."""
-        for index, (parameter, name) in self._unhooked:
-            if parameter.requires_grad:
+        """Frozen ones too: one that thaws inside a step must count there, in a resumed run as in an unbroken one."""
+        for index, (parameter, name) in enumerate(self._unhooked.items()):
+            trains = parameter.requires_grad
+            with suppress(RuntimeError):  # one that can never have a gradient, such as an integer tensor
+                parameter.requires_grad_()
                 hook = _Hook(self._on_gradient, index, name)
                 self._lasting.append(parameter.register_post_accumulate_grad_hook(hook))
-        self._unhooked = [item for item in self._unhooked if not item[1][0].requires_grad]
+            parameter.requires_grad_(trains)
+        self._unhooked = {}
 
     def _modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
         """Hooks would change what torch.compile makes of a model, and with it the bits."""
@@ -92,7 +96,11 @@ class _Hook:
         return _Hook, ()
 
 
+def _is_parameter(value: Any) -> bool:
+    return isinstance(value, torch.nn.Parameter) or (torch.is_tensor(value) and value.is_leaf and value.requires_grad)
+
+
 def probe(targets: Mapping[str, Any]) -> _Probe | None:
     models = {name: target for name, target in targets.items() if isinstance(target, torch.nn.Module)}
-    loose = {name: target for name, target in targets.items() if isinstance(target, torch.Tensor) and target.is_leaf}
+    loose = {name: target for name, target in targets.items() if _is_parameter(target)}
     return _Probe(models, loose) if models or loose else None

@@ -1,6 +1,7 @@
 """Each sort of torch object comes back exactly, in one process."""
 
 import inspect
+import itertools
 
 import pytest
 import safetensors.torch
@@ -9,7 +10,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
 
 import dist_repro
-from dist_repro import ReproError, Run
+from dist_repro import ReproError, ReproWarning, Run
 from dist_repro.torch import DataLoader
 from tests.harness import files
 from tests.torch.training import bits
@@ -222,6 +223,61 @@ def test_tensors_keep_their_dtype_and_layout(tmp_path):
     assert all(torch.equal(loaded["odd"][name], odd[name]) for name in odd)
     stored = safetensors.torch.load_file(files.file_of(tmp_path, 0, "tensors")).values()
     assert bits(values["torch.bfloat16"]) in map(bits, stored)
+
+
+def thawing(when):
+    def build():
+        net = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 2))
+        optimizer = optim.Adam(net.parameters())
+
+        def update(step):
+            when(step, net[0])
+            optimizer.zero_grad()
+            net(torch.randn(3, 4)).square().mean().backward()
+            optimizer.step()
+
+        return {"net": net, "optimizer": optimizer}, update
+
+    return build
+
+
+@pytest.mark.parametrize(
+    "when",
+    [
+        lambda step, layer: layer.requires_grad_(step >= 2),
+        lambda step, layer: step == 15 and layer.requires_grad_(),
+        lambda step, layer: layer.requires_grad_(step % 5 == 4),
+    ],
+    ids=["from a step on", "once, after the save", "in turns"],
+)
+def test_thawing_that_a_resume_repeats_is_exact_and_quiet(tmp_path, when):
+    check_resume(tmp_path, thawing(when), steps=29, save_at=15)
+
+
+def test_a_thaw_that_a_resume_misses_is_reported(tmp_path):
+    build = thawing(lambda step, layer: step == 2 and layer.requires_grad_())
+    with pytest.warns(ReproWarning) as caught, pytest.raises(AssertionError):
+        check_resume(tmp_path, build, steps=29, save_at=15)
+    assert sum("0.weight was saved with requires_grad=True" in str(one.message) for one in caught) == 1
+
+
+def test_cycling_a_loader_is_reported_and_the_remedy_is_exact(tmp_path):
+    def reading(endless):
+        def build():
+            loader, seen = DataLoader(range(8), batch_size=2, shuffle=True), []
+            batches = endless(loader)
+            return {"loader": loader, "seen": seen}, lambda step: seen.append(next(batches).tolist())
+
+        return build
+
+    def remedy(loader):
+        for _ in itertools.cycle("ab"):  # a cycle over something else is no concern
+            yield from loader
+
+    check_resume(tmp_path / "remedy", reading(remedy), steps=11, save_at=6)
+    with pytest.warns(ReproWarning) as caught, pytest.raises(AssertionError):
+        check_resume(tmp_path / "cycle", reading(lambda loader: itertools.cycle(loader)), steps=11, save_at=6)
+    assert "itertools.cycle repeats" in str(caught[0].message)
 
 
 def sgd():

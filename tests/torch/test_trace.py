@@ -95,6 +95,23 @@ def test_virtual_ranks_compare_with_ddp_and_across_process_counts(three, two, tm
     assert found(diff(tmp_path / "two", tmp_path / "odd"))[:3] == (3, [1], "logged")
 
 
+def test_the_gradients_of_loose_and_just_thawed_parameters_are_traced(tmp_path):
+    def train(path, odd=None):
+        dist_repro.init(1)
+        net, loose = torch.nn.Linear(2, 1).requires_grad_(False), torch.nn.Parameter(torch.ones(1))
+        net.counts = torch.nn.Parameter(torch.ones(1, dtype=torch.int64), requires_grad=False)
+        for step in dist_repro.Run(path, {"net": net, "loose": loose}).steps(4):
+            assert net.bias.requires_grad == (step > 2) and not net.weight.requires_grad
+            net.bias.requires_grad_(step >= 2)
+            weights = [2.0 if (name, step) == (odd, 2) else 1.0 for name in ("thawed", "loose")]
+            (weights[0] * net.bias + weights[1] * loose).sum().backward()
+        return path
+
+    plain = train(tmp_path / "plain")
+    for odd in ("thawed", "loose"):
+        assert found(diff(plain, train(tmp_path / odd, odd)))[:3] == (2, [0], "gradients")
+
+
 def test_a_traced_model_can_be_copied_and_pickled(tmp_path):
     job = Job(tmp_path, trace=range(9))
     for x, y in job.run.steps(job.loader):
