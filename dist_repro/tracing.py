@@ -57,7 +57,7 @@ class Tracing:
         self._cluster, self._home, self._registry, self._detailed = cluster, home, registry, detailed
         count = registry.virtual_ranks
         self._ranks = tree.share(count, cluster.rank, cluster.world_size) if count else tree.leaf(cluster.rank)
-        targets = {name: entry.given for name, entry in registry.entries.items()}
+        targets = {name: entry.target for name, entry in registry.entries.items()}
         parts = frameworks.parts("trace") if detailed is not None else []
         self._probes: list[Probe] = [probe for part in parts if (probe := part.probe(targets))]
         self._recorder: Recorder | None = None

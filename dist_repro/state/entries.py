@@ -131,7 +131,7 @@ class ArrayEntry(Entry):
         check_shapes({"it": state}, {"it": self.state()})
 
     def load(self, state: Any, notes: Any) -> None:
-        self.target[...] = state
+        self.state()[...] = state
 
 
 class GeneratorEntry(Entry):

@@ -41,6 +41,7 @@ class Registry:
             raise ReproError("`state` must map names to objects, as in dict(model=model, optimizer=optimizer).")
         if isinstance(per_rank, str) or not set(per_rank) <= state.keys():
             raise ReproError(f"per_rank={per_rank!r} is not valid. Pass a list of names from {list(state)}.")
+        self._mapping, self._as_given = state, dict(state)
         self.per_rank = frozenset(per_rank)
         # None stands for an optional part that this run does without, such as a scheduler.
         self.entries = {name: entries.adapt(name, item) for name, item in state.items() if item is not None}
@@ -74,6 +75,10 @@ class Registry:
                         f"{path(other)} and {path(name)} are both named {source._cursor.name!r}, so they "
                         "would shuffle in step with each other. Give each loader its own name=."
                     )
+
+    def set_since(self) -> list[str]:
+        """The names that have been added to the user's mapping, or given other objects, which no entry follows."""
+        return [name for name, item in self._mapping.items() if item is not self._as_given.get(name)]
 
     def environment(self) -> dict[str, Any]:
         found = environment()

@@ -184,8 +184,11 @@ class _Scheduler(Entry):
 
 class _Tensor(ArrayEntry):
     def __init__(self, target: torch.Tensor) -> None:
-        super().__init__(target.detach())
+        super().__init__(target)
         self.replicated = target.requires_grad
+
+    def state(self) -> Any:
+        return self.target.detach()  # anew each time, because `parameter.data = ...` gives it other memory
 
     def weights(self) -> Mapping[str, Any]:
         return _by_shard([self.target])

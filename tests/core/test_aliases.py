@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dist_repro
-from dist_repro import ReproError, Run
+from dist_repro import ReproError, ReproWarning, Run
 from dist_repro.state.aliases import Originals
 
 
@@ -58,3 +58,15 @@ def test_a_container_that_holds_itself_is_refused(tmp_path):
     knot += [knot, knot]
     with pytest.raises(ReproError, match="contains itself"):
         Run(tmp_path, {"knot": knot})
+
+
+@pytest.mark.parametrize("name", ["counters", "added"])
+def test_a_later_change_to_the_mapping_itself_is_reported_once(tmp_path, name):
+    dist_repro.init(3)
+    state = {"counters": {"best": 0}, "unused": None}
+    run = Run(tmp_path, state)
+    run.save()
+    state[name] = {"best": 1}
+    with pytest.warns(ReproWarning, match=rf"state\['{name}'\] was set after the Run was made"):
+        run.save()
+    run.save()

@@ -225,6 +225,18 @@ def test_tensors_keep_their_dtype_and_layout(tmp_path):
     assert bits(values["torch.bfloat16"]) in map(bits, stored)
 
 
+def test_a_loose_parameter_whose_data_is_reassigned(tmp_path):
+    def build():
+        scale = nn.Parameter(torch.ones(1))
+
+        def update(step):
+            scale.data = (scale.data + torch.rand(1)).clamp(0, 100)
+
+        return {"scale": scale}, update
+
+    check_resume(tmp_path, build)
+
+
 def thawing(when):
     def build():
         net = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 2))
