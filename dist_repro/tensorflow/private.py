@@ -182,6 +182,20 @@ def layers_of(layer: Any) -> list[Any]:
     return list(need(layer, "_flatten_layers")())  # `submodules` raises on an LSTM in Keras 2
 
 
+def weights_of(model: Any) -> list[Any]:
+    """In the order that they have while no layer is frozen. Keras 2 lists a block's trainable weights first, so
+    there `weights` changes its order with `trainable`."""
+    layers = [] if is_keras3(keras_of(model)) else layers_of(model)
+    frozen = [layer for layer in layers if not need(layer, "_trainable")]
+    try:
+        for layer in frozen:
+            vars(layer)["_trainable"] = True
+        return list(model.weights)
+    finally:
+        for layer in frozen:
+            vars(layer)["_trainable"] = False
+
+
 def layer_generators(layer: Any) -> Iterator[Any]:
     """The generators that one layer holds. No Keras format saves them."""
     yield from (value for value in vars(layer).values() if isinstance(value, tf.random.Generator))

@@ -70,7 +70,7 @@ class ModelEntry(_Module):
         self.fit_state: Any = lambda: None
 
     def variables(self) -> list[Any]:
-        return list(self.target.weights)
+        return private.weights_of(self.target)
 
     def notes(self) -> Any:
         return self.fit_state()

@@ -90,6 +90,31 @@ def test_a_tf_module_and_loose_values(tmp_path):
     assert resumed[0] == 3
 
 
+def test_a_block_that_has_thawed_gets_each_weight_back_in_its_place(tmp_path):
+    class Block(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = keras.layers.BatchNormalization(), keras.layers.BatchNormalization()
+
+        def call(self, x, training=None):
+            return self.second(self.first(x, training=training) ** 2, training=training)
+
+    def train():
+        dist_repro.init(1)
+        model = keras.Sequential([keras.Input((3,)), block := Block()])
+        block.trainable = False
+        run = Run(tmp_path, {"model": model}, save_every=3)
+        start = run.resume()
+        assert not block.trainable and not model.trainable_weights
+        for step in run.steps(5):
+            block.trainable = step >= 1
+            model(tf.random.normal((4, 3)), training=True)
+        return start, digest(model.get_weights())
+
+    _, straight = train()
+    assert train() == (3, straight)
+
+
 def test_load_gives_what_set_weights_takes(tmp_path):
     model, other = network(), network()
     Run(tmp_path, {"model": model}).save()
