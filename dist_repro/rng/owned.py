@@ -58,6 +58,23 @@ def _global_names(code: CodeType) -> Iterator[str]:
             yield from _global_names(constant)
 
 
+def _is_users(module: ModuleType) -> bool:
+    filename = vars(module).get("__file__")
+    # Without a file it is built in, or a mere folder of modules.
+    return not is_library_code(filename) if isinstance(filename, str) else "__path__" in vars(module)
+
+
+def _members(namespace: dict[str, Any], names: list[str], entered: set[ModuleType]) -> Children:
+    """Code lists the names of globals and of attributes together, so `helpers.augment` is two of its names."""
+    for name in filter(namespace.__contains__, names):
+        value = namespace[name]
+        if not issubclass(type(value), ModuleType):
+            yield f".{name}", value
+        elif type(value) is ModuleType and value not in entered and _is_users(value):
+            entered.add(value)
+            yield from ((f".{name}{path}", item) for path, item in _members(vars(value), names, entered))
+
+
 def _function_children(function: FunctionType) -> Children:
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
@@ -67,8 +84,7 @@ def _function_children(function: FunctionType) -> Children:
     yield ".kwdefaults", function.__kwdefaults__
     # A script's module-level generator counts as owned. Following libraries' globals would reach everything.
     if not is_library_code(code.co_filename):
-        for name in _global_names(code):
-            yield f".{name}", function.__globals__.get(name)
+        yield from _members(function.__globals__, list(dict.fromkeys(_global_names(code))), set())
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from dist_repro.errors import ReproError, check_integer
+from dist_repro.errors import ReproError, check_integer, warn
 from dist_repro.job import current
 from dist_repro.progress import progress
-from dist_repro.rng import keys, libraries
+from dist_repro.rng import keys, libraries, workers
 
 
 def derive_seed(*path: int | str | bytes, bits: int = 63) -> int:
@@ -35,6 +35,11 @@ def shared(name: str, *, group: int | None = None) -> Iterator[None]:
         raise ReproError(f"shared() got {name!r} as its name. Pass a string, as in shared('setup').")
     if group is not None:
         group = check_integer("group", group, 0)
+    if workers.worker_info() is not None:
+        warn(
+            "shared() was entered while a loader was fetching. Workers know no steps, so its draws depend on their "
+            "number and on resumes. Draw in the training loop, or seed a generator with derive_seed(name, index)."
+        )
     count = progress.entries[name, group]
     stream = keys.key(current().seed, "shared", name, progress.step, count, -1 if group is None else group)
     progress.entries[name, group] += 1

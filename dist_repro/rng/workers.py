@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.rng import owned
 from dist_repro.rng.keys import key
+
+
+def worker_info() -> Any:
+    """None outside a loader worker."""
+    data = sys.modules.get("torch.utils.data")
+    return data.get_worker_info() if data else None
 
 
 def worker_init(worker_id: int) -> None:
@@ -16,8 +23,7 @@ def worker_init(worker_id: int) -> None:
     It covers the global generators and those that the dataset or its transforms hold.
     """
     job = current()
-    data = sys.modules.get("torch.utils.data")
-    info = data.get_worker_info() if data else None
+    info = worker_info()
     if info is None:
         raise ReproError(
             "worker_init was called outside a loader worker. Pass it without calling it: "

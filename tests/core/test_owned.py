@@ -1,5 +1,7 @@
 import functools
 import random
+import runpy
+import sys
 
 import numpy as np
 
@@ -48,6 +50,25 @@ def test_generators_are_found_wherever_they_are_held():
         "d.class.on_class",
         "d.class.__getitem__.MODULE_LEVEL",
     }
+
+
+def test_generators_are_found_through_the_users_own_modules(tmp_path, monkeypatch):
+    (tmp_path / "my_project").mkdir()
+    (tmp_path / "my_project/helpers.py").write_text(
+        "import random, my_project\n"
+        "rng, other, unused = random.Random(), random.Random(), random.Random()\n"
+        "def augment(): return other.random()\n"
+    )
+    (tmp_path / "train.py").write_text(
+        "import random, my_project.helpers\n"
+        "def fetch(): return my_project.helpers.rng.random() + my_project.helpers.augment() + random.random()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        found = owned.find(d=runpy.run_path(str(tmp_path / "train.py"))["fetch"])
+    finally:
+        del sys.modules["my_project"], sys.modules["my_project.helpers"]
+    assert [one.path for one in found] == ["d.my_project.helpers.rng", "d.my_project.helpers.augment.other"]
 
 
 def test_each_gets_its_own_repeatable_stream_and_is_put_back():

@@ -115,6 +115,15 @@ def test_collation_is_keyed_too():
     assert alone == two_epochs(collate_fn=Mixup(), num_workers=2)
 
 
+def test_a_shared_stream_in_a_worker_is_reported():
+    def collate(items):
+        with pytest.warns(ReproWarning) as caught, dist_repro.shared("size"):
+            return str(caught[0].message)
+
+    (said,) = DataLoader(range(1), num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+    assert "Workers know no steps" in said
+
+
 def test_the_users_worker_init_sees_their_own_dataset():
     class Marked(Draws):
         def __getitem__(self, index):
