@@ -135,7 +135,7 @@ class Writing:
 
     def _shards_arrive(self) -> bool:
         """False if the save is cancelled first."""
-        missing = {record.name for record in self._share.files[2:]}
+        missing = {record.name for record in self._manifest.shard_files}
         while missing:
             patience = self._patience
             for _ in polls(patience, 0.5):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_repro.data.cursor import Cursor
-from dist_repro.errors import ReproError, check_integer, warn
+from dist_repro.errors import Once, ReproError, check_integer
 from dist_repro.job import current
 from dist_repro.rng.keys import key
 
@@ -33,7 +33,7 @@ class Source:
         #: Whether the data is divided among all ranks of the job, which must then agree on what it is.
         self._spans_job = shard and rank is None
         self._rank, self._world_size = (job.rank, job.world_size) if shard else (0, 1)
-        self._padding_reported = False
+        self._once = Once()
         if rank is not None:
             self._rank = check_integer("rank", rank, 0)
             self._world_size = check_integer("world_size", world_size, self._rank + 1)
@@ -51,11 +51,11 @@ class Source:
         return key(self._seed, purpose, self._cursor.name, *indices)
 
     def _report_padding(self, samples: int) -> None:
-        if samples and not self._padding_reported:
-            self._padding_reported = True
-            warn(
+        if samples:
+            self._once.warn(
                 f"Loader {self._cursor.name!r} repeats {samples} sample(s) each epoch so that all "
-                f"{self._world_size} ranks get a batch. Pass pad=False to evaluate, or drop_last=True."
+                f"{self._world_size} ranks get a batch. Pass pad=False to evaluate, or drop_last=True.",
+                about="padding",
             )
 
     @property

@@ -54,7 +54,7 @@ class Entry:
     def check(self, state: Any, *, exact: bool) -> None:
         """Raise `ReproError` if the state does not fit. All entries are checked before any is loaded."""
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self.target.load_state_dict(state)
 
 
@@ -116,7 +116,7 @@ class _Container(Entry):
     def notes(self) -> Any:
         return self._originals.remaining() or None
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self._originals.restore(state, notes or ())
 
 
@@ -130,7 +130,7 @@ class ArrayEntry(Entry):
     def check(self, state: Any, *, exact: bool) -> None:
         check_shapes({"it": state}, {"it": self.state()})
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self.state()[...] = state
 
 
@@ -143,7 +143,7 @@ class GeneratorEntry(Entry):
     def state(self) -> Any:
         return self._kind.pack(self._kind.get(self.target))
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self._kind.set(self.target, self._kind.unpack(state))
 
 
@@ -156,15 +156,13 @@ class SourceEntry(Entry):
         super().__init__(target)
         # A stream's state holds its dataset's, which may say the same thing in another way after a resume.
         self.comparable = not target._is_stream
-        self._exact = True
 
     def check(self, state: Any, *, exact: bool) -> None:
-        self._exact = exact
         if exact:
             self.target._check_state(state)
 
-    def load(self, state: Any, notes: Any) -> None:
-        if self._exact:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        if exact:
             self.target.load_state_dict(state)
         else:
             self.target._load_approximately(state)

@@ -41,9 +41,10 @@ class _Restoring:
     def __init__(self, registry: Registry, checkpoint: Checkpoint, exact: bool) -> None:
         self._registry = registry
         self._checkpoint = checkpoint
+        self._exact = exact
         self._warnings: list[str] = []
         job, manifest = current(), checkpoint.manifest
-        self._check_job(exact)
+        self._check_job()
         self._tree = checkpoint.tree(0)
         self._check_names()
         same_layout = (manifest.world_size, manifest.virtual_ranks) == (job.world_size, registry.virtual_ranks)
@@ -64,20 +65,20 @@ class _Restoring:
             with self._blaming(name):
                 if saved["kind"] != entry.kind:
                     raise ReproError(f"it was a {saved['kind']} and is a {entry.kind}. Pass what the saved run passed.")
-                self._check_meshes(name, saved, exact)
+                self._check_meshes(name, saved)
                 decoder.to_device = entry.to_device
                 self._decoded[name] = decoder.decode(saved["state"]), decoder.decode(saved["notes"])
                 entry.check(self._decoded[name][0], exact=exact)
 
-    def _check_job(self, exact: bool) -> None:
+    def _check_job(self) -> None:
         job, manifest, where = current(), self._checkpoint.manifest, self._checkpoint.where
-        if exact and manifest.seed != job.seed:
+        if self._exact and manifest.seed != job.seed:
             raise ReproError(
                 f"Cannot resume from {where}: it used seed {manifest.seed}, and this run uses {job.seed}. Call "
                 f"init({manifest.seed}) or init(stored_seed(path)), use a new directory, or {_OPT_IN}."
             )
         then, now = manifest.virtual_ranks or manifest.world_size, self._registry.virtual_ranks or job.world_size
-        if exact and then != now:
+        if self._exact and then != now:
             kinds = [
                 "virtual ranks" if count else "ranks"
                 for count in (manifest.virtual_ranks, self._registry.virtual_ranks)
@@ -106,12 +107,12 @@ class _Restoring:
                     f"Start the job as it was then, or {_OPT_IN}."
                 )
 
-    def _check_meshes(self, name: str, saved: Any, exact: bool) -> None:
+    def _check_meshes(self, name: str, saved: Any) -> None:
         present = [described for _, described in self._registry.meshes]
         for node in chunked_nodes(saved):
             if node["mesh"] not in present or self._checkpoint.manifest.world_size != current().world_size:
                 self._resharded.add(name)
-                if exact:
+                if self._exact:
                     raise ReproError(
                         f"it was sharded on another mesh, of shape {node['mesh']['shape']}, and the bits depend on "
                         f"that. Shard it as the saved run did, or {_OPT_IN}."
@@ -143,7 +144,7 @@ class _Restoring:
         for name, entry in self._registry.entries.items():
             if self._own_streams or not isinstance(entry, GeneratorEntry):
                 with self._blaming(name):
-                    entry.load(*self._decoded.pop(name))
+                    entry.load(*self._decoded.pop(name), exact=self._exact)
                 loaded.append(name)
         for name in loaded:
             self._read_back(name)

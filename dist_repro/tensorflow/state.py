@@ -40,7 +40,7 @@ class _Variables(Entry):
             *({f"variable {index}": value for index, value in enumerate(side)} for side in (state, self.state()))
         )
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         variables.write(self.variables(), state)
 
 
@@ -75,8 +75,8 @@ class ModelEntry(_Module):
     def notes(self) -> Any:
         return self.fit_state()
 
-    def load(self, state: Any, notes: Any) -> None:
-        super().load(state, notes)
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        super().load(state, notes, exact=exact)
         resumed = notes and {**notes, "resumed": True}
         self.fit_state = lambda: resumed
 
@@ -119,8 +119,8 @@ class _Optimizer(_Variables):
             raise ReproError("it was built for other variables. Resume before the optimizer's first update.")
         check_shapes(*(dict(enumerate(side["variables"])) for side in (state, now)))
 
-    def load(self, state: Any, notes: Any) -> None:
-        super().load(state["variables"], notes)
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        super().load(state["variables"], notes, exact=exact)
 
 
 class _Generator(Entry):
@@ -131,7 +131,7 @@ class _Generator(Entry):
     def state(self) -> Any:
         return None
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         """See `state`."""
 
 
@@ -152,7 +152,7 @@ class _Iterator(Entry):
                 ) from error
             return [path.read_bytes() for path in _iterator_files(folder)]
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         with tempfile.TemporaryDirectory() as folder:
             for path, data in zip(_iterator_files(folder), state):
                 path.write_bytes(data)

@@ -63,7 +63,6 @@ class _Module(Entry):
         self.updates = _Updates()
         self.bare = bare(target)
         self.freezing = Freezing(self.bare)
-        self._exact = True
 
     def _named(self) -> dict[str, Any]:
         return {plain_name(name): value for name, value in self.bare.state_dict(keep_vars=True).items()}
@@ -97,7 +96,6 @@ class _Module(Entry):
         }
 
     def check(self, state: Any, *, exact: bool) -> None:
-        self._exact = exact
         # A module that loads for itself may resize its buffers, as quantization observers do.
         resizing = {
             id(buffer)
@@ -112,13 +110,13 @@ class _Module(Entry):
             if then != now:
                 raise ReproError(f"{name} was placed as {then} and is {now}. Shard it as the saved run did.")
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         present = self.bare.state_dict()
         renamed: Any = OrderedDict((name, state[plain_name(name)]) for name in present)
         renamed._metadata = getattr(present, "_metadata", None)
         self.bare.load_state_dict(renamed)
         set_buffer_syncs(self.wrappers, notes["sync_buffers"])
-        self.freezing.expect(notes.get("frozen") if self._exact else None)
+        self.freezing.expect(notes.get("frozen") if exact else None)
         gradients = notes["gradients"]
         for index, parameter in enumerate(self.bare.parameters()):
             parameter.grad = torch.zeros_like(parameter) if index in gradients else None
@@ -152,7 +150,7 @@ class _Optimizer(Entry):
         if then != now:
             raise ReproError(f"its groups had {then} parameters and have {now}. Add the same groups before resuming.")
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self.target.load_state_dict(state)
         # torch has cast each floating tensor to its parameter's dtype, which rounds float32 moments.
         for saved_group, group in zip(state["param_groups"], self.target.param_groups):

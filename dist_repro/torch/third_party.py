@@ -44,7 +44,7 @@ class _Accelerator(Entry):
         target = self.target
         return {"step": target.step, "scaler": target.scaler and target.scaler.state_dict()}
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self.target.step = state["step"]
         if self.target.scaler is not None:
             self.target.scaler.load_state_dict(state["scaler"])
@@ -54,7 +54,7 @@ class _StatefulLoader(Entry):
     kind = "torchdata.StatefulDataLoader"
     stable = comparable = False
 
-    def load(self, state: Any, notes: Any) -> None:
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self.target.load_state_dict(state)
         self.target.state_dict()  # makes its iterator, which draws, before the global generators are restored
 
