@@ -10,7 +10,9 @@ conda_forge() {
 }
 
 # due DIR WHAT: whether DIR lacks WHAT, or has it from other inputs than these. done_with records that it has it.
-stamp() { { echo "$PWD $1"; cat pyproject.toml scripts/constraints.txt scripts/environments.sh; } | cksum; }
+stamp() {
+  { echo "$PWD $1"; sed '/^\[tool\./,$d' pyproject.toml; cat scripts/constraints.txt scripts/environments.sh; } | cksum
+}
 due() {
   [ -x "$1/bin/python" ] && [ "$(cat "$1/.installed-$2" 2>/dev/null)" = "$(stamp "$2")" ] && return 1
   echo "Installing $2 into $1 ..." >&2

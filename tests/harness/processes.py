@@ -48,6 +48,10 @@ def torchrun(ranks, *options):
     ]
 
 
+def forked(ranks):
+    return [sys.executable, ROOT / "tests" / "harness" / "forking.py", ranks]
+
+
 #: More ranks than cores, also as root, under MPICH and Open MPI.
 MPI_VARIABLES = {
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": 1,

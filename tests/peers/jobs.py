@@ -113,7 +113,9 @@ def hugging_face(path, *, ours=True, workers=0, resume=None, data=None, **option
 
 def accelerate(path, *, workers=0, stop=None, forget=()):
     from accelerate import Accelerator
+    from accelerate.state import AcceleratorState, GradientState
 
+    AcceleratorState._reset_state(True), GradientState._reset_state()  # a trainer may have run in this process
     loader = start(True)(Data(), batch_size=4, shuffle=True, num_workers=workers)
     accelerator, net = Accelerator(cpu=True, gradient_accumulation_steps=4), Net()
     optimizer = torch.optim.AdamW(net.parameters(), 0.01)

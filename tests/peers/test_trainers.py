@@ -128,9 +128,6 @@ def test_hugging_face_says_what_it_cannot_make_exact(tmp_path):
 
 def test_accelerate_resumes_inside_an_accumulation(three, tmp_path):
     def launch():
-        from accelerate.state import AcceleratorState, GradientState
-
-        AcceleratorState._reset_state(True), GradientState._reset_state()
         runs = [jobs.accelerate(tmp_path / "straight")]
         for stop in (9, 12):
             jobs.accelerate(tmp_path / str(stop), stop=stop)

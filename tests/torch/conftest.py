@@ -3,7 +3,8 @@ import torch
 import torch.distributed as dist
 
 from tests.harness.pool import Pool
-from tests.harness.processes import torchrun
+from tests.harness.processes import forked, torchrun
+from tests.harness.release import released_ranks
 
 
 def pytest_runtest_setup(item):
@@ -16,15 +17,22 @@ def join_group():
     return dist.get_rank()
 
 
-def pool(size):
-    ranks = Pool(lambda: torchrun(size), size, join_group)
+def pool(size, launcher=forked):
+    ranks = Pool(lambda: launcher(size), size, join_group)
     yield ranks
     ranks.close()
 
 
 @pytest.fixture(scope="session")
 def three():
-    yield from pool(3)
+    yield from pool(3, torchrun)
+
+
+@pytest.fixture(scope="module")
+def release():
+    """Three ranks of the last release."""
+    with released_ranks(lambda: forked(3), 3, join_group) as ranks:
+        yield ranks
 
 
 @pytest.fixture(scope="session")
