@@ -11,13 +11,14 @@ from pathlib import Path
 import torch
 
 import dist_repro
-from dist_repro.checkpoint import blobs, gathering, patches, reading, writing
-from dist_repro.checkpoint.contents import compact
-from dist_repro.checkpoint.manifest import Manifest
-from dist_repro.checkpoint.stores import store_in
+from dist_repro.checkpoint import gathering, reading, writing
+from dist_repro.checkpoint.format import blobs, patches
+from dist_repro.checkpoint.format.contents import compact
+from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import Alone
-from dist_repro.rng import keys, libraries
+from dist_repro.rng import global_generators, keys
 from dist_repro.state.registry import Registry
 from dist_repro.storage.paths import folder_at
 
@@ -41,7 +42,7 @@ def main():
     first = registry.capture()
     by_rank = [b"[]"]
     for rank in range(1, count):
-        libraries.rekey(keys.key(0, "step", 0, rank))
+        global_generators.rekey(keys.key(0, "step", 0, rank))
         by_rank.append(compact(list(patches.diff(first.tree, {**first.tree, "rng": dist_repro.get_rng_state()}))))
 
     with tempfile.TemporaryDirectory() as folder:

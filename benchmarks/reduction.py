@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from benchmarks.ranks import arguments, settle, start
 from benchmarks.timing import alternate, report
-from dist_repro.torch.exchange import Exchange
-from dist_repro.torch.wires import GroupWire
+from dist_repro.torch.reduction.all_reduce import Exchange
+from dist_repro.torch.reduction.p2p import GroupWire
 
 
 def measure(args, megabytes):

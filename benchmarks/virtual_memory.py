@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 import dist_repro
 from benchmarks.ranks import relaunch
 from dist_repro.torch import VirtualRanks
-from dist_repro.torch.wires import GroupWire
+from dist_repro.torch.reduction.p2p import GroupWire
 
 
 def peak_bytes(step):

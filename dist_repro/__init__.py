@@ -3,9 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from dist_repro.version import VERSION as _VERSION
-
-__version__ = _VERSION
+__version__ = "0.1.0"
 
 __all__ = [
     "Job",
@@ -31,32 +29,32 @@ __all__ = [
 #: Each name is imported on first use, so a program pays only for the layers that it uses.
 _HOMES = {
     "checkpoint.reading": ("load", "stored_seed"),
-    "coordinator": ("init",),
+    "startup.initialization": ("init",),
     "errors": ("ReproError", "ReproWarning"),
-    "fingerprint": ("environment",),
+    "startup.environments": ("environment",),
     "job": ("Job", "current"),
     "rng.portable": ("get_rng_state", "set_rng_state"),
     "rng.streams": ("derive_seed", "isolate_rng", "shared"),
     "rng.workers": ("worker_init",),
-    "rng_exchange": ("gather_rng_state", "restore_rng_state"),
-    "run": ("Run",),
-    "settings": ("set_deterministic",),
+    "startup.gathered_rng": ("gather_rng_state", "restore_rng_state"),
+    "run.run": ("Run",),
+    "startup.determinism": ("set_deterministic",),
 }
 
 if _typing.TYPE_CHECKING:
     from dist_repro import tensorflow as tensorflow
     from dist_repro import torch as torch
     from dist_repro.checkpoint.reading import load, stored_seed
-    from dist_repro.coordinator import init
     from dist_repro.errors import ReproError, ReproWarning
-    from dist_repro.fingerprint import environment
     from dist_repro.job import Job, current
     from dist_repro.rng.portable import get_rng_state, set_rng_state
     from dist_repro.rng.streams import derive_seed, isolate_rng, shared
     from dist_repro.rng.workers import worker_init
-    from dist_repro.rng_exchange import gather_rng_state, restore_rng_state
-    from dist_repro.run import Run
-    from dist_repro.settings import set_deterministic
+    from dist_repro.run.run import Run
+    from dist_repro.startup.determinism import set_deterministic
+    from dist_repro.startup.environments import environment
+    from dist_repro.startup.gathered_rng import gather_rng_state, restore_rng_state
+    from dist_repro.startup.initialization import init
 else:
 
     def __getattr__(name: str) -> object:

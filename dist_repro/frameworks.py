@@ -1,13 +1,6 @@
 """Finds our support for the frameworks that the program has imported, without importing any itself.
 
-A framework is a folder of this package, named as the framework is, with one module for each role:
-
-    generators   rng.libraries.Library
-    settings     settings.Switches and fingerprint.Reporter
-    state        state.entries.Adapter
-    strangers    rehearsal.forgotten.Finder
-    tensors      checkpoint.encoding.Codec
-    trace        trace.marks.Marker, and `probe`, which makes a tracing.Probe
+A framework is a folder of this package, named as the framework is. Its `framework.py` holds one `Framework` record.
 """
 
 from __future__ import annotations
@@ -16,14 +9,36 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Callable, Literal
+from typing import TYPE_CHECKING, Any, Callable, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from dist_repro.checkpoint.format.encoding import Codec
+    from dist_repro.rng.global_generators import Library
+    from dist_repro.run.tracer import Probe
+    from dist_repro.startup.determinism import Switches
+    from dist_repro.state.entries import Adapter
+    from dist_repro.trace.fingerprints import TensorFingerprinter
+    from dist_repro.verify.untracked import Finder
 
 NAMES = ("torch", "tensorflow")
 #: The imports that concern each framework. Keras may arrive after TensorFlow.
 _WATCHED = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow", "tf_keras": "tensorflow"}
+
+
+class Framework(NamedTuple):
+    """All that the core knows of a framework. Most fields are modules, which mypy checks against their protocols."""
+
+    generators: Library
+    settings: Switches
+    state: Adapter
+    tensors: Codec
+    fingerprints: TensorFingerprinter
+    untracked: Finder
+    #: Makes what watches the gradients of the objects in `state`. None where they cannot be seen.
+    probe: Callable[[Mapping[str, Any]], Probe | None] | None = None
 
 
 def package(name: str) -> ModuleType:
@@ -31,18 +46,19 @@ def package(name: str) -> ModuleType:
 
 
 @functools.cache
-def part(name: str, role: str) -> Any:
-    """One framework's module for a role. This imports the framework."""
-    return importlib.import_module(f"dist_repro.{name}.{role}")
+def get(name: str) -> Framework:
+    """This imports the framework."""
+    record: Framework = importlib.import_module(f"dist_repro.{name}.framework").FRAMEWORK
+    return record
 
 
 def imported() -> list[str]:
     return [name for name in NAMES if sys.modules.get(name) is not None]
 
 
-def parts(role: str) -> list[Any]:
-    """The module for a role of every imported framework."""
-    return [part(name, role) for name in NAMES if sys.modules.get(name) is not None]
+def active() -> list[Framework]:
+    """The records of the frameworks that the program has imported."""
+    return [get(name) for name in NAMES if sys.modules.get(name) is not None]
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
@@ -51,7 +67,10 @@ def is_instance(value: Any, module: str, name: str) -> bool:
 
 
 class _ImportWatcher:
-    """An import hook that lets the usual machinery load a framework, and then calls back."""
+    """An import hook that lets the usual machinery load a framework, and then calls back.
+
+    Ready-made hooks call back for each module. TensorFlow and Keras import each other, so we must wait for both.
+    """
 
     def __init__(self) -> None:
         self.callbacks: dict[str, Callable[[str], None]] = {}
@@ -87,7 +106,7 @@ class _Notifying:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
         arriving = self._watcher.arriving
-        outermost = not arriving  # TensorFlow and Keras import each other
+        outermost = not arriving
         arriving.append(name)
         try:
             self._loader.exec_module(module)

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import dist_repro
 from dist_repro import job
-from dist_repro.data import cursor
+from dist_repro.data import position
 from dist_repro.storage import locks
 from tests.environments import ENVIRONMENTS, foreign_folders
 
@@ -35,5 +35,5 @@ def no_job_left_over():
     yield
     dist_repro.set_deterministic(False)
     job._inherited().pop("dist_repro", None)
-    cursor.live.clear()
+    position.live.clear()
     locks.release_all()

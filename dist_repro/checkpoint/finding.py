@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple
 
-from dist_repro.checkpoint import blobs, verified
-from dist_repro.checkpoint import manifest as manifests
-from dist_repro.checkpoint.blobs import Blob
-from dist_repro.checkpoint.contents import Checkpoint
-from dist_repro.checkpoint.manifest import Damaged, Manifest
-from dist_repro.checkpoint.store import Store
+from dist_repro.checkpoint.format import blobs, verified_read
+from dist_repro.checkpoint.format import manifest as manifests
+from dist_repro.checkpoint.format.blobs import Blob
+from dist_repro.checkpoint.format.contents import Checkpoint
+from dist_repro.checkpoint.format.manifest import Damaged, Manifest
+from dist_repro.checkpoint.stores.base import Store
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, check_integer, warn
 from dist_repro.storage.folders import Folder
@@ -38,11 +38,11 @@ class Wanted:
 
     def steps(self) -> list[int]:
         """The candidates that this process can see."""
-        steps = [verified.manifest(self.store.home).step] if self._direct else self.store.steps()
+        steps = [verified_read.manifest(self.store.home).step] if self._direct else self.store.steps()
         return [step for step in steps if self.step in (None, step) and self._tagged(step)]
 
     def manifest(self, step: int) -> Manifest:
-        return verified.manifest(self.folder(step), step)
+        return verified_read.manifest(self.folder(step), step)
 
     def _tagged(self, step: int) -> bool:
         try:
@@ -143,8 +143,8 @@ class _Delivery:
 
     def _read(self) -> None:
         self._manifest = self._wanted.manifest(self._step)
-        self._state = verified.state(self._folder, self._manifest.files[0])
-        self._held = verified.tensors(self._folder, self._manifest.files[1])
+        self._state = verified_read.state(self._folder, self._manifest.files[0])
+        self._held = verified_read.tensors(self._folder, self._manifest.files[1])
 
     def _send_tensors(self) -> None:
         broadcast, holding = self._cluster.transport.broadcast, self._cluster.rank == self._holder
@@ -165,4 +165,4 @@ class _Delivery:
             )
         # With as many ranks as before, a rank's share is the file that it wrote.
         for record in self._manifest.shard_files[rank::size]:
-            self._held.update(verified.tensors(self._folder, record, keep=size in (1, self._manifest.world_size)))
+            self._held.update(verified_read.tensors(self._folder, record, keep=size in (1, self._manifest.world_size)))

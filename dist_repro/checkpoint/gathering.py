@@ -6,10 +6,10 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from dist_repro.checkpoint import blobs, patches
-from dist_repro.checkpoint.blobs import Blob
-from dist_repro.checkpoint.contents import compact, differing_entries, serialize_state
-from dist_repro.checkpoint.manifest import Record
+from dist_repro.checkpoint.format import blobs, patches
+from dist_repro.checkpoint.format.blobs import Blob
+from dist_repro.checkpoint.format.contents import compact, differing_entries, serialize_state
+from dist_repro.checkpoint.format.manifest import Record
 from dist_repro.cluster.group import Cluster
 
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from dist_repro import rehearsal_plan
 from dist_repro.checkpoint import finding, writing
-from dist_repro.checkpoint.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.manifest import Damaged
-from dist_repro.checkpoint.stores import store_in
+from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.format.manifest import Damaged
+from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import Alone
 from dist_repro.errors import ReproError, check_integer, warn
+from dist_repro.storage import paths
 from dist_repro.storage.folders import PathLike
 
 
 def open_checkpoint(path: PathLike, step: int | None = None, tag: str | None = None) -> Checkpoint:
     writing.settle()
-    wanted = finding.Wanted(store_in(rehearsal_plan.to_read(path)), step, tag)
+    wanted = finding.Wanted(store_in(paths.to_read(path)), step, tag)
     found = finding.find(Cluster("single", Alone(), 0), "load()", wanted)
     if found is None:
         raise wanted.absent()
@@ -41,7 +41,7 @@ def load(path: PathLike, *, step: int | None = None, tag: str | None = None, ran
 
 def stored_seed(path: PathLike) -> int | None:
     """The seed of the checkpoints at a path, or None if there are none: `init(stored_seed(path))`."""
-    wanted = finding.Wanted(store_in(rehearsal_plan.to_read(path)))
+    wanted = finding.Wanted(store_in(paths.to_read(path)))
     steps = wanted.steps()
     for step in reversed(steps):
         with suppress(Damaged):

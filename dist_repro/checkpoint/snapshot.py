@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dist_repro.checkpoint import blobs
-from dist_repro.checkpoint.blobs import Blob
+from dist_repro.checkpoint.format import blobs
+from dist_repro.checkpoint.format.blobs import Blob
 
 
 class Snapshot:

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Callable
 
-from dist_repro.checkpoint import blobs
+from dist_repro.checkpoint.format import blobs
+from dist_repro.checkpoint.format.manifest import Manifest
 from dist_repro.checkpoint.gathering import Share
-from dist_repro.checkpoint.manifest import Manifest
-from dist_repro.checkpoint.store import Store
+from dist_repro.checkpoint.stores.base import Store
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
-from dist_repro.exits import before_exit
-from dist_repro.polling import polls
+from dist_repro.process.polling import polls
+from dist_repro.process.shutdown import before_exit
 
 #: Seconds that a shared file system gets to show rank 0 the files that others have finished.
 _VISIBLE_WITHIN = 60.0

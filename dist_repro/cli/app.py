@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from dist_repro import __version__
 from dist_repro.cli import diff, doctor, inspect, output, run, verify
-from dist_repro.version import VERSION
 
 app = typer.Typer(
     help="Prove that a training run repeats and resumes to the bit, or find where it does not.",
@@ -28,7 +28,7 @@ app.command(context_settings=_TAKES_A_COMMAND)(run.run)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(VERSION)
+        print(__version__)
         raise typer.Exit
 
 

@@ -7,11 +7,11 @@ import typer
 
 from dist_repro.checkpoint import finding
 from dist_repro.checkpoint.reading import open_checkpoint
-from dist_repro.checkpoint.stores import store_in
-from dist_repro.cli import output, page
-from dist_repro.comparison import runs
-from dist_repro.comparison.checkpoints import compare_checkpoints
-from dist_repro.comparison.report import Report
+from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.cli import output
+from dist_repro.diff import html_page, runs
+from dist_repro.diff.checkpoints import compare_checkpoints
+from dist_repro.diff.report import Report
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.storage.paths import folder_at
 
@@ -83,7 +83,7 @@ def diff(
     with output.refusals(as_json):
         report = _compare(a, b)
         if html is not None:
-            html.write_text(page.render(report), "utf-8", "backslashreplace")
+            html.write_text(html_page.render(report), "utf-8", "backslashreplace")
     if as_json:
         output.print_json(report.as_json())
     else:

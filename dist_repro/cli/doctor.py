@@ -9,9 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from dist_repro import coordinator, diagnosis, frameworks
+from dist_repro import frameworks
 from dist_repro.cli import output
+from dist_repro.doctor import findings
 from dist_repro.errors import ReproWarning, name_ranks
+from dist_repro.startup import initialization
 
 _CALL = "dist-repro doctor"
 
@@ -56,8 +58,8 @@ def doctor(
         # One is enough, and each takes seconds.
         if framework := next(filter(importlib.util.find_spec, frameworks.NAMES), None):
             importlib.import_module(framework)
-        job = coordinator.init(0, timeout=timeout)
-        found = coordinator.cluster().agree(_CALL, lambda: diagnosis.examine(variables), diagnosis.summarize)
+        job = initialization.init(0, timeout=timeout)
+        found = initialization.cluster().agree(_CALL, lambda: findings.examine(variables), findings.summarize)
         report = {**found, "backend": job.backend}
     if job.rank == 0:
         if as_json:
@@ -65,5 +67,5 @@ def doctor(
         else:
             _show(report)
         sys.stdout.flush()
-    coordinator.cluster().together(_CALL, lambda: None)  # a launcher ends all ranks when one fails
+    initialization.cluster().together(_CALL, lambda: None)  # a launcher ends all ranks when one fails
     raise typer.Exit(output.GOOD if report["verdict"] == "healthy" else output.BAD)

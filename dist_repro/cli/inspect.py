@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from dist_repro.checkpoint import finding, verified
-from dist_repro.checkpoint.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.manifest import Damaged
-from dist_repro.checkpoint.stores import store_in
+from dist_repro.checkpoint import finding
+from dist_repro.checkpoint.format import verified_read
+from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.format.manifest import Damaged
+from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.cli import output
-from dist_repro.comparison import runs
+from dist_repro.diff import runs
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.storage.folders import Folder
 from dist_repro.storage.paths import folder_at
@@ -19,7 +20,7 @@ def _examine(folder: Folder, step: Any) -> dict[str, Any]:
     """Every byte is read, and none is kept."""
     found: dict[str, Any] = {"path": str(folder.location), "step": step, "whole": False, "problem": None}
     try:
-        manifest = verified.manifest(folder, step)
+        manifest = verified_read.manifest(folder, step)
         found.update(
             step=manifest.step,
             seed=str(manifest.seed),
@@ -29,9 +30,9 @@ def _examine(folder: Folder, step: Any) -> dict[str, Any]:
             bytes=sum(record.size for record in manifest.files),
             environment=manifest.environment,
         )
-        checkpoint = Checkpoint(folder, manifest, verified.state(folder, manifest.files[0]), {})
+        checkpoint = Checkpoint(folder, manifest, verified_read.state(folder, manifest.files[0]), {})
         for record in manifest.files[1:]:
-            verified.tensors(folder, record, keep=False)
+            verified_read.tensors(folder, record, keep=False)
         with well_formed(folder.location):
             found["entries"] = {name: entry["kind"] for name, entry in checkpoint.tree(0)["entries"].items()}
         found["whole"] = True

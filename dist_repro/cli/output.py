@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.table import Table
 from rich.text import Text
 
-from dist_repro.comparison.report import Difference
+from dist_repro.diff.report import Difference
 from dist_repro.errors import ReproError, name_ranks
 
 GOOD, BAD, UNUSABLE = 0, 1, 2

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from dist_repro import rehearsal_plan
 from dist_repro.cli import output
-from dist_repro.settings import CUBLAS_WORKSPACES
+from dist_repro.process import verify_plan
+from dist_repro.startup.determinism import CUBLAS_WORKSPACES
 
 #: What Python or a library may read before `init` has had its turn.
 _VARIABLES = {
@@ -25,7 +25,7 @@ def run(command: Annotated[list[str], typer.Argument(help="What to execute, afte
     TF_CUDNN_DETERMINISTIC and TF_DETERMINISTIC_OPS. A value that you have set stays.
     """
     variables = {**_VARIABLES, **os.environ}
-    if rehearsal_plan.users_hash_seed() in (None, "", "random"):
+    if verify_plan.users_hash_seed() in (None, "", "random"):
         variables["PYTHONHASHSEED"] = "0"
     try:
         os.execvpe(command[0], command, variables)

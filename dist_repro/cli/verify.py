@@ -11,13 +11,13 @@ import typer
 
 from dist_repro.cli import output
 from dist_repro.errors import ReproError
-from dist_repro.proof import trial
-from dist_repro.proof.trial import Counts, Options, Result, Trial
+from dist_repro.verify import driver
+from dist_repro.verify.driver import Counts, Options, Result, Trial
 
 _STEPS = 40
 _MAX_COUNT = 1024
-_STYLES = {trial.EXACT: "green", trial.NOT_EXACT: "red", trial.UNDECIDED: "yellow", trial.NOT_RUN: "dim"}
-_STATUS = {trial.EXACT: output.GOOD, trial.NOT_EXACT: output.BAD, trial.UNDECIDED: output.UNUSABLE}
+_STYLES = {driver.EXACT: "green", driver.NOT_EXACT: "red", driver.UNDECIDED: "yellow", driver.NOT_RUN: "dim"}
+_STATUS = {driver.EXACT: output.GOOD, driver.NOT_EXACT: output.BAD, driver.UNDECIDED: output.UNUSABLE}
 
 
 def _counts(option: str, text: Optional[str], minimum: int) -> Counts:
@@ -89,7 +89,7 @@ def verify(
 
     Example: `dist-repro verify --ranks 3 --workers 2:0 -- python train.py`
     """
-    with output.refusals(as_json, trial.UNDECIDED):
+    with output.refusals(as_json, driver.UNDECIDED):
         steps = steps or max(_STEPS, (kill_at or 0) + 10)
         if kill_at is not None and kill_at >= steps:
             raise ReproError(f"--kill-at {kill_at} is not before --steps {steps}. Leave a step to compare after it.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Callable, Protocol
 
 from dist_repro.errors import ReproError, name_ranks
-from dist_repro.memory import Data
+from dist_repro.process.memory import Data
 
 #: Seconds that the living get to arrive, or to read a verdict, once the outcome is known.
 GRACE = 2.0

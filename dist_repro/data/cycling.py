@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from dist_repro.data.cursor import Cursor
+from dist_repro.data.position import Cursor
 from dist_repro.errors import warn
 
 

@@ -18,10 +18,12 @@ try:
 except ImportError as _error:
     raise missing_extra("dist_repro.integrations.lightning", "lightning", "lightning") from _error
 
-from dist_repro import coordinator, rehearsal_plan
 from dist_repro.integrations import versions
-from dist_repro.integrations.guest import Guest
-from dist_repro.torch.loader import DataLoader
+from dist_repro.integrations.trainer_run import Guest
+from dist_repro.process import verify_plan
+from dist_repro.startup import initialization
+from dist_repro.storage import paths
+from dist_repro.torch.data.loader import DataLoader
 
 __all__ = ["ReproCallback"]
 
@@ -57,13 +59,13 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
                 "strategy's state or order of sums. Use one device or DDP, or FSDP2 with a Run."
             )
         seed = os.environ.get("PL_GLOBAL_SEED")  # from seed_everything
-        coordinator.rejoin(None if seed is None else int(seed))
+        initialization.rejoin(None if seed is None else int(seed))
         connector = trainer._data_connector
         if not isinstance(connector._prepare_dataloader, functools.partial):
             connector._prepare_dataloader = functools.partial(_prepare, connector._prepare_dataloader)
         if stage == "fit":
             self._run = self._loaded = None
-            if rehearsal_plan.current() is not None:
+            if verify_plan.current() is not None:
                 _rehearse(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -171,8 +173,8 @@ def _warn_of_skipped_hooks(trainer: Any, module: Any) -> None:
 
 
 def _home(trainer: Any) -> str:
-    if rehearsal_plan.current() is not None:
-        return str(rehearsal_plan.to_write(trainer.default_root_dir).location)
+    if verify_plan.current() is not None:
+        return str(paths.to_write(trainer.default_root_dir).location)
     return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir or trainer.default_root_dir)
 
 

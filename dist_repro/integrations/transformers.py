@@ -19,12 +19,14 @@ try:
 except ImportError as _error:
     raise missing_extra("dist_repro.integrations.transformers", "transformers", "transformers") from _error
 
-from dist_repro import coordinator, rehearsal_plan
 from dist_repro.integrations import versions
-from dist_repro.integrations.guest import Guest
+from dist_repro.integrations.trainer_run import Guest
+from dist_repro.process import verify_plan
+from dist_repro.startup import initialization
+from dist_repro.storage import paths
 from dist_repro.storage.local import LocalFolder
-from dist_repro.torch import third_party
-from dist_repro.torch.loader import DataLoader
+from dist_repro.torch.data.loader import DataLoader
+from dist_repro.torch.state import third_party
 
 __all__ = ["ReproTrainer"]
 
@@ -64,8 +66,8 @@ class ReproTrainer(transformers.Trainer):  # type: ignore[misc]
         for name, reason in _INEXACT.items():
             if getattr(args, name, None):
                 raise ReproError(f"ReproTrainer cannot be exact with {name}, which {reason}. Leave it out.")
-        if rehearsal_plan.current() is not None:
-            args.output_dir = str(rehearsal_plan.to_write(args.output_dir).location)
+        if verify_plan.current() is not None:
+            args.output_dir = str(paths.to_write(args.output_dir).location)
             args.report_to, args.push_to_hub = [], False
         super().__init__(model, args, *rest, **options)
         third_party.refuse_inexact_modes(self.accelerator.state)
@@ -73,12 +75,12 @@ class ReproTrainer(transformers.Trainer):  # type: ignore[misc]
             raise ReproError(
                 "ReproTrainer needs DDP or one device. Start one process for each GPU with torchrun, without FSDP."
             )
-        coordinator.rejoin(args.seed)
+        initialization.rejoin(args.seed)
         self._steps = _Steps(trace, exact)
         self.add_callback(self._steps)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        rehearsing = rehearsal_plan.current() is not None
+        rehearsing = verify_plan.current() is not None
         if resume_from_checkpoint is True or rehearsing:
             newest = _newest_whole(Path(self.args.output_dir))
             resume_from_checkpoint = newest or not rehearsing

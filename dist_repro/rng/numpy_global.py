@@ -1,4 +1,4 @@
-"""NumPy's global generator: the `rng.libraries.Library` role.
+"""NumPy's global generator.
 
 Its own `seed`, `get_state` and `set_state` take longer than all the rest of keying a batch. So the state is copied
 as bytes, where a probe has shown that it lies as expected.
@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dist_repro import memory
-from dist_repro.rng import kinds
+from dist_repro.process import memory
+from dist_repro.rng import generator_types
 
 NAME = "numpy"
-KINDS = (kinds.NUMPY_LEGACY, kinds.NUMPY)
+KINDS = (generator_types.NUMPY_LEGACY, generator_types.NUMPY)
 
 _GENERATOR: Any = np.random.mtrand._rand
 _WORDS = 624
@@ -77,7 +77,9 @@ def rekey(key: bytes, devices: object) -> None:
 def capture(devices: object) -> Any:
     bits = _GENERATOR._bit_generator
     windows = _windows(bits)
-    return bits, (windows.twister.tobytes(), windows.spare.tobytes()) if windows else kinds.NUMPY_LEGACY.get(_GENERATOR)
+    return bits, (windows.twister.tobytes(), windows.spare.tobytes()) if windows else generator_types.NUMPY_LEGACY.get(
+        _GENERATOR
+    )
 
 
 def restore(snapshot: Any) -> None:
@@ -87,7 +89,7 @@ def restore(snapshot: Any) -> None:
     if windows := _windows(bits):
         windows.twister[:], windows.spare[:] = state
     else:
-        kinds.NUMPY_LEGACY.set(_GENERATOR, state)
+        generator_types.NUMPY_LEGACY.set(_GENERATOR, state)
 
 
 def position(devices: object) -> bytes:
@@ -98,8 +100,8 @@ def position(devices: object) -> bytes:
 
 
 def export() -> Any:
-    return kinds.NUMPY_LEGACY.pack(kinds.NUMPY_LEGACY.get(_GENERATOR))
+    return generator_types.NUMPY_LEGACY.pack(generator_types.NUMPY_LEGACY.get(_GENERATOR))
 
 
 def load(exported: Any) -> None:
-    kinds.NUMPY_LEGACY.set(_GENERATOR, kinds.NUMPY_LEGACY.unpack(exported))
+    generator_types.NUMPY_LEGACY.set(_GENERATOR, generator_types.NUMPY_LEGACY.unpack(exported))

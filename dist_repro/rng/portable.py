@@ -8,8 +8,8 @@ from typing import Any
 
 from dist_repro import frameworks
 from dist_repro.errors import ReproError
-from dist_repro.progress import progress
-from dist_repro.rng import libraries
+from dist_repro.process.progress import progress
+from dist_repro.rng import global_generators
 
 VERSION = 1
 
@@ -32,7 +32,7 @@ def get_rng_state() -> dict[str, Any]:
     return {
         "format": "dist_repro.rng",
         "version": VERSION,
-        "libraries": {library.NAME: library.export() for library in libraries.libraries()},
+        "libraries": {library.NAME: library.export() for library in global_generators.libraries()},
         "step": progress.step,
         "shared": [[name, group, count] for (name, group), count in progress.entries.items()],
     }
@@ -41,7 +41,7 @@ def get_rng_state() -> dict[str, Any]:
 def set_rng_state(state: dict[str, Any]) -> None:
     """Put back what `get_rng_state` returned. If the value is damaged, nothing changes."""
     check_format(state, "dist_repro.rng", "get_rng_state")
-    before = libraries.capture()
+    before = global_generators.capture()
     try:
         saved = state["libraries"]
         step = int(state["step"])
@@ -49,13 +49,13 @@ def set_rng_state(state: dict[str, Any]) -> None:
         for name in frameworks.NAMES:
             if name in saved and (name in frameworks.imported() or importlib.util.find_spec(name)):
                 frameworks.package(name)  # or importing it later would start its stream afresh
-        for library in libraries.libraries():
+        for library in global_generators.libraries():
             if library.NAME in saved:
                 library.load(saved[library.NAME])
     except ReproError:
-        libraries.restore(before)
+        global_generators.restore(before)
         raise
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
-        libraries.restore(before)
+        global_generators.restore(before)
         raise ReproError(f"The RNG state is damaged ({error!r}). Restore it from another copy.") from error
     progress.step, progress.entries = step, entries

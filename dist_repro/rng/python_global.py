@@ -1,4 +1,4 @@
-"""Python's global generator: the `rng.libraries.Library` role.
+"""Python's global generator.
 
 `random.getstate` makes 625 integers, which is too slow for every batch. So the state is copied as bytes, where a
 probe has shown that it lies as expected.
@@ -11,11 +11,11 @@ import random
 import struct
 from typing import Any
 
-from dist_repro import memory
-from dist_repro.rng import kinds
+from dist_repro.process import memory
+from dist_repro.rng import generator_types
 
 NAME = "python"
-KINDS = (kinds.PYTHON,)
+KINDS = (generator_types.PYTHON,)
 
 _GENERATOR: Any = random._inst
 #: The count of words used, then the words.
@@ -64,8 +64,8 @@ def position(devices: object) -> bytes:
 
 
 def export() -> Any:
-    return kinds.PYTHON.pack(_GENERATOR.getstate())
+    return generator_types.PYTHON.pack(_GENERATOR.getstate())
 
 
 def load(exported: Any) -> None:
-    _GENERATOR.setstate(kinds.PYTHON.unpack(exported))
+    _GENERATOR.setstate(generator_types.PYTHON.unpack(exported))

@@ -8,8 +8,8 @@ from typing import Any
 
 from dist_repro.errors import ReproError, check_integer, warn
 from dist_repro.job import current
-from dist_repro.progress import progress
-from dist_repro.rng import keys, libraries, workers
+from dist_repro.process.progress import progress
+from dist_repro.rng import global_generators, keys, workers
 
 
 def derive_seed(*path: int | str | bytes, bits: int = 63) -> int:
@@ -43,12 +43,12 @@ def shared(name: str, *, group: int | None = None) -> Iterator[None]:
     count = progress.entries[name, group]
     stream = keys.key(current().seed, "shared", name, progress.step, count, -1 if group is None else group)
     progress.entries[name, group] += 1
-    outer = libraries.capture()
+    outer = global_generators.capture()
     try:
-        libraries.rekey(stream)
+        global_generators.rekey(stream)
         yield
     finally:
-        libraries.restore(outer)
+        global_generators.restore(outer)
 
 
 @contextmanager
@@ -62,9 +62,9 @@ def isolate_rng(*, enabled: bool = True, devices: Sequence[Any] | None = None) -
         return
     if devices is not None and not isinstance(devices, (list, tuple, range)):
         raise ReproError(f"devices={devices!r} is not a list. Pass one such as [0], or [] for the CPU alone.")
-    outer, entries = libraries.capture(None if devices is None else list(devices)), progress.entries.copy()
+    outer, entries = global_generators.capture(None if devices is None else list(devices)), progress.entries.copy()
     try:
         yield
     finally:
-        libraries.restore(outer)
+        global_generators.restore(outer)
         progress.entries = entries

@@ -7,7 +7,7 @@ from typing import Any
 
 from dist_repro.errors import ReproError
 from dist_repro.job import current
-from dist_repro.rng import owned
+from dist_repro.rng import dataset_generators
 from dist_repro.rng.keys import key
 
 
@@ -30,4 +30,6 @@ def worker_init(worker_id: int) -> None:
             "DataLoader(..., worker_init_fn=dist_repro.worker_init)."
         )
     epoch_seed = info.seed - info.id  # the loader draws this anew for each epoch
-    owned.rekey(owned.find(dataset=info.dataset), key(job.seed, "worker", job.rank, worker_id, epoch_seed))
+    dataset_generators.rekey(
+        dataset_generators.find(dataset=info.dataset), key(job.seed, "worker", job.rank, worker_id, epoch_seed)
+    )

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
-from dist_repro.checkpoint.encoding import MAX_DEPTH
+from dist_repro.checkpoint.format.encoding import MAX_DEPTH
 
 #: The keys and indices that lead to an item.
 Place = tuple[Any, ...]

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from dist_repro import frameworks
-from dist_repro.data.source import STATE_KEYS, Source
+from dist_repro.data.resumable import STATE_KEYS, Source
 from dist_repro.errors import ReproError
-from dist_repro.rng import libraries
-from dist_repro.rng.kinds import Kind
+from dist_repro.rng import global_generators
+from dist_repro.rng.generator_types import Kind
 from dist_repro.state.aliases import Originals
 
 
@@ -171,14 +171,13 @@ class SourceEntry(Entry):
 def adapt(name: str, target: Any) -> Entry:
     if isinstance(target, Source):
         return SourceEntry(target)
-    if kind := libraries.kind_of(target):
+    if kind := global_generators.kind_of(target):
         return GeneratorEntry(target, kind)
     if isinstance(target, type):
         raise ReproError(f"state[{name!r}] is the class {target.__name__}. Pass an instance of it.")
-    adapters: list[Adapter] = frameworks.parts("state")
-    for adapter in adapters:
+    for framework in frameworks.active():
         try:
-            if entry := adapter.adapt(target):
+            if entry := framework.state.adapt(target):
                 entry.given = target
                 return entry
         except ReproError as error:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from dist_repro.checkpoint import trees
-from dist_repro.checkpoint.blobs import Blob
-from dist_repro.checkpoint.encoding import Encoder
-from dist_repro.data.source import Source
+from dist_repro.checkpoint.format import tree_diff
+from dist_repro.checkpoint.format.blobs import Blob
+from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.data.resumable import Source
 from dist_repro.errors import ReproError
-from dist_repro.fingerprint import environment
 from dist_repro.job import current
 from dist_repro.rng.portable import get_rng_state
+from dist_repro.startup.environments import environment
 from dist_repro.state import entries
 from dist_repro.state.entries import SourceEntry
 
@@ -90,7 +90,7 @@ class Registry:
         """For each model that all ranks should have alike, a digest of each shard that this rank has."""
         encoder = Encoder(earlier)
         return {
-            name: {shard: trees.digest(encoder.encode(part, path(name))) for shard, part in entry.weights().items()}
+            name: {shard: tree_diff.digest(encoder.encode(part, path(name))) for shard, part in entry.weights().items()}
             for name, entry in self.entries.items()
             if entry.replicated and name not in self.per_rank
         }
@@ -106,7 +106,7 @@ class Registry:
             for name, entry in self.entries.items()
         }
         self.meshes = encoder.meshes
-        states = {name: trees.digest(encoded[name]["state"]) for name, e in self.entries.items() if e.comparable}
+        states = {name: tree_diff.digest(encoded[name]["state"]) for name, e in self.entries.items() if e.comparable}
         digests = Digests(states, self.weights(encoder) if current().world_size > 1 else {})
         tree = {"rng": get_rng_state(), "environment": self.environment(), "entries": encoded}
         return Capture(tree, encoder.blobs, encoder.sharded, digests)

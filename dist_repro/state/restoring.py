@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dist_repro import fingerprint
-from dist_repro.checkpoint import trees
-from dist_repro.checkpoint.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.encoding import Encoder, chunked_nodes
+from dist_repro.checkpoint.format import tree_diff
+from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.format.encoding import Encoder, chunked_nodes
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.rng.portable import set_rng_state
+from dist_repro.startup import environments
 from dist_repro.state.entries import GeneratorEntry
 from dist_repro.state.registry import Registry, path
 
@@ -150,7 +150,7 @@ class _Restoring:
             self._read_back(name)
         if self._own_streams:
             set_rng_state(self._tree["rng"])
-        changed = fingerprint.changes(self._tree["environment"], self._registry.environment())
+        changed = environments.changes(self._tree["environment"], self._registry.environment())
         if changes := [f"{name}: {then} -> {now}" for name, (then, now) in changed.items()]:
             self._warnings.append(
                 f"The environment has changed since {self._checkpoint.where} was saved, so the bits may differ "
@@ -164,7 +164,7 @@ class _Restoring:
             return
         now = Encoder().encode(entry.state(), path(name))
         for where, _, _ in itertools.islice(
-            trees.differences(self._tree["entries"][name]["state"], now, path(name)), 1
+            tree_diff.differences(self._tree["entries"][name]["state"], now, path(name)), 1
         ):
             self._warnings.append(
                 f"After loading, {where} is not what was saved, so the resume may not be exact. Make "

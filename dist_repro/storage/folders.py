@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Callable, Protocol, Union
 
-from dist_repro.memory import Data
+from dist_repro.process.memory import Data
 
 PathLike = Union[str, "os.PathLike[str]"]
 #: A path, or an object store's URL.

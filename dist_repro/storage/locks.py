@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from dist_repro.errors import ReproError, warn
-from dist_repro.exits import before_exit
-from dist_repro.polling import polls
+from dist_repro.process.polling import polls
+from dist_repro.process.shutdown import before_exit
 from dist_repro.storage.folders import Folder
 
 NAME = "lock"

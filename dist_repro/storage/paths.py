@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from dist_repro.errors import ReproError
+from dist_repro.process import verify_plan
 from dist_repro.storage.folders import Folder, PathLike
 from dist_repro.storage.local import LocalFolder
 
@@ -24,3 +25,25 @@ def folder_at(path: PathLike) -> Folder:
     if re.match(r"(s3a?|gc?s|abfs|az|hdfs):/", text):
         raise ReproError(f"{text} looks like a URL that has lost a slash, as it does in a Path. Pass it as a str.")
     return LocalFolder(Path(os.path.expanduser(text)).absolute())
+
+
+#: Under `verify`, the scratch directory that stands for each run directory of the script.
+_replaced: dict[str, Path] = {}
+
+
+def to_write(path: PathLike) -> Folder:
+    """The folder that a run at a path is kept in. Under `verify`, that is a scratch directory."""
+    folder, plan = folder_at(path), verify_plan.current()
+    if plan is None or Path(plan.scratch) in Path(folder.location).parents:
+        return folder
+    return LocalFolder(_replaced.setdefault(str(folder.location), Path(plan.scratch, str(len(_replaced)))))
+
+
+def to_read(path: PathLike) -> Folder:
+    """The script's own runs are read from where they were put. Any other, such as a pretrained one, is the user's."""
+    folder = folder_at(path)
+    text = str(folder.location)
+    for original, replacement in _replaced.items():
+        if text == original or text.startswith(f"{original}/checkpoints/"):
+            return LocalFolder(Path(f"{replacement}{text[len(original) :]}"))
+    return folder

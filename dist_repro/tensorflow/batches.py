@@ -10,17 +10,17 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 
-from dist_repro.coordinator import check_rank
 from dist_repro.data import cycling
-from dist_repro.data.cursor import Pass
-from dist_repro.data.plans import SamplePlan, Slots
-from dist_repro.data.source import ROWS_COMPARED, Source
+from dist_repro.data.batch_plans import SamplePlan, Slots
+from dist_repro.data.position import Pass
+from dist_repro.data.resumable import ROWS_COMPARED, Source
 from dist_repro.errors import ReproError, check_integer
-from dist_repro.progress import progress
+from dist_repro.process.progress import progress
 from dist_repro.rng import keys
 from dist_repro.rng.permutation import Permutation
+from dist_repro.startup.initialization import check_rank
 from dist_repro.tensorflow import graphs
-from dist_repro.trace import marks
+from dist_repro.trace import fingerprints
 
 #: Reading a variable is harmless. Changing one from a prefetching thread is a race.
 _WRITES = ("RngReadAndSkip", "AssignVariableOp", "AssignAddVariableOp")
@@ -78,7 +78,7 @@ class Batches(Source):
         try:
             for batch in self._pipeline([(current.epoch, current.start)]):
                 self._cursor.check_thread(draws_here=False)
-                self._cursor.take(current, {None: marks.mark(batch)} if progress.traced else None)
+                self._cursor.take(current, {None: fingerprints.mark(batch)} if progress.traced else None)
                 yield batch
             exhausted = True
         finally:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.errors import ReproError
-from dist_repro.rng import libraries
+from dist_repro.rng import global_generators
 from dist_repro.tensorflow import private
 
 #: Stock callbacks that only report. Their attributes describe open files and terminals.
@@ -19,7 +19,7 @@ def _attributes(callback: Any) -> dict[str, tuple[Any, Any]]:
     """Each attribute that a checkpoint can hold: its value, and a tree that changes when it does."""
     found = {}
     for name, value in vars(callback).items():
-        if kind := libraries.kind_of(value):
+        if kind := global_generators.kind_of(value):
             value = kind.pack(kind.get(value))
         try:
             if name not in _NOT_STATE:
@@ -65,7 +65,7 @@ class CallbackState:
                 private.choose_monitor_op(callback)
             self._changed[key].update(state["attributes"])
             for name, value in state["attributes"].items():
-                if kind := libraries.kind_of(vars(callback).get(name)):
+                if kind := global_generators.kind_of(vars(callback).get(name)):
                     kind.set(getattr(callback, name), kind.unpack(value))
                 else:
                     setattr(callback, name, value)

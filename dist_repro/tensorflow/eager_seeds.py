@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dist_repro.rng import keys, kinds
+from dist_repro.rng import generator_types, keys
 from dist_repro.tensorflow import private
 
 #: TensorFlow reduces seeds modulo 2**31 - 1.
@@ -63,7 +63,7 @@ def capture() -> Snapshot:
     if isinstance(source, _OpSeeds):
         state = ["keyed", source.key.hex(), source.count]
     else:
-        state = None if source is None else ["random", *kinds.PYTHON.pack(source.getstate())]
+        state = None if source is None else ["random", *generator_types.PYTHON.pack(source.getstate())]
     return Snapshot(seed, tf.compat.v1.get_default_graph().seed, state)
 
 
@@ -73,7 +73,7 @@ def restore(snapshot: Snapshot) -> None:
         source = _OpSeeds(bytes.fromhex(snapshot.op_seeds[1]), snapshot.op_seeds[2])
     elif snapshot.op_seeds:
         source = random.Random(0)
-        source.setstate(kinds.PYTHON.unpack(snapshot.op_seeds[1:]))
+        source.setstate(generator_types.PYTHON.unpack(snapshot.op_seeds[1:]))
         if capture() != snapshot:
             forget_kernels()
     private.set_eager_seeds(snapshot.seed, source)

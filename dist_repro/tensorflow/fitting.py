@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from typing import Any, Callable
 
-from dist_repro.data.cursor import Pass
+from dist_repro.data.position import Pass
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.rng.streams import isolate_rng
-from dist_repro.run import Run
+from dist_repro.run.run import Run
 from dist_repro.tensorflow import private, variables
 from dist_repro.tensorflow.batches import Batches
 from dist_repro.tensorflow.callback_state import CallbackState

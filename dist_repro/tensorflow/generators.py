@@ -1,4 +1,4 @@
-"""TensorFlow's and Keras's global randomness: the `rng.libraries.Library` role."""
+"""TensorFlow's and Keras's global randomness."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from dist_repro.errors import ReproError
-from dist_repro.rng.libraries import HOST, Devices
+from dist_repro.rng.global_generators import HOST, Devices
 from dist_repro.tensorflow import eager_seeds, private, seed_variables
 
 NAME = "tensorflow"

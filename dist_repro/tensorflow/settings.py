@@ -1,4 +1,4 @@
-"""TensorFlow's deterministic switches, and what it reports about itself: the `settings` role."""
+"""TensorFlow's deterministic switches, and what it reports about itself."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_repro import settings
 from dist_repro.errors import warn
+from dist_repro.startup import determinism
 from dist_repro.tensorflow import private
 
 
@@ -39,7 +39,7 @@ def set_threads(undo: ExitStack, count: int) -> None:
 def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
     # TensorFlow has no warning mode: an op without a deterministic form raises.
     if strict:
-        if not private.op_determinism() or "TF_DETERMINISTIC_OPS" in settings.exported:
+        if not private.op_determinism() or "TF_DETERMINISTIC_OPS" in determinism.exported:
             undo.callback(private.disable_op_determinism)
         tf.config.experimental.enable_op_determinism()
     for keras in private.keras_modules():

@@ -1,4 +1,4 @@
-"""TensorFlow and Keras objects in a run's `state`: the `state.entries.Adapter` role."""
+"""TensorFlow and Keras objects in a run's `state`."""
 
 from __future__ import annotations
 

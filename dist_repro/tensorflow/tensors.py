@@ -1,4 +1,4 @@
-"""TensorFlow values in a checkpoint: the `checkpoint.encoding.Codec` role."""
+"""TensorFlow values in a checkpoint."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dist_repro.checkpoint.encoding import Decoder, Encoder, Node
+from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node
 
 
 def encode(value: Any, encoder: Encoder, path: str) -> Node | None:

@@ -1,16 +1,15 @@
-"""Fingerprints of TensorFlow's tensors: the `trace` role."""
+"""Fingerprints of TensorFlow's tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dist_repro.tensorflow import variables
-from dist_repro.trace import marks
-from dist_repro.trace.marks import Part
+from dist_repro.trace import fingerprints
+from dist_repro.trace.fingerprints import Part
 
 
 def _array(value: Any) -> Any:
@@ -25,16 +24,12 @@ def part(value: Any) -> Part | None:
     if isinstance(value, tf.distribute.DistributedValues):
         value = value.values[0]
     if isinstance(value, (tf.RaggedTensor, tf.SparseTensor)):
-        return marks.mark(tf.nest.flatten(value, expand_composites=True)).result().encode()
+        return fingerprints.mark(tf.nest.flatten(value, expand_composites=True)).result().encode()
     array = _array(value)
-    return None if array is None else marks.of_array(array)
+    return None if array is None else fingerprints.of_array(array)
 
 
 def scalar(value: Any) -> bool | int | float | None:
     array = _array(value)
     number = array.item() if array is not None and array.size == 1 else None
     return number if isinstance(number, (bool, int, float)) else None
-
-
-def probe(targets: Mapping[str, Any]) -> None:
-    """Gradients and layer outputs never leave a traced function, so there is nothing to watch."""

@@ -8,8 +8,8 @@ except ModuleNotFoundError as _error:
 
     raise missing_extra("dist_repro.torch", "torch", "torch") from _error
 
-from dist_repro.torch.loader import DataLoader
-from dist_repro.torch.reduction import pin_reduction
+from dist_repro.torch.data.loader import DataLoader
+from dist_repro.torch.reduction.ddp_hook import pin_reduction
 from dist_repro.torch.virtual.ranks import VirtualRanks
 
 __all__ = ["DataLoader", "VirtualRanks", "pin_reduction"]

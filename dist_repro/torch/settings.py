@@ -1,4 +1,4 @@
-"""torch's deterministic switches, and what it reports about itself: the `settings` role."""
+"""torch's deterministic switches, and what it reports about itself."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dist_repro.errors import warn
-from dist_repro.settings import CUBLAS_WORKSPACES, assign
+from dist_repro.startup.determinism import CUBLAS_WORKSPACES, assign
 
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from dist_repro.trace import lines
-from dist_repro.trace.history import History
 from dist_repro.trace.lines import Record
+from dist_repro.trace.reader import History
 
 T = TypeVar("T")
 

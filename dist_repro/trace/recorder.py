@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dist_repro.errors import ReproError, name_ranks, warn
-from dist_repro.progress import progress
-from dist_repro.rng import libraries
+from dist_repro.process.progress import progress
+from dist_repro.rng import global_generators
 from dist_repro.storage.folders import Folder
-from dist_repro.trace import compare, lines, marks
-from dist_repro.trace.history import Follower, History
-from dist_repro.trace.journal import Journal
+from dist_repro.trace import compare, fingerprints, lines
+from dist_repro.trace.fingerprints import Mark, Part
 from dist_repro.trace.lines import Record
-from dist_repro.trace.marks import Mark, Part
+from dist_repro.trace.reader import Follower, History
+from dist_repro.trace.writer import Journal
 
 #: A process with more virtual ranks than this opens their files anew at each step.
 _MAX_OPEN = 64
@@ -46,7 +46,9 @@ class _Waiting(NamedTuple):
 
 def _waiting(step: int, is_step: bool, by_rank: dict[int, Record]) -> _Waiting:
     kinds = [values for record in by_rank.values() for kind, values in record.items() if kind != "generators"]
-    return _Waiting(step, is_step, by_rank, [(kind, n) for kind in kinds for n in kind if marks.is_late(kind[n])])
+    return _Waiting(
+        step, is_step, by_rank, [(kind, n) for kind in kinds for n in kind if fingerprints.is_late(kind[n])]
+    )
 
 
 class _Earlier:
@@ -108,7 +110,7 @@ class Recorder:
 
     def add_generators(self) -> None:
         """Where the global generators stand, unless the ranks concerned have had a turn of their own."""
-        found = libraries.fingerprints()
+        found = global_generators.fingerprints()
         for rank in self._turn():
             if progress.turn is not None or "generators" not in self._records[rank]:
                 self._records[rank]["generators"] = found

@@ -12,9 +12,9 @@ import pytest
 
 import dist_repro
 from dist_repro import ReproError, Run
-from dist_repro.coordinator import cluster
-from dist_repro.rng import libraries
+from dist_repro.rng import global_generators
 from dist_repro.rng.keys import key
+from dist_repro.startup.initialization import cluster
 from tests.harness import files
 from tests.harness.numpy_job import finish, new_run, train
 from tests.harness.pool import Pool
@@ -93,7 +93,7 @@ def test_it_is_found_or_chosen_and_rank_0s_seed_counts(ranks, backend):
 
 def test_one_seed_gives_the_same_streams_over_each(ranks):
     def expected(rank):
-        libraries.rekey(key(9, "init", rank))
+        global_generators.rekey(key(9, "init", rank))
         return random.random(), np.random.rand()
 
     assert ranks.run(lambda: dist_repro.init(9) and (random.random(), np.random.rand())) == list(

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from dist_repro import ReproError
-from dist_repro.checkpoint import blobs, patches
-from dist_repro.checkpoint.encoding import Decoder, Encoder
+from dist_repro.checkpoint.format import blobs, patches
+from dist_repro.checkpoint.format.encoding import Decoder, Encoder
 
 hashable = st.one_of(st.none(), st.booleans(), st.integers(), st.text(), st.binary(), st.floats(allow_nan=False))
 arrays = npst.arrays(npst.scalar_dtypes() | npst.unicode_string_dtypes(), npst.array_shapes(min_dims=0, min_side=0))

@@ -5,7 +5,8 @@ import pytest
 
 import dist_repro
 from dist_repro import ReproError
-from dist_repro.cluster import backends, launchers
+from dist_repro.cluster import launchers
+from dist_repro.cluster.backends import selection
 from tests.harness.processes import python
 
 SRUN = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2, "SLURM_LOCALID": 0}
@@ -64,13 +65,13 @@ def test_a_malformed_variable_is_named(export, variables, message):
 
 def test_several_ranks_without_a_transport_are_never_copies_of_rank_0(export, monkeypatch):
     export(SRUN)
-    monkeypatch.setattr(backends, "_installed", lambda module: False)
+    monkeypatch.setattr(selection, "_installed", lambda module: False)
     with pytest.raises(ReproError, match=r"srun announces 2 ranks.*pip install '\.\[mpi\]'.*MASTER_ADDR"):
         dist_repro.init(1)
     assert dist_repro.init(1, backend="single").world_size == 1
 
 
-@pytest.mark.parametrize(("backend", "module"), backends._NEEDS.items())
+@pytest.mark.parametrize(("backend", "module"), selection._NEEDS.items())
 def test_a_missing_extra_names_its_install_command(monkeypatch, backend, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ReproError, match=rf"pip install '\.\[{backend}\]'"):

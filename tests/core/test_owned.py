@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from dist_repro.rng import owned
+from dist_repro.rng import dataset_generators
 from dist_repro.rng.keys import key
 
 MODULE_LEVEL = np.random.default_rng()
@@ -41,7 +41,7 @@ class Holder:
 
 
 def test_generators_are_found_wherever_they_are_held():
-    assert {found.path for found in owned.find(d=Holder())} == {
+    assert {found.path for found in dataset_generators.find(d=Holder())} == {
         "d.nested['a'][0][0].rng",
         "d.closure.captured",
         "d.partial.keywords['rng']",
@@ -65,7 +65,7 @@ def test_generators_are_found_through_the_users_own_modules(tmp_path, monkeypatc
     )
     monkeypatch.syspath_prepend(tmp_path)
     try:
-        found = owned.find(d=runpy.run_path(str(tmp_path / "train.py"))["fetch"])
+        found = dataset_generators.find(d=runpy.run_path(str(tmp_path / "train.py"))["fetch"])
     finally:
         del sys.modules["my_project"], sys.modules["my_project.helpers"]
     assert [one.path for one in found] == ["d.my_project.helpers.rng", "d.my_project.helpers.augment.other"]
@@ -73,10 +73,10 @@ def test_generators_are_found_through_the_users_own_modules(tmp_path, monkeypatc
 
 def test_each_gets_its_own_repeatable_stream_and_is_put_back():
     def draws(stream):
-        found = owned.find(d=Holder())
+        found = dataset_generators.find(d=Holder())
         before = [repr(item.kind.get(item.generator)) for item in found]
-        with owned.preserved(found):
-            owned.rekey(found, stream)
+        with dataset_generators.preserved(found):
+            dataset_generators.rekey(found, stream)
             values = [item.generator.random() for item in found]
         assert before == [repr(item.kind.get(item.generator)) for item in found]
         return values
@@ -86,6 +86,6 @@ def test_each_gets_its_own_repeatable_stream_and_is_put_back():
 
 
 def test_long_containers_are_searched_only_if_they_begin_with_generators():
-    assert len(owned.find(d=[Slotted() for _ in range(2000)])) == 2000
-    assert owned.find(d=[("path", 1)] * 2000 + [Slotted()]) == []
-    assert len(owned.find(d=[("path", 1)] * 1000 + [Slotted()])) == 1
+    assert len(dataset_generators.find(d=[Slotted() for _ in range(2000)])) == 2000
+    assert dataset_generators.find(d=[("path", 1)] * 2000 + [Slotted()]) == []
+    assert len(dataset_generators.find(d=[("path", 1)] * 1000 + [Slotted()])) == 1

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dist_repro.data.plans import BatchPlan, SamplePlan, Slots
+from dist_repro.data.batch_plans import BatchPlan, SamplePlan, Slots
 
 
 def deal(plan, world_size):

@@ -42,7 +42,7 @@ def test_a_signal_waits_for_the_end_of_accumulation(tmp_path):
 
 
 ENDINGS = {
-    "no step follows": ("preemption.IDLE_LIMIT = 0.2", "", 143),
+    "no step follows": ("signals.IDLE_LIMIT = 0.2", "", 143),
     "the run is gone": ("del run", "", -signal.SIGTERM),
     "stop_on is empty": ("", "stop_on=()", -signal.SIGTERM),
     "in a forked child": ("sys.exit(os.waitstatus_to_exitcode(os.wait()[1])) if os.fork() else None", "", 256 - 15),
@@ -54,7 +54,7 @@ def test_sigterm_still_ends_a_process(tmp_path, name):
     before, options, status = ENDINGS[name]
     code = f"""
         import os, sys, time
-        from dist_repro import preemption
+        from dist_repro.process import signals
         from tests.harness.numpy_job import new_run, train
         run, state = new_run(sys.argv[1], {options})
         train(run, state, 2)

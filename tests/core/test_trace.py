@@ -11,7 +11,7 @@ import pytest
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning, Run
-from dist_repro.trace import journal, marks
+from dist_repro.trace import fingerprints, writer
 from tests.harness import files
 from tests.harness.cli import diff, found, here
 
@@ -152,7 +152,7 @@ def test_a_full_disk_ends_the_trace_but_not_the_run(tmp_path, monkeypatch):
     def full(descriptor, data):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(journal, "_append", full)
+    monkeypatch.setattr(writer, "_append", full)
     with pytest.warns(ReproWarning, match="Cannot write the trace") as said:
         train(tmp_path, 8)
     assert (len(said), files.saved_steps(tmp_path)) == (1, [4, 8])
@@ -167,7 +167,7 @@ def test_marks_tell_values_apart():
         arrays = [array, array[::2], array.reshape(2, 3), array.astype("f4"), np.array(["a", None]), np.zeros(0)]
         return [*plain, *arrays, pair(array, 1), pair(array, 2)]
 
-    first, second = ([marks.mark(value).result() for value in values()] for _ in range(2))
+    first, second = ([fingerprints.mark(value).result() for value in values()] for _ in range(2))
     assert first == second and len(set(first)) == len(first)
 
 

@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dist_repro import tree
+from dist_repro.cluster import reduction_tree
 
 
 def add(left, right):
@@ -23,13 +23,13 @@ def split_at(count, cuts):
     """Each process folds its own range, and the subtrees that are left are added."""
     nodes = []
     for start, stop in zip([0, *cuts], [*cuts, count]):
-        adder = tree.Adder(count, add)
+        adder = reduction_tree.Adder(count, add)
         for rank in range(start, stop):
-            adder.push(tree.leaf(rank), str(rank))
+            adder.push(reduction_tree.leaf(rank), str(rank))
             assert len(adder.stack) <= (1 if start == 0 else 2) * (stop - start).bit_length()
-        assert [node for node, _ in adder.stack] == tree.subtrees(range(start, stop), count)
+        assert [node for node, _ in adder.stack] == reduction_tree.subtrees(range(start, stop), count)
         nodes += adder.stack
-    return tree.total(nodes, count, add)
+    return reduction_tree.total(nodes, count, add)
 
 
 def test_frozen_order():
@@ -51,6 +51,6 @@ def test_any_split_of_more_does_too(case):
 
 def test_shares_cover_the_ranks_evenly():
     for count, processes in itertools.combinations_with_replacement(range(30, 0, -1), 2):
-        shares = [tree.share(count, process, processes) for process in range(processes)]
+        shares = [reduction_tree.share(count, process, processes) for process in range(processes)]
         assert list(itertools.chain(*shares)) == list(range(count))
         assert max(map(len, shares)) - min(map(len, shares)) <= 1

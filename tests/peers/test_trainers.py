@@ -161,7 +161,7 @@ def test_accelerate_resumes_inside_an_accumulation(three, tmp_path):
 def test_deepspeed_is_refused(tmp_path):
     from accelerate.utils import DistributedType
 
-    from dist_repro.torch import third_party
+    from dist_repro.torch.state import third_party
 
     dist_repro.init(1)
     with pytest.raises(ReproError, match="DEEPSPEED mode"):

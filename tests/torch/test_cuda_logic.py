@@ -7,7 +7,8 @@ import torch
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning, Run
-from dist_repro.torch import DataLoader, accelerators
+from dist_repro.torch import DataLoader
+from dist_repro.torch.rng import accelerators
 from tests.torch.datasets import Draws, rows
 from tests.torch.fake_cuda import FakeCuda
 

@@ -5,9 +5,9 @@ from collections import defaultdict, deque
 import pytest
 import torch
 
-from dist_repro import tree
-from dist_repro.torch import exchange
-from dist_repro.torch.wires import Wire
+from dist_repro.cluster import reduction_tree
+from dist_repro.torch.reduction import all_reduce
+from dist_repro.torch.reduction.p2p import Wire
 
 ELEMENTS = 768
 
@@ -27,12 +27,12 @@ def mean_on(processes, leaves):
     count, mail = len(leaves), defaultdict(deque)
     wires, results, running = [MemoryWire(rank, processes, mail) for rank in range(processes)], [], []
     for wire in wires:
-        adder = tree.Adder(count, torch.add)
-        for rank in tree.share(count, wire.rank, processes):
-            adder.push(tree.leaf(rank), leaves[rank].clone())
+        adder = reduction_tree.Adder(count, torch.add)
+        for rank in reduction_tree.share(count, wire.rank, processes):
+            adder.push(reduction_tree.leaf(rank), leaves[rank].clone())
         rows = [value for _, value in adder.stack]
         results.append(rows[-1])
-        running.append(exchange.Exchange(wire, count).mean(rows))
+        running.append(all_reduce.Exchange(wire, count).mean(rows))
     for waits in zip(*running):
         for wait in waits:
             wait()
@@ -44,7 +44,7 @@ def mean_on(processes, leaves):
 @pytest.mark.parametrize("count", [7, 24, 32])
 def test_every_process_count_gives_the_trees_mean(count, elements):
     leaves = torch.randn(count, elements, generator=torch.Generator().manual_seed(0))
-    expected = tree.total(zip(map(tree.leaf, range(count)), leaves), count, torch.add) / count
+    expected = reduction_tree.total(zip(map(reduction_tree.leaf, range(count)), leaves), count, torch.add) / count
     for processes in range(2, count + 1):
         assert mean_on(processes, leaves)[0] == {expected.numpy().tobytes()}
 
@@ -58,4 +58,4 @@ def test_equal_shares_send_a_rings_bytes_in_few_messages(processes, count, messa
 
 @pytest.mark.parametrize(("processes", "sizes"), [(1024, [8, 8, 8, 2]), (16384, [8, 8, 8, 8, 4]), (1000, [8, 125])])
 def test_the_documented_levels(processes, sizes):
-    assert [len(level.members) for level in exchange.levels(5, processes, processes)] == sizes
+    assert [len(level.members) for level in all_reduce.levels(5, processes, processes)] == sizes

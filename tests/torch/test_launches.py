@@ -132,11 +132,11 @@ def test_init_at_the_top_of_a_script_with_spawned_workers(tmp_path):
 
 def test_a_group_that_init_could_not_see_is_an_error(three, tmp_path):
     def case():
-        from dist_repro.cluster import backends
+        from dist_repro.cluster.backends import selection
 
         with pytest.MonkeyPatch.context() as patch:  # as under mp.spawn, before init_process_group
             patch.delenv("WORLD_SIZE")
-            patch.setattr(backends, "_live_groups", dict)
+            patch.setattr(selection, "_live_groups", dict)
             assert dist_repro.init(1).world_size == 1
         with pytest.raises(dist_repro.ReproError, match=r"found rank 0 of 1.*Call dist_repro\.init\(\) after"):
             dist_repro.Run(tmp_path, {})

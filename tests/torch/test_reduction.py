@@ -8,8 +8,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 import dist_repro
-from dist_repro.torch import exchange, pin_reduction
-from dist_repro.torch.wires import GroupWire
+from dist_repro.torch import pin_reduction
+from dist_repro.torch.reduction import all_reduce
+from dist_repro.torch.reduction.p2p import GroupWire
 from tests.harness.processes import eventually
 from tests.torch.training import bits
 
@@ -82,7 +83,7 @@ def test_gradients_are_the_trees_whatever_the_buckets(five, count, dtype):
 @pytest.mark.parametrize(("count", "group"), [(3, 8), (4, 2)])
 def test_a_large_bucket_goes_in_pieces_with_the_same_bits(five, count, group):
     def case(bucket_mb):
-        with mock.patch.multiple(exchange, _PIECE=3000, GROUP=group):
+        with mock.patch.multiple(all_reduce, _PIECE=3000, GROUP=group):
             return reduced(torch.float32, bucket_mb, True, list(range(count)))
 
     for bucket_mb in (1e-6, 25):

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import dist_repro
 from dist_repro import ReproError
 from dist_repro.rng.keys import key
-from dist_repro.torch import host_generator
+from dist_repro.torch.rng import cpu
 from tests.torch.training import bits, draws
 
 
@@ -32,7 +32,7 @@ def test_no_two_of_a_million_streams_coincide():
         for worker in range(10):
             for step in range(1000):
                 stream = key(1234, "worker", rank, worker, step)
-                host_generator.rekey(generator, stream)
+                cpu.rekey(generator, stream)
                 seen.add(tuple(out.random_(generator=generator).tolist()))
                 narrow.add(stream[:4])
     assert len(seen) == 1_000_000

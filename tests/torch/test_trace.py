@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import dist_repro
-from dist_repro.torch import DataLoader, VirtualRanks, tensor_marks
+from dist_repro.torch import DataLoader, VirtualRanks
+from dist_repro.torch.trace import tensor_fingerprints
 from tests.harness.cli import COMMAND, diff, found
 from tests.harness.processes import Process, by_hand, free_port
 from tests.torch.training import Job, Noisy, network
@@ -128,10 +129,10 @@ def test_the_fingerprint_for_devices_sees_every_bit(device):
         for index in range(0, size * tensor.element_size(), 37):
             variants.append(tensor.clone())
             variants[-1].view(torch.uint8)[index] ^= 1 << index % 8
-        first, same, *others = [late.result() for late in list(map(tensor_marks.on_device, variants))]
+        first, same, *others = [late.result() for late in list(map(tensor_fingerprints.on_device, variants))]
         assert first == same and first not in others
     loss = torch.tensor(0.1, device=device)
-    late = [tensor_marks.late_scalar(value) for value in (loss, torch.tensor([2**60], device=device))]
+    late = [tensor_fingerprints.late_scalar(value) for value in (loss, torch.tensor([2**60], device=device))]
     expected = [loss.item(), 2**60]
     loss.zero_()
     assert [value.result() for value in late] == expected

@@ -11,8 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dist_repro
 from dist_repro import ReproError, Run
-from dist_repro.torch import DataLoader, VirtualRanks, exchange
-from dist_repro.torch.wires import GroupWire
+from dist_repro.torch import DataLoader, VirtualRanks
+from dist_repro.torch.reduction import all_reduce
+from dist_repro.torch.reduction.p2p import GroupWire
 from tests.harness import files
 from tests.harness.pool import Pool
 from tests.harness.processes import eventually, torchrun
@@ -40,7 +41,7 @@ def test_8_virtual_ranks_on_fewer_processes(request, straight, tmp_path, pool):
 @pytest.mark.only_in("torch")
 def test_on_8_processes_flat_and_by_recursive_halving(straight, tmp_path):
     def case(group):
-        with mock.patch.object(exchange, "GROUP", group):
+        with mock.patch.object(all_reduce, "GROUP", group):
             return plain(tmp_path / str(group))
 
     eight = without_group(8)

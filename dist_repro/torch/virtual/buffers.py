@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from dist_repro.torch.tensors import raw_bytes
+from dist_repro.torch.state.tensors import raw_bytes
 
 
 def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 
-from dist_repro import tree
-from dist_repro.torch.exchange import Exchange, postscale, prescale
-from dist_repro.torch.pipeline import Pipeline, Stages
+from dist_repro.cluster import reduction_tree
+from dist_repro.torch.reduction.all_reduce import Exchange, postscale, prescale
+from dist_repro.torch.reduction.overlap import Pipeline, Stages
 from dist_repro.torch.virtual.buckets import Bucket
 
 #: One gradient for each parameter. None stands for zeros.
@@ -57,8 +57,10 @@ class Gradients:
         on_host = all(parameter.is_cpu for parameter in parameters)
         self.pipeline = exchange.pipeline(on_host=on_host) if exchange else Pipeline(background=False)
         self._before: Sum = [parameter.grad for parameter in parameters]
-        self._adder: tree.Adder[Sum] = tree.Adder(count, lambda left, right: list(map(_add, left, right)))
-        self._earlier_subtrees = len(tree.subtrees(ranks, count)) - 1
+        self._adder: reduction_tree.Adder[Sum] = reduction_tree.Adder(
+            count, lambda left, right: list(map(_add, left, right))
+        )
+        self._earlier_subtrees = len(reduction_tree.subtrees(ranks, count)) - 1
         self.used = [False] * len(parameters)
         self._passes = [0] * len(parameters)
         #: The gradients that the turn in progress began with, and what identifies their values then.
@@ -112,7 +114,7 @@ class Gradients:
         for gradient in gradients:
             if gradient is not None:
                 prescale(gradient, self._count)
-        self._adder.push(tree.leaf(rank), gradients)
+        self._adder.push(reduction_tree.leaf(rank), gradients)
 
     def discard(self) -> None:
         """After a failure, so that no optimizer can apply what only this process has."""
@@ -167,7 +169,7 @@ class Gradients:
     def _send(self, number: int) -> None:
         bucket = self._buckets[number]
         sums = [value for _, value in self._adder.stack]
-        whole = len(sums) - self._adder.partners(tree.leaf(self._ranks[-1]))
+        whole = len(sums) - self._adder.partners(reduction_tree.leaf(self._ranks[-1]))
         _fill(bucket.views, [self._parameters[index].grad for index in bucket.indices])
         prescale(bucket.flat, self._count)
         for partner in reversed(sums[whole:]):

@@ -9,7 +9,7 @@ import torch
 
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError
-from dist_repro.torch.exchange import Exchange
+from dist_repro.torch.reduction.all_reduce import Exchange
 from dist_repro.torch.virtual import buffers, metrics, trainable
 from dist_repro.torch.virtual.buffers import Buffers
 from dist_repro.torch.virtual.gradients import Forecast, Gradients

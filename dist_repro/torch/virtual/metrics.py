@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import torch
 
-from dist_repro import tree
+from dist_repro.cluster import reduction_tree
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError
 
@@ -44,8 +44,11 @@ def means(cluster: Cluster, count: int, by_rank: Callable[[], Mapping[int, list[
             )
         results = []
         for index, first in enumerate(next(iter(given.values()))):
-            leaves = ((tree.leaf(r), given[r][index] if r in given else torch.zeros_like(first)) for r in range(count))
-            results.append((tree.total(leaves, count, torch.add) / len(given)).tolist())
+            leaves = (
+                (reduction_tree.leaf(r), given[r][index] if r in given else torch.zeros_like(first))
+                for r in range(count)
+            )
+            results.append((reduction_tree.total(leaves, count, torch.add) / len(given)).tolist())
         return results
 
     result: list[Any] = cluster.agree("ranks.mean()", propose, decide)

@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from dist_repro import tree
-from dist_repro.checkpoint import trees
-from dist_repro.coordinator import cluster
+from dist_repro.checkpoint.format import tree_diff
+from dist_repro.cluster import reduction_tree
 from dist_repro.errors import ReproError
-from dist_repro.progress import progress
+from dist_repro.process.progress import progress
 from dist_repro.rng import portable
+from dist_repro.startup.initialization import cluster
 from dist_repro.state import agreement
-from dist_repro.torch import hooks, wires
-from dist_repro.torch.exchange import Exchange
+from dist_repro.torch import hooks
+from dist_repro.torch.reduction import p2p
+from dist_repro.torch.reduction.all_reduce import Exchange
 from dist_repro.torch.virtual import buckets, buffers, loop, metrics, trainable
 from dist_repro.torch.virtual.batch import VirtualBatch
 from dist_repro.torch.virtual.gradients import Forecast, Gradients
@@ -39,13 +40,13 @@ class VirtualRanks:
         self._models = models
 
         def set_up() -> list[Any]:
-            self._local = tree.share(count, group.rank, group.world_size)
+            self._local = reduction_tree.share(count, group.rank, group.world_size)
             trainable.check(models)
-            self._wire = wires.host_wire(group)
+            self._wire = p2p.host_wire(group)
             shapes = [[str(t.dtype), list(t.shape), t.requires_grad] for t in self._tensors()]
             return [
                 ["the number of virtual ranks", int(count), "Pass the same on every process."],
-                ["the models' shapes", trees.digest(shapes), "Build the same models on every process."],
+                ["the models' shapes", tree_diff.digest(shapes), "Build the same models on every process."],
             ]
 
         agreement.require(group, "VirtualRanks()", set_up)
@@ -163,7 +164,7 @@ class VirtualRanks:
         for index, parameter in enumerate(trained):
             self._hooks.append(parameter.register_post_accumulate_grad_hook(functools.partial(on_backward, index)))
         devices = {parameter.device for parameter in trained}
-        direct = wires.device_wire(self._cluster, devices.pop()) if len(devices) == 1 else None
+        direct = p2p.device_wire(self._cluster, devices.pop()) if len(devices) == 1 else None
         self._exchange = Exchange(direct or self._wire, self._count) if self._cluster.world_size > 1 else None
 
     def _open(self) -> Loop:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dist_repro.job import current
-from dist_repro.progress import progress
-from dist_repro.rng import libraries
+from dist_repro.process.progress import progress
+from dist_repro.rng import global_generators
 from dist_repro.rng.keys import key
 
 #: Counts loops between steps among the entries of `shared`, which are saved. No user's group is negative.
@@ -23,25 +23,25 @@ class Streams:
             self._path = (seed, "each", progress.step, progress.entries[_BETWEEN_STEPS])
             progress.entries[_BETWEEN_STEPS] += 1
             self._paused = {}
-        self._outer = libraries.capture()
+        self._outer = global_generators.capture()
         self._entries = self._entries_after = progress.entries
 
     def enter(self, rank: int) -> None:
         progress.turn, progress.entries = rank, self._entries.copy()
         if rank in self._paused:
-            libraries.restore(self._paused[rank])
+            global_generators.restore(self._paused[rank])
         else:
-            libraries.rekey(key(*self._path, rank))
+            global_generators.rekey(key(*self._path, rank))
 
     def leave(self, rank: int) -> None:
         if progress.recorder is not None:
             progress.recorder.add_generators()
         progress.turn = None
         if progress.in_step:
-            self._paused[rank] = libraries.capture()
+            self._paused[rank] = global_generators.capture()
         if self._entries_after is self._entries:
             self._entries_after = progress.entries
 
     def close(self) -> None:
         progress.turn, progress.entries = None, self._entries_after
-        libraries.restore(self._outer)
+        global_generators.restore(self._outer)

@@ -10,7 +10,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
-from dist_repro.torch.exchange import has_sparse_gradients
+from dist_repro.torch.reduction.all_reduce import has_sparse_gradients
 
 #: For each module of a model that virtual ranks train, how many they are.
 counts: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()

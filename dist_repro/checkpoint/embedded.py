@@ -1,0 +1,39 @@
+"""A small checkpoint as one string of bytes, to travel inside a trainer's own."""
+
+from __future__ import annotations
+
+import struct
+
+from dist_repro.checkpoint.format import blobs
+from dist_repro.checkpoint.format import manifest as manifests
+from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.format.manifest import Damaged, Manifest
+from dist_repro.checkpoint.gathering import Share
+from dist_repro.storage.folders import Folder
+
+#: A checksum of all that follows, then the sizes of the manifest and the state file. The tensor file is the rest.
+_SIZES = struct.Struct("<QQ")
+_CHECKSUM = 32
+
+
+def pack(manifest: Manifest, share: Share) -> bytes:
+    """`share` is rank 0's, with nothing sharded."""
+    assert share.state is not None
+    manifest.files = share.files
+    head = manifest.serialize()
+    tensors = blobs.serialize(share.tensors[share.files[1].name])
+    body = b"".join([_SIZES.pack(len(head), len(share.state)), head, share.state, *tensors])
+    return blobs.checksum(body).encode() + body
+
+
+def unpack(data: bytes, where: Folder) -> Checkpoint:
+    body = memoryview(data)[_CHECKSUM:]
+    if data[:_CHECKSUM] != blobs.checksum(body).encode():
+        raise Damaged(
+            f"What dist_repro stored in {where.location} does not match its checksum. Use an earlier checkpoint."
+        )
+    with well_formed(where.location):
+        head, state = _SIZES.unpack(body[: _SIZES.size])
+        body = body[_SIZES.size :]
+        manifest = manifests.parse(bytes(body[:head]), str(where.location))
+        return Checkpoint(where, manifest, body[head : head + state], blobs.parse(body[head + state :]))

@@ -1,0 +1,146 @@
+"""Array bytes, addressed by their hash, and the safetensors layout that holds them.
+
+The layout is written here because the safetensors library can neither hash while it writes nor take
+bfloat16 without a framework. The tests read these files with that library.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Callable, NamedTuple
+
+import numpy as np
+import xxhash
+
+from dist_repro.errors import ReproError
+from dist_repro.process.memory import Data
+
+#: Safetensors' name and size for each type it has. Any other is stored as flat bytes.
+_TYPES = {
+    "float64": ("F64", 8),
+    "float32": ("F32", 4),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "int64": ("I64", 8),
+    "int32": ("I32", 4),
+    "int16": ("I16", 2),
+    "int8": ("I8", 1),
+    "uint8": ("U8", 1),
+    "bool": ("BOOL", 1),
+}
+_WIDTHS = dict(_TYPES.values())
+
+#: That of torch's own tensors, on which some BLAS kernels' rounding depends.
+ALIGNMENT = 64
+#: Bytes hashed and moved at a time, which are then still in the processor's cache.
+PIECE = 1 << 20
+
+
+class Blob(NamedTuple):
+    dtype: str
+    shape: Sequence[int]
+    size: int
+    #: Called when the bytes are needed, so that a device's tensors pass through the host one by one.
+    read: Callable[[], Data]
+
+
+class Span(NamedTuple):
+    """Where a blob lies after the header."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    start: int
+    size: int
+
+    def holding(self, data: Data) -> Blob:
+        return Blob(self.dtype, self.shape, self.size, lambda: data)
+
+
+def checksum(data: Data) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def describe(dtype: str, shape: Sequence[int], size: int, read: Callable[[], Data]) -> Blob:
+    if dtype in _TYPES:
+        return Blob(_TYPES[dtype][0], shape, size, read)
+    return Blob("U8", [size], size, read)
+
+
+def allocate(size: int) -> memoryview:
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size].data
+
+
+def _ordered(blobs: Mapping[str, Blob]) -> list[tuple[str, Blob]]:
+    """Wide types come first, which keeps every array aligned."""
+    return sorted(blobs.items(), key=lambda item: -_WIDTHS[item[1].dtype])
+
+
+def header(blobs: Mapping[str, Blob]) -> bytes:
+    """It names each blob by its checksum, so a checksum of the header covers the whole file."""
+    fields, offset = {}, 0
+    for name, blob in _ordered(blobs):
+        fields[name] = {"dtype": blob.dtype, "shape": blob.shape, "data_offsets": [offset, offset + blob.size]}
+        offset += blob.size
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def serialize(blobs: Mapping[str, Blob]) -> Iterator[Data]:
+    """The pieces of a safetensors file. It fails rather than write bytes that a load would refuse."""
+    yield header(blobs)
+    for name, blob in _ordered(blobs):
+        data, digest = memoryview(blob.read()), xxhash.xxh3_128()
+        for start in range(0, len(data), PIECE):
+            yield data[start : start + PIECE]
+            digest.update(data[start : start + PIECE])
+        if digest.hexdigest() != name:
+            raise ReproError(
+                f"An array of shape {list(blob.shape)} changed while it was being saved. Earlier checkpoints are "
+                "unharmed. Keep other threads and processes from changing `state` between steps."
+            )
+
+
+def spans(head: Data) -> list[Span]:
+    """What a header lists. A ValueError unless the blobs follow each other without gap or overlap."""
+    found, end = [], 0
+    try:
+        for name, entry in json.loads(bytes(head[8:])).items():
+            start, stop = entry["data_offsets"]
+            if start != end or type(stop) is not int or stop < start:
+                raise ValueError("its arrays overlap or leave gaps")
+            if entry["dtype"] not in _WIDTHS:
+                raise ValueError("an array has an unknown type")
+            found.append(Span(name, entry["dtype"], entry["shape"], end, stop - end))
+            end = stop
+    except (AttributeError, LookupError, RecursionError, TypeError) as error:
+        raise ValueError(repr(error)) from error
+    return found
+
+
+def parse(data: Data) -> dict[str, Blob]:
+    """The arrays of a safetensors file, as views into it."""
+    view = memoryview(data)
+    start = 8 + int.from_bytes(view[:8], "little")
+    return {span.name: span.holding(view[start + span.start :][: span.size]) for span in spans(view[:start])}
+
+
+def batches(all_spans: Sequence[Span], size: int) -> Iterator[list[Span]]:
+    """Neighbours that together have at most `size` bytes. A larger blob is alone."""
+    batch: list[Span] = []
+    for span in all_spans:
+        if batch and span.start + span.size - batch[0].start > size:
+            yield batch
+            batch = []
+        batch.append(span)
+    if batch:
+        yield batch
+
+
+def split(batch: Sequence[Span], data: Data) -> dict[str, Blob]:
+    """The blobs of a batch, as views into its bytes."""
+    return {span.name: span.holding(memoryview(data)[span.start - batch[0].start :][: span.size]) for span in batch}

@@ -1,0 +1,244 @@
+"""Python values as JSON trees plus array bytes, with their exact types and without pickle."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Callable, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dist_repro import frameworks
+from dist_repro.checkpoint.format import blobs
+from dist_repro.checkpoint.format.blobs import Blob
+from dist_repro.errors import ReproError
+from dist_repro.process.memory import Data
+
+Node = dict[str, Any]
+
+MAX_DEPTH = 64
+
+_MAPPINGS: dict[str, Any] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter)}
+MAPPING_TAGS = (*_MAPPINGS, "defaultdict")
+_COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, set, frozenset)}
+_FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (dict, list, set, int, float, str)}
+
+
+class Codec(Protocol):
+    """A framework's values. Its nodes are tagged "<framework>.<type>"."""
+
+    def encode(self, value: Any, encoder: Encoder, path: str) -> Node | None:
+        """None for a value that is not the framework's, or that cannot be stored."""
+
+    def decode(self, node: Node, decoder: Decoder) -> Any: ...
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The axes from slowest to fastest. Layout is kept because kernels round differently by layout."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def chunked_nodes(tree: Any) -> Iterator[Node]:
+    """The nodes of sharded arrays. Each has this rank's `chunk`, and a name for the `whole` that is cut up."""
+    if isinstance(tree, dict) and "$" in tree and "chunk" in tree:
+        yield tree
+    elif isinstance(tree, (dict, list)):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from chunked_nodes(child)
+
+
+class Encoder:
+    def __init__(self, earlier: Encoder | None = None) -> None:
+        """With `earlier`, memory that it has hashed is not hashed again."""
+        #: The bytes that the trees refer to. Equal bytes are kept once.
+        self.blobs: dict[str, Blob] = {}
+        #: The names of those that are shards, which do not pass through rank 0.
+        self.sharded: set[str] = set()
+        #: What the shards are laid out on, in the framework's terms. Decoding needs it back.
+        self.meshes: list[Any] = []
+        self._hashed: dict[Hashable, tuple[str, Blob]] = earlier._hashed if earlier else {}
+
+    def add(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable = None) -> str:
+        """`memory` identifies where the bytes are, for as long as `read` lives."""
+        if memory in self._hashed:
+            name, blob = self._hashed[memory]
+        else:
+            data = read()
+            name, blob = blobs.checksum(data), blobs.describe(dtype, shape, len(data), read)
+            if memory is not None:
+                self._hashed[memory] = name, blob
+        self.blobs.setdefault(name, blob)
+        return name
+
+    def encode(self, value: Any, path: str, depth: int = 0) -> Any:
+        cls = type(value)
+        if value is None or cls in (bool, str):
+            return value
+        if cls is int:
+            return value if abs(value) < 1 << 53 else {"$": "int", "hex": hex(value)}
+        if cls is float:
+            return value if math.isfinite(value) else {"$": "float", "hex": struct.pack(">d", value).hex()}
+        if depth >= MAX_DEPTH:
+            raise ReproError(f"{path:.200} is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it.")
+        node = self._container(value, path, depth + 1)
+        if node is None:
+            node = self._leaf(value, path)
+        if node is None:
+            raise ReproError(
+                f"{path} is a {cls.__module__}.{cls.__qualname__} that a checkpoint cannot store. Use numbers, "
+                "strings, bytes, dense tensors, numeric arrays and built-in containers of them. An object "
+                "with state_dict(), or a generator, needs a name of its own in `state`."
+            )
+        return node
+
+    def _container(self, value: Any, path: str, depth: int) -> Any:
+        cls = type(value)
+
+        def items() -> list[Any]:
+            return [self.encode(item, f"{path}[{index}]", depth) for index, item in enumerate(value)]
+
+        def pairs() -> list[Any]:
+            return [
+                [self.encode(name, f"A key of {path}", depth), self.encode(item, f"{path}[{name!r}]", depth)]
+                for name, item in value.items()
+            ]
+
+        if cls is list:
+            return items()
+        if cls is tuple:
+            return {"$": "tuple", "items": items()}
+        if cls in (set, frozenset):
+            return {"$": cls.__name__, "items": sorted(items(), key=json.dumps)}
+        if cls is deque:
+            return {"$": "deque", "items": items(), "maxlen": value.maxlen}
+        if cls in _MAPPINGS.values():
+            return {"$": cls.__name__, "items": pairs()}
+        if cls is defaultdict and value.default_factory in _FACTORIES.values():
+            return {"$": "defaultdict", "items": pairs(), "factory": value.default_factory.__name__}
+        return None
+
+    def _leaf(self, value: Any, path: str) -> Node | None:
+        cls = type(value)
+        if cls in (bytes, bytearray):
+            return {"$": cls.__name__, "data": self.add("uint8", [len(value)], lambda: value)}
+        if cls is complex:
+            return {"$": "complex", "hex": struct.pack(">dd", value.real, value.imag).hex()}
+        if cls is range:
+            return {
+                "$": "range",
+                "items": [self.encode(n, "") for n in (value.start, value.stop, value.step)],
+            }
+        if isinstance(value, Path):
+            return {"$": "path", "text": str(value)}
+        if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmMSU":
+            return self._numpy(value)
+        codecs = [framework.tensors for framework in frameworks.active()]
+        return next(filter(None, (codec.encode(value, self, path) for codec in codecs)), None)
+
+    def _numpy(self, value: Any) -> Node:
+        array = np.asarray(value)
+        if isinstance(value, np.generic):
+            return {"$": "scalar", "dtype": array.dtype.str, "hex": array.tobytes().hex()}
+        order = list(range(array.ndim)) if array.flags.c_contiguous else memory_order(array.strides)
+        stored = array.transpose(order)
+        data = self.add(
+            array.dtype.name if array.dtype.isnative else "",
+            stored.shape,
+            lambda: np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data,
+        )
+        return {
+            "$": "ndarray",
+            "dtype": array.dtype.str,
+            "shape": list(array.shape),
+            "order": order,
+            "data": data,
+        }
+
+
+class Decoder:
+    """Every array it returns has memory of its own, even where equal bytes were stored once."""
+
+    def __init__(
+        self,
+        stored: Mapping[str, Blob],
+        *,
+        chunks: Callable[[str], list[Node]] = lambda whole: [],
+        hand_over: bool = False,
+    ) -> None:
+        self._stored = stored
+        self._handed_over: set[str] | None = set() if hand_over else None
+        #: All ranks' chunks of a sharded array.
+        self.chunks = chunks
+        #: Whether a tensor saved from an accelerator goes to this rank's, or stays on the host.
+        self.to_device = False
+        #: What sharded arrays are to be laid out on. With nothing here, they come back whole.
+        self.meshes: Sequence[Any] = ()
+
+    def data(self, node: Node) -> Data:
+        return self._stored[node["data"]].read()
+
+    def own(self, node: Node) -> NDArray[np.uint8]:
+        """A node's bytes, aligned and writable. Change none until all nodes have been decoded."""
+        data = np.frombuffer(self.data(node), np.uint8)
+        fit = data.size > blobs.PIECE and data.flags.writeable and data.ctypes.data % blobs.ALIGNMENT == 0
+        if fit and self._handed_over is not None and node["data"] not in self._handed_over:
+            self._handed_over.add(node["data"])
+            return data
+        copy = np.frombuffer(blobs.allocate(data.size), np.uint8)
+        copy[:] = data
+        return copy
+
+    def decode(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self.decode(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        tag = node["$"]
+        if "items" in node:
+            return _rebuild(tag, self.decode(node["items"]), node)
+        if tag == "int":
+            return int(node["hex"], 16)
+        if tag == "float":
+            return struct.unpack(">d", bytes.fromhex(node["hex"]))[0]
+        if tag == "complex":
+            return complex(*struct.unpack(">dd", bytes.fromhex(node["hex"])))
+        if tag in ("bytes", "bytearray"):
+            return (bytes if tag == "bytes" else bytearray)(self.data(node))
+        if tag == "path":
+            return Path(node["text"])
+        if tag == "scalar":
+            return np.frombuffer(bytes.fromhex(node["hex"]), node["dtype"])[0]
+        if tag == "ndarray":
+            flat = np.frombuffer(self.own(node).data, node["dtype"])
+            return flat.reshape([node["shape"][axis] for axis in node["order"]]).transpose(inverse(node["order"]))
+        framework = tag.partition(".")[0]
+        if framework not in frameworks.NAMES:
+            raise _unknown(tag)
+        return frameworks.get(framework).tensors.decode(node, self)
+
+
+def _rebuild(tag: str, items: list[Any], node: Node) -> Any:
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(items))
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](items)
+    if tag == "defaultdict":
+        return defaultdict(_FACTORIES[node["factory"]], items)
+    if tag == "deque":
+        return deque(items, node["maxlen"])
+    if tag == "range":
+        return range(*items)
+    raise _unknown(tag)
+
+
+def _unknown(tag: str) -> ReproError:
+    return ReproError(f"The checkpoint holds a value of the unknown type {tag!r}. Upgrade dist_repro.")

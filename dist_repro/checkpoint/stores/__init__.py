@@ -1,0 +1,1 @@
+"""Where checkpoints are committed: on a disk, or in an object store."""

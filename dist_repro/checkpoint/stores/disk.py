@@ -1,0 +1,67 @@
+"""A run's checkpoints on a file system."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from dist_repro.checkpoint.format import manifest as manifests
+from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.checkpoint.stores.base import Store, step_name
+from dist_repro.storage.folders import Folder
+from dist_repro.storage.local import LocalFolder
+
+_LEFTOVER = re.compile(r"\.(writing|removing)-[0-9a-f]{16}")
+
+
+class DiskStore(Store):
+    """Commits by one rename: of the directory or, if the step has one already, of its manifest."""
+
+    root: LocalFolder
+
+    def _create(self, folder: Folder) -> None:
+        path = Path(folder.location)
+        missing = [one for one in (path, *path.parents) if not one.is_dir()]
+        path.mkdir(parents=True, exist_ok=True)
+        for made in missing:
+            with suppress(OSError):  # a parent may be writable but not readable
+                LocalFolder(made.parent).sync()
+
+    def _scratch(self, purpose: str) -> str:
+        return f".{purpose}-{os.urandom(8).hex()}"
+
+    def _stage(self, step: int) -> str:
+        self._create(self.root)
+        for leftover in self._matches(_LEFTOVER):
+            self.abandon(leftover[0])
+        staging = self._scratch("writing")
+        (self.root.location / staging).mkdir()
+        return staging
+
+    def abandon(self, staging: str) -> None:
+        shutil.rmtree(self.root.location / staging, ignore_errors=True)
+
+    def _publish(self, staging: str, manifest: Manifest) -> None:
+        source, target = self.root / staging, self.root / step_name(manifest.step)
+        if target.location.exists():
+            for names in ([record.name for record in manifest.files], [manifests.NAME]):
+                for name in names:
+                    os.replace(source.location / name, target.location / name)
+                target.sync()
+            self.abandon(staging)
+        else:
+            source.sync()
+            os.rename(source.location, target.location)
+            self.root.sync()
+
+    def _remove(self, step: int) -> None:
+        doomed = self._scratch("removing")
+        self._rename(step, doomed)  # so that a kill never leaves half a checkpoint in view
+        self.abandon(doomed)
+
+    def _rename(self, step: int, name: str) -> None:
+        with suppress(FileNotFoundError):  # ranks that share a file system may race to set one aside
+            os.rename(self.folder(step).location, self.root.location / name)

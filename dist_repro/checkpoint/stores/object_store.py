@@ -1,0 +1,56 @@
+"""A run's checkpoints in an object store."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from dist_repro.checkpoint.format import manifest as manifests
+from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.checkpoint.stores.base import UNFINISHED, Store, is_ours, step_name
+from dist_repro.storage.folders import Folder
+
+if TYPE_CHECKING:  # it imports fsspec, which a local run does without
+    from dist_repro.storage.remote import RemoteFolder
+
+
+class ObjectStore(Store):
+    """Commits by writing the manifest last."""
+
+    root: RemoteFolder
+
+    def _create(self, folder: Folder) -> None:
+        """Folders exist only as the names of objects."""
+
+    def _committed(self, step: int) -> bool:
+        names = self.folder(step).names()
+        return manifests.NAME in names or (UNFINISHED not in names and any(map(is_ours, names)))
+
+    def steps(self) -> list[int]:
+        return list(filter(self._committed, super().steps()))
+
+    def _stage(self, step: int) -> str:
+        for other in super().steps():
+            if not self._committed(other):
+                self._clear(self.folder(other))
+        self.folder(step).write(UNFINISHED, lambda: [b"\n"])
+        return step_name(step)
+
+    def abandon(self, staging: str) -> None:
+        """The store has just failed, and asking it again would double the wait."""
+
+    def _publish(self, staging: str, manifest: Manifest) -> None:
+        """The files are in place already."""
+
+    def _clear(self, folder: Folder) -> None:
+        for name in sorted(filter(is_ours, folder.names()), key=lambda n: (n != manifests.NAME, n == UNFINISHED)):
+            folder.remove(name)
+
+    def _remove(self, step: int) -> None:
+        self.folder(step).write(UNFINISHED, lambda: [b"\n"])
+        self._clear(self.folder(step))
+
+    def _rename(self, step: int, name: str) -> None:
+        source, target = self.root / step_name(step), self.root / name
+        for file in filter(is_ours, source.names()):
+            source.copy(file, target)
+        self._remove(step)

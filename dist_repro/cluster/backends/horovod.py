@@ -1,0 +1,54 @@
+"""The Horovod backend, through whichever of its frameworks the program uses."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+import numpy as np
+
+from dist_repro.cluster.backends.blocking import CollectiveTransport, Words
+from dist_repro.errors import missing_extra
+
+_FRAMEWORKS = ("torch", "tensorflow")
+
+
+def live() -> Any:
+    """The Horovod module on which `init()` has been called, if any. Each framework's has its own."""
+    modules = (sys.modules.get(f"horovod.{name}") for name in _FRAMEWORKS)
+    # A module that is still loading has no such function yet.
+    return next((hvd for hvd in modules if getattr(hvd, "is_initialized", bool)()), None)
+
+
+def _pick() -> Any:
+    candidates = [name for name in _FRAMEWORKS if f"horovod.{name}" in sys.modules]
+    candidates += [name for name in _FRAMEWORKS if name in sys.modules]
+    candidates += [name for name in _FRAMEWORKS if importlib.util.find_spec(name)]
+    if not candidates:
+        raise missing_extra("The horovod backend", "torch", "torch")
+    return importlib.import_module(f"horovod.{candidates[0]}")
+
+
+class HorovodTransport(CollectiveTransport):
+    def __init__(self, timeout: float) -> None:
+        super().__init__(timeout)
+        self._hvd = live()
+        if self._hvd is None:
+            self._hvd = _pick()
+            self._in_time("init()", self._hvd.init)  # the user's own call later does nothing
+        self.rank, self.world_size = self._hvd.rank(), self._hvd.size()
+
+    def _run(self, operation: Any, words: Words, **options: Any) -> Words:
+        if self._hvd.__name__ == "horovod.torch":
+            return np.asarray(operation(sys.modules["torch"].from_numpy(words), **options))
+        tf = sys.modules["tensorflow"]
+        with sys.modules["tensorflow.python.eager.context"].eager_mode(), tf.device("CPU:0"):
+            return np.asarray(operation(tf.constant(words), **options))
+
+    def _all_gather(self, words: Words) -> Words:
+        return self._run(self._hvd.allgather, words, name="dist_repro.gather")
+
+    def _broadcast(self, words: Words, root: int) -> Words:
+        return self._run(self._hvd.broadcast, words, root_rank=root, name="dist_repro.broadcast")

@@ -1,0 +1,164 @@
+"""The torch.distributed backend: a gloo group of our own, beside whatever the user opens."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, Callable
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from dist_repro.cluster import launchers
+from dist_repro.cluster.backends import store_kv
+from dist_repro.cluster.backends.store_barrier import RollCall
+from dist_repro.cluster.launchers import Launch
+from dist_repro.cluster.transport import absence, lost
+from dist_repro.errors import ReproError
+from dist_repro.process.memory import Data
+from dist_repro.process.polling import polls
+
+_CHUNK = 1 << 26
+
+
+def _torchrun_owns_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _await_listener(host: str, port: int, timeout: float) -> None:
+    """TCPStore's own retries overrun the timeout severalfold."""
+    for _ in polls(timeout, 0.05):
+        try:
+            socket.create_connection((host, port), timeout=min(timeout, 10)).close()
+            return
+        except OSError as error:
+            why = f"within {timeout:g} s (MASTER_ADDR:MASTER_PORT is {host}:{port}: {error})"
+    raise ReproError(absence("init()", [0], why))
+
+
+def _open_store(place: Launch, timeout: float) -> Any:
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    host, port = os.environ.get("MASTER_ADDR"), launchers.number("MASTER_PORT")
+    if not host or not port or port > 65535:
+        raise ReproError(
+            f"{place.launcher} announces {place.world_size} ranks, but MASTER_ADDR={host!r} and "
+            f"MASTER_PORT={port!r} do not say where rank 0 listens. Set both, or call "
+            "torch.distributed.init_process_group() before dist_repro.init()."
+        )
+    serve = place.rank == 0 and not _torchrun_owns_store()
+    if not serve:
+        _await_listener(host, port, timeout)
+    try:
+        # multi_tenant lets a later init_process_group share the port.
+        return dist.TCPStore(host, port, place.world_size, serve, timedelta(seconds=timeout), False, multi_tenant=True)
+    except RuntimeError as error:
+        raise ReproError(
+            f"Cannot open the store at {host}:{port} ({error}). Check MASTER_ADDR, or pick a free MASTER_PORT."
+        ) from error
+
+
+@contextmanager
+def _connection() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise lost(error) from error
+
+
+class _StoreBulletin:
+    """Two numbered logs: one that rank 0 writes, and one that it reads."""
+
+    def __init__(self, store: Any, rank: int) -> None:
+        self._store = store
+        self._out, self._in = ("down", "up") if rank == 0 else ("up", "down")
+        self._read = 0
+
+    def send(self, text: str) -> None:
+        store_kv.post(self._store, f"{self._out}/{self._store.add(self._out, 1)}", text)
+
+    def receive(self) -> list[str]:
+        found = []
+        while (text := store_kv.peek(self._store, key := f"{self._in}/{self._read + 1}")) is not None:
+            found.append(text)
+            self._read += 1
+            if self._in == "up":
+                store_kv.erase(self._store, key)
+        return found
+
+    def before_closing(self, callback: Callable[[], None]) -> None:
+        """The store lives as long as we refer to it."""
+
+
+class TorchTransport:
+    """Host tensors only, so it works beside NCCL and never touches a GPU."""
+
+    def __init__(self, place: Launch, timeout: float) -> None:
+        self.rank, self.world_size, self.timeout = place.rank, place.world_size, timeout
+        store = dist.PrefixStore("dist_repro", _open_store(place, timeout))
+        with _connection():
+            self._roll_call = RollCall(store, self.rank, self.world_size, timeout)
+        try:
+            self._store = dist.PrefixStore(f"{self._roll_call.attempt}/gloo", store)
+            self.group: Any = dist.ProcessGroupGloo(self._store, self.rank, self.world_size, timedelta(seconds=timeout))
+        except RuntimeError as error:
+            raise ReproError(
+                f"The ranks met, but gloo cannot connect them ({error}). Set GLOO_SOCKET_IFNAME to the "
+                "network interface that joins the hosts."
+            ) from error
+
+    def meet(self, call: str) -> None:
+        with _connection():
+            self._roll_call.meet(call, self.timeout)
+
+    def gather(self, data: Data) -> list[Data]:
+        if self.rank == 0:
+            return [data, *(self._receive(rank) for rank in range(1, self.world_size))]
+        self._send(data, 0)
+        return []
+
+    def broadcast(self, data: Data, root: int) -> Data:
+        """Along a binomial tree. gloo's own runs on threads that can abort the interpreter as it exits."""
+        me = (self.rank - root) % self.world_size
+        span = 1
+        while span < self.world_size:
+            if span <= me < 2 * span:
+                data = self._receive((self.rank - span) % self.world_size)
+            elif me < span and me + span < self.world_size:
+                self._send(data, (self.rank + span) % self.world_size)
+            span *= 2
+        return data
+
+    def bulletin(self) -> _StoreBulletin:
+        return _StoreBulletin(dist.PrefixStore("bulletin", self._store), self.rank)
+
+    def abort(self) -> None:
+        with suppress(RuntimeError):
+            self._roll_call.leave()
+
+    def close(self) -> None:
+        if _torchrun_owns_store():  # any other store may have ended with rank 0
+            self.abort()
+        self.group = None
+
+    def _move(self, operation: Any, tensor: torch.Tensor, peer: int) -> None:
+        with _connection():
+            operation([tensor], peer, 0).wait(timedelta(seconds=self.timeout))
+
+    def _send(self, data: Data, peer: int) -> None:
+        view = np.frombuffer(data, np.uint8)
+        self._move(self.group.send, torch.tensor([view.size], device="cpu"), peer)
+        for start in range(0, view.size, _CHUNK):
+            self._move(self.group.send, torch.from_numpy(view[start : start + _CHUNK].copy()), peer)
+
+    def _receive(self, peer: int) -> Data:
+        size = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._move(self.group.recv, size, peer)
+        data = np.empty(int(size), np.uint8)
+        for start in range(0, data.size, _CHUNK):
+            self._move(self.group.recv, torch.from_numpy(data[start : start + _CHUNK]), peer)
+        return data.data

@@ -1,1 +1,0 @@
-"""Where two runs or two checkpoints part, and why."""

@@ -1,0 +1,1 @@
+"""`dist-repro diff`: where two runs or two checkpoints part, and why."""

@@ -1,0 +1,107 @@
+"""Compares the traces of two runs."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable
+
+from dist_repro.diff import causes
+from dist_repro.diff.report import Difference, Report
+from dist_repro.errors import ReproError, name_ranks
+from dist_repro.startup import environments
+from dist_repro.state import agreement
+from dist_repro.storage.folders import Folder
+from dist_repro.trace import compare, reader
+from dist_repro.trace.reader import History
+
+
+def histories(home: Folder) -> dict[int, History]:
+    found = {rank: History(home, rank) for rank in reader.ranks(home)}
+    return {rank: one for rank, one in found.items() if one.segments}
+
+
+def compare_traces(
+    a: Folder,
+    b: Folder,
+    *,
+    forgotten: Sequence[str] = (),
+    track: Callable[[list[int]], Iterable[int]] = iter,
+) -> Report:
+    """`track` may wrap the ranks to show progress."""
+    left, right = histories(a), histories(b)
+    for home, found in ((a, left), (b, right)):
+        if not found:
+            raise ReproError(f"{home.location} holds no trace. Pass the directory of a run that has taken a step.")
+        next(iter(found.values())).about(0)  # refuses a newer format
+    outcomes = {
+        rank: compare.compare_rank(left[rank], right[rank]) for rank in track(sorted(left.keys() & right.keys()))
+    }
+    outcomes = {rank: outcome for rank, outcome in outcomes.items() if outcome.shared}
+    if not outcomes:
+        raise ReproError(
+            f"{a.location} and {b.location} have no step of the same rank in common, so there is nothing to "
+            "compare. Pass runs whose steps overlap."
+        )
+    report = Report(str(a.location), str(b.location), "traces", list(outcomes), by_rank=outcomes)
+    report.steps = max(outcome.steps for outcome in outcomes.values())
+    first = compare.earliest(*(outcome.first for outcome in outcomes.values()))
+    ranks = [r for r, one in outcomes.items() if first and one.first and one.first.moment == first.moment]
+    rank = (ranks or report.ranks)[0]
+    step = first.step if first else outcomes[rank].shared[-1][1] - 1
+    then, now = left[rank].about(step), right[rank].about(step)
+    report.seeds = then.get("seed"), now.get("seed")
+    report.environment = environments.changes(then.get("environment", {}), now.get("environment", {}))
+    counts = then.get("ranks", 0), now.get("ranks", 0)
+    if first:
+        starts = then.get("start", 0), now.get("start", 0)
+        drifts = [drift[2] for side in (left, right) if (drift := first_drift(side, step))]
+        evidence = causes.Evidence(
+            first.kind,
+            step,
+            report.seeds,
+            counts,
+            report.environment,
+            resumed_at=max(starts) if starts[0] != starts[1] else None,
+            notes={**_notes(left, step), **_notes(right, step)},
+            drifting=ranks if ranks in drifts else (),
+            forgotten=forgotten,
+        )
+        report.first_difference = Difference(step, ranks, *compare.describe(first), *causes.explain(evidence))
+    elif counts[0] != counts[1]:
+        step, extra = outcomes[rank].shared[0][0], list(range(min(counts), max(counts)))
+        report.first_difference = Difference(step, extra, "batch", [], "the ranks", *causes.rank_count(*counts))
+    if absent := sorted(set(range(min(counts))) - outcomes.keys()):
+        report.notes.append(
+            f"The comparison leaves out {name_ranks(absent)}. Each host keeps its own ranks' traces: copy the hosts' "
+            "trace folders into one."
+        )
+    return report
+
+
+def _notes(side: Mapping[int, History], step: int) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for _, record in itertools.takewhile(lambda event: event[0] <= step + 1, side[min(side)].events()):
+        found.update(record.get("notes", {}))
+    return found
+
+
+def first_drift(side: Mapping[int, History], start: int = 0) -> tuple[int, str, list[int]] | None:
+    """The first step after which replicas were seen to differ, the entry's name, and the ranks that stand apart."""
+
+    def weights(rank: int) -> Iterator[tuple[int, int, Any]]:
+        return ((step, rank, record["weights"]) for step, record in side[rank].events(start) if "weights" in record)
+
+    # Each rank's file is open meanwhile, so the ranks go in groups, each beside the first.
+    first, *others = sorted(side)
+    found = []
+    for index in range(0, len(others), 64):
+        merged = heapq.merge(*map(weights, [first, *others[index : index + 64]]), key=lambda item: item[0])
+        for step, group in itertools.groupby(merged, key=lambda item: item[0]):
+            _, ranks, by_rank = zip(*group)
+            if drifted := agreement.drifted(by_rank):
+                name, places = next(iter(drifted.items()))
+                found.append((step, name, [ranks[place] for place in places]))
+                break
+    return min(found, default=None)

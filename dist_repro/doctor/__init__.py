@@ -1,0 +1,1 @@
+"""`dist-repro doctor`: settings that undermine determinism."""

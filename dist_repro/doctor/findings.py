@@ -1,0 +1,117 @@
+"""What undermines determinism on one rank, and how the ranks differ."""
+
+import importlib.metadata
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from dist_repro.checkpoint.format import blobs
+from dist_repro.cluster.group import ranks_by_value
+from dist_repro.rng import global_generators
+from dist_repro.startup import environments
+from dist_repro.startup.determinism import CUBLAS_WORKSPACES
+
+_PACKAGES = ("torch", "tensorflow", "tensorflow-cpu", "keras", "horovod", "mpi4py")
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class Finding(NamedTuple):
+    #: "problem" for what will change bits, "caution" for what may.
+    level: str
+    setting: str
+    finding: str
+    remedy: str
+
+
+def _findings(variables: Mapping[str, str]) -> Iterator[Finding]:
+    def bad(name: str, consequence: str, remedy: str = "Unset it.", level: str = "problem") -> Finding:
+        value = f"is {variables[name]!r}" if name in variables else "is not set"
+        return Finding(level, name, f"It {value}, so {consequence}.", remedy)
+
+    if variables.get("PYTHONHASHSEED", "") in ("", "random"):
+        remedy = "Start the job with `dist-repro run -- COMMAND`."
+        yield bad("PYTHONHASHSEED", "sets of strings have another order in each process", remedy, "caution")
+    if variables.get("CUBLAS_WORKSPACE_CONFIG", CUBLAS_WORKSPACES[0]) not in CUBLAS_WORKSPACES:
+        yield bad(
+            "CUBLAS_WORKSPACE_CONFIG", "cuBLAS may not be deterministic", f"Unset it, or use {CUBLAS_WORKSPACES[0]}."
+        )
+    if variables.get("HOROVOD_FUSION_THRESHOLD", "0") != "0":
+        yield bad(
+            "HOROVOD_FUSION_THRESHOLD", "timing orders the gradients' sums if hvd.init() comes first", "Set it to 0."
+        )
+    for name in ("TF_DETERMINISTIC_OPS", "TF_CUDNN_DETERMINISTIC"):
+        if variables.get(name, "1").lower() not in ("1", "true"):
+            yield bad(name, "TensorFlow is not deterministic if it runs an op before init()")
+    for name in ("HOROVOD_AUTOTUNE", "TORCHINDUCTOR_MAX_AUTOTUNE", "PYTORCH_TUNABLEOP_ENABLED"):
+        if variables.get(name, "0") not in ("", "0"):
+            yield bad(name, "kernels or buffers are chosen by timing")
+    algorithms = variables.get("NCCL_ALGO", "").lower()
+    if "nvls" in algorithms and not algorithms.startswith("^"):
+        yield bad("NCCL_ALGO", "sums other than the pinned reduction's may vary from call to call")
+    for name in ("MKL_DYNAMIC", "OMP_DYNAMIC"):
+        if variables.get(name, "").lower() == "true":
+            yield bad(name, "the number of threads, and each sum with it, depends on the machine's load")
+    for name in _THREADS[1:]:
+        if name in variables and variables[name] != variables.get("OMP_NUM_THREADS", "1"):
+            remedy = "Set OMP_NUM_THREADS alone, or pass init(threads=...)."
+            yield bad(name, "code that runs before init() adds with another thread count", remedy, "caution")
+    for name in ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):
+        if name in variables:
+            yield bad(name, "products have other bits than without it", "Set it alike for every run.", "caution")
+
+
+def _packages() -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[f"{package} installed"] = importlib.metadata.version(package)
+    return found
+
+
+def _gpus() -> dict[str, Any]:
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+        return {"gpus": ", ".join(sorted({torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())}))}
+    if (tf := sys.modules.get("tensorflow")) and (devices := tf.config.list_physical_devices("GPU")):
+        details = map(tf.config.experimental.get_device_details, devices)
+        return {"gpus": ", ".join(sorted({detail.get("device_name", "unknown") for detail in details}))}
+    return {"gpus": None}
+
+
+def examine(variables: Mapping[str, str]) -> dict[str, Any]:
+    """This rank's report. `variables` are those from before `init`."""
+    given = {name: variables.get(name) for name in (*_THREADS, *environments.VARIABLES) if name in variables}
+    return {
+        "host": socket.gethostname(),
+        "environment": {**environments.environment(), **given, **_packages(), **_gpus()},
+        "findings": list(_findings(variables)),
+        "streams": list(map(blobs.checksum, global_generators.host_positions())),
+    }
+
+
+def summarize(by_rank: list[Any]) -> dict[str, Any]:
+    findings = [
+        {
+            **Finding(*finding)._asdict(),
+            "ranks": [r for r, one in enumerate(by_rank) if list(finding) in one["findings"]],
+        }
+        for finding in dict.fromkeys(tuple(finding) for one in by_rank for finding in one["findings"])
+    ]
+    differences = {}
+    for name in dict.fromkeys(name for one in by_rank for name in one["environment"]):
+        groups = ranks_by_value([one["environment"].get(name) for one in by_rank])
+        if len(groups) > 1:
+            differences[name] = [{"value": value, "ranks": ranks} for value, ranks in groups.items()]
+    streams = [stream for one in by_rank for stream in one["streams"]]
+    distinct = len(set(streams)) == len(streams)
+    healthy = distinct and not differences and all(finding["level"] != "problem" for finding in findings)
+    return {
+        "verdict": "healthy" if healthy else "problems",
+        "world_size": len(by_rank),
+        "hosts": sorted({one["host"] for one in by_rank}),
+        "environment": by_rank[0]["environment"],
+        "findings": findings,
+        "differences": differences,
+        "streams_distinct": distinct,
+    }

@@ -1,0 +1,153 @@
+"""A run inside a trainer that has the loop and the checkpoints. It adds to those what they leave out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Callable
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from dist_repro.checkpoint import embedded, gathering
+from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.errors import ReproError, warn
+from dist_repro.run.run import Run
+from dist_repro.startup.initialization import cluster
+from dist_repro.state import restoring
+from dist_repro.state.registry import Registry, path
+from dist_repro.storage.folders import PathLike
+from dist_repro.storage.paths import folder_at
+from dist_repro.torch import wrappers
+
+
+class _PerRank:
+    """The part of a model that each rank has for itself, of which a trainer saves only rank 0's, or nothing."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._wrappers = wrappers.ddp_in(model)
+        self.accumulating = False
+        #: Of the whole state, to see whether the trainer brings it back.
+        self.digests: dict[str, str] = {}
+
+    def _buffers(self) -> list[torch.Tensor]:
+        owners = self._model.modules()
+        named = ((owner, *item) for owner in owners for item in owner.named_buffers(recurse=False))
+        return [buffer for owner, name, buffer in named if name not in owner._non_persistent_buffers_set]
+
+    def state_dict(self) -> dict[str, Any]:
+        parameters = enumerate(self._model.parameters()) if self.accumulating else ()
+        return {
+            "buffers": self._buffers() if self._wrappers else [],
+            "sync_buffers": wrappers.buffer_syncs(self._wrappers),
+            "gradients": {index: p.grad.detach() for index, p in parameters if p.grad is not None},
+            "digests": self.digests,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for buffer, saved in zip(self._buffers(), state["buffers"]):
+            buffer.copy_(saved)
+        wrappers.set_buffer_syncs(self._wrappers, state["sync_buffers"])
+        for index, parameter in enumerate(self._model.parameters()):
+            parameter.grad = state["gradients"].get(index)
+        self.accumulating, self.digests = bool(state["gradients"]), state["digests"]
+
+
+class Guest(Run):
+    """`state` needs "model" and "loader". Signals stay the trainer's business."""
+
+    def __init__(
+        self, home: PathLike, state: Mapping[str, Any], *, trace: bool | range, save: Callable[[], None]
+    ) -> None:
+        """`save` has the trainer write a checkpoint, which only `dist-repro verify` asks for."""
+        super().__init__(home, state, trace=trace, stop_on=())
+        if self._registry.meshes:
+            raise ReproError(
+                "The model is sharded, which this trainer cannot resume exactly. Use DDP, or FSDP2 with a Run."
+            )
+        self._per_rank = _PerRank(state["model"])
+        self._left_out = Registry({"loader": state["loader"], "model": self._per_rank}, ())
+        self._trainer_save = save
+        self._has_plateau = any(isinstance(item, ReduceLROnPlateau) for item in state.values())
+
+    def start(self, call: str, steps_done: int = 0) -> None:
+        """A trainer that is asked to go on has taken steps already, whose streams must not come again."""
+        self._steps_done = steps_done
+        self._checkpoints.check_agreement(call, weights=True)
+        self._set_out(call, repeats=False)
+
+    def go_on(self, call: str, where: PathLike, stored: bytes | None, *, exact: bool) -> None:
+        """Collective, after the trainer has loaded its checkpoint."""
+
+        def unpack() -> Any:
+            if stored is None:
+                raise ReproError(
+                    f"{where} was not written with dist_repro, so it lacks the loader's position and the generators. "
+                    "Load its weights into the model, and start a new run."
+                )
+            return embedded.unpack(stored, folder_at(where))
+
+        checkpoint = cluster().together(call, unpack)
+        restoring.restore(cluster(), call, self._left_out, checkpoint, exact=exact)
+        self._checkpoints.check_agreement(call, weights=True)
+        if exact:
+            cluster().together(call, lambda: self._check_loaded(where))
+        if self._has_plateau:
+            warn(
+                "The trainer does not save the metric that ReduceLROnPlateau is about to get, so the resume is exact "
+                "only if no step of that scheduler was pending. Use a scheduler that needs no metric."
+            )
+        self._steps_done = checkpoint.manifest.step
+        self._set_out(call, repeats=exact)
+
+    def _digests(self) -> dict[str, str]:
+        return {name: digest for name, digest in self._registry.capture().digests.entries.items() if name != "loader"}
+
+    def _check_loaded(self, where: PathLike) -> None:
+        then, now = self._per_rank.digests, self._digests()
+        if changed := [path(name) for name in then if now.get(name) != then[name]]:
+            raise ReproError(
+                f"After loading {where}, {', '.join(changed)} is not what was saved: the checkpoint is damaged, or "
+                "the trainer does not restore all of it. Use an earlier checkpoint, or pass exact=False."
+            )
+
+    def export(self, call: str, *, accumulating: bool) -> bytes:
+        """Collective: the bytes that `go_on` needs, on all ranks."""
+        ranks = cluster()
+
+        def capture() -> Any:
+            self._per_rank.accumulating, self._per_rank.digests = accumulating, self._digests()
+            return self._left_out.capture()
+
+        own = ranks.together(call, capture)
+        share = gathering.gather(ranks, call, own.tree, own.blobs, ())
+        manifest = Manifest(self._steps_done, self._job.seed, ranks.world_size, None, own.tree["environment"])
+        manifest.inside_step = self.in_step
+        if self._actor:
+            self._actor.saved(self._steps_done)
+        self._tracing.flush()
+        return bytes(ranks.transport.broadcast(embedded.pack(manifest, share) if ranks.rank == 0 else b"", 0))
+
+    @property
+    def in_step(self) -> bool:
+        return self._opener is not None
+
+    def begin_step(self) -> None:
+        self.end_step()  # a trainer may skip the hook that ends one
+        self._begin(self)
+
+    def end_step(self, *, may_save: bool = False) -> None:
+        if self.in_step:
+            self._end(may_save=may_save)
+
+    def _save_when_due(self, tags: list[str], moment: str) -> None:
+        self._due = self._due_at_next_step = False
+        self._trainer_save()
+
+    def close(self) -> None:
+        """Under verify, what follows training may need files that went elsewhere, so it does not run."""
+        if self.in_step:
+            self._fail()
+        self._tracing.flush()
+        if self._actor:
+            self._actor.wait_to_be_killed()

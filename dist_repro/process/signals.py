@@ -1,0 +1,153 @@
+"""Turns a scheduler's signal into a request to save and stop, and keeps loader workers alive for it."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import atexit
+import os
+import signal
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, Callable
+
+from dist_repro.errors import ReproError
+from dist_repro.process.progress import progress
+
+#: The exit status after a save on a signal: EX_TEMPFAIL, which says "try again".
+STATUS = 75
+SIGNALS = tuple(signal.Signals[name] for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+#: Seconds that SIGTERM waits for a process which is outside any step to begin one.
+IDLE_LIMIT = 60.0
+
+_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+_leaving_until = 0.0
+
+
+def check_signals(given: Any) -> tuple[signal.Signals, ...]:
+    try:
+        chosen = tuple(map(signal.Signals, given))
+    except (TypeError, ValueError):
+        chosen = None
+    if chosen is None or any(number.name in ("SIGKILL", "SIGSTOP") for number in chosen):
+        raise ReproError(f"stop_on={given!r} is not valid. Pass signals that can be caught, as in [signal.SIGTERM].")
+    return chosen
+
+
+def _die(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
+def _ignore(*_: Any) -> None:
+    """Unlike SIG_IGN, this is not handed on to the programs that a process starts."""
+
+
+class _Handler:
+    def __init__(self, previous: Any) -> None:
+        self._previous = previous
+        self._pid = os.getpid()
+        self._running = False
+
+    def __call__(self, number: int, frame: Any) -> None:
+        listeners = [listener for listener in _listeners if number in listener.signals and self._pid == os.getpid()]
+        for listener in listeners:
+            listener.hear(number, insist=number == signal.SIGTERM and not callable(self._previous))
+        if not callable(self._previous):
+            if not listeners and time.monotonic() > _leaving_until:
+                _die(number)
+        elif not self._running and self._previous is not signal.default_int_handler:
+            self._running = True  # the user's handler may itself call the one that it replaced
+            try:
+                self._previous(number, frame)
+            finally:
+                self._running = False
+        elif not self._running and not listeners:
+            raise KeyboardInterrupt
+
+
+class Listener:
+    """While one is alive, its signals call `on_signal` instead of ending the process."""
+
+    def __init__(self, signals: Collection[signal.Signals], on_signal: Callable[[], None]) -> None:
+        self.signals = signals
+        self._on_signal = on_signal
+        self.heard: int | None = None
+        #: Set while the run is saving, which may take long.
+        self.busy = False
+        self._listening = False
+        self._answered = threading.Event()
+
+    def listen(self) -> None:
+        """Called at every step, so that a handler which the user sets later is kept as well."""
+        for number in self.signals:
+            if type(_signal.getsignal(number)) is not _Handler:  # signal's own tries to make an enum of it, slowly
+                previous = signal.getsignal(number)
+                if previous not in (None, signal.SIG_IGN) and threading.current_thread() is threading.main_thread():
+                    signal.signal(number, _Handler(previous))
+        if not self._listening:
+            self._listening = True
+            _listeners.add(self)
+
+    def hear(self, number: int, *, insist: bool) -> None:
+        if insist and self.heard is None:
+            threading.Thread(target=self._end_if_idle, daemon=True).start()
+        self.heard = number
+        self._on_signal()
+        # The signal may have killed a stock loader's workers, for which torch would raise in the middle of the save.
+        if hasattr(signal, "SIGCHLD") and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "")[:6] == "torch.":
+            signal.signal(signal.SIGCHLD, _ignore)
+
+    def _end_if_idle(self) -> None:
+        """Training may be over, and a process must not become deaf to SIGTERM."""
+        step = progress.step
+        while not self._answered.wait(IDLE_LIMIT):
+            if step == progress.step and not progress.in_step and not self.busy:
+                print("dist_repro: no step followed SIGTERM, so nothing new was saved.", file=sys.stderr, flush=True)
+                os._exit(128 + signal.SIGTERM)
+            step = progress.step
+
+    def answer(self) -> None:
+        """The request has been met. A program that catches the exit may go on, and be signalled again."""
+        global _leaving_until
+        # When the first rank has gone, launchers send the rest SIGTERM, which must not take the place of their status.
+        _leaving_until = time.monotonic() + IDLE_LIMIT
+        for number in self.signals:
+            atexit.register(signal.signal, number, signal.SIG_IGN)
+        self._answered.set()
+        self.heard, self._answered = None, threading.Event()
+
+
+def _forget_in_child() -> None:
+    """A forked helper, such as a pool's worker, must die of `terminate()` even while it runs no Python."""
+    for number in signal.Signals:
+        if type(handler := signal.getsignal(number)) is _Handler:
+            signal.signal(number, handler._previous)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
+
+
+@contextmanager
+def starting_workers(method: str) -> Iterator[None]:
+    """Workers inherit blocked signals until they call `shield_worker`. A fork server would keep them blocked."""
+    if method == "forkserver" or not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def shield_worker() -> None:
+    """Schedulers signal a job's every process, and the rank needs batches until it has saved."""
+    for number in SIGNALS:
+        signal.signal(number, _ignore)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)

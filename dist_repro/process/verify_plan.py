@@ -1,0 +1,35 @@
+"""What `dist-repro verify` asks of one launch. It travels in an environment variable, through any launcher."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import NamedTuple
+
+VARIABLE = "DIST_REPRO_REHEARSAL"
+
+
+class Plan(NamedTuple):
+    #: Takes the place of the script's run directories: the nth that it names becomes `<scratch>/<n>`.
+    scratch: str
+    #: The ranks wait to be killed when this step would begin.
+    stop_at: int
+    #: The only periodic save falls due when this many steps are done.
+    save_at: int | None = None
+    workers: int | None = None
+    #: A PYTHONHASHSEED that stands for a random one, because the user has set none.
+    hash_seed: str | None = None
+
+    def as_variables(self) -> dict[str, str]:
+        hashing = {} if self.hash_seed is None else {"PYTHONHASHSEED": self.hash_seed}
+        return {VARIABLE: json.dumps(self._asdict()), **hashing}
+
+
+def current() -> Plan | None:
+    text = os.environ.get(VARIABLE)
+    return Plan(**json.loads(text)) if text else None
+
+
+def users_hash_seed() -> str | None:
+    plan, value = current(), os.environ.get("PYTHONHASHSEED")
+    return None if plan and value == plan.hash_seed else value

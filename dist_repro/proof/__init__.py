@@ -1,1 +1,0 @@
-"""The launcher's side of `dist-repro verify`: running a command several times, and judging it."""

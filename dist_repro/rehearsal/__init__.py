@@ -1,1 +1,0 @@
-"""A script's side of `dist-repro verify`."""

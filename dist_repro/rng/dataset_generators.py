@@ -1,0 +1,196 @@
+"""Finds the generators that a dataset, sampler or transform holds for itself."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dist_repro.errors import is_library_code
+from dist_repro.rng import global_generators
+from dist_repro.rng.generator_types import Kind
+from dist_repro.rng.keys import branch
+
+#: An object lists, under this name, its attributes whose generators are to be left alone.
+EXEMPT = "dist_repro_exempt"
+
+#: A longer container is taken for plain data if its first `_SAMPLE` items hold no generator.
+#: Walking millions of records would be slow, and would copy their pages into every forked worker.
+_LONG = 1024
+_SAMPLE = 64
+
+_OF_BUILT_IN_TYPES = (GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType)
+_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, ModuleType, *_OF_BUILT_IN_TYPES)
+#: The classes of these modules hold no generator, and `torch.Tensor` has hundreds of members to search.
+_PLAIN_CLASSES = ("builtins", "torch")
+_SEQUENCES = (list, tuple, deque)
+
+Children = Iterable[tuple[str, Any]]
+
+
+class Owned(NamedTuple):
+    #: How it is reached. Keys depend on this, so one generator more does not shift the others.
+    path: str
+    kind: Kind
+    generator: Any
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def _is_users(module: ModuleType) -> bool:
+    filename = vars(module).get("__file__")
+    # Without a file it is built in, or a mere folder of modules.
+    return not is_library_code(filename) if isinstance(filename, str) else "__path__" in vars(module)
+
+
+def _members(namespace: dict[str, Any], names: list[str], entered: set[ModuleType]) -> Children:
+    """Code lists the names of globals and of attributes together, so `helpers.augment` is two of its names."""
+    for name in filter(namespace.__contains__, names):
+        value = namespace[name]
+        if not issubclass(type(value), ModuleType):
+            yield f".{name}", value
+        elif type(value) is ModuleType and value not in entered and _is_users(value):
+            entered.add(value)
+            yield from ((f".{name}{path}", item) for path, item in _members(vars(value), names, entered))
+
+
+def _function_children(function: FunctionType) -> Children:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # an empty cell
+            yield f".{name}", cell.cell_contents
+    yield ".defaults", function.__defaults__
+    yield ".kwdefaults", function.__kwdefaults__
+    # A script's module-level generator counts as owned. Following libraries' globals would reach everything.
+    if not is_library_code(code.co_filename):
+        yield from _members(function.__globals__, list(dict.fromkeys(_global_names(code))), set())
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """What an object stores, read without running its properties or its `__getattr__`."""
+    found: dict[str, Any] = {}
+    for cls in type(value).__mro__:
+        if "__slots__" in vars(cls):
+            for name, member in vars(cls).items():
+                if type(member) is MemberDescriptorType:
+                    with suppress(AttributeError):
+                        found[name] = member.__get__(value)
+    with suppress(AttributeError, TypeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    return found
+
+
+def _items(container: Any) -> Children:
+    if isinstance(container, dict):
+        for index, (name, item) in enumerate(dict.items(container)):
+            yield (f"[{name!r}]" if type(name) in (str, int) else f"[{index}]"), item
+    else:
+        base = next(base for base in _SEQUENCES if isinstance(container, base))
+        for index, item in enumerate(base.__iter__(container)):
+            yield f"[{index}]", item
+
+
+class _Search:
+    def __init__(self) -> None:
+        self._types = tuple(kind.type for kind in global_generators.all_kinds())
+        self._sampled: set[int] = set()
+
+    def below(self, roots: Children) -> Iterator[Owned]:
+        queue = deque(roots)
+        seen: dict[int, Any] = {}  # holds the objects too, so that no id is reused
+        while queue:
+            path, value = queue.popleft()
+            if issubclass(type(value), _LEAVES) or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if not issubclass(type(value), self._types):
+                queue.extend((path + step, child) for step, child in self._children(value))
+            elif kind := global_generators.kind_of(value):
+                yield Owned(path, kind, value)
+
+    def _children(self, value: Any) -> Children:
+        cls = type(value)
+        if cls is FunctionType:
+            yield from _function_children(value)
+        elif cls is MethodType:
+            yield from ((".self", value.__self__), (".func", value.__func__))
+        elif cls is BuiltinMethodType:
+            yield ".self", value.__self__
+        elif cls in (staticmethod, classmethod):
+            yield "", value.__func__
+        elif cls is property:
+            yield "", value.fget
+        elif issubclass(cls, functools.partial):
+            yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+        elif issubclass(cls, type):
+            exempt = getattr(value, EXEMPT, ())
+            members = {name: member for base in value.__mro__[::-1] for name, member in vars(base).items()}
+            yield from ((f".{name}", member) for name, member in members.items() if name not in exempt)
+        else:
+            if issubclass(cls, (dict, *_SEQUENCES)) and not self._plain_data(value):
+                yield from _items(value)
+            attributes = _attributes(value)
+            exempt = attributes.get(EXEMPT, getattr(cls, EXEMPT, ()))
+            yield from ((f".{name}", item) for name, item in attributes.items() if name not in exempt)
+            if cls.__module__ not in _PLAIN_CLASSES:
+                yield ".class", cls
+
+    def _plain_data(self, container: Any) -> bool:
+        if next(itertools.islice(_items(container), _LONG, None), None) is None:
+            return False
+        if id(container) in self._sampled:  # its items point back at it
+            return True
+        self._sampled.add(id(container))
+        try:
+            return next(self.below(itertools.islice(_items(container), _SAMPLE)), None) is None
+        finally:
+            self._sampled.discard(id(container))
+
+
+def find(**roots: Any) -> list[Owned]:
+    """Every generator that the roots reach, once each, under its shortest path."""
+    return list(_Search().below(roots.items()))
+
+
+def rekey(found: Iterable[Owned], stream: bytes) -> None:
+    """Put the host's global generators and the owned ones on a stream."""
+    global_generators.rekey(stream, global_generators.HOST)
+    for path, kind, generator in found:
+        kind.rekey(generator, branch(stream, "owned", path))
+
+
+class preserved:
+    """Undo `rekey`, and all draws after it, on exit. It is a class because every batch pays for entering it."""
+
+    def __init__(self, found: list[Owned]) -> None:
+        self._found = found
+
+    def __enter__(self) -> None:
+        self._outer = global_generators.capture(global_generators.HOST)
+        self._states = [kind.get(generator) for _, kind, generator in self._found]
+
+    def __exit__(self, *exception: object) -> None:
+        for (_, kind, generator), state in zip(self._found, self._states):
+            kind.set(generator, state)
+        global_generators.restore(self._outer)

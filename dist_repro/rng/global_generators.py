@@ -1,0 +1,111 @@
+"""The global generators of all imported libraries, keyed and captured as one."""
+
+from __future__ import annotations
+
+import random
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Optional, Protocol
+
+from dist_repro import frameworks
+from dist_repro.rng import numpy_global, python_global
+from dist_repro.rng.generator_types import Kind
+from dist_repro.rng.keys import branch
+
+#: Which accelerators to cover. None is all of them, and an empty list none.
+Devices = Optional[list[Any]]
+#: This very list stands for only what is safe in a forked loader worker.
+HOST: Devices = []
+
+
+class Library(Protocol):
+    """One library's global generators."""
+
+    @property
+    def NAME(self) -> str: ...
+
+    @property
+    def KINDS(self) -> Sequence[Kind]:
+        """The types of generator that users can make for themselves."""
+
+    def reset(self) -> None:
+        """Forget what belongs to the job of an earlier `init`."""
+
+    def rekey(self, key: bytes, devices: Devices) -> None: ...
+
+    def capture(self, devices: Devices) -> Any:
+        """A snapshot for `restore` in this process. It must not start a device."""
+
+    def restore(self, snapshot: Any) -> None: ...
+
+    def position(self, devices: Devices) -> bytes:
+        """Bytes that change with every draw, quick to get. It must not start or wait for a device."""
+
+    def export(self) -> Any:
+        """The state as JSON values, for `load` in another process."""
+
+    def load(self, exported: Any) -> None: ...
+
+
+#: The stream keyed last. A framework that is imported later joins it.
+_stream: bytes | None = None
+
+
+def libraries() -> list[Library]:
+    # Python comes last, because frameworks draw from it when they set up their own generators.
+    return [*(framework.generators for framework in frameworks.active()), numpy_global, python_global]
+
+
+def all_kinds() -> list[Kind]:
+    return [kind for library in libraries() for kind in library.KINDS]
+
+
+def kind_of(value: Any) -> Kind | None:
+    if isinstance(value, random.SystemRandom):  # a subclass of Random that has no state
+        return None
+    return next((kind for kind in all_kinds() if isinstance(value, kind.type)), None)
+
+
+def reset() -> None:
+    for library in libraries():
+        library.reset()
+
+
+def rekey(stream: bytes, devices: Devices = None) -> None:
+    """Put every library at the start of a stream. Libraries that share an algorithm get different keys."""
+    global _stream
+    _stream = stream
+    for library in libraries():
+        library.rekey(branch(stream, library.NAME), devices)
+
+
+def join_stream(framework: str) -> None:
+    if _stream is not None:
+        frameworks.get(framework).generators.rekey(branch(_stream, framework), None)
+
+
+def fingerprints() -> dict[str, str]:
+    return {library.NAME: f"{zlib.crc32(library.position(None)):08x}" for library in libraries()}
+
+
+def host_positions() -> list[bytes]:
+    return [library.position(HOST) for library in libraries()]
+
+
+class Snapshot(NamedTuple):
+    stream: bytes | None
+    states: dict[str, Any]
+
+
+def capture(devices: Devices = None) -> Snapshot:
+    return Snapshot(_stream, {library.NAME: library.capture(devices) for library in libraries()})
+
+
+def restore(snapshot: Snapshot) -> None:
+    global _stream
+    _stream = snapshot.stream
+    for library in libraries():
+        if library.NAME in snapshot.states:
+            library.restore(snapshot.states[library.NAME])
+        else:
+            join_stream(library.NAME)

@@ -1,0 +1,1 @@
+"""`Run`: a stepper, and the observers that trace, save and stop it."""

@@ -1,0 +1,197 @@
+"""A run's checkpoints over its life: where it starts from, and each save."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from dist_repro.checkpoint import finding, gathering, writing
+from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.checkpoint.snapshot import Snapshot
+from dist_repro.checkpoint.stores.base import Store
+from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.cluster.group import Cluster
+from dist_repro.errors import Once, ReproError, name_ranks, warn
+from dist_repro.job import current
+from dist_repro.state import agreement, restoring
+from dist_repro.state.registry import Capture, Digests, Registry, path
+from dist_repro.storage import paths
+from dist_repro.storage.folders import Location, PathLike
+
+
+class Resumed(NamedTuple):
+    steps_done: int
+    #: Whether the checkpoint was this run's own.
+    own: bool
+
+
+def _same_place(left: Location, right: Location) -> bool:
+    return Path(left).resolve() == right.resolve() if isinstance(right, Path) else left == right
+
+
+class Checkpoints:
+    """Every method is collective."""
+
+    def __init__(self, cluster: Cluster, store: Store, registry: Registry, keep: int | None) -> None:
+        self._cluster = cluster
+        self._store = store
+        self._registry = registry
+        self._keep = keep
+        self._once = Once()
+        #: After going back or elsewhere, the run's own checkpoints from this step on are of another history.
+        self._superseded_from: int | None = None
+        self._snapshot = Snapshot()
+        self._in_flight: tuple[str, writing.Writing] | None = None
+        #: Whether this rank changes the directory's listing. Each host may have its own, but not in an object store.
+        self._tidies = cluster.rank == 0 or not store.home.remote
+
+    def start_fresh(self, call: str) -> None:
+        """For a run that never called `resume`."""
+
+        def check() -> None:
+            if self._tidies and (steps := self._store.steps()):
+                raise ReproError(
+                    f"{self._store.path} already holds checkpoints, up to step {steps[-1]}. Call run.resume() "
+                    "before training to continue that run, or use a new directory."
+                )
+
+        self._cluster.together(call, check)
+        self.check_agreement(call, weights=True)
+
+    def resume(self, source: PathLike | None, step: int | None, tag: str | None, *, exact: bool) -> Resumed | None:
+        """None if there is no checkpoint yet."""
+        call = "run.resume()"
+        cluster = self._cluster
+        self.finish()
+        wanted = cluster.together(
+            call,
+            lambda: finding.Wanted(self._store if source is None else store_in(paths.to_read(source)), step, tag),
+        )
+        found = finding.find(cluster, call, wanted)
+        chosen = (source, step, tag) != (None, None, None)
+        if found is None and chosen:
+            raise wanted.absent()
+        self.check_agreement(call, weights=found is None)
+        if found is None:
+            return None
+
+        restoring.restore(cluster, call, self._registry, found.checkpoint, exact=exact)
+        done = found.checkpoint.manifest.step
+        own = _same_place(found.checkpoint.where, self._store.folder(done).location)
+
+        def set_aside() -> None:
+            for damaged in found.damaged if own and self._tidies else ():
+                self._store.set_aside(damaged, "damaged")
+
+        cluster.together(call, set_aside)
+        self._superseded_from = (done + 1 if own else done) if chosen else None
+        return Resumed(done, own)
+
+    def check_agreement(self, call: str, *, weights: bool) -> None:
+        if self._cluster.world_size > 1:
+            registry = self._registry
+            agreement.require(
+                self._cluster,
+                call,
+                lambda: agreement.about_data(registry) + (agreement.about_weights(registry) if weights else []),
+            )
+
+    def require_shared_storage(self, call: str) -> None:
+        """Each rank writes its own shards, so find out now, and not at the first save, whether rank 0 sees them."""
+        if self._store.home.remote or self._cluster.world_size == 1:
+            return
+        staging = self._stage(call, 0)
+
+        def look() -> None:
+            if not Path((self._store.root / staging).location).is_dir():
+                raise ReproError(
+                    f"The state is sharded, but {self._store.path} is not the directory that rank 0 sees. Put the "
+                    "run on a file system that all hosts share, or in an object store."
+                )
+
+        try:
+            self._cluster.together(call, look)
+        finally:
+            if self._cluster.rank == 0:
+                self._store.abandon(staging)
+
+    def _stage(self, call: str, step: int) -> str:
+        def begin() -> str | None:
+            with writing.reporting(self._store, step):
+                return self._store.begin(step) if self._cluster.rank == 0 else None
+
+        return str(self._cluster.agree(call, begin, lambda names: names[0]))
+
+    def finish(self) -> None:
+        """Wait for the save that is in the background, if there is one, and raise its error."""
+        if self._in_flight is not None:
+            (call, save), self._in_flight = self._in_flight, None
+            save.finish(call)
+
+    def save(
+        self, step: int, tags: list[str], *, inside_step: bool = False, on_failure: Callable[[], None] | None = None
+    ) -> Digests:
+        """With `on_failure`, the files are written in the background, and that is called there if it fails."""
+        call = f"run.save() at step {step}" + (f" with tags {tags}" if tags else "")
+        cluster = self._cluster
+        self.finish()
+        capture = self._capture(call, step)
+        if self._superseded_from is not None:
+            self._supersede(call, self._superseded_from)
+        share = gathering.gather(cluster, call, capture.tree, capture.blobs, capture.sharded)
+        if on_failure is not None:
+            share = share._replace(tensors=cluster.together(call, lambda: self._snapshot.take(share.tensors)))
+        virtual_ranks, environment = self._registry.virtual_ranks, capture.tree["environment"]
+        manifest = Manifest(step, current().seed, cluster.world_size, virtual_ranks, environment, tags, inside_step)
+        keep = None if inside_step else self._keep
+        save = writing.Writing(cluster, self._store, self._stage(call, step), manifest, share, keep)
+        if on_failure is None:
+            save.finish(call)
+        else:
+            self._in_flight = f"the end of {call}", save
+            save.start(on_failure)
+        for name in share.differing if virtual_ranks else ():
+            self._once.warn(
+                f"{path(name)} differs between processes, so this run cannot resume on another number of them. Pass "
+                "every trained model to VirtualRanks, and change other state only outside ranks.each().",
+                about=name,
+            )
+        for name in self._registry.set_since():
+            self._once.warn(
+                f"{path(name)} was set after the Run was made, so checkpoints do not hold that object. Put it into "
+                "`state` first, and keep values that you replace in a dict of their own, as in counters={'best': 0.0}."
+            )
+        return capture.digests
+
+    def _capture(self, call: str, step: int) -> Capture:
+        captures: list[Capture] = []
+
+        def weights() -> object:
+            captures.append(self._registry.capture())
+            return {} if self._registry.virtual_ranks else captures[0].digests.weights
+
+        for name, ranks in self._cluster.agree(call, weights, agreement.drifted).items():
+            self._once.warn(
+                f"The replicas of {path(name)} have drifted apart: after {step} steps its weights on "
+                f"{name_ranks(ranks)} differ from the others'. Reduce every gradient, and make any other change to the "
+                f"weights on all ranks alike. If they differ on purpose, pass Run(..., per_rank=[{name!r}]).",
+                about=name,
+            )
+        return captures[0]
+
+    def _supersede(self, call: str, first: int) -> None:
+        """Or the next resume would jump to them."""
+
+        def move() -> list[int]:
+            steps = [step for step in self._store.steps() if step >= first] if self._tidies else []
+            for step in steps:
+                self._store.set_aside(step, "superseded")
+            return steps
+
+        moved = self._cluster.agree(call, move, lambda by_rank: sorted(set().union(*by_rank)))
+        self._superseded_from = None
+        if moved:
+            warn(
+                f"This run went on from another checkpoint than its newest, so those of steps {moved} in "
+                f"{self._store.path} were renamed to superseded-*. Delete them when you no longer need them."
+            )

@@ -1,0 +1,179 @@
+"""What a run puts into its trace, and when."""
+
+from __future__ import annotations
+
+import os
+import re
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+from dist_repro import errors, frameworks
+from dist_repro.cluster import reduction_tree
+from dist_repro.cluster.group import Cluster
+from dist_repro.data import position as cursor
+from dist_repro.errors import ReproError
+from dist_repro.job import current
+from dist_repro.process import verify_plan
+from dist_repro.process.progress import progress
+from dist_repro.process.shutdown import before_exit
+from dist_repro.state.registry import Digests, Registry
+from dist_repro.storage.folders import Folder
+from dist_repro.trace import fingerprints
+from dist_repro.trace.reader import History
+from dist_repro.trace.recorder import Recorder
+
+VARIABLE = "DIST_REPRO_TRACE"
+_EVERY_STEP = range(1 << 62)
+
+
+class Probe(Protocol):
+    """Reports a framework's gradients, and in a detailed step its modules' outputs."""
+
+    def begin(self, recorder: Recorder) -> None: ...
+
+    def end(self) -> None: ...
+
+
+def detailed_steps(option: Any) -> range | None:
+    """The steps to trace in detail, or None for no trace. The variable lets an unchanged script choose."""
+    if not isinstance(option, (bool, range)):
+        raise ReproError(
+            f"trace={option!r} is not valid. Pass True, False, or the steps to trace in detail, as in range(100, 110)."
+        )
+    if verify_plan.current() is not None:
+        return _EVERY_STEP
+    text = os.environ.get(VARIABLE, "").strip().lower()
+    if span := re.fullmatch(r"([0-9]{1,18})\s*:\s*([0-9]{1,18})", text):
+        return range(int(span[1]), int(span[2]))
+    if text not in ("", "on", "off"):
+        raise ReproError(f"{VARIABLE} is {text!r}. Set it to on, off, or the steps to trace in detail, as in 100:110.")
+    if text == "off" or (option is False and text != "on"):
+        return None
+    return option if isinstance(option, range) else range(0)
+
+
+class Tracing:
+    def __init__(self, cluster: Cluster, home: Folder, registry: Registry, detailed: range | None) -> None:
+        self._cluster, self._home, self._registry, self._detailed = cluster, home, registry, detailed
+        count = registry.virtual_ranks
+        self._ranks = (
+            reduction_tree.share(count, cluster.rank, cluster.world_size)
+            if count
+            else reduction_tree.leaf(cluster.rank)
+        )
+        targets = {name: entry.target for name, entry in registry.entries.items()}
+        makers = [framework.probe for framework in frameworks.active()] if detailed is not None else []
+        self._probes = [probe for make in makers if make and (probe := make(targets))]
+        self._recorder: Recorder | None = None
+        self._start: tuple[int, int, dict[int, History]] | None = None
+        self._unconfirmed = False
+        self._noted = errors.suspicions.copy()
+        progress.traced = detailed is not None
+
+    def start(self, call: str, steps_done: int, *, repeats: bool) -> None:
+        """Collective. `repeats` says that the steps from here on should equal any earlier record of them."""
+        if self._detailed is None:
+            return
+        self.flush()
+        histories: dict[int, History] = {}
+
+        def last_attempt() -> int:
+            with suppress(OSError):  # writing will fail too, and say so
+                histories.update({rank: History(self._home, rank) for rank in self._ranks})
+            return max((history.last_attempt for history in histories.values()), default=0)
+
+        attempt = self._cluster.agree(call, last_attempt, max) + 1
+        self._recorder, self._start = None, (attempt, steps_done, histories if repeats else {})
+
+    def _open(self) -> Recorder | None:
+        """As late as possible, when the GPU has started and is part of the environment."""
+        if self._start is not None:
+            (attempt, start, histories), self._start = self._start, None
+            about = {
+                "seed": str(current().seed),
+                "start": start,
+                "ranks": self._registry.virtual_ranks or self._cluster.world_size,
+                "processes": self._cluster.world_size,
+                "environment": self._registry.environment(),
+            }
+            self._recorder = Recorder(self._home, self._ranks, attempt, about)
+            self._recorder.check_against({r: h for r, h in histories.items() if _same_run(h, start, about)}, start)
+            _unflushed.add(self)
+            before_exit("traces", _flush_all)
+        return self._recorder
+
+    def begin(self, step: int) -> None:
+        if recorder := self._open():
+            assert self._detailed is not None
+            if step in self._detailed:
+                self.state(step, "before", self._registry.capture().digests)
+            if self._unconfirmed:
+                self.write()
+            recorder.begin(step, detailed=step in self._detailed, gradients=bool(self._probes))
+            progress.recorder = recorder
+            for probe in self._probes:
+                probe.begin(recorder)
+
+    def leave(self) -> None:
+        progress.recorder = None
+        for probe in self._probes:
+            probe.end()
+
+    def end(self, step: int, item: fingerprints.Mark | None, *, finished: bool) -> None:
+        """A step that was not seen to finish is written only if the run goes on: it may be half of one."""
+        if (recorder := self._recorder) is None:
+            return
+        batches: list[cursor.Marks] = [batch for position in cursor.live for batch in position.used]
+        if item and not batches:
+            batches = [{None: item}]
+        recorder.end(batches)
+        if errors.suspicions != self._noted:
+            self._noted = errors.suspicions.copy()
+            recorder.event(step, {"notes": dict(self._noted)})
+        self._unconfirmed = True
+        if finished:
+            if recorder.detailed:
+                self.state(step, "after", self._registry.capture().digests)
+            self.write()
+
+    def log(self, steps_done: int, values: Mapping[str, Any], *, in_step: bool) -> None:
+        if recorder := self._open():
+            loggable = {name: fingerprints.loggable(value) for name, value in values.items()}
+            for name, value in loggable.items() if in_step else ():
+                recorder.add("logged", name, value)
+            if not in_step:
+                recorder.event(steps_done, {"between": loggable})
+                if not self._unconfirmed:
+                    self.write()
+
+    def state(self, step: int, kind: str, digests: Digests) -> None:
+        # With virtual ranks all processes have rank 0's state, and which others begin a share depends on their number.
+        if (recorder := self._open()) and (self._cluster.rank == 0 or not self._registry.virtual_ranks):
+            record: dict[str, Any] = {kind: digests.entries}
+            recorder.event(step, {**record, "weights": digests.weights} if kind == "after" else record)
+
+    def write(self, *, wait: bool = False) -> None:
+        self._unconfirmed = False
+        if self._recorder is not None:
+            self._recorder.write(wait=wait)
+
+    def flush(self) -> None:
+        if not self._unconfirmed and self._cluster.pid == os.getpid():
+            self.write(wait=True)
+
+
+def _same_run(history: History, start: int, about: Mapping[str, Any]) -> bool:
+    with suppress(OSError, ReproError):
+        then = history.about(start) if history.segments else {}
+        return all(then.get(name) == about[name] for name in ("seed", "ranks"))
+    return False
+
+
+_unflushed: weakref.WeakSet[Tracing] = weakref.WeakSet()
+
+
+def _flush_all() -> None:
+    for tracing in _unflushed:
+        tracing.flush()

@@ -1,0 +1,1 @@
+"""`init`, and the settings and environment that it establishes."""

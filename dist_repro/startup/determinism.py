@@ -1,0 +1,135 @@
+"""Turns the frameworks' deterministic switches on, and back to what they were."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from typing import Any, Callable, Literal, Protocol, Union
+
+import threadpoolctl
+
+from dist_repro import frameworks
+from dist_repro.cluster.backends import horovod
+from dist_repro.errors import ReproError, check_integer, warn
+
+Mode = Union[bool, Literal["warn"]]
+
+
+#: The values of CUBLAS_WORKSPACE_CONFIG with which cuBLAS is deterministic. We set the first.
+CUBLAS_WORKSPACES = (":4096:8", ":16:8")
+
+
+class Switches(Protocol):
+    def make_deterministic(self, undo: ExitStack, *, strict: bool) -> None:
+        """Set every switch, pushing onto `undo` what puts it back."""
+
+    def set_threads(self, undo: ExitStack, count: int) -> None: ...
+
+    def environment(self) -> dict[str, Any]:
+        """Versions, hardware and switches as JSON scalars. It must not start a device."""
+
+
+_mode: Mode = False
+_threads: int | None = None
+_undo = ExitStack()
+#: The variables that have their value from us, and not from the user.
+exported: set[str] = set()
+
+
+def mode() -> Mode:
+    return _mode
+
+
+def threads() -> int | None:
+    return _threads
+
+
+def check_mode(value: Any) -> Mode:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value == "warn":
+        return "warn"
+    raise ReproError(f"{value!r} is not a deterministic mode. Pass True, False or 'warn'.")
+
+
+def choose_threads(enabled: Mode, threads: Any) -> int | None:
+    """Sums change with the thread count, and launchers change that with the number of processes."""
+    if threads is not None:
+        return check_integer("threads", threads, 1)
+    if not enabled:
+        return None
+    text = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip() or "1"
+    return check_integer("OMP_NUM_THREADS", int(text) if text.isdecimal() else text, 1)
+
+
+def set_deterministic(enabled: Mode = True) -> None:
+    """Set all deterministic switches, or with False put back what was there.
+
+    With "warn", an operation that has no deterministic form warns instead of raising. Some that do have
+    one then do not use it, so that mode promises no exactness.
+    """
+    enabled = check_mode(enabled)
+    configure(enabled, choose_threads(enabled, _threads if enabled else None))
+
+
+def configure(enabled: Mode, threads: int | None) -> None:
+    global _mode, _threads
+    _undo.close()
+    _mode, _threads = enabled, threads
+    if threads is not None:
+        _undo.enter_context(threadpoolctl.threadpool_limits(threads, user_api="blas"))
+    if enabled:
+        _turn_fusion_off()
+    frameworks.on_import("settings", _configure_framework)
+    for name in frameworks.imported():
+        _configure_framework(name)
+    if enabled is True:
+        # TensorFlow reads these once, possibly as it is imported, so they cannot wait for that.
+        _export("TF_DETERMINISTIC_OPS", "1")
+        _export("TF_CUDNN_DETERMINISTIC", "1")
+    if enabled == "warn":
+        warn(
+            "deterministic='warn' lets nondeterministic operations run, so results may differ from run "
+            "to run. Use deterministic=True for exact results."
+        )
+
+
+def _export(name: str, value: str, *, still_read: Callable[[], bool] = lambda: True) -> None:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    if before != value:
+        exported.add(name)
+
+    def undo() -> None:
+        exported.discard(name)
+        if still_read():
+            os.environ.pop(name, None)
+            os.environ.update({} if before is None else {name: before})
+
+    _undo.callback(undo)
+
+
+def _turn_fusion_off() -> None:
+    """Horovod packs whichever gradients are ready into one buffer, so timing decides the order of their sums."""
+    if horovod.live() is None:
+        # Once Horovod has read it, the variable stays as the record of what it read.
+        _export("HOROVOD_FUSION_THRESHOLD", "0", still_read=lambda: horovod.live() is None)
+    elif os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0":
+        warn(
+            "hvd.init() has already run with tensor fusion on, so the order in which gradients are added depends on "
+            "timing. Call dist_repro.init() before hvd.init(), or export HOROVOD_FUSION_THRESHOLD=0."
+        )
+
+
+def _configure_framework(name: str) -> None:
+    switches = frameworks.get(name).settings
+    if _threads is not None:
+        switches.set_threads(_undo, _threads)
+    if _mode:
+        switches.make_deterministic(_undo, strict=_mode is True)
+
+
+def assign(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute until `undo` closes."""
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

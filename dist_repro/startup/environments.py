@@ -1,0 +1,69 @@
+"""Describes everything outside the program that can change its bits."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import sys
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from dist_repro import __version__, frameworks
+from dist_repro.process.verify_plan import users_hash_seed
+from dist_repro.startup import determinism
+
+VARIABLES = (
+    "ATEN_CPU_CAPABILITY",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "HOROVOD_FUSION_THRESHOLD",
+    "MKL_CBWR",
+    "MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM",
+    "NCCL_ALGO",
+    "NCCL_NVLS_ENABLE",
+    "NCCL_PROTO",
+    "NVIDIA_TF32_OVERRIDE",
+    "ONEDNN_MAX_CPU_ISA",
+    "OPENBLAS_CORETYPE",
+    "TF_CUDNN_DETERMINISTIC",
+    "TF_DETERMINISTIC_OPS",
+    "TF_XLA_FLAGS",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+)
+
+
+@functools.cache
+def _processor() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()
+
+
+def environment() -> dict[str, Any]:
+    """Versions, hardware, switches and variables that can change bits, as a flat dict."""
+    found = {
+        "dist_repro": __version__,
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": _processor(),
+        "deterministic": determinism.mode(),
+        **{name: os.environ.get(name) for name in VARIABLES},
+        "PYTHONHASHSEED": users_hash_seed(),
+    }
+    if horovod := sys.modules.get("horovod"):
+        found["horovod"] = getattr(horovod, "__version__", None)
+    if mpi := sys.modules.get("mpi4py.MPI"):
+        found["mpi"] = "{} {}.{}.{}".format(mpi.get_vendor()[0], *mpi.get_vendor()[1])
+    for framework in frameworks.active():
+        found.update(framework.settings.environment())
+    return found
+
+
+def changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """A key that only one side has was not known then, such as a GPU not yet started."""
+    return {name: (then[name], now[name]) for name in then if name in now and then[name] != now[name]}

@@ -1,0 +1,164 @@
+"""`init`: finds the other ranks, agrees on a seed, and sets this process up."""
+
+from __future__ import annotations
+
+import logging
+import math
+import multiprocessing
+import numbers
+import os
+import socket
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from dist_repro import frameworks, job
+from dist_repro.cluster.backends import selection
+from dist_repro.cluster.group import Cluster
+from dist_repro.errors import ReproError, name_ranks, suspicions, warn
+from dist_repro.job import Job
+from dist_repro.process.progress import progress
+from dist_repro.rng import global_generators, keys
+from dist_repro.startup import determinism
+from dist_repro.startup.environments import environment
+
+logger = logging.getLogger("dist_repro")
+
+DEFAULT_TIMEOUT = 1800.0
+
+_cluster: Cluster | None = None
+
+
+def init(
+    seed: int | str | None = None,
+    *,
+    deterministic: determinism.Mode = True,
+    backend: str = "auto",
+    per_rank: bool = True,
+    threads: int | None = None,
+    timeout: float | timedelta = DEFAULT_TIMEOUT,
+) -> Job:
+    """Collective: agree on one seed, give this rank its own stream, and apply the settings.
+
+    Args:
+        seed: Any integer; rank 0's counts. Without one: `DIST_REPRO_SEED`, else a fresh one, which is logged.
+        deterministic: See `set_deterministic`.
+        backend: How ranks reach each other. "auto" finds out from the launcher.
+        per_rank: False keeps set-up code on one stream on all ranks. Steps and workers stay per rank.
+        threads: Threads for one operation. When deterministic, `OMP_NUM_THREADS` or else 1 is the default.
+        timeout: Seconds that any collective call waits for the other ranks.
+    """
+    global _cluster
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        # A spawned child is importing its parent's script. It is no rank, and the ranks do not expect it.
+        job.publish(Job(_own_seed(seed) or 0, 0, 1, 0, "single"))
+        return job.current()
+
+    # Settings come first, because connecting may start TensorFlow or Horovod. A bad argument is raised
+    # below, where all ranks hear of it.
+    with suppress(ReproError):
+        determinism.configure(deterministic, determinism.choose_threads(determinism.check_mode(deterministic), threads))
+    seconds = _seconds(timeout)
+    _cluster = group = selection.connect(backend, seconds or DEFAULT_TIMEOUT, _cluster)
+
+    def propose() -> list[Any]:
+        if seconds is None:
+            raise ReproError(f"timeout={timeout!r} is not valid. Pass a positive number of seconds.")
+        determinism.choose_threads(determinism.check_mode(deterministic), threads)
+        return [_own_seed(seed), socket.gethostname()]
+
+    agreed = group.agree("init()", propose, _settle)
+    local_rank = agreed["local_ranks"][group.rank] if group.local_rank is None else group.local_rank
+    this = Job(agreed["seed"], group.rank, group.world_size, local_rank, group.backend)
+
+    job.publish(this)
+    progress.reset()
+    suspicions.clear()
+    global_generators.reset()
+    frameworks.on_import("seed", global_generators.join_stream)
+    global_generators.rekey(keys.key(this.seed, "init", this.rank if per_rank else 0))
+    if this.rank == 0:
+        _report(this, agreed)
+    return this
+
+
+def rejoin(default_seed: int | None) -> None:
+    """Collective, for a trainer that has just set up its ranks, and may have changed settings on the way."""
+    if not job.started():
+        init(default_seed)
+        return
+    seed, mode, threads = job.current().seed, determinism.mode(), determinism.threads()
+    timeout = (_cluster and _cluster.transport.timeout) or DEFAULT_TIMEOUT
+    if _cluster is None or _cluster.pid != os.getpid() or selection.has_changed(_cluster):
+        init(seed, deterministic=mode, threads=threads, timeout=timeout)
+        threads = cluster().agree("init()", determinism.threads, lambda counts: counts[0])
+    determinism.configure(mode, threads)
+
+
+def cluster() -> Cluster:
+    """The ranks that `init` found."""
+    job.current()
+    if _cluster is None or _cluster.pid != os.getpid():
+        raise ReproError(
+            "A collective call was made in a child process, such as a loader worker. Make it in the "
+            "process that called dist_repro.init(), or call init() here if this process is a rank."
+        )
+    check_rank()
+    return _cluster
+
+
+def check_rank() -> None:
+    """Refuse to go on if a process group made since `init` gives this process another rank."""
+    if _cluster is not None:
+        selection.check_unchanged(_cluster)
+
+
+def _seconds(timeout: Any) -> float | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    valid = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool) and 0 < float(seconds) < math.inf
+    return float(seconds) if valid else None
+
+
+def _own_seed(seed: Any) -> int | None:
+    if seed is not None:
+        return keys.check_seed(seed, "The seed")
+    text = os.environ.get("DIST_REPRO_SEED")
+    return None if text is None else keys.check_seed(text, "DIST_REPRO_SEED")
+
+
+def _settle(proposals: list[Any]) -> dict[str, Any]:
+    seeds = [seed for seed, _ in proposals]
+    given = set(seeds) - {None}
+    # With init(stored_seed(path)) and no shared file system, only the checkpoint's host knows the seed.
+    seed = given.pop() if len(given) == 1 else seeds[0]
+    fresh = seed is None
+    if fresh:
+        seed = keys.integer(os.urandom(8), 63)
+    on_host: Counter[str] = Counter()
+    local_ranks = []
+    for _, host in proposals:
+        local_ranks.append(on_host[host])
+        on_host[host] += 1
+    overruled = [rank for rank, other in enumerate(seeds) if other not in (None, seed)]
+    return {"seed": seed, "fresh": fresh, "overruled": overruled, "local_ranks": local_ranks}
+
+
+def _report(this: Job, agreed: dict[str, Any]) -> None:
+    # A drawn seed is needed to repeat the run, so it shows even where logging is not set up.
+    level = logging.WARNING if agreed["fresh"] else logging.INFO
+    if logger.isEnabledFor(level):
+        logger.log(
+            level,
+            "dist_repro: seed %d%s, world size %d, backend %s; %s",
+            this.seed,
+            " (newly drawn: pass it to init() to repeat this run)" if agreed["fresh"] else "",
+            this.world_size,
+            this.backend,
+            ", ".join(f"{name}={value}" for name, value in environment().items() if value is not None),
+        )
+    if agreed["overruled"]:
+        warn(
+            f"All ranks use rank 0's seed {this.seed}, although {name_ranks(agreed['overruled'])} passed "
+            "another. Pass one seed everywhere: init() derives each rank's stream from it."
+        )

@@ -1,0 +1,133 @@
+"""Fetches and collates one batch under its own stream, in whichever process is asked."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import weakref
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, Callable
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from dist_repro.process import signals
+from dist_repro.rng import dataset_generators
+from dist_repro.trace import fingerprints
+
+#: A batch's stream, its dataset indices, and whether it is traced. Workers need nothing else, so they may outlive
+#: an epoch.
+Ticket = tuple[bytes, list[Any], bool]
+
+
+class one_thread:
+    """As in a worker: sums change with the thread count. It is a class because every batch pays for entering it."""
+
+    def __enter__(self) -> None:
+        self._threads = torch.get_num_threads()
+        if self._threads != 1:
+            torch.set_num_threads(1)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._threads != 1:
+            torch.set_num_threads(self._threads)
+
+
+class Worker(Dataset[Any]):
+    """What a stock loader's workers run for us, in the place of the user's dataset."""
+
+    def __init__(self, dataset: Any, worker_init_fn: Callable[[int], None] | None) -> None:
+        self._dataset = dataset
+        self._worker_init_fn = worker_init_fn
+        self._in_worker = False
+
+
+class Fetcher(Worker):
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[Any], Any],
+        worker_init_fn: Callable[[int], None] | None,
+        *,
+        batched: bool,
+    ) -> None:
+        super().__init__(dataset, worker_init_fn)
+        self._collate_fn = collate_fn
+        self._batched = batched
+        self._owned: list[dataset_generators.Owned] | None = None
+
+    def __getitem__(self, ticket: Ticket) -> tuple[Any, fingerprints.Mark | None]:
+        batch = self._batch(ticket)
+        return batch, fingerprints.mark(batch) if ticket[2] else None
+
+    def _batch(self, ticket: Ticket) -> Any:
+        if self._owned is not None:
+            return self._fetch(ticket, self._owned)
+        first = self._find()
+        batch = self._fetch(ticket, first)
+        # A generator that the dataset makes on first use was not keyed for that batch, so fetch it again.
+        self._owned = self._find()
+        if [found.path for found in self._owned] != [found.path for found in first]:
+            batch = self._fetch(ticket, self._owned)
+        return batch
+
+    def _find(self) -> list[dataset_generators.Owned]:
+        return dataset_generators.find(dataset=self._dataset, collate_fn=self._collate_fn)
+
+    def _fetch(self, ticket: Ticket, generators: list[dataset_generators.Owned]) -> Any:
+        stream, indices, _ = ticket
+        with one_thread(), nullcontext() if self._in_worker else dataset_generators.preserved(generators):
+            dataset_generators.rekey(generators, stream)
+            return self._read(indices)
+
+    def _read(self, indices: list[Any]) -> Any:
+        dataset = self._dataset
+        if not self._batched:
+            return self._collate_fn(dataset[indices[0]])
+        if getattr(dataset, "__getitems__", None):
+            return self._collate_fn(dataset.__getitems__(indices))
+        return self._collate_fn([dataset[index] for index in indices])
+
+
+def start_worker(worker_id: int) -> None:
+    signals.shield_worker()
+    info = get_worker_info()
+    assert info is not None and isinstance(info.dataset, Worker)
+    fetcher = info.dataset
+    fetcher._in_worker = True
+    object.__setattr__(info, "dataset", fetcher._dataset)  # users' code expects its own dataset there
+    if fetcher._worker_init_fn is not None:
+        fetcher._worker_init_fn(worker_id)
+
+
+def start(engine: DataLoader[Any]) -> Iterator[Any]:
+    """Begin a pass of a stock loader whose workers call `start_worker`."""
+    if not engine.num_workers:
+        # Without workers or pinning, the stock loader would only add its own cost to each batch.
+        return iter(engine) if engine.pin_memory else (engine.dataset[ticket] for ticket in engine.sampler)
+    with signals.starting_workers((engine.multiprocessing_context or multiprocessing).get_start_method()):
+        fetched = iter(engine)
+    for worker in getattr(fetched, "_workers", ()):
+        # They ignore SIGTERM, so whoever ends them, torch or multiprocessing at exit, must use SIGKILL.
+        worker._popen.terminate = functools.partial(_kill, weakref.ref(worker._popen))
+    return fetched
+
+
+def _kill(popen: weakref.ref[Any]) -> None:
+    if process := popen():
+        process.kill()
+
+
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
+class Tickets:
+    """The sampler of the stock loader that moves the batches. It is refilled for each pass."""
+
+    def __init__(self) -> None:
+        self.next_pass: Callable[[], Iterator[Ticket]] = lambda: iter(())
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return self.next_pass()

@@ -1,0 +1,1 @@
+"""Reads iterable datasets, in logical shards."""

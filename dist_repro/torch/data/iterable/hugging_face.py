@@ -1,0 +1,35 @@
+"""Cuts a stream of Hugging Face `datasets` into logical shards."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from dist_repro.errors import ReproError
+from dist_repro.torch.data import samplers
+from dist_repro.torch.data.iterable.splitting import Splitter
+from dist_repro.trace import fingerprints
+
+
+def _steps(iterable: Any) -> Iterator[Any]:
+    yield iterable
+    for inner in filter(None, [getattr(iterable, "ex_iterable", None), *getattr(iterable, "ex_iterables", ())]):
+        yield from _steps(inner)
+
+
+class HuggingFaceSplitter(Splitter):
+    def _examine(self) -> str:
+        dataset = self._dataset
+        if getattr(dataset, "_distributed", None) is not None:
+            raise ReproError("This stream has been through split_dataset_by_node. Drop that: the loader splits it.")
+        # Cut into shards, skip(n) and take(n) would mean other items.
+        counted = any(type(step).__name__.startswith(("Skip", "Take")) for step in _steps(dataset._ex_iterable))
+        self.limit = 1 if counted else dataset.num_shards
+        first = self.shard(0, 0, self.limit or 1, b"")[0]
+        return samplers.digest([self.limit, *(fingerprints.mark(item).result() for item in self._look(first, None, 2))])
+
+    def shard(self, epoch: int, index: int, count: int, stream: bytes) -> tuple[Any, None]:
+        dataset = self._dataset.shard(count, index, contiguous=False) if count > 1 else copy.deepcopy(self._dataset)
+        dataset.set_epoch(epoch)
+        return dataset, None

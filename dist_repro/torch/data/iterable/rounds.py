@@ -1,0 +1,150 @@
+"""One pass over a stream: a batch for each of this process's ranks in each round, in agreement with the others."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, Callable, NamedTuple
+
+from dist_repro.cluster.group import Cluster
+from dist_repro.data import rebalancing
+from dist_repro.errors import ReproError
+from dist_repro.rng import dataset_generators, keys
+from dist_repro.state.agreement import OWN_SHARE
+from dist_repro.torch.data import fetching
+from dist_repro.torch.data.iterable.rank_queues import Labelled, Lanes
+from dist_repro.torch.data.iterable.shards import Epoch, Point
+from dist_repro.trace import fingerprints
+
+#: By rank, a batch and its mark.
+Parts = dict[int, tuple[Any, fingerprints.Mark]]
+
+
+class Round(NamedTuple):
+    parts: Parts
+    #: What a resume needs to go on after this round.
+    bookmark: dict[str, Any]
+    last: bool
+
+
+class Rules(NamedTuple):
+    name: str
+    lanes: int
+    #: The shards of all lanes together.
+    shards: int
+    pad: bool
+    report_padding: Callable[[int], None]
+
+
+def _joined(reports: list[list[Any]]) -> list[Any]:
+    if len({digest for digest, _ in reports}) > 1:
+        raise ReproError(f"The ranks' streams begin with different items. {OWN_SHARE}")
+    return [lane for _, lanes in reports for lane in lanes]
+
+
+class Rounds:
+    """Collective, if there is a cluster. Processes meet every few rounds, and in each once a lane runs low."""
+
+    def __init__(
+        self, cluster: Cluster | None, epoch: Epoch, rules: Rules, lanes: Lanes, points: Mapping[int, Point], skip: int
+    ) -> None:
+        self._cluster, self._epoch, self._rules, self._lanes, self._skip = cluster, epoch, rules, lanes, skip
+        self._limit = rebalancing.lookahead(rules.lanes, rules.shards)
+        self._points = dict(points)
+        self._call = f"Reading loader {rules.name!r}"
+        #: For every lane, the shard and point of each batch that it was last seen to have waiting.
+        self._known: dict[int, deque[tuple[int, Point]]] = {}
+        self._failure: Exception | None = None
+
+    def _top_up(self, limit: int) -> None:
+        """An error waits for the next meeting, which brings it to all ranks."""
+        try:
+            if self._failure is None:
+                self._lanes.top_up(limit)
+        except Exception as error:
+            if self._cluster is None:
+                raise
+            self._failure = error
+
+    def _meet(self, limit: int) -> dict[int, int]:
+        """How many batches each lane has left, up to a limit that is raised until the end can be told."""
+
+        def report() -> list[Any]:
+            self._top_up(limit)
+            if self._failure is not None:
+                raise self._failure
+            waiting = self._lanes.waiting.items()
+            lanes = [[lane, [[label.shard, *label.after[:2]] for _, label in queue][:limit]] for lane, queue in waiting]
+            return [self._epoch.splitter.presharded or self._epoch.splitter.digest, lanes]
+
+        found = self._cluster.agree(self._call, report, _joined) if self._cluster else report()[1]
+        self._known = {lane: deque((shard, [n, digest, None]) for shard, n, digest in queue) for lane, queue in found}
+        if len(self._known) != self._rules.lanes:
+            raise ReproError(f"Loader {self._rules.name!r} is a stream, so every rank= up to world_size= must read it.")
+        known = {lane: len(self._known[lane]) for lane in sorted(self._known)}
+        return self._meet(2 * limit) if rebalancing.is_the_end(known) and limit in known.values() else known
+
+    def _take(self, lane: int) -> Labelled | None:
+        """None for another process's lane."""
+        shard, point = self._known[lane].popleft()
+        taken = self._lanes.waiting[lane].popleft() if lane in self._lanes.waiting else None
+        if taken or not self._epoch.splitter.presharded:
+            self._points[shard] = taken[1].after if taken else point
+        return taken
+
+    def _pool(self, mine: dict[Any, Labelled]) -> dict[Any, Labelled]:
+        """Batches travel between ranks as they do from a worker: pickled."""
+        if self._cluster is None:
+            return mine
+        transport = self._cluster.transport
+        packed = self._cluster.together(self._call, lambda: pickle.dumps(mine))
+        parts = pickle.loads(transport.broadcast(pickle.dumps(list(map(bytes, transport.gather(packed)))), 0))
+        return {key: value for part in parts for key, value in pickle.loads(part).items()}
+
+    def _bookmark(self, skip: int = 0) -> dict[str, Any]:
+        return {"points": dict(self._points), "skip": skip}
+
+    def __iter__(self) -> Iterator[Round]:
+        while not rebalancing.is_the_end(known := self._meet(self._limit)):
+            borrowed: dict[int, Labelled] = {}
+            if loans := rebalancing.loans(known):
+                borrowed = self._pool({borrower: taken for lender, borrower in loans if (taken := self._take(lender))})
+            # While every lane has two batches, the end cannot be near.
+            for _ in range(max(1, min(known.values()) - 1)):
+                both = {lane: borrowed.get(lane) or self._take(lane) for lane in known}
+                parts = {lane: (taken[0], taken[1].mark) for lane in self._lanes.waiting if (taken := both[lane])}
+                yield Round(parts, self._bookmark(), last=False)
+                self._top_up(self._limit)
+        yield from self._finish()
+
+    def _finish(self) -> Iterator[Round]:
+        """The last rounds are made again at a resume, from the points before them."""
+        lanes = self._rules.lanes
+        mine = {(turn, lane): b for lane, queue in self._lanes.waiting.items() for turn, b in enumerate(queue)}
+        parts = self._even_out([batch for _, batch in sorted(self._pool(mine).items(), key=lambda item: item[0])])
+        count = -(-len(parts) // lanes)
+        for number in range(self._skip, count):
+            own = {lane: parts[slot] for lane in self._lanes.waiting if (slot := number * lanes + lane) < len(parts)}
+            yield Round(own, self._bookmark(number + 1), last=number + 1 == count)
+
+    def _even_out(self, left: list[Labelled]) -> list[tuple[Any, fingerprints.Mark]]:
+        """Make whole rounds of the last batches, by cutting them smaller and, failing that, by repeating items."""
+        parts, missing = [(batch, label.mark) for batch, label in left], -len(left) % self._rules.lanes
+        if self._epoch.drop_last or not missing:
+            return parts[: len(parts) - len(parts) % self._rules.lanes]
+        whole = [part for part, (_, label) in zip(parts, left) if label.items is None]
+        items, slots = [item for _, label in left for item in label.items or ()], len(left) + missing - len(whole)
+        repeats = list(itertools.islice(itertools.cycle(items or parts), max(0, slots - len(items)) * self._rules.pad))
+        self._rules.report_padding(len(repeats))
+        if not items:
+            return parts + repeats
+        return whole + [self._collate(*cut) for cut in enumerate(rebalancing.spread(items + repeats, slots)) if cut[1]]
+
+    def _collate(self, index: int, items: Any) -> tuple[Any, fingerprints.Mark]:
+        generators = dataset_generators.find(collate_fn=self._epoch.collate_fn)
+        with fetching.one_thread(), dataset_generators.preserved(generators):
+            dataset_generators.rekey(generators, keys.key(self._rules.name, self._epoch.stream, "last", index))
+            batch = self._epoch.collate_fn(list(items))
+        return batch, fingerprints.mark(batch)

@@ -1,0 +1,197 @@
+"""Reads logical shards batch by batch, each batch under its own stream, in whichever process is asked."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import logging
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, Callable, NamedTuple
+
+from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.errors import ReproError
+from dist_repro.rng import dataset_generators, global_generators, keys
+from dist_repro.torch.data import fetching
+from dist_repro.torch.data.iterable import splitting
+from dist_repro.trace import fingerprints
+
+logger = logging.getLogger("dist_repro")
+
+#: Where a shard goes on: the batches read, a digest of the next two (None at the end, "" for any), and the
+#: dataset's own state.
+Point = list[Any]
+
+
+class Epoch(NamedTuple):
+    """All that decides what the shards of one epoch hold."""
+
+    splitter: splitting.Splitter
+    number: int
+    shards: int
+    stream: bytes
+    batch_size: int | None
+    drop_last: bool
+    collate_fn: Callable[[Any], Any]
+    #: Whether the items of each shard's last two batches travel along, so that they can be dealt again.
+    keep_items: bool
+    keep_states: bool
+
+
+@dataclass
+class Label:
+    """What travels with a batch."""
+
+    shard: int
+    mark: fingerprints.Mark
+    after: Point
+    items: list[Any] | None
+
+
+class _Read(NamedTuple):
+    batch: Any
+    items: list[Any]
+    mark: fingerprints.Mark
+    #: The batch, and how much was drawn for it.
+    digest: str
+    state_after: Any
+
+
+def _digest(reads: Iterable[_Read]) -> str | None:
+    return "".join(read.digest for read in reads) or None
+
+
+def _batches_in(digest: str) -> list[str]:
+    return [part.partition("/")[0] for part in digest.split()]
+
+
+class _Shard:
+    def __init__(self, epoch: Epoch, index: int, *, alone: bool) -> None:
+        self._epoch, self._index, self._alone = epoch, index, alone
+        self._given = 0
+
+    def _open(self, count: int = 0, state: Any = None) -> None:
+        epoch = self._epoch
+        self._dataset, self._info = epoch.splitter.shard(epoch.number, self._index, epoch.shards, epoch.stream)
+        self._stateful = epoch.keep_states and all(hasattr(self._dataset, m) for m in ("state_dict", "load_state_dict"))
+        self._state_checked = False
+        if state is not None:
+            self._dataset.load_state_dict(copy.deepcopy(state))
+        self._generators = dataset_generators.find(dataset=self._dataset, collate_fn=epoch.collate_fn)
+        self._items: Iterator[Any] | None = None
+        self._count = count
+        self._ahead: deque[_Read] = deque()
+
+    def _context(self) -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(fetching.one_thread())
+        stack.enter_context(splitting.posing_as(self._info))
+        if not self._alone:
+            stack.enter_context(dataset_generators.preserved(self._generators))
+        return stack
+
+    def _take(self) -> list[Any]:
+        """The next batch's items. Call it inside `_context`."""
+        stream, size = keys.key(self._epoch.stream, self._index, self._count), self._epoch.batch_size or 1
+        items: list[Any] = []
+        if self._items is None and self._count == 0:
+            # A dataset may shuffle with its own generator before it takes its part, so at first all shards' agree.
+            dataset_generators.rekey(self._generators, self._epoch.stream)
+            global_generators.rekey(keys.key(stream, "first"), global_generators.HOST)
+            self._items = iter(self._dataset)
+            items += itertools.islice(self._items, 1)
+        dataset_generators.rekey(self._generators, stream)
+        self._items = iter(self._dataset) if self._items is None else self._items
+        items += itertools.islice(self._items, size - len(items))
+        self._count += 1
+        if len(items) < size:
+            self._items = iter(())  # some iterators start again after their end
+        return [] if len(items) < size and self._epoch.drop_last else items
+
+    def _state(self) -> Any:
+        state = copy.deepcopy(self._dataset.state_dict()) if self._stateful else None
+        if not self._state_checked:
+            self._state_checked = True
+            try:
+                Encoder().encode(state, "")
+            except ReproError:
+                self._stateful, state = False, None
+        return state
+
+    def _fill(self, count: int) -> None:
+        with self._context():
+            while len(self._ahead) < count and (items := self._take()):
+                batch = self._epoch.collate_fn(items[0] if self._epoch.batch_size is None else list(items))
+                mark = fingerprints.mark(batch)
+                own = fingerprints.mark([kind.get(generator) for _, kind, generator in self._generators])
+                drawn = fingerprints.Mark([*global_generators.host_positions(), *own.parts])
+                self._ahead.append(
+                    _Read(batch, items, mark, f"{mark.result()[:12]}/{drawn.result()[:8]} ", self._state())
+                )
+
+    def _next_two(self) -> str:
+        self._fill(2)
+        return _digest(self._ahead) or ""
+
+    def start(self, point: Point | None, show: bool) -> None:
+        """A dataset's state is believed only if what follows it is what followed it then."""
+        if point is None:
+            self._open()
+            return
+        count, digest, state = point
+        self._given = count
+        if state is not None:
+            with suppress(Exception):
+                self._open(count, state)
+                if self._next_two() == digest:
+                    return
+        self._open()
+        with self._context():
+            for _ in _with_progress(count) if show else range(count):
+                if not self._take():
+                    break
+        if digest and _batches_in(self._next_two()) != _batches_in(digest):
+            raise ReproError(
+                f"Shard {self._index} of the stream gives other data after {count} batches than before the resume. "
+                "Restore the data, and make the dataset take randomness only from the global generators or its own. "
+                "Or accept other results with run.resume(exact=False)."
+            )
+
+    def next(self) -> tuple[Any, Label] | None:
+        self._fill(3)
+        if not self._ahead:
+            return None
+        read = self._ahead.popleft()
+        self._given += 1
+        items = read.items if self._epoch.keep_items and len(self._ahead) < 2 else None
+        return read.batch, Label(self._index, read.mark, [self._given, _digest(self._ahead), read.state_after], items)
+
+
+def _with_progress(count: int) -> Iterable[int]:
+    if not sys.stderr.isatty():
+        logger.info("dist_repro: replaying %d batches of a stream, to go on where it was.", count)
+        return range(count)
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(range(count), "Replaying the stream", console=Console(stderr=True), transient=True)
+
+
+class Reader(fetching.Worker):
+    """Indexing it by a shard gives that shard's next batch, or None after its last. None asks for nothing."""
+
+    def __init__(self, epoch: Epoch, points: dict[int, Point], dataset: Any, worker_init_fn: Any, show: bool) -> None:
+        super().__init__(dataset, worker_init_fn)
+        self._epoch, self._points, self._show = epoch, points, show
+        self._shards: dict[int, _Shard] = {}
+
+    def __getitem__(self, index: int | None) -> tuple[int | None, Any]:
+        if index is None:
+            return None, None
+        if index not in self._shards:
+            shard = self._shards[index] = _Shard(self._epoch, index, alone=self._in_worker)
+            shard.start(self._points.get(index), self._show)
+        return index, self._shards[index].next()

@@ -1,0 +1,100 @@
+"""Recognises a dataset's split, and a sampler's order, without reading any sample."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from dist_repro.data.resumable import ROWS_COMPARED
+from dist_repro.errors import ReproError
+from dist_repro.rng import dataset_generators
+from dist_repro.torch.state.tensors import raw_bytes
+
+#: A sampler's order is held in memory, so one that may never end is cut off.
+MAX_UNSIZED_SAMPLER = 10_000_000
+
+
+def digest(*values: Any) -> str:
+    """A short hash of indices or weights, the same whether they come as a list, an array or a tensor."""
+    hasher = xxhash.xxh3_64()
+    for value in values:
+        if isinstance(value, bytes):
+            hasher.update(value)
+            continue
+        value = value.tolist() if isinstance(value, (np.ndarray, torch.Tensor)) else value
+        if isinstance(value, list):
+            value = [item.tolist() if isinstance(item, (np.generic, torch.Tensor)) else item for item in value]
+        text = repr(value)
+        hasher.update(b"" if " at 0x" in text else text.encode())  # addresses differ between processes
+    return hasher.hexdigest()
+
+
+def _split_marks(dataset: Any, depth: int = 0) -> Iterator[Any]:
+    if isinstance(dataset, Subset):
+        yield dataset.indices
+    elif isinstance(dataset, TensorDataset):
+        stride = max(1, len(dataset) // ROWS_COMPARED)
+        yield from (bytes(raw_bytes(t[::stride])) for t in dataset.tensors if t.layout == torch.strided)
+    inner = dataset.datasets if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
+    for part in inner:  # a Subset is often wrapped to give it a transform
+        if isinstance(part, torch.utils.data.Dataset) and depth < 8:
+            yield from _split_marks(part, depth + 1)
+
+
+def _sampler_marks(sampler: Any) -> Iterator[Any]:
+    if isinstance(sampler, (list, tuple, range, np.ndarray, torch.Tensor)):
+        yield sampler
+    for name in ("indices", "weights"):
+        if isinstance(value := getattr(sampler, name, None), (list, tuple, range, np.ndarray, torch.Tensor)):
+            yield value
+
+
+def split_digest(dataset: Any, sampler: Any) -> str:
+    samplers = () if sampler is None or knows_ranks(sampler) else _layers(sampler)
+    return digest(*_split_marks(dataset), *(mark for layer in samplers for mark in _sampler_marks(layer)))
+
+
+def _layers(sampler: Any) -> list[Any]:
+    """A sampler and those that it wraps, as BatchSampler does."""
+    layers: list[Any] = []
+    while sampler is not None and not any(sampler is layer for layer in layers):
+        layers.append(sampler)
+        sampler = getattr(sampler, "sampler", None)
+    return layers
+
+
+def knows_ranks(sampler: Any) -> bool:
+    """Whether it already gives only this rank's share, as DistributedSampler does."""
+    return any(
+        hasattr(layer, "rank") and (hasattr(layer, "num_replicas") or hasattr(layer, "world_size"))
+        for layer in _layers(sampler)
+    )
+
+
+def draw(sampler: Any, epoch: int, stream: bytes, *, batches: bool) -> list[Any]:
+    """A sampler's whole order for an epoch, drawn from a stream and leaving no trace in any generator."""
+    for layer in _layers(sampler):
+        if hasattr(layer, "set_epoch"):
+            layer.set_epoch(epoch)
+    if isinstance(sampler, Iterator):
+        raise ReproError(
+            "The sampler is an iterator, which can be read only once. Pass a list, or an object with __iter__."
+        )
+    generators = dataset_generators.find(sampler=sampler)
+    limit = None if isinstance(sampler, Sized) else MAX_UNSIZED_SAMPLER + 1
+    with dataset_generators.preserved(generators):
+        dataset_generators.rekey(generators, stream)
+        items = itertools.islice(sampler, limit)
+        order = [list(batch) for batch in items] if batches else list(items)
+    if len(order) == limit:
+        raise ReproError(
+            f"The sampler has no __len__ and gave more than {MAX_UNSIZED_SAMPLER:,} items. Make it end after "
+            "one epoch, and loop over the loader for more."
+        )
+    return order

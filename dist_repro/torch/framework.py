@@ -1,0 +1,17 @@
+"""What PyTorch provides to the core."""
+
+from dist_repro.frameworks import Framework
+from dist_repro.torch import settings
+from dist_repro.torch.rng import generators
+from dist_repro.torch.state import entries, tensors, untracked
+from dist_repro.torch.trace import probe, tensor_fingerprints
+
+FRAMEWORK = Framework(
+    generators=generators,
+    settings=settings,
+    state=entries,
+    tensors=tensors,
+    fingerprints=tensor_fingerprints,
+    untracked=untracked,
+    probe=probe.probe,
+)

@@ -1,0 +1,1 @@
+"""Averages gradients across ranks in a fixed order."""

@@ -1,0 +1,178 @@
+"""Adds flat tensors across processes in the tree's order, sending the bytes of a ring all-reduce.
+
+Each process collects one slice from the others, adds it up, and sends the result back. Every element is
+rounded alone, so nothing depends on slices or buckets.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Callable, NamedTuple
+
+import torch
+
+from dist_repro.cluster import reduction_tree
+from dist_repro.torch.reduction.overlap import Pipeline, Stages
+from dist_repro.torch.reduction.p2p import Transfers, Wait, Wire
+
+#: Above this many processes, an exchange goes through groups of at most this size. A power of two.
+GROUP = 8
+#: On the host, P processes exchange pieces of P² times so many bytes: as measured, small enough to be added while
+#: still in the cache, and large enough that the price of a message does not show.
+_PIECE = 1 << 20
+#: Pieces on their way while one is being added.
+_AHEAD = 2
+
+#: Adds its second argument into its first. It must be commutative.
+Combine = Callable[[torch.Tensor, torch.Tensor], object]
+
+
+def has_sparse_gradients(model: torch.nn.Module) -> bool:
+    """An exchange carries only dense ones."""
+    embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    return any(isinstance(part, embeddings) and part.sparse and part.weight.requires_grad for part in model.modules())
+
+
+def prescale(leaf: torch.Tensor, count: int) -> None:
+    """float16 is divided before the sum, which could overflow where the mean does not."""
+    if leaf.dtype == torch.float16:
+        leaf.div_(count)
+
+
+def postscale(total: torch.Tensor, count: int) -> None:
+    if total.dtype != torch.float16:
+        total.div_(count)
+
+
+class Level(NamedTuple):
+    """Processes that add among themselves."""
+
+    members: range
+    #: The nodes that each member holds, in a tree of this many leaves.
+    nodes: list[list[range]]
+    leaves: int
+
+
+def levels(process: int, processes: int, leaves: int) -> list[Level]:
+    """If all shares are one subtree of one size, an aligned group of 2**k processes is a subtree too. So it
+    can add first, and each of its members then needs only its peers in the other groups."""
+    each, uneven = divmod(leaves, processes)
+    if uneven or each & (each - 1):
+        shares = (reduction_tree.share(leaves, member, processes) for member in range(processes))
+        return [Level(range(processes), [reduction_tree.subtrees(share, leaves) for share in shares], leaves)]
+    found, stride = [], 1
+    while stride < processes:
+        left = processes // stride
+        size = left if left <= GROUP or left % 2 else math.gcd(left, GROUP)
+        first = process - process // stride % size * stride
+        found.append(
+            Level(range(first, first + size * stride, stride), [[reduction_tree.leaf(i)] for i in range(size)], size)
+        )
+        stride *= size
+    return found
+
+
+class Scratch:
+    """Buffers for reuse, because deterministic mode fills each new tensor."""
+
+    def __init__(self) -> None:
+        self._free: list[torch.Tensor] = []
+
+    def take(self, count: int, like: torch.Tensor) -> tuple[torch.Tensor, Callable[[], None]]:
+        """`count` elements of the dtype and device of `like`, and a function that gives them back."""
+        if count == 0:
+            return like[:0], lambda: None
+        size = count * like.element_size()
+        fitting = [i for i, block in enumerate(self._free) if block.device == like.device and block.numel() >= size]
+        if fitting:
+            block = self._free.pop(min(fitting, key=lambda index: self._free[index].numel()))
+        else:
+            del self._free[:1]  # the new block takes the place of one that is too small
+            block = torch.empty(size, dtype=torch.uint8, device=like.device)
+        return block[:size].view(like.dtype), lambda: self._free.append(block)
+
+
+class Exchange:
+    def __init__(self, wire: Wire, leaves: int) -> None:
+        self._wire = wire
+        self._leaves = leaves
+        self._levels = levels(wire.rank, wire.size, leaves)
+        self.scratch = Scratch()
+
+    def pipeline(self, *, on_host: bool) -> Pipeline:
+        return Pipeline(background=on_host and self._wire.thread_safe)
+
+    def mean(self, rows: Sequence[torch.Tensor]) -> Stages:
+        """`rows` are the sums of this process's subtrees. The last one becomes the mean of all leaves."""
+        return self._reduce(rows, torch.Tensor.add_, lambda total: postscale(total, self._leaves))
+
+    def average(self, values: torch.Tensor) -> Stages:
+        """With one leaf for each process: these values become their mean."""
+        prescale(values, self._leaves)
+        count = math.ceil(values.nbytes / (_PIECE * self._leaves**2)) if values.is_cpu else 1
+        return self._streamed(values.tensor_split(count)) if count > 1 and self._levels else self.mean([values])
+
+    def _streamed(self, pieces: Sequence[torch.Tensor]) -> Stages:
+        """One long stage, in which the wire is never left idle: no piece's way back is waited for until the end."""
+        starting = ((stages := self.mean([piece]), next(stages)) for piece in pieces)
+        started, returning = deque(itertools.islice(starting, _AHEAD)), []
+        while started:
+            started.extend(itertools.islice(starting, 1))
+            stages, wait = started.popleft()
+            for _ in range(2 * len(self._levels) - 1):
+                wait()
+                wait = next(stages)
+            returning.append(wait)
+
+        def wait_for_all() -> None:
+            for wait in returning:
+                wait()
+
+        yield wait_for_all
+
+    def combine(self, values: torch.Tensor, combine: Combine) -> Stages:
+        """For an exchange with one leaf for each process."""
+        return self._reduce([values], combine, lambda total: None)
+
+    def _start(self, sends: Transfers, receives: Transfers) -> Wait:
+        # As bytes, because not every backend carries every dtype.
+        sides = ([(peer, t.view(torch.uint8)) for peer, t in side if t.numel()] for side in (sends, receives))
+        return self._wire.start(*sides)
+
+    def _reduce(self, rows: Sequence[torch.Tensor], combine: Combine, finish: Callable[[torch.Tensor], None]) -> Stages:
+        me = self._wire.rank
+        way_back = []
+        for level in self._levels:
+            sliced = [dict(zip(level.members, row.tensor_split(len(level.members)))) for row in rows]
+            yield from self._collect(level, sliced, combine)
+            way_back.append(sliced[-1])
+            rows = [sliced[-1][me]]
+        finish(rows[-1])
+        for slices in reversed(way_back):
+            theirs = [(peer, part) for peer, part in slices.items() if peer != me]
+            yield self._start([(peer, slices[me]) for peer, _ in theirs], theirs)
+
+    def _collect(self, level: Level, sliced: list[dict[int, torch.Tensor]], combine: Combine) -> Stages:
+        me = self._wire.rank
+        result = sliced[-1][me]
+        senders = [peer for peer, nodes in zip(level.members, level.nodes) if peer != me for _ in nodes]
+        landing, give_back = self.scratch.take(len(senders) * result.numel(), result)
+        receives = list(zip(senders, landing.view(len(senders), result.numel())))
+        yield self._start([(peer, row[peer]) for peer in level.members if peer != me for row in sliced], receives)
+
+        def add(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+            into, other = (right, left) if right is result else (left, right)
+            combine(into, other)
+            return into
+
+        ours, theirs = (row[me] for row in sliced), (tensor for _, tensor in receives)
+        values = (
+            (node, next(ours if peer == me else theirs))
+            for peer, nodes in zip(level.members, level.nodes)
+            for node in nodes
+        )
+        reduction_tree.total(values, level.leaves, add)
+        give_back()

@@ -1,0 +1,87 @@
+"""A DDP communication hook whose result does not depend on buckets or on the network.
+
+DDP regroups its buckets after the first step, and an all-reduce adds in an order that depends on an
+element's place in the bucket. So on 3 or more ranks, a resumed run's first step has other bits.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from dist_repro.errors import ReproError
+from dist_repro.torch.reduction.all_reduce import Exchange, has_sparse_gradients
+from dist_repro.torch.reduction.p2p import GroupWire
+from dist_repro.torch.wrappers import uncompiled
+
+_pinned: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+
+class _Reducer:
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        wire = GroupWire(ddp.process_group)
+        self._exchange = Exchange(wire, wire.size)
+        # With this option DDP may never hand over the last bucket, so nothing can wait for it.
+        self._overlap = not getattr(ddp, "skip_all_reduce_unused_params", False)
+        self._on_host = ddp.device_type == "cpu"
+        self._pipeline = self._exchange.pipeline(on_host=self._on_host)
+        self._pending: list[tuple[Any, torch.Tensor]] = []
+
+    def reduce(self, bucket: Any) -> Any:
+        buffer = bucket.buffer()
+        if buffer.is_sparse:
+            raise _sparse()
+        if bucket.index() == 0:  # a backward pass that raised may have left some
+            self._pipeline, self._pending = self._exchange.pipeline(on_host=self._on_host), []
+        future: Any = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
+        self._pending.append((future, buffer))
+        self._pipeline.add(self._exchange.average(buffer))
+        if bucket.is_last() or not self._overlap:
+            self._pipeline.finish()
+            while self._pending:
+                waiting, mean = self._pending.pop(0)
+                waiting.set_result(mean)
+        return future
+
+
+# DDP inspects the hook: it must be a plain function, with a parameter named `bucket` and no annotations.
+def _pinned_reduction(reducer, bucket):  # type: ignore[no-untyped-def]
+    return reducer.reduce(bucket)
+
+
+def _sparse() -> ReproError:
+    return ReproError(
+        "The pinned reduction does not take sparse gradients. Build embeddings with sparse=False, or pass "
+        "Run(..., pin=False), which gives up exact resumes on 3 or more ranks."
+    )
+
+
+def is_pinned(ddp: DistributedDataParallel) -> bool:
+    return ddp in _pinned
+
+
+def has_hook(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def pin_reduction(ddp: torch.nn.Module) -> None:
+    """Make a DDP model average its gradients in a fixed binary tree over ranks. Call it on every rank."""
+    ddp = uncompiled(ddp)
+    if not isinstance(ddp, DistributedDataParallel):
+        raise ReproError(
+            f"pin_reduction got a {type(ddp).__name__}. Pass the model after wrapping it in DistributedDataParallel."
+        )
+    if is_pinned(ddp):
+        return
+    if has_hook(ddp):
+        raise ReproError(
+            "This DDP model already has a communication hook, and DDP allows only one. Remove that hook, "
+            "or keep it and do without the pinned reduction."
+        )
+    if has_sparse_gradients(ddp):
+        raise _sparse()
+    ddp.register_comm_hook(_Reducer(ddp), _pinned_reduction)
+    _pinned.add(ddp)

@@ -1,0 +1,1 @@
+"""torch's generators, on the CPU and on accelerators."""

@@ -1,0 +1,1 @@
+"""torch objects and tensors in a checkpoint."""

@@ -1,0 +1,152 @@
+"""DTensors in a checkpoint. torch.distributed.checkpoint says where each chunk belongs, and we move the bytes.
+
+Its own storage is not used: that unpickles its metadata, and has no checksums.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.tensor import DTensor, Replicate, Shard, _random, placement_types
+
+from dist_repro.checkpoint.format import tree_diff
+from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node
+from dist_repro.errors import ReproError
+from dist_repro.rng.streams import isolate_rng
+
+
+def _describe_mesh(mesh: Any) -> dict[str, Any]:
+    names = mesh.mesh_dim_names and list(mesh.mesh_dim_names)
+    return {"names": names, "shape": list(mesh.shape), "ranks": tree_diff.digest(mesh.mesh.tolist())}
+
+
+def _describe_placement(placement: Any, path: str) -> list[Any]:
+    if type(placement) is Replicate:
+        return ["replicate"]
+    if type(placement) is Shard:
+        return ["shard", placement.dim]
+    if type(placement).__name__ == "_StridedShard":  # FSDP over tensor parallelism
+        return ["strided", placement.dim, int(placement.split_factor)]
+    raise ReproError(f"{path} is placed as {placement}. Redistribute it to Shard or Replicate before a save.")
+
+
+def _placement(kind: str, dim: int = 0, split_factor: int = 1) -> Any:
+    if kind == "strided":
+        return placement_types._StridedShard(dim, split_factor=split_factor)
+    return Shard(dim) if kind == "shard" else Replicate()
+
+
+def _own_chunk(tensor: DTensor) -> ChunkStorageMetadata:
+    (item,) = create_default_local_save_plan({"tensor": tensor}, True).items
+    assert item.tensor_data is not None
+    return item.tensor_data.chunk
+
+
+def shard_name(tensor: Any) -> str:
+    """The same on all ranks that hold the same part of a tensor."""
+    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements)
+    return ",".join(str(index) for index, placement in places if not placement.is_replicate())
+
+
+def encode(value: DTensor, encoder: Encoder, path: str) -> Node:
+    mesh = value.device_mesh
+    if mesh.get_coordinate() is None:
+        raise ReproError(f"{path} lies on a mesh without this rank. Put it into `state` only on the mesh's ranks.")
+    described = next((description for known, description in encoder.meshes if known is mesh), None)
+    if described is None:
+        encoder.meshes.append((mesh, described := _describe_mesh(mesh)))
+    placements = [_describe_placement(placement, path) for placement in value.placements]
+    local = encoder.encode(value._local_tensor.detach(), path)
+    encoder.sharded.add(local["data"])
+    return {
+        "$": "torch.DTensor",
+        "whole": f"{path} on {described['ranks']}",
+        "shape": list(value.shape),
+        "stride": list(value.stride()),
+        "mesh": described,
+        "placements": placements,
+        "chunk": {"offsets": list(_own_chunk(value).offsets), "tensor": local},
+    }
+
+
+def _choose_mesh(saved: dict[str, Any], meshes: Sequence[Any]) -> Any:
+    """The same mesh or else, on another number of ranks, the one with the same dimensions."""
+    same = [mesh for mesh, described in meshes if described == saved]
+    alike = {
+        repr(described): mesh
+        for mesh, described in meshes
+        if (described["names"], len(described["shape"])) == (saved["names"], len(saved["shape"]))
+    }
+    if not same and len(alike) != 1:
+        raise ReproError(
+            f"it was sharded on a mesh of shape {saved['shape']} with the dimensions {saved['names']}, and no one "
+            "mesh in `state` is like it. Keep the number and the names of the mesh's dimensions."
+        )
+    return same[0] if same else alike.popitem()[1]
+
+
+def decode(node: Node, decoder: Decoder) -> torch.Tensor:
+    shape, stride = torch.Size(node["shape"]), tuple(node["stride"])
+    if not decoder.meshes:
+        return _assemble(node, decoder, ChunkStorageMetadata(torch.Size([0] * len(shape)), shape))
+    mesh = _choose_mesh(node["mesh"], decoder.meshes)
+    placements = [_placement(*description) for description in node["placements"]]
+
+    def wrap(local: torch.Tensor) -> DTensor:
+        return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=stride)
+
+    wanted, own = _own_chunk(wrap(torch.empty(0, device="meta"))), node["chunk"]
+    if (list(wanted.offsets), list(wanted.sizes)) == (own["offsets"], own["tensor"]["shape"]):
+        return wrap(decoder.decode(own["tensor"]))
+    return wrap(_assemble(node, decoder, wanted))
+
+
+def _assemble(node: Node, decoder: Decoder, wanted: ChunkStorageMetadata) -> torch.Tensor:
+    """Fill one part of a tensor from the chunks that overlap it."""
+    by_place: dict[Any, Node] = {}
+    for chunk in decoder.chunks(node["whole"]):
+        if math.prod(chunk["tensor"]["shape"]):
+            by_place.setdefault((tuple(chunk["offsets"]), tuple(chunk["tensor"]["shape"])), chunk["tensor"])
+    places = [ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)) for offsets, sizes in by_place]
+    stored = TensorStorageMetadata(TensorProperties(), torch.Size(node["shape"]), places)
+    plan = create_read_items_for_chunk_list("tensor", stored, [wanted]) if wanted.sizes.numel() else []
+    sources = list(by_place.values())
+    parts = [(item, decoder.decode(sources[item.storage_index.index or 0])) for item in plan]
+    if sum(item.lengths.numel() for item in plan) != wanted.sizes.numel() or _overlap(plan):
+        raise ReproError(f"The chunks of {node['whole']} do not make up the tensor. Use another checkpoint.")
+    like = parts[0][1] if parts else decoder.decode(node["chunk"]["tensor"])
+    result: torch.Tensor = like.new_zeros(wanted.sizes)
+    for item, source in parts:
+        _window(result, item.dest_offsets, item.lengths).copy_(_window(source, item.storage_offsets, item.lengths))
+    return result
+
+
+def _overlap(plan: Sequence[Any]) -> bool:
+    """Chunks form a grid, so along each axis two of them are the same or apart."""
+    for axis in range(len(plan[0].lengths) if plan else 0):
+        spans = sorted({(item.dest_offsets[axis], item.lengths[axis]) for item in plan})
+        if any(start + length > following for (start, length), (following, _) in zip(spans, spans[1:])):
+            return True
+    return False
+
+
+def _window(tensor: torch.Tensor, offsets: Sequence[int], lengths: Sequence[int]) -> torch.Tensor:
+    for axis, (offset, length) in enumerate(zip(offsets, lengths)):
+        tensor = tensor.narrow(axis, offset, length)
+    return tensor
+
+
+def start_generator(tensor: Any) -> None:
+    """On an accelerator, a process's first random op on a DTensor would copy rank 0's generator to all ranks.
+
+    After a resume that would happen at another step. Seeding builds DTensor's tracker without the copy.
+    """
+    if tensor.device_mesh.device_type != "cpu" and tensor.device_mesh.get_coordinate() is not None:
+        with isolate_rng():
+            _random.manual_seed(0, tensor.device_mesh)

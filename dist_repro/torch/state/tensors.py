@@ -1,0 +1,87 @@
+"""torch values in a checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from dist_repro.checkpoint.format.blobs import PIECE
+from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node, inverse, memory_order
+from dist_repro.errors import ReproError
+from dist_repro.frameworks import is_instance
+from dist_repro.process.memory import Data
+
+
+def raw_bytes(tensor: torch.Tensor) -> Data:
+    if tensor.numel() == 0:
+        return b""
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
+    # A single element counts as contiguous whatever its stride, but then cannot be viewed as bytes.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ReproError(f"torch {torch.__version__} has no dtype {name!r}. Use the torch that saved it.")
+    return dtype
+
+
+def is_sharded(value: Any) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
+    if is_sharded(value) and not isinstance(value, torch.nn.Parameter):
+        from dist_repro.torch.state import dtensor
+
+        return dtensor.encode(value, encoder, path)
+    if isinstance(value, torch.dtype):
+        return {"$": "torch.dtype", "name": _name(value)}
+    if isinstance(value, torch.device):
+        return {"$": "torch.device", "name": str(value)}
+    if isinstance(value, torch.Size):
+        return {"$": "torch.Size", "shape": list(value)}
+    # A Parameter is left out: a copy of it would be unknown to its optimizer.
+    if type(value) is not torch.Tensor or value.layout != torch.strided:
+        return None
+    if value.is_meta or value.is_quantized or value.is_nested or (value.requires_grad and value.is_leaf):
+        return None
+    order = list(range(value.ndim)) if value.is_contiguous() else memory_order(value.stride())
+    stored = value.detach().permute(order)
+    memory = value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+    return {
+        "$": "torch.Tensor",
+        "dtype": _name(value.dtype),
+        "shape": list(value.shape),
+        "order": order,
+        "device": value.device.type,
+        "data": encoder.add(_name(value.dtype), list(stored.shape), lambda: raw_bytes(stored), memory),
+    }
+
+
+def decode(node: Node, decoder: Decoder) -> Any:
+    if node["$"] == "torch.dtype":
+        return _dtype(node["name"])
+    if node["$"] == "torch.device":
+        return torch.device(node["name"])
+    if node["$"] == "torch.Size":
+        return torch.Size(node["shape"])
+    if node["$"] == "torch.DTensor":
+        from dist_repro.torch.state import dtensor
+
+        return dtensor.decode(node, decoder)
+    dtype, data = _dtype(node["dtype"]), decoder.own(node)
+    flat = torch.from_numpy(data).view(dtype) if data.size else torch.zeros(0, dtype=dtype, device="cpu")
+    if data.size <= PIECE:
+        flat = flat.clone()  # torch can resize only memory of its own
+    tensor = flat.view([node["shape"][axis] for axis in node["order"]]).permute(inverse(node["order"]))
+    device = node["device"]
+    if decoder.to_device and device != "cpu" and getattr(torch, torch.device(device).type).is_available():
+        return tensor.to(device)
+    return tensor

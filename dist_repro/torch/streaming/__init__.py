@@ -1,1 +1,0 @@
-"""Iterable datasets in our loader."""

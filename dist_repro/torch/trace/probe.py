@@ -1,0 +1,104 @@
+"""Watches torch's gradients and module outputs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Callable
+
+import torch
+
+from dist_repro.torch import hooks
+from dist_repro.torch.trace.tensor_fingerprints import part, readable
+from dist_repro.torch.wrappers import bare, is_compiled, plain_name
+from dist_repro.trace import fingerprints
+from dist_repro.trace.recorder import Recorder
+
+
+class _Probe:
+    """A parameter's own hook runs before DDP, Horovod or virtual ranks reduce its gradient."""
+
+    def __init__(self, models: Mapping[str, torch.nn.Module], loose: Mapping[str, torch.Tensor]) -> None:
+        self._models = models
+        named: dict[torch.Tensor, str] = {
+            p: f"{n}.{plain_name(key)}" for n, model in models.items() for key, p in bare(model).named_parameters()
+        }
+        self._unhooked = {**named, **{tensor: name for name, tensor in loose.items()}}
+        self._recorder: Recorder | None = None
+        self._lasting: list[Any] = []
+        self._for_this_step: list[Any] = []
+        weakref.finalize(self, hooks.remove, self._lasting)
+
+    def begin(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        if self._unhooked:
+            self._hook_parameters()
+        for name, module in self._modules() if recorder.detailed else ():
+            self._for_this_step.append(module.register_forward_hook(_Hook(self._on_output, name)))
+
+    def end(self) -> None:
+        self._recorder = None
+        hooks.remove(self._for_this_step)
+
+    def _hook_parameters(self) -> None:
+        """Frozen ones too: one that thaws inside a step must count there, in a resumed run as in an unbroken one."""
+        for index, (parameter, name) in enumerate(self._unhooked.items()):
+            trains = parameter.requires_grad
+            with suppress(RuntimeError):  # one that can never have a gradient, such as an integer tensor
+                parameter.requires_grad_()
+                hook = _Hook(self._on_gradient, index, name)
+                self._lasting.append(parameter.register_post_accumulate_grad_hook(hook))
+            parameter.requires_grad_(trains)
+        self._unhooked = {}
+
+    def _modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        """Hooks would change what torch.compile makes of a model, and with it the bits."""
+        for name, model in self._models.items():
+            for key, module in () if is_compiled(model) else bare(model).named_modules(prefix=name):
+                if not isinstance(module, torch.jit.ScriptModule):
+                    yield f"{key} ({type(module).__name__})", module
+
+    def _on_gradient(self, index: int, name: str, parameter: torch.Tensor) -> None:
+        if self._recorder is not None and (found := part(parameter.grad)) is not None:
+            self._recorder.add_gradient(index, name, found)
+
+    def _on_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if self._recorder is not None:
+            self._recorder.add("outputs", name, fingerprints.mark(output))
+            for tensor in output if isinstance(output, (list, tuple)) else [output]:
+                if type(tensor) is torch.Tensor and tensor.grad_fn is not None and readable(tensor) is not None:
+                    tensor.register_hook(_Hook(self._on_output_gradient, name))
+
+    def _on_output_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
+        if self._recorder is not None:
+            self._recorder.add("backward", f"the output of {name}", fingerprints.mark(gradient))
+
+
+def _is_compiling() -> bool:
+    return bool(getattr(torch.compiler, "is_compiling", bool)())
+
+
+class _Hook:
+    """It keeps no probe alive, and does nothing in a copy of the model or inside a function that is being compiled."""
+
+    def __init__(self, method: Callable[..., None] | None = None, *arguments: Any) -> None:
+        self._method = method and weakref.WeakMethod(method)
+        self._arguments = arguments
+
+    def __call__(self, *arguments: Any) -> None:
+        if not _is_compiling() and self._method and (method := self._method()):
+            method(*self._arguments, *arguments)
+
+    def __reduce__(self) -> Any:
+        return _Hook, ()
+
+
+def _is_parameter(value: Any) -> bool:
+    return isinstance(value, torch.nn.Parameter) or (torch.is_tensor(value) and value.is_leaf and value.requires_grad)
+
+
+def probe(targets: Mapping[str, Any]) -> _Probe | None:
+    models = {name: target for name, target in targets.items() if isinstance(target, torch.nn.Module)}
+    loose = {name: target for name, target in targets.items() if _is_parameter(target)}
+    return _Probe(models, loose) if models or loose else None

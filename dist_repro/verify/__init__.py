@@ -1,0 +1,1 @@
+"""`dist-repro verify`: the driver that launches a command, and the agent inside the job."""

@@ -1,0 +1,88 @@
+"""Finds objects that training changes, but that are not in a run's `state`."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any, Callable, NamedTuple, Protocol
+
+from dist_repro import frameworks
+from dist_repro.errors import is_library_code
+from dist_repro.rng import dataset_generators, global_generators
+from dist_repro.rng.streams import isolate_rng
+from dist_repro.state.registry import Registry
+from dist_repro.trace import fingerprints
+
+
+class Finder(Protocol):
+    def find(self, objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
+        """Those of the objects that have training state which `known` does not cover, each with a way to read it."""
+
+
+class _Suspect(NamedTuple):
+    name: str
+    read: Callable[[], Any]
+
+
+def _variables() -> dict[str, Any]:
+    """Those of the user's functions that are running, and of their modules."""
+    found: dict[str, Any] = {}
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if not is_library_code(frame.f_code.co_filename):
+            found = {**frame.f_globals, **frame.f_locals, **found}
+        frame = frame.f_back
+    return {name: value for name, value in found.items() if not name.startswith("__")}
+
+
+def _names(variables: dict[str, Any]) -> dict[int, str]:
+    names = {}
+    for name, value in variables.items():
+        with suppress(AttributeError, TypeError):
+            names.update(
+                {id(item): f"{name}.{key}" for key, item in object.__getattribute__(value, "__dict__").items()}
+            )
+    return {**names, **{id(value): name for name, value in variables.items()}}
+
+
+def _suspects(registry: Registry) -> Iterator[_Suspect]:
+    variables = _variables()
+    names = _names(variables)
+    targets = {name: entry.target for name, entry in registry.entries.items()}
+    for framework in frameworks.active():
+        for stranger, read in framework.untracked.find(gc.get_objects(), list(targets.values())):
+            label = type(stranger).__name__
+            yield _Suspect(f"{names[id(stranger)]} ({label})" if id(stranger) in names else f"a {label}", read)
+    # A generator that an object in `state` merely holds is saved only if that object's state_dict() covers it.
+    covered = {id(target) for target in targets.values()}
+    custom = {n: t for n, t in targets.items() if registry.entries[n].kind == "object"}
+    covered.update(id(found.generator) for found in dataset_generators.find(**custom))
+    for path, kind, generator in dataset_generators.find(**variables):
+        if id(generator) not in covered:
+            yield _Suspect(f"{path} ({kind.name})", lambda kind=kind, generator=generator: kind.get(generator))  # type: ignore[misc]
+
+
+class Watch:
+    """Make it as the first step begins."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._unchanged = list(_suspects(registry))
+        self._before = self._read()
+        self._changed: list[str] = []
+
+    def _read(self) -> list[str]:
+        with isolate_rng():
+            global_generators.rekey(
+                bytes(32), global_generators.HOST
+            )  # so that the global generators, which are saved, look unchanged
+            return [fingerprints.mark(suspect.read()).result() for suspect in self._unchanged]
+
+    def changed(self) -> list[str]:
+        states = list(zip(self._unchanged, self._before, self._read()))
+        self._changed += [suspect.name for suspect, before, now in states if before != now]
+        self._unchanged = [suspect for suspect, before, now in states if before == now]
+        self._before = [before for _, before, now in states if before == now]
+        return self._changed
