@@ -9,11 +9,11 @@ import torch.distributed as dist
 from benchmarks.ranks import arguments, settle, start
 from benchmarks.timing import alternate, report
 from dist_repro.torch.reduction.all_reduce import Exchange
-from dist_repro.torch.reduction.p2p import GroupWire
+from dist_repro.torch.reduction.p2p import GroupChannel
 
 
 def measure(args, megabytes):
-    exchange = Exchange(GroupWire(dist.group.WORLD), args.ranks)
+    exchange = Exchange(GroupChannel(dist.group.WORLD), args.ranks)
     buffer = torch.zeros(megabytes << 18, device=args.device)
 
     def ours():

@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 import dist_repro
 from benchmarks.ranks import relaunch
 from dist_repro.torch import VirtualRanks
-from dist_repro.torch.reduction.p2p import GroupWire
+from dist_repro.torch.reduction.p2p import GroupChannel
 
 
 def peak_bytes(step):
@@ -34,7 +34,7 @@ def main():
     if "RANK" not in os.environ:
         relaunch(__spec__.name, args.ranks)
 
-    GroupWire.thread_safe = False  # the profiler sees only this thread; the allocations are the same
+    GroupChannel.thread_safe = False  # the profiler sees only this thread; the allocations are the same
     job = dist_repro.init(0)
     plain, net = (torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(32))) for _ in range(2))
     ranks = VirtualRanks(args.count, net)

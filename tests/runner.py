@@ -54,12 +54,12 @@ def main(arguments):
     if unknown := [name for name in names if name not in ENVIRONMENTS]:
         sys.exit(f"Unknown environment '{unknown[0]}'. Choose from: {' '.join(ENVIRONMENTS)}.")
     chosen = {name: kept for name in names if (kept := suited(name, arguments)) is not None}
-    with ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2)) as lanes:
-        futures = {name: lanes.submit(run, name, kept, live=len(chosen) == 1) for name, kept in chosen.items()}
+    with ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2)) as threads:
+        futures = {name: threads.submit(run, name, kept, live=len(chosen) == 1) for name, kept in chosen.items()}
         try:
             statuses = {name: future.result() for name, future in futures.items()}
         except KeyboardInterrupt:  # the terminal has sent it to pytest too
-            lanes.shutdown(cancel_futures=True)
+            threads.shutdown(cancel_futures=True)
             return INTERRUPTED
     if failed := [name for name, status in statuses.items() if status not in (0, NO_TESTS)]:
         print(f"Failed in: {', '.join(failed)}")

@@ -12,7 +12,7 @@ import typer
 from dist_repro.cli import output
 from dist_repro.errors import ReproError
 from dist_repro.verify import driver
-from dist_repro.verify.driver import Counts, Options, Result, Trial
+from dist_repro.verify.driver import Counts, Driver, Options, Result
 
 _STEPS = 40
 _MAX_COUNT = 1024
@@ -40,7 +40,7 @@ def _try(options: Options, scratch: Path) -> Result:
                 output.say(f"{title} ...", stderr=True)
             return lambda done: shown.update(task, completed=done)
 
-        return Trial(options, scratch, announce).run()
+        return Driver(options, scratch, announce).run()
 
 
 def _show(result: Result) -> None:

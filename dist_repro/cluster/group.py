@@ -38,7 +38,7 @@ class Cluster:
             cause = error
             mine = json.dumps({"call": call, "error": _describe(call, error)})
 
-        self.transport.meet(call)
+        self.transport.barrier(call)
         replies = self.transport.gather(mine.encode())
         verdict = ""
         if self.rank == 0:

@@ -1,8 +1,9 @@
-"""Lets any rank bring all of them to a meeting after one and the same step, at no cost to the steps before it.
+"""A sync point: any rank can ask that all meet after the same step, without a collective call in every step.
 
-A thread on each rank watches a bulletin. When a rank asks, rank 0 opens a round: each thread reports the last step
-that its rank has passed, and holds the rank at the next one. The meeting is after the step that follows the latest.
-Threads answer while their ranks sit in the user's collectives, so holding one rank cannot deadlock the round.
+A thread on each rank polls a side channel. When a rank asks, rank 0 opens a round. Each thread reports the last step
+that its rank has finished, and holds the rank at the end of the next one. The ranks then meet one step after the
+latest report. The threads answer even while their ranks wait in the user's collectives, so holding one rank cannot
+deadlock the round.
 """
 
 from __future__ import annotations
@@ -17,24 +18,24 @@ import weakref
 from typing import Any, Callable
 
 from dist_repro.cluster.group import Cluster
-from dist_repro.cluster.transport import Bulletin
+from dist_repro.cluster.transport import SideChannel
 
 #: Seconds after which a round that some rank does not answer is called off.
 _PATIENCE = 10.0
 
 
-class Summons:
+class SyncPoint:
     """For a job of one rank."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._asked = False
 
-    def ask(self) -> None:
+    def request(self) -> None:
         """Safe in a signal handler and on any thread."""
         self._asked = True
 
-    def attend(self, steps_done: int, reasons: Callable[[], list[str]]) -> list[str]:
+    def reached(self, steps_done: int, reasons: Callable[[], list[str]]) -> list[str]:
         """Call it after each step. If the ranks meet there, it returns the reasons of all of them."""
         if not self._due(steps_done):
             return []
@@ -49,14 +50,14 @@ class Summons:
         return True
 
 
-class _ByAppointment(Summons):
-    """Where a backend has no bulletin, the ranks meet about once a second, and at most at every other step."""
+class _Periodic(SyncPoint):
+    """Where a backend has no side channel, the ranks meet about once a second, and at most at every other step."""
 
     def __init__(self, cluster: Cluster, steps_done: int) -> None:
         super().__init__(cluster)
         self._last, self._next, self._then = steps_done, steps_done + 2, time.monotonic()
 
-    def attend(self, steps_done: int, reasons: Callable[[], list[str]]) -> list[str]:
+    def reached(self, steps_done: int, reasons: Callable[[], list[str]]) -> list[str]:
         if steps_done < self._next:
             return []
 
@@ -69,7 +70,7 @@ class _ByAppointment(Summons):
         return list(found)
 
 
-class _ByBulletin(Summons):
+class _OnRequest(SyncPoint):
     def __init__(self, cluster: Cluster, steps_done: int, send: Callable[..., None]) -> None:
         super().__init__(cluster)
         self._send = send
@@ -126,43 +127,43 @@ class _ByBulletin(Summons):
             self._send("open" if self._cluster.rank == 0 else "ask", self._round)
 
 
-class _Clerk:
-    """The one thread that uses a cluster's bulletin."""
+class _Poller:
+    """The one thread that uses a cluster's side_channel."""
 
-    def __init__(self, cluster: Cluster, bulletin: Bulletin) -> None:
-        self._cluster, self._bulletin = cluster, bulletin
+    def __init__(self, cluster: Cluster, side_channel: SideChannel) -> None:
+        self._cluster, self._side_channel = cluster, side_channel
         #: Together the ranks look at most 10,000 times a second.
         self._pause = max(0.05, 1e-4 * cluster.world_size)
-        self.served: dict[str, weakref.ref[_ByBulletin]] = {}
+        self.served: dict[str, weakref.ref[_OnRequest]] = {}
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="dist_repro bulletin", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="dist_repro side channel", daemon=True)
         self._thread.start()
-        bulletin.before_closing(self._stop)
+        side_channel.before_closing(self._stop)
         atexit.register(self._stop)
 
     def send(self, *message: Any) -> None:
-        self._bulletin.send(json.dumps(message))
+        self._side_channel.send(json.dumps(message))
 
     def _turn(self) -> float | None:
         """The pause before the next turn, or None if rank 0 is leaving."""
         for name in [name for name, reference in list(self.served.items()) if reference() is None]:
             del self.served[name]
-        for name, *message in map(json.loads, self._bulletin.receive()):
+        for name, *message in map(json.loads, self._side_channel.receive()):
             if name is None:
                 return None
-            if name in self.served and (summons := self.served[name]()):
-                summons.hear(*message)
-        live = [summons for reference in list(self.served.values()) if (summons := reference())]
-        for summons in live:
-            summons.act()
-        return self._pause / (10 if any(summons.holding for summons in live) else 1)
+            if name in self.served and (point := self.served[name]()):
+                point.hear(*message)
+        live = [point for reference in list(self.served.values()) if (point := reference())]
+        for point in live:
+            point.act()
+        return self._pause / (10 if any(point.holding for point in live) else 1)
 
     def _serve(self) -> None:
         pause: float | None = self._pause
         try:
             while pause is not None and not self._stopped.wait(pause):
                 pause = self._turn()
-            if self._cluster.rank == 0:  # the bulletin may live in this process, and polling a dead one is noisy
+            if self._cluster.rank == 0:  # the side channel may live in this process, and polling a dead one is noisy
                 self.send(None)
                 time.sleep(2 * self._pause)
         except RuntimeError:
@@ -175,19 +176,19 @@ class _Clerk:
 
 
 @functools.cache
-def _clerk(cluster: Cluster) -> _Clerk | None:
-    bulletin = cluster.transport.bulletin()
-    return None if bulletin is None else _Clerk(cluster, bulletin)
+def _poller(cluster: Cluster) -> _Poller | None:
+    side_channel = cluster.transport.side_channel()
+    return None if side_channel is None else _Poller(cluster, side_channel)
 
 
-def arrange(cluster: Cluster, call: str, steps_done: int) -> Summons:
-    """Collective: a summons for the steps from here on."""
+def arrange(cluster: Cluster, call: str, steps_done: int) -> SyncPoint:
+    """Collective: a sync point for the steps from here on."""
     if cluster.world_size == 1:
-        return Summons(cluster)
-    name = cluster.agree(call, lambda: _clerk(cluster) is not None, lambda able: all(able) and os.urandom(8).hex())
-    clerk = _clerk(cluster)
-    if clerk is None or not name:
-        return _ByAppointment(cluster, steps_done)
-    summons = _ByBulletin(cluster, steps_done, functools.partial(clerk.send, name))
-    cluster.together(call, lambda: clerk.served.update({name: weakref.ref(summons)}))
-    return summons
+        return SyncPoint(cluster)
+    name = cluster.agree(call, lambda: _poller(cluster) is not None, lambda able: all(able) and os.urandom(8).hex())
+    poller = _poller(cluster)
+    if poller is None or not name:
+        return _Periodic(cluster, steps_done)
+    point = _OnRequest(cluster, steps_done, functools.partial(poller.send, name))
+    cluster.together(call, lambda: poller.served.update({name: weakref.ref(point)}))
+    return point

@@ -12,7 +12,7 @@ from dist_repro.process.memory import Data
 GRACE = 2.0
 
 
-class Bulletin(Protocol):
+class SideChannel(Protocol):
     """Short messages between rank 0 and the others, for use by one thread while the main one does anything else."""
 
     def send(self, text: str) -> None:
@@ -31,7 +31,7 @@ class Transport(Protocol):
     #: Seconds to wait for other ranks.
     timeout: float
 
-    def meet(self, call: str) -> None:
+    def barrier(self, call: str) -> None:
         """Wait until all ranks are here, or raise `ReproError` on all that are."""
 
     def gather(self, data: Data) -> list[Data]:
@@ -39,7 +39,7 @@ class Transport(Protocol):
 
     def broadcast(self, data: Data, root: int) -> Data: ...
 
-    def bulletin(self) -> Bulletin | None:
+    def side_channel(self) -> SideChannel | None:
         """None if the backend cannot provide one. It is asked once."""
 
     def abort(self) -> None:
@@ -53,7 +53,7 @@ class Alone:
     world_size = 1
     timeout = 0.0
 
-    def meet(self, call: str) -> None:
+    def barrier(self, call: str) -> None:
         """There is nobody to wait for."""
 
     def gather(self, data: Data) -> list[Data]:
@@ -62,7 +62,7 @@ class Alone:
     def broadcast(self, data: Data, root: int) -> Data:
         return data
 
-    def bulletin(self) -> None:
+    def side_channel(self) -> None:
         """There is nobody to tell."""
 
     def abort(self) -> None:

@@ -1,4 +1,4 @@
-"""Deals one epoch's global order out to ranks as batches."""
+"""Cuts one epoch's global order into each rank's batches. Frozen: it decides users' bits."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class SamplePlan:
 
 
 class BatchPlan:
-    """A batch sampler's batches, dealt in turn. The last ones are halved until every rank has as many."""
+    """A batch sampler's batches, given to the ranks in turn. The last ones are halved until every rank has as many."""
 
     def __init__(self, batches: list[list[Any]], world_size: int, *, drop_last: bool, pad: bool) -> None:
         self._world_size = world_size

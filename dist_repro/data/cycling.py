@@ -9,11 +9,11 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from dist_repro.data.position import Cursor
+from dist_repro.data.position import Position
 from dist_repro.errors import warn
 
 
-def watched(batches: Iterator[Any], cursor: Cursor) -> Iterator[Any]:
+def watched(batches: Iterator[Any], cursor: Position) -> Iterator[Any]:
     """For a loader's `__iter__` to return."""
     # Asking who holds an iterator searches the whole heap, so it is done only where the caller's code has the word.
     caller = sys._getframe(1).f_back

@@ -12,10 +12,10 @@ from dist_repro.errors import ReproError, check_integer, warn
 from dist_repro.process.progress import progress
 
 #: A batch's fingerprint for each virtual rank, or one for None.
-Marks = Mapping[Optional[int], Any]
+BatchFingerprints = Mapping[Optional[int], Any]
 
 #: Cursors that have been iterated. `Run` tells each of them about its steps.
-live: weakref.WeakSet[Cursor] = weakref.WeakSet()
+live: weakref.WeakSet[Position] = weakref.WeakSet()
 
 
 @dataclass(eq=False)
@@ -37,10 +37,10 @@ class Pass:
     first_steps: tuple[int, ...] = ()
     void: bool = False
     #: Of the batches handed out since the last step ended.
-    marks: list[Marks] = field(default_factory=list)
+    marks: list[BatchFingerprints] = field(default_factory=list)
 
 
-class Cursor:
+class Position:
     """Several passes can be open at once: a peek or an evaluation may run in the middle of training.
 
     At most one, the main pass, is being trained on. It alone has a say in what a checkpoint stores.
@@ -64,8 +64,8 @@ class Cursor:
         self._ever_trained = False
         self._ever_exhausted = False
         #: The batches of the step that ended last.
-        self.used: list[Marks] = []
-        self._of_closed_passes: list[Marks] = []
+        self.used: list[BatchFingerprints] = []
+        self._of_closed_passes: list[BatchFingerprints] = []
 
     def _in_hand(self) -> Pass | None:
         return self._main or (self._open[-1] if self._open else None)
@@ -100,7 +100,7 @@ class Cursor:
         self._open.append(Pass(epoch, start, length, order, taken=start, reached=order))
         return self._open[-1]
 
-    def take(self, current: Pass, marks: Marks | None = None) -> None:
+    def take(self, current: Pass, marks: BatchFingerprints | None = None) -> None:
         if current.void:
             raise ReproError(
                 f"This iterator over loader {self.name!r} was started before the loader was moved by "

@@ -1,8 +1,8 @@
-"""Decides, round by round, which rank gets which batch of a stream whose length nobody knows.
+"""Decides, round by round, which rank gets which batch of an iterable dataset, whose length nobody knows. Frozen.
 
-Each rank has a lane of batches from its own shards. Lanes run dry at different times, and then borrow from the
-others, so that all ranks take the same number of steps and no item is lost. Decisions depend only on what is
-left in each lane, so they are the same after a resume and on any number of processes.
+Each rank has a queue of batches from its own shards. Queues run out at different times, and a rank with an empty one
+then gets a batch from another, so that all ranks take the same number of steps and no item is lost. The decisions
+depend only on what is left in each queue, so they are the same after a resume and on any number of processes.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-#: How many batches of each lane are known in advance, at least.
+#: How many batches of each rank are known in advance, at least.
 LOOKAHEAD = 5
 
 
-def lookahead(lanes: int, shards: int) -> int:
-    """With fewer shards than lanes, those that have one must see further, to lend to the rest."""
-    return 2 if lanes == 1 else LOOKAHEAD + 2 * ((lanes - 1) // shards)
+def lookahead(ranks: int, shards: int) -> int:
+    """With fewer shards than ranks, those that have one must see further, to supply the rest."""
+    return 2 if ranks == 1 else LOOKAHEAD + 2 * ((ranks - 1) // shards)
 
 
 def is_the_end(known: Mapping[int, int]) -> bool:
@@ -27,12 +27,12 @@ def is_the_end(known: Mapping[int, int]) -> bool:
     return sum(known.values()) < 2 * len(known)
 
 
-def loans(known: Mapping[int, int]) -> list[tuple[int, int]]:
-    """`(lender, borrower)` for each dry lane, before the end. The fullest lane lends."""
-    fullest = sorted((-count, lane) for lane, count in known.items())
+def transfers(known: Mapping[int, int]) -> list[tuple[int, int]]:
+    """`(donor, receiver)` for each rank with an empty queue, before the end. The longest queue gives."""
+    fullest = sorted((-count, rank) for rank, count in known.items())
     found = []
-    for borrower in sorted(lane for lane, count in known.items() if not count):
-        found.append((fullest[0][1], borrower))
+    for receiver in sorted(rank for rank, count in known.items() if not count):
+        found.append((fullest[0][1], receiver))
         heapq.heapreplace(fullest, (fullest[0][0] + 1, fullest[0][1]))
     return found
 

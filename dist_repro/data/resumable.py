@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from dist_repro.data.position import Cursor
+from dist_repro.data.position import Position
 from dist_repro.errors import Once, ReproError, check_integer
 from dist_repro.job import current
 from dist_repro.rng.keys import key
@@ -18,7 +18,7 @@ STATE_KEYS = frozenset({"epoch", "position", "order", "layout"})
 class Source:
     """Base of the loaders that a `Run` can resume."""
 
-    _cursor: Cursor
+    _cursor: Position
     _virtual_ranks: int | None = None
     _is_stream = False
 
@@ -29,7 +29,7 @@ class Source:
         if (rank is None) != (world_size is None) or (rank is not None and not shard):
             raise ReproError("Pass rank= and world_size= together, and not with shard=False.")
         self._seed = job.seed
-        self._cursor = Cursor(name, shuffled=shuffled)
+        self._cursor = Position(name, shuffled=shuffled)
         #: Whether the data is divided among all ranks of the job, which must then agree on what it is.
         self._spans_job = shard and rank is None
         self._rank, self._world_size = (job.rank, job.world_size) if shard else (0, 1)

@@ -19,7 +19,7 @@ except ImportError as _error:
     raise missing_extra("dist_repro.integrations.lightning", "lightning", "lightning") from _error
 
 from dist_repro.integrations import versions
-from dist_repro.integrations.trainer_run import Guest
+from dist_repro.integrations.trainer_run import TrainerRun
 from dist_repro.process import verify_plan
 from dist_repro.startup import initialization
 from dist_repro.storage import paths
@@ -30,7 +30,7 @@ __all__ = ["ReproCallback"]
 #: Where our part lies in a checkpoint.
 _KEY = "dist_repro"
 _CALL = "Trainer.fit()"
-_REHEARSAL_CHECKPOINT = "newest.ckpt"
+_VERIFY_CHECKPOINT = "newest.ckpt"
 
 
 class ReproCallback(pl.Callback):  # type: ignore[misc]
@@ -46,7 +46,7 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
     def __init__(self, *, trace: bool | range = True, exact: bool = True) -> None:
         versions.require("lightning", pl.__version__, (2, 6))
         self._trace, self._exact = trace, exact
-        self._run: Guest | None = None
+        self._run: TrainerRun | None = None
         self._loaded: tuple[str, bytes | None] | None = None
         self._check_place = False
 
@@ -66,7 +66,7 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
         if stage == "fit":
             self._run = self._loaded = None
             if verify_plan.current() is not None:
-                _rehearse(trainer)
+                _redirect_to_scratch(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
@@ -82,12 +82,12 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
         state.update(_numbered("optimizer", trainer.optimizers))
         state.update(_numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]))
         home = _home(trainer)
-        save = functools.partial(trainer.save_checkpoint, f"{home}/{_REHEARSAL_CHECKPOINT}")
-        self._run = run = Guest(home, state, trace=self._trace, save=save)
+        save = functools.partial(trainer.save_checkpoint, f"{home}/{_VERIFY_CHECKPOINT}")
+        self._run = run = TrainerRun(home, state, trace=self._trace, save=save)
         if self._loaded is None:
             run.start(_CALL, trainer.fit_loop.epoch_loop.batch_progress.total.completed)
         else:
-            run.go_on(_CALL, *self._loaded, exact=self._exact)
+            run.resume_from(_CALL, *self._loaded, exact=self._exact)
             _warn_of_skipped_hooks(trainer, pl_module)
         self._check_place = self._exact
         loader.set_epoch(trainer.current_epoch)
@@ -178,13 +178,13 @@ def _home(trainer: Any) -> str:
     return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir or trainer.default_root_dir)
 
 
-def _rehearse(trainer: Any) -> None:
+def _redirect_to_scratch(trainer: Any) -> None:
     """Under `dist-repro verify`, all that Lightning writes and resumes from is in the scratch directory."""
     home = Path(_home(trainer))
     for number, callback in enumerate(trainer.checkpoint_callbacks):
         callback.dirpath = str(home / f"lightning-{number}")
     trainer.loggers = [DummyLogger()] if trainer.loggers else []
-    save, newest = trainer.strategy.save_checkpoint, home / _REHEARSAL_CHECKPOINT
+    save, newest = trainer.strategy.save_checkpoint, home / _VERIFY_CHECKPOINT
 
     def save_twice(checkpoint: dict[str, Any], path: Any, **options: Any) -> None:
         if home in Path(path).parents:

@@ -53,7 +53,7 @@ class _PerRank:
         self.accumulating, self.digests = bool(state["gradients"]), state["digests"]
 
 
-class Guest(Run):
+class TrainerRun(Run):
     """`state` needs "model" and "loader". Signals stay the trainer's business."""
 
     def __init__(
@@ -76,7 +76,7 @@ class Guest(Run):
         self._checkpoints.check_agreement(call, weights=True)
         self._set_out(call, repeats=False)
 
-    def go_on(self, call: str, where: PathLike, stored: bytes | None, *, exact: bool) -> None:
+    def resume_from(self, call: str, where: PathLike, stored: bytes | None, *, exact: bool) -> None:
         """Collective, after the trainer has loaded its checkpoint."""
 
         def unpack() -> Any:
@@ -112,7 +112,7 @@ class Guest(Run):
             )
 
     def export(self, call: str, *, accumulating: bool) -> bytes:
-        """Collective: the bytes that `go_on` needs, on all ranks."""
+        """Collective: the bytes that `resume_from` needs, on all ranks."""
         ranks = cluster()
 
         def capture() -> Any:
@@ -123,8 +123,8 @@ class Guest(Run):
         share = gathering.gather(ranks, call, own.tree, own.blobs, ())
         manifest = Manifest(self._steps_done, self._job.seed, ranks.world_size, None, own.tree["environment"])
         manifest.inside_step = self.in_step
-        if self._actor:
-            self._actor.saved(self._steps_done)
+        if self._agent:
+            self._agent.saved(self._steps_done)
         self._tracing.flush()
         return bytes(ranks.transport.broadcast(embedded.pack(manifest, share) if ranks.rank == 0 else b"", 0))
 
@@ -149,5 +149,5 @@ class Guest(Run):
         if self.in_step:
             self._fail()
         self._tracing.flush()
-        if self._actor:
-            self._actor.wait_to_be_killed()
+        if self._agent:
+            self._agent.wait_to_be_killed()

@@ -20,7 +20,7 @@ except ImportError as _error:
     raise missing_extra("dist_repro.integrations.transformers", "transformers", "transformers") from _error
 
 from dist_repro.integrations import versions
-from dist_repro.integrations.trainer_run import Guest
+from dist_repro.integrations.trainer_run import TrainerRun
 from dist_repro.process import verify_plan
 from dist_repro.startup import initialization
 from dist_repro.storage import paths
@@ -80,10 +80,10 @@ class ReproTrainer(transformers.Trainer):  # type: ignore[misc]
         self.add_callback(self._steps)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        rehearsing = verify_plan.current() is not None
-        if resume_from_checkpoint is True or rehearsing:
+        verifying = verify_plan.current() is not None
+        if resume_from_checkpoint is True or verifying:
             newest = _newest_whole(Path(self.args.output_dir))
-            resume_from_checkpoint = newest or not rehearsing
+            resume_from_checkpoint = newest or not verifying
         steps = self._steps
         steps.trainer, steps.source, steps.run = self, resume_from_checkpoint, None
         try:
@@ -168,7 +168,7 @@ class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
         self._trace, self._exact = trace, exact
         self.trainer: Any = None
         self.source: Any = None
-        self.run: Guest | None = None
+        self.run: TrainerRun | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         trainer, loader = self.trainer, context["train_dataloader"]
@@ -185,10 +185,10 @@ class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
             "loader": loader,
         }
         save = functools.partial(setattr, control, "should_save", True)
-        self.run = Guest(args.output_dir, parts, trace=self._trace, save=save)
+        self.run = TrainerRun(args.output_dir, parts, trace=self._trace, save=save)
         if self.source:
             path = Path(self.source, _FILE)
-            self.run.go_on(_CALL, self.source, path.read_bytes() if path.exists() else None, exact=self._exact)
+            self.run.resume_from(_CALL, self.source, path.read_bytes() if path.exists() else None, exact=self._exact)
         else:
             self.run.start(_CALL)
         self._loader = loader

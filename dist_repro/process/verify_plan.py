@@ -6,7 +6,7 @@ import json
 import os
 from typing import NamedTuple
 
-VARIABLE = "DIST_REPRO_REHEARSAL"
+VARIABLE = "DIST_REPRO_VERIFY_PLAN"
 
 
 class Plan(NamedTuple):

@@ -44,7 +44,7 @@ _SEQUENCES = (list, tuple, deque)
 Children = Iterable[tuple[str, Any]]
 
 
-class Owned(NamedTuple):
+class HeldGenerator(NamedTuple):
     #: How it is reached. Keys depend on this, so one generator more does not shift the others.
     path: str
     kind: Kind
@@ -116,7 +116,7 @@ class _Search:
         self._types = tuple(kind.type for kind in global_generators.all_kinds())
         self._sampled: set[int] = set()
 
-    def below(self, roots: Children) -> Iterator[Owned]:
+    def below(self, roots: Children) -> Iterator[HeldGenerator]:
         queue = deque(roots)
         seen: dict[int, Any] = {}  # holds the objects too, so that no id is reused
         while queue:
@@ -127,7 +127,7 @@ class _Search:
             if not issubclass(type(value), self._types):
                 queue.extend((path + step, child) for step, child in self._children(value))
             elif kind := global_generators.kind_of(value):
-                yield Owned(path, kind, value)
+                yield HeldGenerator(path, kind, value)
 
     def _children(self, value: Any) -> Children:
         cls = type(value)
@@ -168,12 +168,12 @@ class _Search:
             self._sampled.discard(id(container))
 
 
-def find(**roots: Any) -> list[Owned]:
+def find(**roots: Any) -> list[HeldGenerator]:
     """Every generator that the roots reach, once each, under its shortest path."""
     return list(_Search().below(roots.items()))
 
 
-def rekey(found: Iterable[Owned], stream: bytes) -> None:
+def rekey(found: Iterable[HeldGenerator], stream: bytes) -> None:
     """Put the host's global generators and the owned ones on a stream."""
     global_generators.rekey(stream, global_generators.HOST)
     for path, kind, generator in found:
@@ -183,7 +183,7 @@ def rekey(found: Iterable[Owned], stream: bytes) -> None:
 class preserved:
     """Undo `rekey`, and all draws after it, on exit. It is a class because every batch pays for entering it."""
 
-    def __init__(self, found: list[Owned]) -> None:
+    def __init__(self, found: list[HeldGenerator]) -> None:
         self._found = found
 
     def __enter__(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dist_repro.cluster import sync_point
 from dist_repro.cluster.group import Cluster
 from dist_repro.process.signals import Listener
-from dist_repro.run.save_interval import Schedule
+from dist_repro.run.save_interval import SaveInterval
 
 #: The reasons for a meeting.
 SIGNAL, TIME, FAILED_SAVE = "signal", "time", "failed save"
@@ -18,11 +18,11 @@ class _Bell:
     """Other threads and signal handlers hold this, so that they do not keep a run alive."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self.summons = sync_point.Summons(cluster)
+        self.sync_point = sync_point.SyncPoint(cluster)
         self.save_failed = False
 
     def ring(self) -> None:
-        self.summons.ask()
+        self.sync_point.request()
 
     def report_failed_save(self) -> None:
         self.save_failed = True
@@ -30,7 +30,7 @@ class _Bell:
 
 
 class Interruptions:
-    def __init__(self, cluster: Cluster, schedule: Schedule, signals: Collection[signal.Signals]) -> None:
+    def __init__(self, cluster: Cluster, schedule: SaveInterval, signals: Collection[signal.Signals]) -> None:
         self._cluster, self._schedule = cluster, schedule
         self._bell = _Bell(cluster)
         self.listener = Listener(signals, self._bell.ring)
@@ -39,7 +39,7 @@ class Interruptions:
 
     def start(self, call: str, steps_done: int) -> None:
         """Collective."""
-        self._bell.summons = sync_point.arrange(self._cluster, call, steps_done)
+        self._bell.sync_point = sync_point.arrange(self._cluster, call, steps_done)
         self.saved()
         if self.listener.heard is not None:
             self._bell.ring()
@@ -53,7 +53,7 @@ class Interruptions:
         if not self._time_announced and self._cluster.rank == 0 and self._schedule.timed_out():
             self._time_announced = True
             self._bell.ring()
-        return self._bell.summons.attend(steps_done, self._reasons)
+        return self._bell.sync_point.reached(steps_done, self._reasons)
 
     def _reasons(self) -> list[str]:
         failed, self._bell.save_failed = self._bell.save_failed, False

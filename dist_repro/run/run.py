@@ -25,7 +25,7 @@ from dist_repro.rng import global_generators
 from dist_repro.rng.keys import key
 from dist_repro.run import preemption, tracer
 from dist_repro.run.checkpointer import Checkpoints
-from dist_repro.run.save_interval import Schedule
+from dist_repro.run.save_interval import SaveInterval
 from dist_repro.startup.initialization import cluster
 from dist_repro.state import agreement
 from dist_repro.state.entries import Watcher
@@ -33,7 +33,7 @@ from dist_repro.state.registry import Registry
 from dist_repro.storage import paths
 from dist_repro.storage.folders import Location, PathLike
 from dist_repro.trace import fingerprints
-from dist_repro.verify.agent import Actor
+from dist_repro.verify.agent import Agent
 
 logger = logging.getLogger("dist_repro")
 
@@ -74,8 +74,8 @@ class Run:
 
         def set_up() -> list[Any]:
             writing.settle()  # an earlier Run of this process may still be saving here
-            schedule, rehearsal = Schedule(save_every), verify_plan.current()
-            self._schedule = Schedule(None) if rehearsal else schedule
+            schedule, rehearsal = SaveInterval(save_every), verify_plan.current()
+            self._schedule = SaveInterval(None) if rehearsal else schedule
             self._background = bool(background)
             kept = None if keep is None else check_integer("keep", keep, 1)
             detailed = tracer.detailed_steps(trace)
@@ -90,7 +90,7 @@ class Run:
                 store.claim()
             self._checkpoints = Checkpoints(ranks, store, self._registry, kept)
             self._tracing = tracer.Tracing(ranks, store.home, self._registry, detailed)
-            self._actor = rehearsal and Actor(rehearsal, Path(store.path), self._registry)
+            self._agent = rehearsal and Agent(rehearsal, Path(store.path), self._registry)
             remedy = "Pass the same on every rank."
             return [
                 ["virtual ranks", self._registry.virtual_ranks, remedy],
@@ -259,12 +259,12 @@ class Run:
             position.step_began()
         if self._due_at_next_step:
             self._save_when_due([], "before")
-        if self._actor:
-            if self._actor.stops_at(self._steps_done):
+        if self._agent:
+            if self._agent.stops_at(self._steps_done):
                 self._checkpoints.finish()
                 self._tracing.write(wait=True)
-                self._actor.wait_to_be_killed()
-            self._actor.begin(self._steps_done)
+                self._agent.wait_to_be_killed()
+            self._agent.begin(self._steps_done)
         self._tracing.begin(self._steps_done)
         self._opener, self._broken, self._old_errors = opener, None, _errors()
         progress.begin(self._steps_done)
@@ -286,7 +286,7 @@ class Run:
         resave, self._resave = self._resave, None
         return resave
 
-    def _end(self, *, may_save: bool, last: bool = False, item: fingerprints.Mark | None = None) -> None:
+    def _end(self, *, may_save: bool, last: bool = False, item: fingerprints.Fingerprint | None = None) -> None:
         """`last` is for a trainer's last step of an epoch: any save waits, because it cannot resume there."""
         if (failure := progress.failure) is not None and may_save:
             self._fail()
@@ -305,14 +305,14 @@ class Run:
             # Waiting takes in the code after the inner loop, and a resumed epoch is then never empty.
             self._due_at_next_step = self._due or resave is not None
 
-    def _abandon(self, item: fingerprints.Mark | None) -> None:
+    def _abandon(self, item: fingerprints.Fingerprint | None) -> None:
         """A loop body did not come back. `break` and an exception look alike from here, so count the step
         as `break` would have it, but save nothing."""
         self._count(item, may_save=False, finished=False)
         self._after_micro_step, self._broken = False, "left"
 
     def _count(
-        self, item: fingerprints.Mark | None, *, may_save: bool, finished: bool
+        self, item: fingerprints.Fingerprint | None, *, may_save: bool, finished: bool
     ) -> tuple[list[str] | None, bool]:
         """Returns the tags of a save to repeat, and whether the step's batch was the last of a pass."""
         resave = self._leave()
@@ -321,8 +321,8 @@ class Run:
         pass_ended = any([position.step_ended() and position.managed for position in cursor.live])  # noqa: C419
         self._due |= self._schedule.counted_out(self._steps_done)
         self._tracing.end(self._steps_done - 1, item, finished=finished)
-        if self._actor:
-            self._due |= self._actor.end(self._steps_done, may_save=may_save, pass_ended=pass_ended)
+        if self._agent:
+            self._due |= self._agent.end(self._steps_done, may_save=may_save, pass_ended=pass_ended)
         return resave, pass_ended
 
     def _save_when_due(self, tags: list[str], moment: str) -> None:
@@ -345,8 +345,8 @@ class Run:
         finally:
             self._interruptions.listener.busy = False
         self._interruptions.saved()
-        if self._actor:
-            self._actor.saved(self._steps_done)
+        if self._agent:
+            self._agent.saved(self._steps_done)
         self._due = self._stopping
         self._due_at_next_step &= self._stopping
         self._tracing.state(self._steps_done - (moment == "after"), moment, digests)
@@ -376,7 +376,7 @@ class Steps(Generic[T]):
         for item in self._items():
             # Our loaders fingerprint their own batches, in their workers.
             unmarked = progress.traced and not isinstance(self._over, (int, Source)) and not cursor.any_in_hand()
-            mark = fingerprints.mark(item) if unmarked else None
+            mark = fingerprints.of(item) if unmarked else None
             run._begin(loop)
             try:
                 yield item

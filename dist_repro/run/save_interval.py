@@ -13,7 +13,7 @@ _SPAN = re.compile(r"\s*([0-9]{1,9}(?:\.[0-9]+)?)\s*(s|sec|seconds?|m|min|minute
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
-class Schedule:
+class SaveInterval:
     """Every so many steps, every so much time, or never."""
 
     def __init__(self, every: Any) -> None:

@@ -121,11 +121,11 @@ class Tracing:
         for probe in self._probes:
             probe.end()
 
-    def end(self, step: int, item: fingerprints.Mark | None, *, finished: bool) -> None:
+    def end(self, step: int, item: fingerprints.Fingerprint | None, *, finished: bool) -> None:
         """A step that was not seen to finish is written only if the run goes on: it may be half of one."""
         if (recorder := self._recorder) is None:
             return
-        batches: list[cursor.Marks] = [batch for position in cursor.live for batch in position.used]
+        batches: list[cursor.BatchFingerprints] = [batch for position in cursor.live for batch in position.used]
         if item and not batches:
             batches = [{None: item}]
         recorder.end(batches)

@@ -103,7 +103,7 @@ class _Restoring:
             if was_virtual or name in in_notes or not self._registry.entries[name].virtual_ranks:
                 raise ReproError(
                     f"Cannot resume from {self._checkpoint.where}: {path(name)} differs between the "
-                    f"{self._checkpoint.manifest.world_size} processes that saved it, so it cannot be dealt to others. "
+                    f"{self._checkpoint.manifest.world_size} processes that saved it, so it cannot be given to others. "
                     f"Start the job as it was then, or {_OPT_IN}."
                 )
 

@@ -61,8 +61,8 @@ class Batches(Source):
             batch = tf.nest.map_structure(lambda array: tf.gather(array, indices), self._arrays)
             return batch if map is None else map(batch, seed)
 
-        self._tickets = tf.TensorSpec([batch_size if drop_last else None], tf.int64), tf.TensorSpec([2], tf.int32)
-        self._fetch = tf.function(fetch).get_concrete_function(*self._tickets)
+        self._requests = tf.TensorSpec([batch_size if drop_last else None], tf.int64), tf.TensorSpec([2], tf.int32)
+        self._fetch = tf.function(fetch).get_concrete_function(*self._requests)
         _refuse_state(self._fetch.graph.as_graph_def())
 
     def __len__(self) -> int:
@@ -78,7 +78,7 @@ class Batches(Source):
         try:
             for batch in self._pipeline([(current.epoch, current.start)]):
                 self._cursor.check_thread(draws_here=False)
-                self._cursor.take(current, {None: fingerprints.mark(batch)} if progress.traced else None)
+                self._cursor.take(current, {None: fingerprints.of(batch)} if progress.traced else None)
                 yield batch
             exhausted = True
         finally:
@@ -97,7 +97,7 @@ class Batches(Source):
         return self._pipeline(_Onward(*self._cursor.next_start()))
 
     def _pipeline(self, passes: Iterable[tuple[int, int]]) -> Any:
-        def tickets() -> Iterator[Any]:
+        def requests() -> Iterator[Any]:
             for epoch, start in passes:
                 order = Permutation(self._key("order", epoch), self._size) if self._cursor.shuffled else None
                 stream = self._key("batches", epoch, self._rank)
@@ -105,7 +105,7 @@ class Batches(Source):
                 for position, indices in enumerate(plan.batches(self._rank, start), start):
                     yield np.array(indices, np.int64), np.frombuffer(keys.key(stream, position), "<i4", 2)
 
-        dataset = tf.data.Dataset.from_generator(tickets, output_signature=self._tickets)
+        dataset = tf.data.Dataset.from_generator(requests, output_signature=self._requests)
         return dataset.map(self._fetch, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True).prefetch(2)
 
     def _layout(self) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class StepWatcher:
         self._called: set[str] = set()
         self._watching = False
         self._steps = 0
-        self._strangers: list[tuple[Any, list[Any]]] = []
+        self._untracked: list[tuple[Any, list[Any]]] = []
 
     def _ops_of(self, function: str) -> set[str]:
         if function not in self._ops:
@@ -69,7 +69,7 @@ class StepWatcher:
         if self._watching:
             private.watch_calls(self._note_call, on=True)
         if self._steps == 2:  # the first step has made whatever is made lazily
-            self._strangers = [(generator, _state(generator)) for generator in _untracked_generators()]
+            self._untracked = [(generator, _state(generator)) for generator in _untracked_generators()]
 
     def end(self) -> None:
         if self._watching:
@@ -85,8 +85,8 @@ class StepWatcher:
                     "generator in `state`, or with tf.random.stateless_*. Build Keras 2 layers after init().",
                     suspect="stateful op",
                 )
-        strangers, self._strangers = self._strangers, []
-        if any(_state(generator) != before for generator, before in strangers):
+        untracked, self._untracked = self._untracked, []
+        if any(_state(generator) != before for generator, before in untracked):
             warn(
                 "A step draws from a Keras layer or a generator that is not in `state`, so a resume will differ. "
                 "Add every model, augmentation layer and generator to `state`, after building it.",

@@ -24,7 +24,7 @@ def part(value: Any) -> Part | None:
     if isinstance(value, tf.distribute.DistributedValues):
         value = value.values[0]
     if isinstance(value, (tf.RaggedTensor, tf.SparseTensor)):
-        return fingerprints.mark(tf.nest.flatten(value, expand_composites=True)).result().encode()
+        return fingerprints.of(tf.nest.flatten(value, expand_composites=True)).result().encode()
     array = _array(value)
     return None if array is None else fingerprints.of_array(array)
 

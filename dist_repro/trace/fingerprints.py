@@ -15,7 +15,7 @@ _PLAIN = frozenset({type(None), bool, int, float, complex, str})
 _MAX_DEPTH = 16
 
 
-class Late(Protocol):
+class Pending(Protocol):
     """A value on its way from a device."""
 
     def ready(self) -> bool:
@@ -24,7 +24,7 @@ class Late(Protocol):
     def result(self) -> Any: ...
 
 
-Part = Union[bytes, Late]
+Part = Union[bytes, Pending]
 
 
 class TensorFingerprinter(Protocol):
@@ -33,11 +33,11 @@ class TensorFingerprinter(Protocol):
     def part(self, value: Any) -> Part | None:
         """A few bytes that stand for a tensor. None for any other value."""
 
-    def scalar(self, value: Any) -> bool | int | float | Late | None:
+    def scalar(self, value: Any) -> bool | int | float | Pending | None:
         """The number in a tensor with one element. None for any other value."""
 
 
-class Mark:
+class Fingerprint:
     def __init__(self, parts: Iterable[Part] = ()) -> None:
         self.parts = list(parts)
 
@@ -48,9 +48,9 @@ class Mark:
         return xxhash.xxh3_64_hexdigest(b"".join([p if isinstance(p, bytes) else p.result() for p in self.parts]))
 
 
-def mark(value: Any) -> Mark:
+def of(value: Any) -> Fingerprint:
     """Covers tensors, arrays and plain values in any containers. Of another object only the type counts."""
-    found = Mark()
+    found = Fingerprint()
     _add(value, found.parts, [framework.fingerprints for framework in frameworks.active()], 0)
     return found
 
@@ -61,19 +61,19 @@ def _text(value: Any) -> bytes:
 
 def of_array(array: Any) -> bytes:
     if array.dtype.hasobject:
-        return mark(array.tolist()).result().encode()
+        return of(array.tolist()).result().encode()
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     return xxhash.xxh3_64_digest(data, _text((array.dtype.str, array.shape))[0])
 
 
-def _tensor(value: Any, markers: list[TensorFingerprinter]) -> Part | None:
-    for marker in markers:
-        if (part := marker.part(value)) is not None:
+def _tensor(value: Any, fingerprinters: list[TensorFingerprinter]) -> Part | None:
+    for fingerprinter in fingerprinters:
+        if (part := fingerprinter.part(value)) is not None:
             return part
     return None
 
 
-def _add(value: Any, parts: list[Part], markers: list[TensorFingerprinter], depth: int) -> None:
+def _add(value: Any, parts: list[Part], fingerprinters: list[TensorFingerprinter], depth: int) -> None:
     cls = type(value)
     children: Iterable[Any] = ()
     if cls in _PLAIN:
@@ -83,7 +83,7 @@ def _add(value: Any, parts: list[Part], markers: list[TensorFingerprinter], dept
             parts.append(_text(list(value)))
         else:
             children = value
-    elif (part := _tensor(value, markers)) is not None:
+    elif (part := _tensor(value, fingerprinters)) is not None:
         parts.append(part)
     elif isinstance(value, (bytes, bytearray)):
         parts.append(xxhash.xxh3_64_digest(value, 1))
@@ -98,7 +98,7 @@ def _add(value: Any, parts: list[Part], markers: list[TensorFingerprinter], dept
     else:
         parts.append(_text(cls.__name__))
     for child in children if depth < _MAX_DEPTH else ():
-        _add(child, parts, markers, depth + 1)
+        _add(child, parts, fingerprinters, depth + 1)
 
 
 def loggable(value: Any) -> Any:
@@ -112,8 +112,8 @@ def loggable(value: Any) -> Any:
     for framework in frameworks.active():
         if (number := framework.fingerprints.scalar(value)) is not None:
             return number
-    return mark(hex(value) if isinstance(value, int) else value)
+    return of(hex(value) if isinstance(value, int) else value)
 
 
-def is_late(value: Any) -> bool:
+def is_pending(value: Any) -> bool:
     return hasattr(value, "ready")

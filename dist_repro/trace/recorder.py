@@ -11,26 +11,26 @@ from dist_repro.process.progress import progress
 from dist_repro.rng import global_generators
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import compare, fingerprints, lines
-from dist_repro.trace.fingerprints import Mark, Part
+from dist_repro.trace.fingerprints import Fingerprint, Part
 from dist_repro.trace.lines import Record
 from dist_repro.trace.reader import Follower, History
-from dist_repro.trace.writer import Journal
+from dist_repro.trace.writer import Writer
 
 #: A process with more virtual ranks than this opens their files anew at each step.
 _MAX_OPEN = 64
 
 
 class _Unordered:
-    """Marks whose order does not count."""
+    """Fingerprints whose order does not count."""
 
-    def __init__(self, members: Sequence[Mark]) -> None:
+    def __init__(self, members: Sequence[Fingerprint]) -> None:
         self._members = members
 
     def ready(self) -> bool:
         return all([member.ready() for member in self._members])  # noqa: C419
 
     def result(self) -> str:
-        return Mark(sorted(member.result().encode() for member in self._members)).result()
+        return Fingerprint(sorted(member.result().encode() for member in self._members)).result()
 
 
 class _Waiting(NamedTuple):
@@ -47,7 +47,7 @@ class _Waiting(NamedTuple):
 def _waiting(step: int, is_step: bool, by_rank: dict[int, Record]) -> _Waiting:
     kinds = [values for record in by_rank.values() for kind, values in record.items() if kind != "generators"]
     return _Waiting(
-        step, is_step, by_rank, [(kind, n) for kind in kinds for n in kind if fingerprints.is_late(kind[n])]
+        step, is_step, by_rank, [(kind, n) for kind in kinds for n in kind if fingerprints.is_pending(kind[n])]
     )
 
 
@@ -69,9 +69,7 @@ class Recorder:
 
     def __init__(self, home: Folder, ranks: range, attempt: int, about: dict[str, Any]) -> None:
         self._home, self._ranks = home, ranks
-        self._journals = {
-            rank: Journal(home, rank, attempt, about, stay_open=len(ranks) <= _MAX_OPEN) for rank in ranks
-        }
+        self._writers = {rank: Writer(home, rank, attempt, about, stay_open=len(ranks) <= _MAX_OPEN) for rank in ranks}
         self._earlier: dict[int, _Earlier] = {}
         self._waiting: deque[_Waiting] = deque()
         self._step = 0
@@ -106,7 +104,7 @@ class Recorder:
         for rank in self._turn() if self._gradients is not None else ():
             self._gradients[rank].append((index, part))  # type: ignore[index]
         if self.detailed:
-            self.add("backward", name, Mark([part]))
+            self.add("backward", name, Fingerprint([part]))
 
     def add_generators(self) -> None:
         """Where the global generators stand, unless the ranks concerned have had a turn of their own."""
@@ -115,15 +113,15 @@ class Recorder:
             if progress.turn is not None or "generators" not in self._records[rank]:
                 self._records[rank]["generators"] = found
 
-    def end(self, batches: Sequence[Mapping[int | None, Mark]]) -> None:
-        """Each batch has a mark for each virtual rank, or one for None."""
+    def end(self, batches: Sequence[Mapping[int | None, Fingerprint]]) -> None:
+        """Each batch has a fingerprint for each virtual rank, or one for None."""
         self.add_generators()
         for rank, record in self._records.items():
-            if used := [mark for batch in batches if (mark := batch.get(rank) or batch.get(None))]:
+            if used := [fingerprint for batch in batches if (fingerprint := batch.get(rank) or batch.get(None))]:
                 record["batch"] = {"": _Unordered(used)}
             if self._gradients is not None:
                 ordered = sorted(self._gradients[rank], key=lambda pair: pair[0])
-                record["gradients"] = {"": Mark(part for _, part in ordered)}
+                record["gradients"] = {"": Fingerprint(part for _, part in ordered)}
         self._waiting.append(_waiting(self._step, True, self._records))
         self._records, self._gradients = {}, None
 
@@ -137,16 +135,16 @@ class Recorder:
                 step, is_step, by_rank, late = self._waiting.popleft()
                 for values, name in late:
                     values[name] = values[name].result()
-                for rank, record in by_rank.items() if self._journals else ():
-                    self._journals[rank].add(step, record, is_step=is_step)
+                for rank, record in by_rank.items() if self._writers else ():
+                    self._writers[rank].add(step, record, is_step=is_step)
                 if self._earlier:
                     self._report({rank: self._check(rank, step, record) for rank, record in by_rank.items()})
             if self._waiting:
                 self._waiting[-1].ready()  # starts its transfer
-            for journal in self._journals.values() if wait else ():
-                journal.upload()
+            for writer in self._writers.values() if wait else ():
+                writer.upload()
         except OSError as error:
-            self._journals = {}
+            self._writers = {}
             warn(
                 f"Cannot write the trace in {self._home.location} ({error}), so it ends here. Training is not "
                 "affected. Free some space, or pass Run(..., trace=False)."

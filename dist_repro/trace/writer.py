@@ -26,7 +26,7 @@ def _close(descriptors: dict[str, int]) -> None:
         os.close(descriptors.popitem()[1])
 
 
-class Journal:
+class Writer:
     """Nothing is written before the first step, so a job that only reads a checkpoint leaves the trace alone."""
 
     def __init__(self, home: Folder, rank: int, attempt: int, about: dict[str, Any], *, stay_open: bool) -> None:

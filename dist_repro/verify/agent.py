@@ -39,7 +39,7 @@ def read_reports(run: Path) -> list[Report]:
     return [Report(**json.loads(path.read_bytes())) for path in sorted(run.glob("report-*.json"))]
 
 
-class Actor:
+class Agent:
     def __init__(self, plan: Plan, home: Path, registry: Registry) -> None:
         job = current()
         self._plan, self._registry = plan, registry

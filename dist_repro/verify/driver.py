@@ -65,7 +65,7 @@ class Result:
         return EXACT if all(check.verdict == EXACT for check in self.checks) else UNDECIDED
 
 
-class Trial:
+class Driver:
     def __init__(self, options: Options, scratch: Path, announce: Callable[[str, int], Callable[[int], None]]) -> None:
         """`announce(title, steps)` is called before each launch, and what it returns with the steps done."""
         self._options, self._scratch, self._announce = options, scratch, announce
@@ -118,7 +118,7 @@ class Trial:
         return launches.launch(title, command, plan, self._variables, options.timeout, on_step)
 
     def _choose_points(self) -> None:
-        """Late, and after a pass has ended if one does, so that state which changes only then has changed. The save
+        """Pending, and after a pass has ended if one does, so that state which changes only then has changed. The save
         comes a little before the kill, so that the resume also has steps to repeat."""
         report, wanted = self._straight.report, self._options.kill_at
         start, done = report.start or 0, report.steps_done

@@ -53,9 +53,9 @@ def _suspects(registry: Registry) -> Iterator[_Suspect]:
     names = _names(variables)
     targets = {name: entry.target for name, entry in registry.entries.items()}
     for framework in frameworks.active():
-        for stranger, read in framework.untracked.find(gc.get_objects(), list(targets.values())):
-            label = type(stranger).__name__
-            yield _Suspect(f"{names[id(stranger)]} ({label})" if id(stranger) in names else f"a {label}", read)
+        for found, read in framework.untracked.find(gc.get_objects(), list(targets.values())):
+            label = type(found).__name__
+            yield _Suspect(f"{names[id(found)]} ({label})" if id(found) in names else f"a {label}", read)
     # A generator that an object in `state` merely holds is saved only if that object's state_dict() covers it.
     covered = {id(target) for target in targets.values()}
     custom = {n: t for n, t in targets.items() if registry.entries[n].kind == "object"}
@@ -78,7 +78,7 @@ class Watch:
             global_generators.rekey(
                 bytes(32), global_generators.HOST
             )  # so that the global generators, which are saved, look unchanged
-            return [fingerprints.mark(suspect.read()).result() for suspect in self._unchanged]
+            return [fingerprints.of(suspect.read()).result() for suspect in self._unchanged]
 
     def changed(self) -> list[str]:
         states = list(zip(self._unchanged, self._before, self._read()))

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from dist_repro.data.batch_plans import BatchPlan, SamplePlan, Slots
 
 
-def deal(plan, world_size):
+def share_out(plan, world_size):
     by_rank = [list(plan.batches(rank, 0)) for rank in range(world_size)]
     for rank, batches in enumerate(by_rank):
         assert len(batches) == plan.length(rank)
@@ -17,7 +17,7 @@ def deal(plan, world_size):
 @given(st.integers(0, 80), st.integers(1, 7), st.integers(1, 9), st.booleans(), st.booleans())
 def test_samples_are_dealt_once_and_evenly(size, batch_size, world_size, drop_last, pad):
     plan = SamplePlan(None, size, Slots(size, batch_size, world_size, drop_last=drop_last, pad=pad), world_size)
-    by_rank, seen = deal(plan, world_size)
+    by_rank, seen = share_out(plan, world_size)
     assert all(len(batch) <= batch_size for batches in by_rank for batch in batches)
     possible = -(-size // (batch_size * world_size)) * world_size <= size
     if drop_last:
@@ -36,7 +36,7 @@ def test_samples_are_dealt_once_and_evenly(size, batch_size, world_size, drop_la
 def test_a_batch_samplers_batches_are_dealt_once_and_evenly(sizes, world_size):
     indices = iter(range(sum(sizes)))
     plan = BatchPlan([[next(indices) for _ in range(n)] for n in sizes], world_size, drop_last=False, pad=True)
-    by_rank, seen = deal(plan, world_size)
+    by_rank, seen = share_out(plan, world_size)
     assert len(set(map(len, by_rank))) == 1
     assert set(seen) == set(range(sum(sizes)))
     assert len(seen) == sum(sizes) + plan.padding
@@ -45,7 +45,7 @@ def test_a_batch_samplers_batches_are_dealt_once_and_evenly(sizes, world_size):
 
 def test_frozen_layout():
     plan = SamplePlan(None, 19, Slots(19, 3, 3, drop_last=False, pad=True), 3)
-    assert deal(plan, 3)[0] == [
+    assert share_out(plan, 3)[0] == [
         [[0, 1, 2], [9, 10], [15, 16]],
         [[3, 4, 5], [11, 12], [17]],
         [[6, 7, 8], [13, 14], [18]],

@@ -167,7 +167,7 @@ def test_marks_tell_values_apart():
         arrays = [array, array[::2], array.reshape(2, 3), array.astype("f4"), np.array(["a", None]), np.zeros(0)]
         return [*plain, *arrays, pair(array, 1), pair(array, 2)]
 
-    first, second = ([fingerprints.mark(value).result() for value in values()] for _ in range(2))
+    first, second = ([fingerprints.of(value).result() for value in values()] for _ in range(2))
     assert first == second and len(set(first)) == len(first)
 
 

@@ -1,4 +1,4 @@
-"""The exchange on more processes than can be started, each played by a generator over a wire in memory."""
+"""The exchange on more processes than can be started, each played by a generator over a channel in memory."""
 
 from collections import defaultdict, deque
 
@@ -7,12 +7,12 @@ import torch
 
 from dist_repro.cluster import reduction_tree
 from dist_repro.torch.reduction import all_reduce
-from dist_repro.torch.reduction.p2p import Wire
+from dist_repro.torch.reduction.p2p import Channel
 
 ELEMENTS = 768
 
 
-class MemoryWire(Wire):
+class MemoryChannel(Channel):
     def __init__(self, rank, size, mail):
         self.rank, self.size, self.mail, self.sent = rank, size, mail, []
 
@@ -25,19 +25,19 @@ class MemoryWire(Wire):
 
 def mean_on(processes, leaves):
     count, mail = len(leaves), defaultdict(deque)
-    wires, results, running = [MemoryWire(rank, processes, mail) for rank in range(processes)], [], []
-    for wire in wires:
+    channels, results, running = [MemoryChannel(rank, processes, mail) for rank in range(processes)], [], []
+    for channel in channels:
         adder = reduction_tree.Adder(count, torch.add)
-        for rank in reduction_tree.share(count, wire.rank, processes):
+        for rank in reduction_tree.share(count, channel.rank, processes):
             adder.push(reduction_tree.leaf(rank), leaves[rank].clone())
         rows = [value for _, value in adder.stack]
         results.append(rows[-1])
-        running.append(all_reduce.Exchange(wire, count).mean(rows))
+        running.append(all_reduce.Exchange(channel, count).mean(rows))
     for waits in zip(*running):
         for wait in waits:
             wait()
     assert not any(mail.values())
-    return {result.numpy().tobytes() for result in results}, wires
+    return {result.numpy().tobytes() for result in results}, channels
 
 
 @pytest.mark.parametrize("elements", [1, 37])
@@ -51,9 +51,9 @@ def test_every_process_count_gives_the_trees_mean(count, elements):
 
 @pytest.mark.parametrize(("processes", "count", "messages"), [(4, 16, 6), (24, 48, 18), (128, 128, 30)])
 def test_equal_shares_send_a_rings_bytes_in_few_messages(processes, count, messages):
-    _, wires = mean_on(processes, torch.ones(count, ELEMENTS))
+    _, channels = mean_on(processes, torch.ones(count, ELEMENTS))
     ring = 2 * (processes - 1) * ELEMENTS * 4 // processes
-    assert {(len(wire.sent), sum(wire.sent)) for wire in wires} == {(messages, ring)}
+    assert {(len(channel.sent), sum(channel.sent)) for channel in channels} == {(messages, ring)}
 
 
 @pytest.mark.parametrize(("processes", "sizes"), [(1024, [8, 8, 8, 2]), (16384, [8, 8, 8, 8, 4]), (1000, [8, 125])])

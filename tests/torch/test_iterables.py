@@ -12,7 +12,7 @@ import torch.distributed as dist
 import dist_repro
 from dist_repro import ReproError
 from dist_repro.torch import DataLoader, VirtualRanks
-from tests.torch.streams import Buffered, Counting, Files, Plain, ids_by_epoch, read, resumes_exactly
+from tests.torch.iterables import Buffered, Counting, Files, Plain, ids_by_epoch, read, resumes_exactly
 from tests.torch.training import bits
 
 CASES = {

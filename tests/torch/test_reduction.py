@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import dist_repro
 from dist_repro.torch import pin_reduction
 from dist_repro.torch.reduction import all_reduce
-from dist_repro.torch.reduction.p2p import GroupWire
+from dist_repro.torch.reduction.p2p import GroupChannel
 from tests.harness.processes import eventually
 from tests.torch.training import bits
 
@@ -113,8 +113,8 @@ def test_transfers_start_during_the_backward_pass(three):
     def case():
         model = DistributedDataParallel(nn.Sequential(*(nn.Linear(600, 600) for _ in range(4))), bucket_cap_mb=1e-6)
         pin_reduction(model)
-        transfers, start = [], GroupWire.start
-        with mock.patch.object(GroupWire, "start", lambda *args: transfers.append(1) or start(*args)):
+        transfers, start = [], GroupChannel.start
+        with mock.patch.object(GroupChannel, "start", lambda *args: transfers.append(1) or start(*args)):
             model(torch.ones(1, 600)).sum().backward()
             transfers.clear()
             # The last gradient is held back until the others are on their way.

@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness import files
 from tests.harness.cli import diff
-from tests.torch import streams, virtual
+from tests.torch import iterables, virtual
 from tests.torch.sharded import Sharded
 from tests.torch.training import Job
 
@@ -35,7 +35,7 @@ def test_fsdp2(release, three, tmp_path):
 
 def test_an_iterable_dataset(release, three, tmp_path):
     def read(name, stop=None):
-        return streams.read(tmp_path / name, lambda: streams.Files(9, 14, 5, 11, 8, 13), shards=6, stop=stop)
+        return iterables.read(tmp_path / name, lambda: iterables.Files(9, 14, 5, 11, 8, 13), shards=6, stop=stop)
 
     straight, begun = release.run(read, "a"), release.run(read, "b", 7)
     resumed = three.run(read, "b")

@@ -13,7 +13,7 @@ import dist_repro
 from dist_repro import ReproError, Run
 from dist_repro.torch import DataLoader, VirtualRanks
 from dist_repro.torch.reduction import all_reduce
-from dist_repro.torch.reduction.p2p import GroupWire
+from dist_repro.torch.reduction.p2p import GroupChannel
 from tests.harness import files
 from tests.harness.pool import Pool
 from tests.harness.processes import eventually, torchrun
@@ -146,8 +146,8 @@ def test_transfers_start_during_the_last_backward_pass(two):
     def case():
         dist_repro.init(1)
         model = nn.Sequential(*(nn.Linear(1100, 1100) for _ in range(4)))
-        ranks, transfers, start = VirtualRanks(2, model), [], GroupWire.start
-        with mock.patch.object(GroupWire, "start", lambda *args: transfers.append(1) or start(*args)):
+        ranks, transfers, start = VirtualRanks(2, model), [], GroupChannel.start
+        with mock.patch.object(GroupChannel, "start", lambda *args: transfers.append(1) or start(*args)):
             for step in range(3):
                 transfers.clear()
                 if step == 2:  # the last gradient is held back until the others are on their way

@@ -62,7 +62,7 @@ class CollectiveTransport:
             self._failure = lost(error)
             raise self._failure from error
 
-    def meet(self, call: str) -> None:
+    def barrier(self, call: str) -> None:
         self._in_time(call, lambda: self._all_gather(np.zeros(1, np.int32)))
 
     def _sizes(self, data: Data) -> list[int]:
@@ -92,7 +92,7 @@ class CollectiveTransport:
 
         return self._in_time("A transfer between ranks", move)
 
-    def bulletin(self) -> None:
+    def side_channel(self) -> None:
         """Every message would need all ranks to take part."""
 
     def abort(self) -> None:

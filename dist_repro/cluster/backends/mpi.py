@@ -26,7 +26,7 @@ _CHUNK = 1 << 28
 _BULK = 0
 #: Each round takes two tags. Every MPI allows them up to 32767, and the last ones are left to gradients.
 _ROUNDS = 16000
-_BULLETIN = 2 * _ROUNDS + 1
+_SIDE_CHANNEL = 2 * _ROUNDS + 1
 
 
 class _Mail:
@@ -50,16 +50,16 @@ class _Mail:
         return status.Get_source(), text.decode()
 
 
-class _MpiBulletin:
+class _MpiSideChannel:
     def __init__(self, comm: Any) -> None:
         self._mail = _Mail(comm)
         self._peers = range(1, comm.Get_size()) if comm.Get_rank() == 0 else range(1)
 
     def send(self, text: str) -> None:
-        self._mail.tell(self._peers, _BULLETIN, text)
+        self._mail.tell(self._peers, _SIDE_CHANNEL, text)
 
     def receive(self) -> list[str]:
-        return [text for _, text in iter(lambda: self._mail.hear(MPI.ANY_SOURCE, _BULLETIN), None)]
+        return [text for _, text in iter(lambda: self._mail.hear(MPI.ANY_SOURCE, _SIDE_CHANNEL), None)]
 
     def before_closing(self, callback: Callable[[], None]) -> None:
         """MPI_Finalize begins by deleting the attributes of COMM_SELF."""
@@ -90,14 +90,14 @@ class MpiTransport:
         if not self._done(request, self.timeout):
             raise ReproError(absence("A transfer between ranks", None, f"within {self.timeout:g} s"))
 
-    def meet(self, call: str) -> None:
+    def barrier(self, call: str) -> None:
         self._round += 1
         tag = 1 + 2 * (self._round % _ROUNDS)
-        verdict = self._call_roll(call, tag) if self.rank == 0 else self._answer(call, tag)
+        verdict = self._lead_barrier(call, tag) if self.rank == 0 else self._answer(call, tag)
         if verdict:
             raise ReproError(verdict)
 
-    def _call_roll(self, call: str, tag: int) -> str:
+    def _lead_barrier(self, call: str, tag: int) -> str:
         absent = set(range(1, self.world_size))
         self._mail.tell(absent, tag, "")
         verdict = ""
@@ -113,7 +113,7 @@ class MpiTransport:
         return verdict
 
     def _answer(self, call: str, tag: int) -> str:
-        """Wait for rank 0 to call the roll, answer, and wait for its verdict, which is empty if all are here."""
+        """Wait for rank 0 to open the barrier, answer, and wait for its verdict, which is empty if all are here."""
         without_root = absence(call, [0], f"within {self.timeout:g} s")
         called = any(self._mail.hear(0, tag) for _ in polls(self.timeout, 1e-3))
         self._mail.tell([0], tag, "" if called else without_root)  # so that a late rank 0 learns that we gave up
@@ -144,8 +144,8 @@ class MpiTransport:
             self._wait(self.comm.Ibcast(part, root))
         return data
 
-    def bulletin(self) -> _MpiBulletin | None:
-        return _MpiBulletin(self.comm) if MPI.Query_thread() == MPI.THREAD_MULTIPLE else None
+    def side_channel(self) -> _MpiSideChannel | None:
+        return _MpiSideChannel(self.comm) if MPI.Query_thread() == MPI.THREAD_MULTIPLE else None
 
     def abort(self) -> None:
         # Exiting normally would wait in MPI_Finalize for ranks that are waiting for this one.

@@ -18,7 +18,7 @@ from dist_repro.process.polling import polls
 _ALL_HERE = "ok"
 
 
-class RollCall:
+class StoreBarrier:
     def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
         self._store = store
         self._rank = rank
@@ -26,7 +26,7 @@ class RollCall:
         self._round = 0
         self._welcomed: set[str] = set()
         self.attempt = self._join(timeout)
-        self.meet("init()", timeout, self._welcome if rank == 0 else None)
+        self.barrier("init()", timeout, self._welcome if rank == 0 else None)
 
     def _peek(self, key: str) -> str | None:
         return store_kv.peek(self._store, key)
@@ -55,7 +55,7 @@ class RollCall:
                 store_kv.post(self._store, f"welcome/{token}", self.attempt)
                 self._welcomed.add(token)
 
-    def meet(self, call: str, timeout: float, meanwhile: Callable[[], None] | None = None) -> None:
+    def barrier(self, call: str, timeout: float, meanwhile: Callable[[], None] | None = None) -> None:
         self._round += 1
         here = f"{self.attempt}/{self._round}"
         self._store.add(f"{here}/{self._rank}", 1)

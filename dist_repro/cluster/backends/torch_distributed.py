@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from dist_repro.cluster import launchers
 from dist_repro.cluster.backends import store_kv
-from dist_repro.cluster.backends.store_barrier import RollCall
+from dist_repro.cluster.backends.store_barrier import StoreBarrier
 from dist_repro.cluster.launchers import Launch
 from dist_repro.cluster.transport import absence, lost
 from dist_repro.errors import ReproError
@@ -70,7 +70,7 @@ def _connection() -> Iterator[None]:
         raise lost(error) from error
 
 
-class _StoreBulletin:
+class _StoreSideChannel:
     """Two numbered logs: one that rank 0 writes, and one that it reads."""
 
     def __init__(self, store: Any, rank: int) -> None:
@@ -101,9 +101,9 @@ class TorchTransport:
         self.rank, self.world_size, self.timeout = place.rank, place.world_size, timeout
         store = dist.PrefixStore("dist_repro", _open_store(place, timeout))
         with _connection():
-            self._roll_call = RollCall(store, self.rank, self.world_size, timeout)
+            self._barrier = StoreBarrier(store, self.rank, self.world_size, timeout)
         try:
-            self._store = dist.PrefixStore(f"{self._roll_call.attempt}/gloo", store)
+            self._store = dist.PrefixStore(f"{self._barrier.attempt}/gloo", store)
             self.group: Any = dist.ProcessGroupGloo(self._store, self.rank, self.world_size, timedelta(seconds=timeout))
         except RuntimeError as error:
             raise ReproError(
@@ -111,9 +111,9 @@ class TorchTransport:
                 "network interface that joins the hosts."
             ) from error
 
-    def meet(self, call: str) -> None:
+    def barrier(self, call: str) -> None:
         with _connection():
-            self._roll_call.meet(call, self.timeout)
+            self._barrier.barrier(call, self.timeout)
 
     def gather(self, data: Data) -> list[Data]:
         if self.rank == 0:
@@ -133,12 +133,12 @@ class TorchTransport:
             span *= 2
         return data
 
-    def bulletin(self) -> _StoreBulletin:
-        return _StoreBulletin(dist.PrefixStore("bulletin", self._store), self.rank)
+    def side_channel(self) -> _StoreSideChannel:
+        return _StoreSideChannel(dist.PrefixStore("side channel", self._store), self.rank)
 
     def abort(self) -> None:
         with suppress(RuntimeError):
-            self._roll_call.leave()
+            self._barrier.leave()
 
     def close(self) -> None:
         if _torchrun_owns_store():  # any other store may have ended with rank 0

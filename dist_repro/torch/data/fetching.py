@@ -18,7 +18,7 @@ from dist_repro.trace import fingerprints
 
 #: A batch's stream, its dataset indices, and whether it is traced. Workers need nothing else, so they may outlive
 #: an epoch.
-Ticket = tuple[bytes, list[Any], bool]
+Request = tuple[bytes, list[Any], bool]
 
 
 class one_thread:
@@ -55,28 +55,28 @@ class Fetcher(Worker):
         super().__init__(dataset, worker_init_fn)
         self._collate_fn = collate_fn
         self._batched = batched
-        self._owned: list[dataset_generators.Owned] | None = None
+        self._owned: list[dataset_generators.HeldGenerator] | None = None
 
-    def __getitem__(self, ticket: Ticket) -> tuple[Any, fingerprints.Mark | None]:
-        batch = self._batch(ticket)
-        return batch, fingerprints.mark(batch) if ticket[2] else None
+    def __getitem__(self, request: Request) -> tuple[Any, fingerprints.Fingerprint | None]:
+        batch = self._batch(request)
+        return batch, fingerprints.of(batch) if request[2] else None
 
-    def _batch(self, ticket: Ticket) -> Any:
+    def _batch(self, request: Request) -> Any:
         if self._owned is not None:
-            return self._fetch(ticket, self._owned)
+            return self._fetch(request, self._owned)
         first = self._find()
-        batch = self._fetch(ticket, first)
+        batch = self._fetch(request, first)
         # A generator that the dataset makes on first use was not keyed for that batch, so fetch it again.
         self._owned = self._find()
         if [found.path for found in self._owned] != [found.path for found in first]:
-            batch = self._fetch(ticket, self._owned)
+            batch = self._fetch(request, self._owned)
         return batch
 
-    def _find(self) -> list[dataset_generators.Owned]:
+    def _find(self) -> list[dataset_generators.HeldGenerator]:
         return dataset_generators.find(dataset=self._dataset, collate_fn=self._collate_fn)
 
-    def _fetch(self, ticket: Ticket, generators: list[dataset_generators.Owned]) -> Any:
-        stream, indices, _ = ticket
+    def _fetch(self, request: Request, generators: list[dataset_generators.HeldGenerator]) -> Any:
+        stream, indices, _ = request
         with one_thread(), nullcontext() if self._in_worker else dataset_generators.preserved(generators):
             dataset_generators.rekey(generators, stream)
             return self._read(indices)
@@ -105,7 +105,7 @@ def start(engine: DataLoader[Any]) -> Iterator[Any]:
     """Begin a pass of a stock loader whose workers call `start_worker`."""
     if not engine.num_workers:
         # Without workers or pinning, the stock loader would only add its own cost to each batch.
-        return iter(engine) if engine.pin_memory else (engine.dataset[ticket] for ticket in engine.sampler)
+        return iter(engine) if engine.pin_memory else (engine.dataset[request] for request in engine.sampler)
     with signals.starting_workers((engine.multiprocessing_context or multiprocessing).get_start_method()):
         fetched = iter(engine)
     for worker in getattr(fetched, "_workers", ()):
@@ -123,11 +123,11 @@ def unchanged(batch: Any) -> Any:
     return batch
 
 
-class Tickets:
+class Requests:
     """The sampler of the stock loader that moves the batches. It is refilled for each pass."""
 
     def __init__(self) -> None:
-        self.next_pass: Callable[[], Iterator[Ticket]] = lambda: iter(())
+        self.next_pass: Callable[[], Iterator[Request]] = lambda: iter(())
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[Request]:
         return self.next_pass()

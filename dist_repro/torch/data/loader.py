@@ -15,7 +15,7 @@ from torch.utils import data
 from dist_repro.cluster import reduction_tree
 from dist_repro.data import cycling
 from dist_repro.data.batch_plans import BatchPlan, Plan, SamplePlan, Slots
-from dist_repro.data.position import Marks
+from dist_repro.data.position import BatchFingerprints
 from dist_repro.data.resumable import Source
 from dist_repro.errors import ReproError
 from dist_repro.job import current as current_job
@@ -220,25 +220,27 @@ class DataLoader(Source, data.DataLoader[T_co]):
                 self._idle_engine = engine
             cursor.close(current, exhausted=exhausted)
 
-    def _start(self, engine: Any, plan: Plan, epoch: int, start: int) -> Iterator[tuple[Any, Marks]]:
+    def _start(self, engine: Any, plan: Plan, epoch: int, start: int) -> Iterator[tuple[Any, BatchFingerprints]]:
         # The engine must not refer to this loader: workers that the cycle collector finds are slow to stop.
         streams = {rank: self._key("batches", epoch, rank) for rank in self._ranks}
         shares = {rank: 0 if self._presharded else rank for rank in self._ranks}
 
-        def tickets() -> Iterator[fetching.Ticket]:
+        def requests() -> Iterator[fetching.Request]:
             rounds = itertools.zip_longest(*(plan.batches(share, start) for share in shares.values()))
             for position, batches in enumerate(rounds, start):
                 for stream, indices in zip(streams.values(), batches):
                     if indices is not None:
                         yield keys.key(stream, position), indices, progress.traced
 
-        engine.sampler.next_pass = tickets
+        engine.sampler.next_pass = requests
         fetched = fetching.start(engine)
         if self._virtual_ranks is None:
             return ((batch, _marks({None: (batch, mark)})) for batch, mark in fetched)
         return self._grouped(fetched, plan, start)
 
-    def _grouped(self, fetched: Iterator[Any], plan: Plan, start: int) -> Iterator[tuple[VirtualBatch, Marks]]:
+    def _grouped(
+        self, fetched: Iterator[Any], plan: Plan, start: int
+    ) -> Iterator[tuple[VirtualBatch, BatchFingerprints]]:
         lengths = {rank: plan.length(rank) for rank in self._ranks}
         for position in range(start, plan.length(0)):
             parts = {rank: next(fetched) for rank in self._ranks if position < lengths[rank]}
@@ -254,7 +256,7 @@ class DataLoader(Source, data.DataLoader[T_co]):
         return data.DataLoader(
             worker,
             batch_size=None,
-            sampler=fetching.Tickets(),
+            sampler=fetching.Requests(),
             collate_fn=fetching.unchanged,
             worker_init_fn=fetching.start_worker,
             generator=torch.Generator().manual_seed(keys.integer(self._key("workers", self._rank), 63)),
@@ -313,6 +315,6 @@ class DataLoader(Source, data.DataLoader[T_co]):
             self._cursor.load(state["epoch"], 0, None)
 
 
-def _marks(parts: Mapping[Any, tuple[Any, fingerprints.Mark | None]]) -> Marks:
+def _marks(parts: Mapping[Any, tuple[Any, fingerprints.Fingerprint | None]]) -> BatchFingerprints:
     """A batch that was prefetched before the `Run` was made has none yet."""
-    return {rank: mark or fingerprints.mark(batch) for rank, (batch, mark) in parts.items()} if progress.traced else {}
+    return {rank: mark or fingerprints.of(batch) for rank, (batch, mark) in parts.items()} if progress.traced else {}

@@ -35,7 +35,7 @@ def digest(*values: Any) -> str:
     return hasher.hexdigest()
 
 
-def _split_marks(dataset: Any, depth: int = 0) -> Iterator[Any]:
+def _split_parts(dataset: Any, depth: int = 0) -> Iterator[Any]:
     if isinstance(dataset, Subset):
         yield dataset.indices
     elif isinstance(dataset, TensorDataset):
@@ -44,10 +44,10 @@ def _split_marks(dataset: Any, depth: int = 0) -> Iterator[Any]:
     inner = dataset.datasets if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
     for part in inner:  # a Subset is often wrapped to give it a transform
         if isinstance(part, torch.utils.data.Dataset) and depth < 8:
-            yield from _split_marks(part, depth + 1)
+            yield from _split_parts(part, depth + 1)
 
 
-def _sampler_marks(sampler: Any) -> Iterator[Any]:
+def _sampler_parts(sampler: Any) -> Iterator[Any]:
     if isinstance(sampler, (list, tuple, range, np.ndarray, torch.Tensor)):
         yield sampler
     for name in ("indices", "weights"):
@@ -57,7 +57,7 @@ def _sampler_marks(sampler: Any) -> Iterator[Any]:
 
 def split_digest(dataset: Any, sampler: Any) -> str:
     samplers = () if sampler is None or knows_ranks(sampler) else _layers(sampler)
-    return digest(*_split_marks(dataset), *(mark for layer in samplers for mark in _sampler_marks(layer)))
+    return digest(*_split_parts(dataset), *(fingerprint for layer in samplers for fingerprint in _sampler_parts(layer)))
 
 
 def _layers(sampler: Any) -> list[Any]:

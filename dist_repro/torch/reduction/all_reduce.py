@@ -16,7 +16,7 @@ import torch
 
 from dist_repro.cluster import reduction_tree
 from dist_repro.torch.reduction.overlap import Pipeline, Stages
-from dist_repro.torch.reduction.p2p import Transfers, Wait, Wire
+from dist_repro.torch.reduction.p2p import Channel, Transfers, Wait
 
 #: Above this many processes, an exchange goes through groups of at most this size. A power of two.
 GROUP = 8
@@ -96,14 +96,14 @@ class Scratch:
 
 
 class Exchange:
-    def __init__(self, wire: Wire, leaves: int) -> None:
-        self._wire = wire
+    def __init__(self, channel: Channel, leaves: int) -> None:
+        self._channel = channel
         self._leaves = leaves
-        self._levels = levels(wire.rank, wire.size, leaves)
+        self._levels = levels(channel.rank, channel.size, leaves)
         self.scratch = Scratch()
 
     def pipeline(self, *, on_host: bool) -> Pipeline:
-        return Pipeline(background=on_host and self._wire.thread_safe)
+        return Pipeline(background=on_host and self._channel.thread_safe)
 
     def mean(self, rows: Sequence[torch.Tensor]) -> Stages:
         """`rows` are the sums of this process's subtrees. The last one becomes the mean of all leaves."""
@@ -116,7 +116,7 @@ class Exchange:
         return self._streamed(values.tensor_split(count)) if count > 1 and self._levels else self.mean([values])
 
     def _streamed(self, pieces: Sequence[torch.Tensor]) -> Stages:
-        """One long stage, in which the wire is never left idle: no piece's way back is waited for until the end."""
+        """One long stage, in which the channel is never left idle: no piece's way back is waited for until the end."""
         starting = ((stages := self.mean([piece]), next(stages)) for piece in pieces)
         started, returning = deque(itertools.islice(starting, _AHEAD)), []
         while started:
@@ -140,10 +140,10 @@ class Exchange:
     def _start(self, sends: Transfers, receives: Transfers) -> Wait:
         # As bytes, because not every backend carries every dtype.
         sides = ([(peer, t.view(torch.uint8)) for peer, t in side if t.numel()] for side in (sends, receives))
-        return self._wire.start(*sides)
+        return self._channel.start(*sides)
 
     def _reduce(self, rows: Sequence[torch.Tensor], combine: Combine, finish: Callable[[torch.Tensor], None]) -> Stages:
-        me = self._wire.rank
+        me = self._channel.rank
         way_back = []
         for level in self._levels:
             sliced = [dict(zip(level.members, row.tensor_split(len(level.members)))) for row in rows]
@@ -156,7 +156,7 @@ class Exchange:
             yield self._start([(peer, slices[me]) for peer, _ in theirs], theirs)
 
     def _collect(self, level: Level, sliced: list[dict[int, torch.Tensor]], combine: Combine) -> Stages:
-        me = self._wire.rank
+        me = self._channel.rank
         result = sliced[-1][me]
         senders = [peer for peer, nodes in zip(level.members, level.nodes) if peer != me for _ in nodes]
         landing, give_back = self.scratch.take(len(senders) * result.numel(), result)

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
 from dist_repro.torch.reduction.all_reduce import Exchange, has_sparse_gradients
-from dist_repro.torch.reduction.p2p import GroupWire
+from dist_repro.torch.reduction.p2p import GroupChannel
 from dist_repro.torch.wrappers import uncompiled
 
 _pinned: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
@@ -22,8 +22,8 @@ _pinned: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 class _Reducer:
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        wire = GroupWire(ddp.process_group)
-        self._exchange = Exchange(wire, wire.size)
+        channel = GroupChannel(ddp.process_group)
+        self._exchange = Exchange(channel, channel.size)
         # With this option DDP may never hand over the last bucket, so nothing can wait for it.
         self._overlap = not getattr(ddp, "skip_all_reduce_unused_params", False)
         self._on_host = ddp.device_type == "cpu"

@@ -55,7 +55,7 @@ class Pipeline:
             done.set()
 
         self._submit(drain)
-        done.wait()  # the wires have their own timeouts
+        done.wait()  # the channels have their own timeouts
         if self._error is not None:
             raise self._error
 

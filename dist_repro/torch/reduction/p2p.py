@@ -25,7 +25,7 @@ _TAG = 32700
 _CALL = "The reduction of gradients"
 
 
-class Wire:
+class Channel:
     """All processes make the same calls in the same order, and a pair's messages arrive in order."""
 
     rank = 0
@@ -49,7 +49,7 @@ class Wire:
         raise NotImplementedError
 
 
-class GroupWire(Wire):
+class GroupChannel(Channel):
     """A torch process group. With `timeout`, it is our own, which torch.distributed does not know of."""
 
     thread_safe = True
@@ -92,7 +92,7 @@ class GroupWire(Wire):
         return wait
 
 
-class _PolledWire(Wire):
+class _PolledChannel(Channel):
     def __init__(self, cluster: Cluster) -> None:
         self._transport: Any = cluster.transport
         self.rank, self.size = cluster.rank, cluster.world_size
@@ -102,7 +102,7 @@ class _PolledWire(Wire):
             raise ReproError(absence(_CALL, None, f"within {self._transport.timeout:g} s"))
 
 
-class _MpiWire(_PolledWire):
+class _MpiChannel(_PolledChannel):
     def _start(self, sends: Transfers, receives: Transfers) -> Wait:
         comm = self._transport.comm
         requests = [comm.Irecv(tensor.numpy(), peer, _TAG) for peer, tensor in receives]
@@ -110,7 +110,7 @@ class _MpiWire(_PolledWire):
         return lambda: self._until(lambda: not requests or type(requests[0]).Testall(requests))
 
 
-class _HorovodWire(_PolledWire):
+class _HorovodChannel(_PolledChannel):
     """Horovod has no messages between pairs, so each call is an all-to-all."""
 
     _calls = itertools.count()
@@ -126,7 +126,7 @@ class _HorovodWire(_PolledWire):
         for peer, tensor in sends:
             splits[peer] += tensor.numel()
         packed = torch.cat([torch.zeros(0, dtype=torch.uint8), *(tensor for _, tensor in sends)])
-        name = f"dist_repro.wire.{next(self._calls) % 512}"
+        name = f"dist_repro.p2p.{next(self._calls) % 512}"
         handle = self._hvd.alltoall_async(packed, torch.tensor(splits, dtype=torch.int32), name)
 
         def wait() -> None:
@@ -141,22 +141,22 @@ class _HorovodWire(_PolledWire):
         return wait
 
 
-def host_wire(cluster: Cluster) -> Wire:
+def host_channel(cluster: Cluster) -> Channel:
     transport: Any = cluster.transport
     if cluster.world_size == 1:
-        return Wire()
+        return Channel()
     if cluster.backend == "torch":
-        return GroupWire(transport.group, lambda: transport.timeout)
+        return GroupChannel(transport.group, lambda: transport.timeout)
     if cluster.backend == "mpi":
-        return _MpiWire(cluster)
+        return _MpiChannel(cluster)
     if cluster.backend == "horovod":
-        return _HorovodWire(cluster)
+        return _HorovodChannel(cluster)
     raise ReproError(f"Virtual ranks cannot use the {cluster.backend} backend. Start the job with torchrun or mpirun.")
 
 
-def device_wire(cluster: Cluster, device: torch.device) -> Wire | None:
+def device_channel(cluster: Cluster, device: torch.device) -> Channel | None:
     """The user's default group, if it can carry this device's tensors directly, as NCCL can."""
     if device.type == "cpu" or cluster.world_size == 1 or not dist.is_initialized() or dist.get_backend() == "gloo":
         return None
     dist.all_reduce(torch.zeros(1, device=device))  # NCCL needs every rank in a group's first call
-    return GroupWire(dist.group.WORLD)
+    return GroupChannel(dist.group.WORLD)

@@ -65,14 +65,14 @@ class _Probe:
 
     def _on_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         if self._recorder is not None:
-            self._recorder.add("outputs", name, fingerprints.mark(output))
+            self._recorder.add("outputs", name, fingerprints.of(output))
             for tensor in output if isinstance(output, (list, tuple)) else [output]:
                 if type(tensor) is torch.Tensor and tensor.grad_fn is not None and readable(tensor) is not None:
                     tensor.register_hook(_Hook(self._on_output_gradient, name))
 
     def _on_output_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
         if self._recorder is not None:
-            self._recorder.add("backward", f"the output of {name}", fingerprints.mark(gradient))
+            self._recorder.add("backward", f"the output of {name}", fingerprints.of(gradient))
 
 
 def _is_compiling() -> bool:

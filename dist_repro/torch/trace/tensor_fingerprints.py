@@ -10,14 +10,14 @@ import xxhash
 
 from dist_repro.process import memory
 from dist_repro.torch.state.tensors import is_sharded, raw_bytes
-from dist_repro.trace.fingerprints import Late, Part
+from dist_repro.trace.fingerprints import Part, Pending
 
 #: On a device, a tensor's 64-bit words are added up in this many columns. Only a change that cancels in each
 #: is missed.
 _COLUMNS = 256
 
 
-class _Parcel:
+class _Transfer:
     """Small integer vectors that leave a device in one copy, which the host does not wait for."""
 
     def __init__(self) -> None:
@@ -45,31 +45,31 @@ class _Parcel:
         return self.host
 
 
-_loading: dict[torch.device, _Parcel] = {}
+_loading: dict[torch.device, _Transfer] = {}
 
 
 class _FromDevice:
     def __init__(self, vector: torch.Tensor, read: Callable[[torch.Tensor], Any]) -> None:
-        parcel = _loading.get(vector.device)
-        if parcel is None or parcel.host is not None:
-            parcel = _loading[vector.device] = _Parcel()
-        self._parcel, self._read = parcel, read
-        self._place = slice(parcel.length, parcel.length + len(vector))
-        parcel.vectors.append(vector)
-        parcel.length += len(vector)
+        transfer = _loading.get(vector.device)
+        if transfer is None or transfer.host is not None:
+            transfer = _loading[vector.device] = _Transfer()
+        self._transfer, self._read = transfer, read
+        self._place = slice(transfer.length, transfer.length + len(vector))
+        transfer.vectors.append(vector)
+        transfer.length += len(vector)
 
     def ready(self) -> bool:
-        return self._parcel.arrived()
+        return self._transfer.arrived()
 
     def result(self) -> Any:
-        return self._read(self._parcel.contents()[self._place])
+        return self._read(self._transfer.contents()[self._place])
 
 
 def _digest(vector: torch.Tensor) -> bytes:
     return xxhash.xxh3_64_digest(raw_bytes(vector))
 
 
-def on_device(tensor: torch.Tensor) -> Late:
+def on_device(tensor: torch.Tensor) -> Pending:
     """Integer sums wrap around and do not depend on their order, so any kernel gives the same."""
     flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
     data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
@@ -121,13 +121,13 @@ def part(value: Any) -> Part | None:
     return on_device(tensor) if tensor.is_cuda else _digest(tensor)
 
 
-def scalar(value: Any) -> bool | int | float | Late | None:
+def scalar(value: Any) -> bool | int | float | Pending | None:
     tensor = readable(value) if isinstance(value, torch.Tensor) else None
     if tensor is None or tensor.numel() != 1 or tensor.is_complex() or _capturing(tensor):
         return None
     return late_scalar(tensor) if tensor.is_cuda else tensor.item()
 
 
-def late_scalar(tensor: torch.Tensor) -> Late:
+def late_scalar(tensor: torch.Tensor) -> Pending:
     dtype = torch.float64 if tensor.is_floating_point() else torch.int64
     return _FromDevice(tensor.reshape(1).to(dtype, copy=True).view(torch.int64), lambda word: word.view(dtype).item())

@@ -1,4 +1,4 @@
-"""Groups parameters into flat buffers for the wire."""
+"""Groups parameters into flat buffers for sending."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ def _add(into: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor 
     return None if into is None else into.add_(0 if other is None else other)
 
 
-def _mark(gradient: torch.Tensor | None) -> Any:
+def _version(gradient: torch.Tensor | None) -> Any:
     return None if gradient is None else (id(gradient), gradient._version)
 
 
@@ -65,7 +65,7 @@ class Gradients:
         self._passes = [0] * len(parameters)
         #: The gradients that the turn in progress began with, and what identifies their values then.
         self._given: Sum = []
-        self._marks: list[Any] = []
+        self._versions: list[Any] = []
         #: Whether the loop's body changed gradients after their last backward pass.
         self._rewritten = False
         self._sending_early = False
@@ -82,7 +82,7 @@ class Gradients:
             if before is not None or parameter.grad is not None:
                 parameter.grad = before if last or before is None else before.detach().clone()
         self._given = self._current()  # held, so that no id is reused
-        self._marks = list(map(_mark, self._given))
+        self._versions = list(map(_version, self._given))
         self._sending_early = last and self._exchange is not None and self._forecast.passes is not None
         self._passes = [0] * len(self._parameters)
 
@@ -94,7 +94,7 @@ class Gradients:
             if any(self._passes[member] < expected[member] for member in bucket.indices):
                 break
             gradients = [self._parameters[member].grad for member in bucket.indices]
-            self._sent[self._unsent[0]] = gradients, list(map(_mark, gradients)), _probe(gradients, bucket)
+            self._sent[self._unsent[0]] = gradients, list(map(_version, gradients)), _probe(gradients, bucket)
             self._send(self._unsent.pop(0))
 
     def has_sparse(self) -> bool:
@@ -105,7 +105,7 @@ class Gradients:
         self._sending_early = False
         gradients = self._current()
         for index, gradient in enumerate(gradients):
-            self.used[index] |= gradient is not None and _mark(gradient) != self._marks[index]
+            self.used[index] |= gradient is not None and _version(gradient) != self._versions[index]
         self._given = []
         if rank != self._ranks[-1]:
             self._push(rank, gradients)
@@ -126,10 +126,10 @@ class Gradients:
     def send_forecast(self) -> list[bool]:
         """Send the rest of what the other processes expect. Returns which buckets have changed since being sent."""
         stale = [False] * len(self._buckets)
-        for number, (_, marks, probe) in self._sent.items():
+        for number, (_, versions, probe) in self._sent.items():
             bucket = self._buckets[number]
             now = [self._parameters[member].grad for member in bucket.indices]
-            stale[number] = marks != list(map(_mark, now)) or not torch.equal(probe, _probe(now, bucket))
+            stale[number] = versions != list(map(_version, now)) or not torch.equal(probe, _probe(now, bucket))
         while self._unsent:
             self._send(self._unsent.pop(0))
         self._rewritten = any(stale) and self._passes == self._forecast.passes
@@ -205,6 +205,6 @@ def _fill(views: Sequence[torch.Tensor], gradients: Sum) -> None:
 
 @torch.no_grad()
 def _probe(gradients: Sum, bucket: Bucket) -> torch.Tensor:
-    """Edits through `.data` leave no mark on a tensor, but they change its sum."""
+    """Edits through `.data` leave a tensor's version alone, but they change its sum."""
     sums = [gradient.sum() for gradient in gradients if gradient is not None and not gradient.is_sparse]
     return torch.stack([bucket.flat.new_zeros(()), *sums]).view(torch.uint8)

@@ -42,7 +42,7 @@ class VirtualRanks:
         def set_up() -> list[Any]:
             self._local = reduction_tree.share(count, group.rank, group.world_size)
             trainable.check(models)
-            self._wire = p2p.host_wire(group)
+            self._channel = p2p.host_channel(group)
             shapes = [[str(t.dtype), list(t.shape), t.requires_grad] for t in self._tensors()]
             return [
                 ["the number of virtual ranks", int(count), "Pass the same on every process."],
@@ -52,7 +52,7 @@ class VirtualRanks:
         agreement.require(group, "VirtualRanks()", set_up)
         self._count = int(count)
         self._copy_first_process()
-        self._reports = Exchange(self._wire, group.world_size)
+        self._reports = Exchange(self._channel, group.world_size)
         self._parameters: list[torch.Tensor] = []
         self._layout: list[Any] | None = None
         self._hooks: list[Any] = []
@@ -164,8 +164,8 @@ class VirtualRanks:
         for index, parameter in enumerate(trained):
             self._hooks.append(parameter.register_post_accumulate_grad_hook(functools.partial(on_backward, index)))
         devices = {parameter.device for parameter in trained}
-        direct = p2p.device_wire(self._cluster, devices.pop()) if len(devices) == 1 else None
-        self._exchange = Exchange(direct or self._wire, self._count) if self._cluster.world_size > 1 else None
+        direct = p2p.device_channel(self._cluster, devices.pop()) if len(devices) == 1 else None
+        self._exchange = Exchange(direct or self._channel, self._count) if self._cluster.world_size > 1 else None
 
     def _open(self) -> Loop:
         if not self._checked:  # DDP may have been added since

@@ -1,4 +1,4 @@
-"""Cuts a stream of Hugging Face `datasets` into logical shards."""
+"""Cuts an iterable dataset of Hugging Face `datasets` into logical shards."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ class HuggingFaceSplitter(Splitter):
     def _examine(self) -> str:
         dataset = self._dataset
         if getattr(dataset, "_distributed", None) is not None:
-            raise ReproError("This stream has been through split_dataset_by_node. Drop that: the loader splits it.")
+            raise ReproError("This dataset has been through split_dataset_by_node. Drop that: the loader splits it.")
         # Cut into shards, skip(n) and take(n) would mean other items.
         counted = any(type(step).__name__.startswith(("Skip", "Take")) for step in _steps(dataset._ex_iterable))
         self.limit = 1 if counted else dataset.num_shards
         first = self.shard(0, 0, self.limit or 1, b"")[0]
-        return samplers.digest([self.limit, *(fingerprints.mark(item).result() for item in self._look(first, None, 2))])
+        return samplers.digest([self.limit, *(fingerprints.of(item).result() for item in self._look(first, None, 2))])
 
     def shard(self, epoch: int, index: int, count: int, stream: bytes) -> tuple[Any, None]:
         dataset = self._dataset.shard(count, index, contiguous=False) if count > 1 else copy.deepcopy(self._dataset)

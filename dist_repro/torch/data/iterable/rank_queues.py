@@ -1,4 +1,4 @@
-"""This process's lanes: each rank's batches in order, fetched from its shards by whichever workers there are."""
+"""A queue of batches for each of this process's ranks, fetched from its shards by whichever workers there are."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ class _Worker:
         return self._arrived[shard].popleft()
 
 
-class Lanes:
-    """A lane takes its shards in turn: always from the one that has given the fewest batches."""
+class RankQueues:
+    """A rank takes its shards in turn: always from the one that has given the fewest batches."""
 
     def __init__(
         self,
@@ -44,24 +44,24 @@ class Lanes:
         new_engine: Callable[[Reader], Any],
     ) -> None:
         self._turns = {
-            lane: sorted(
+            rank: sorted(
                 (points[s][0] if s in points else 0, s) for s in shards if s not in points or points[s][1] is not None
             )
-            for lane, shards in shards_of.items()
+            for rank, shards in shards_of.items()
         }
         live = sorted(shard for turns in self._turns.values() for _, shard in turns)
         self._get: dict[int, Callable[[int], Labelled | None]] = {}
         for number in range(min(max(workers, 1), len(live))):
             own = live[number :: max(workers, 1)]
             self._get.update(dict.fromkeys(own, _source(own, new_reader(number), new_engine if workers else None)))
-        self.waiting: dict[int, deque[Labelled]] = {lane: deque() for lane in shards_of}
+        self.waiting: dict[int, deque[Labelled]] = {rank: deque() for rank in shards_of}
 
     def top_up(self, count: int) -> None:
-        for lane, turns in self._turns.items():
-            while turns and len(self.waiting[lane]) < count:
+        for rank, turns in self._turns.items():
+            while turns and len(self.waiting[rank]) < count:
                 given, shard = heapq.heappop(turns)
                 if result := self._get[shard](shard):
-                    self.waiting[lane].append(result)
+                    self.waiting[rank].append(result)
                     if result[1].after[1] is not None:
                         heapq.heappush(turns, (given + 1, shard))
 

@@ -10,7 +10,7 @@ from dist_repro.frameworks import is_instance
 from dist_repro.job import current
 from dist_repro.startup.initialization import cluster
 from dist_repro.torch.data.iterable.hugging_face import HuggingFaceSplitter
-from dist_repro.torch.data.iterable.rank_queues import Lanes
+from dist_repro.torch.data.iterable.rank_queues import RankQueues
 from dist_repro.torch.data.iterable.rounds import Round, Rounds, Rules
 from dist_repro.torch.data.iterable.shards import Epoch, Reader
 from dist_repro.torch.data.iterable.splitting import Splitter
@@ -67,7 +67,9 @@ class Feed:
 
     def length(self, loader: Consumer) -> int:
         if not isinstance(loader.dataset, Sized) or self._count(loader)[0] > 1 or self.splitter.presharded:
-            raise TypeError("A loader over a stream has a length only if the dataset has one, and is one shard.")
+            raise TypeError(
+                "A loader over an iterable dataset has a length only if the dataset has one, and is one shard."
+            )
         size, per_round = len(loader.dataset), (loader.batch_size or 1) * loader.world_size
         return size // per_round if loader.drop_last else -(-size // per_round)
 
@@ -87,7 +89,7 @@ class Feed:
         on_padding: Callable[[int], None],
     ) -> Iterator[Round]:
         """Epoch `number` from a bookmark on. `new_engine` makes a stock loader with one worker."""
-        count, lanes, presharded = self._count(loader)[0], loader.world_size, self.splitter.presharded
+        count, ranks, presharded = self._count(loader)[0], loader.world_size, self.splitter.presharded
         epoch = Epoch(
             self.splitter,
             number,
@@ -96,19 +98,19 @@ class Feed:
             loader.batch_size,
             loader.drop_last,
             loader.collate_fn,
-            keep_items=lanes > 1 and loader.batch_size is not None,
+            keep_items=ranks > 1 and loader.batch_size is not None,
             keep_states=not loader.virtual,  # they would differ between processes
         )
         points = bookmark["points"] if bookmark else {}
-        shards_of = {lane: range(count) if presharded else range(lane, count, lanes) for lane in loader.ranks}
+        shards_of = {rank: range(count) if presharded else range(rank, count, ranks) for rank in loader.ranks}
 
         def new_reader(worker: int) -> Reader:
             start = loader.worker_init_fn and _Start(loader.worker_init_fn, worker)
             return Reader(epoch, points, loader.dataset, start, show=worker == 0 and current().rank == 0)
 
-        own = Lanes(shards_of, points, loader.num_workers, new_reader, new_engine)
-        rules = Rules(loader.name, lanes, count * lanes if presharded else count, loader.pad, on_padding)
-        group = cluster() if len(loader.ranks) < lanes else None
+        own = RankQueues(shards_of, points, loader.num_workers, new_reader, new_engine)
+        rules = Rules(loader.name, ranks, count * ranks if presharded else count, loader.pad, on_padding)
+        group = cluster() if len(loader.ranks) < ranks else None
         return iter(Rounds(group, epoch, rules, own, points, bookmark["skip"] if bookmark else 0))
 
 

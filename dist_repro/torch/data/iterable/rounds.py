@@ -1,4 +1,4 @@
-"""One pass over a stream: a batch for each of this process's ranks in each round, in agreement with the others."""
+"""One pass over an iterable dataset, in rounds that give each rank one batch."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from dist_repro.errors import ReproError
 from dist_repro.rng import dataset_generators, keys
 from dist_repro.state.agreement import OWN_SHARE
 from dist_repro.torch.data import fetching
-from dist_repro.torch.data.iterable.rank_queues import Labelled, Lanes
+from dist_repro.torch.data.iterable.rank_queues import Labelled, RankQueues
 from dist_repro.torch.data.iterable.shards import Epoch, Point
 from dist_repro.trace import fingerprints
 
-#: By rank, a batch and its mark.
-Parts = dict[int, tuple[Any, fingerprints.Mark]]
+#: By rank, a batch and its fingerprint.
+Parts = dict[int, tuple[Any, fingerprints.Fingerprint]]
 
 
 class Round(NamedTuple):
@@ -31,8 +31,8 @@ class Round(NamedTuple):
 
 class Rules(NamedTuple):
     name: str
-    lanes: int
-    #: The shards of all lanes together.
+    world_size: int
+    #: The shards of all ranks together.
     shards: int
     pad: bool
     report_padding: Callable[[int], None]
@@ -40,21 +40,27 @@ class Rules(NamedTuple):
 
 def _joined(reports: list[list[Any]]) -> list[Any]:
     if len({digest for digest, _ in reports}) > 1:
-        raise ReproError(f"The ranks' streams begin with different items. {OWN_SHARE}")
-    return [lane for _, lanes in reports for lane in lanes]
+        raise ReproError(f"The ranks' iterable datasets begin with different items. {OWN_SHARE}")
+    return [rank for _, ranks in reports for rank in ranks]
 
 
 class Rounds:
-    """Collective, if there is a cluster. Processes meet every few rounds, and in each once a lane runs low."""
+    """Collective, if there is a cluster. Processes meet every few rounds, and in each once a rank runs low."""
 
     def __init__(
-        self, cluster: Cluster | None, epoch: Epoch, rules: Rules, lanes: Lanes, points: Mapping[int, Point], skip: int
+        self,
+        cluster: Cluster | None,
+        epoch: Epoch,
+        rules: Rules,
+        queues: RankQueues,
+        points: Mapping[int, Point],
+        skip: int,
     ) -> None:
-        self._cluster, self._epoch, self._rules, self._lanes, self._skip = cluster, epoch, rules, lanes, skip
-        self._limit = rebalancing.lookahead(rules.lanes, rules.shards)
+        self._cluster, self._epoch, self._rules, self._queues, self._skip = cluster, epoch, rules, queues, skip
+        self._limit = rebalancing.lookahead(rules.world_size, rules.shards)
         self._points = dict(points)
         self._call = f"Reading loader {rules.name!r}"
-        #: For every lane, the shard and point of each batch that it was last seen to have waiting.
+        #: For every rank, the shard and point of each batch that it was last seen to have waiting.
         self._known: dict[int, deque[tuple[int, Point]]] = {}
         self._failure: Exception | None = None
 
@@ -62,34 +68,36 @@ class Rounds:
         """An error waits for the next meeting, which brings it to all ranks."""
         try:
             if self._failure is None:
-                self._lanes.top_up(limit)
+                self._queues.top_up(limit)
         except Exception as error:
             if self._cluster is None:
                 raise
             self._failure = error
 
     def _meet(self, limit: int) -> dict[int, int]:
-        """How many batches each lane has left, up to a limit that is raised until the end can be told."""
+        """How many batches each rank has left, up to a limit that is raised until the end can be told."""
 
         def report() -> list[Any]:
             self._top_up(limit)
             if self._failure is not None:
                 raise self._failure
-            waiting = self._lanes.waiting.items()
-            lanes = [[lane, [[label.shard, *label.after[:2]] for _, label in queue][:limit]] for lane, queue in waiting]
-            return [self._epoch.splitter.presharded or self._epoch.splitter.digest, lanes]
+            waiting = self._queues.waiting.items()
+            ranks = [[rank, [[label.shard, *label.after[:2]] for _, label in queue][:limit]] for rank, queue in waiting]
+            return [self._epoch.splitter.presharded or self._epoch.splitter.digest, ranks]
 
         found = self._cluster.agree(self._call, report, _joined) if self._cluster else report()[1]
-        self._known = {lane: deque((shard, [n, digest, None]) for shard, n, digest in queue) for lane, queue in found}
-        if len(self._known) != self._rules.lanes:
-            raise ReproError(f"Loader {self._rules.name!r} is a stream, so every rank= up to world_size= must read it.")
-        known = {lane: len(self._known[lane]) for lane in sorted(self._known)}
+        self._known = {rank: deque((shard, [n, digest, None]) for shard, n, digest in queue) for rank, queue in found}
+        if len(self._known) != self._rules.world_size:
+            raise ReproError(
+                f"Loader {self._rules.name!r} reads an iterable dataset, so every rank= up to world_size= must read it."
+            )
+        known = {rank: len(self._known[rank]) for rank in sorted(self._known)}
         return self._meet(2 * limit) if rebalancing.is_the_end(known) and limit in known.values() else known
 
-    def _take(self, lane: int) -> Labelled | None:
-        """None for another process's lane."""
-        shard, point = self._known[lane].popleft()
-        taken = self._lanes.waiting[lane].popleft() if lane in self._lanes.waiting else None
+    def _take(self, rank: int) -> Labelled | None:
+        """None for another process's rank."""
+        shard, point = self._known[rank].popleft()
+        taken = self._queues.waiting[rank].popleft() if rank in self._queues.waiting else None
         if taken or not self._epoch.splitter.presharded:
             self._points[shard] = taken[1].after if taken else point
         return taken
@@ -108,32 +116,36 @@ class Rounds:
 
     def __iter__(self) -> Iterator[Round]:
         while not rebalancing.is_the_end(known := self._meet(self._limit)):
-            borrowed: dict[int, Labelled] = {}
-            if loans := rebalancing.loans(known):
-                borrowed = self._pool({borrower: taken for lender, borrower in loans if (taken := self._take(lender))})
-            # While every lane has two batches, the end cannot be near.
+            received: dict[int, Labelled] = {}
+            if transfers := rebalancing.transfers(known):
+                received = self._pool(
+                    {receiver: taken for donor, receiver in transfers if (taken := self._take(donor))}
+                )
+            # While every rank has two batches, the end cannot be near.
             for _ in range(max(1, min(known.values()) - 1)):
-                both = {lane: borrowed.get(lane) or self._take(lane) for lane in known}
-                parts = {lane: (taken[0], taken[1].mark) for lane in self._lanes.waiting if (taken := both[lane])}
+                both = {rank: received.get(rank) or self._take(rank) for rank in known}
+                parts = {
+                    rank: (taken[0], taken[1].fingerprint) for rank in self._queues.waiting if (taken := both[rank])
+                }
                 yield Round(parts, self._bookmark(), last=False)
                 self._top_up(self._limit)
         yield from self._finish()
 
     def _finish(self) -> Iterator[Round]:
         """The last rounds are made again at a resume, from the points before them."""
-        lanes = self._rules.lanes
-        mine = {(turn, lane): b for lane, queue in self._lanes.waiting.items() for turn, b in enumerate(queue)}
+        ranks = self._rules.world_size
+        mine = {(turn, rank): b for rank, queue in self._queues.waiting.items() for turn, b in enumerate(queue)}
         parts = self._even_out([batch for _, batch in sorted(self._pool(mine).items(), key=lambda item: item[0])])
-        count = -(-len(parts) // lanes)
+        count = -(-len(parts) // ranks)
         for number in range(self._skip, count):
-            own = {lane: parts[slot] for lane in self._lanes.waiting if (slot := number * lanes + lane) < len(parts)}
+            own = {rank: parts[slot] for rank in self._queues.waiting if (slot := number * ranks + rank) < len(parts)}
             yield Round(own, self._bookmark(number + 1), last=number + 1 == count)
 
-    def _even_out(self, left: list[Labelled]) -> list[tuple[Any, fingerprints.Mark]]:
+    def _even_out(self, left: list[Labelled]) -> list[tuple[Any, fingerprints.Fingerprint]]:
         """Make whole rounds of the last batches, by cutting them smaller and, failing that, by repeating items."""
-        parts, missing = [(batch, label.mark) for batch, label in left], -len(left) % self._rules.lanes
+        parts, missing = [(batch, label.fingerprint) for batch, label in left], -len(left) % self._rules.world_size
         if self._epoch.drop_last or not missing:
-            return parts[: len(parts) - len(parts) % self._rules.lanes]
+            return parts[: len(parts) - len(parts) % self._rules.world_size]
         whole = [part for part, (_, label) in zip(parts, left) if label.items is None]
         items, slots = [item for _, label in left for item in label.items or ()], len(left) + missing - len(whole)
         repeats = list(itertools.islice(itertools.cycle(items or parts), max(0, slots - len(items)) * self._rules.pad))
@@ -142,9 +154,9 @@ class Rounds:
             return parts + repeats
         return whole + [self._collate(*cut) for cut in enumerate(rebalancing.spread(items + repeats, slots)) if cut[1]]
 
-    def _collate(self, index: int, items: Any) -> tuple[Any, fingerprints.Mark]:
+    def _collate(self, index: int, items: Any) -> tuple[Any, fingerprints.Fingerprint]:
         generators = dataset_generators.find(collate_fn=self._epoch.collate_fn)
         with fetching.one_thread(), dataset_generators.preserved(generators):
             dataset_generators.rekey(generators, keys.key(self._rules.name, self._epoch.stream, "last", index))
             batch = self._epoch.collate_fn(list(items))
-        return batch, fingerprints.mark(batch)
+        return batch, fingerprints.of(batch)

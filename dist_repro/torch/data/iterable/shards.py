@@ -36,7 +36,7 @@ class Epoch(NamedTuple):
     batch_size: int | None
     drop_last: bool
     collate_fn: Callable[[Any], Any]
-    #: Whether the items of each shard's last two batches travel along, so that they can be dealt again.
+    #: Whether the items of each shard's last two batches travel along, so that they can be redistributed.
     keep_items: bool
     keep_states: bool
 
@@ -46,7 +46,7 @@ class Label:
     """What travels with a batch."""
 
     shard: int
-    mark: fingerprints.Mark
+    fingerprint: fingerprints.Fingerprint
     after: Point
     items: list[Any] | None
 
@@ -54,7 +54,7 @@ class Label:
 class _Read(NamedTuple):
     batch: Any
     items: list[Any]
-    mark: fingerprints.Mark
+    fingerprint: fingerprints.Fingerprint
     #: The batch, and how much was drawn for it.
     digest: str
     state_after: Any
@@ -125,11 +125,13 @@ class _Shard:
         with self._context():
             while len(self._ahead) < count and (items := self._take()):
                 batch = self._epoch.collate_fn(items[0] if self._epoch.batch_size is None else list(items))
-                mark = fingerprints.mark(batch)
-                own = fingerprints.mark([kind.get(generator) for _, kind, generator in self._generators])
-                drawn = fingerprints.Mark([*global_generators.host_positions(), *own.parts])
+                fingerprint = fingerprints.of(batch)
+                own = fingerprints.of([kind.get(generator) for _, kind, generator in self._generators])
+                drawn = fingerprints.Fingerprint([*global_generators.host_positions(), *own.parts])
                 self._ahead.append(
-                    _Read(batch, items, mark, f"{mark.result()[:12]}/{drawn.result()[:8]} ", self._state())
+                    _Read(
+                        batch, items, fingerprint, f"{fingerprint.result()[:12]}/{drawn.result()[:8]} ", self._state()
+                    )
                 )
 
     def _next_two(self) -> str:
@@ -155,9 +157,9 @@ class _Shard:
                     break
         if digest and _batches_in(self._next_two()) != _batches_in(digest):
             raise ReproError(
-                f"Shard {self._index} of the stream gives other data after {count} batches than before the resume. "
-                "Restore the data, and make the dataset take randomness only from the global generators or its own. "
-                "Or accept other results with run.resume(exact=False)."
+                f"Shard {self._index} of the iterable dataset gives other data after {count} batches than before the "
+                "resume. Restore the data, and make the dataset take randomness only from the global generators or "
+                "its own. Or accept other results with run.resume(exact=False)."
             )
 
     def next(self) -> tuple[Any, Label] | None:
@@ -167,17 +169,19 @@ class _Shard:
         read = self._ahead.popleft()
         self._given += 1
         items = read.items if self._epoch.keep_items and len(self._ahead) < 2 else None
-        return read.batch, Label(self._index, read.mark, [self._given, _digest(self._ahead), read.state_after], items)
+        return read.batch, Label(
+            self._index, read.fingerprint, [self._given, _digest(self._ahead), read.state_after], items
+        )
 
 
 def _with_progress(count: int) -> Iterable[int]:
     if not sys.stderr.isatty():
-        logger.info("dist_repro: replaying %d batches of a stream, to go on where it was.", count)
+        logger.info("dist_repro: replaying %d batches of an iterable dataset, to go on where it was.", count)
         return range(count)
     from rich.console import Console
     from rich.progress import track
 
-    return track(range(count), "Replaying the stream", console=Console(stderr=True), transient=True)
+    return track(range(count), "Replaying the dataset", console=Console(stderr=True), transient=True)
 
 
 class Reader(fetching.Worker):

@@ -96,7 +96,7 @@ class Splitter:
         self.presharded = samplers.knows_ranks(self._dataset)
         trial = _clone(self._dataset)
         info, start = _AsWorker(trial, 0, 1, 0), _integers(trial)
-        seen = [(fingerprints.mark(item).result(), _integers(trial)) for item in self._look(trial, info, 2)]
+        seen = [(fingerprints.of(item).result(), _integers(trial)) for item in self._look(trial, info, 2)]
         self.limit = None if info.asked else 1
         # A copy forgets what __iter__ counts, so such counters are moved on by hand.
         once = [n for n in start if seen and all(integers.get(n) == start[n] + 1 for _, integers in seen)]
@@ -104,7 +104,7 @@ class Splitter:
         self._counters = [
             n for n in start if n in _EPOCH_NAMES or (n in once and again and again[0][n] == start[n] + 2)
         ]
-        return samplers.digest([mark for mark, _ in seen])
+        return samplers.digest([fingerprint for fingerprint, _ in seen])
 
     def default_count(self, ranks: int) -> int | None:
         """None if there is nothing to go by but the number of workers."""

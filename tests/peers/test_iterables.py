@@ -1,4 +1,4 @@
-"""Hugging Face streams, WebDataset and torchdata."""
+"""Hugging Face iterable datasets, WebDataset and torchdata."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning
-from tests.torch.streams import ids_by_epoch, read, resumes_exactly
+from tests.torch.iterables import ids_by_epoch, read, resumes_exactly
 from tests.torch.training import Noisy, bits
 
 SIZE = 70
@@ -20,9 +20,9 @@ SIZE = 70
 
 def hugging_face(folder, shuffled=True):
     files = sorted(map(str, folder.glob("*.jsonl")))
-    stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"files": files})
-    stream = stream.shuffle(seed=1, buffer_size=16, max_buffer_input_shards=1) if shuffled else stream
-    return stream.map(lambda row: {"draw": random.random()})
+    dataset = datasets.IterableDataset.from_generator(rows, gen_kwargs={"files": files})
+    dataset = dataset.shuffle(seed=1, buffer_size=16, max_buffer_input_shards=1) if shuffled else dataset
+    return dataset.map(lambda row: {"draw": random.random()})
 
 
 def rows(files):
@@ -32,8 +32,8 @@ def rows(files):
 
 
 def web_dataset(folder):
-    stream = wds.WebDataset(sorted(map(str, folder.glob("*.tar"))), shardshuffle=7).shuffle(16, initial=8)
-    return stream.map(lambda row: {"id": int(row["cls"]), "draw": random.random()})
+    dataset = wds.WebDataset(sorted(map(str, folder.glob("*.tar"))), shardshuffle=7).shuffle(16, initial=8)
+    return dataset.map(lambda row: {"id": int(row["cls"]), "draw": random.random()})
 
 
 def pairs(rows):
@@ -60,20 +60,20 @@ def test_each_item_comes_once_and_resumes_exactly_with_other_workers(three, fold
 
 
 def test_controls_their_own_ways_lose_or_change_items(folder):
-    stream = hugging_face(folder)
-    first = [row["id"] for row, _ in zip(stream, range(20))]
-    (restored := hugging_face(folder)).load_state_dict(stream.state_dict())
+    dataset = hugging_face(folder)
+    first = [row["id"] for row, _ in zip(dataset, range(20))]
+    (restored := hugging_face(folder)).load_state_dict(dataset.state_dict())
     assert first + [row["id"] for row in restored] != [row["id"] for row in hugging_face(folder)]
     assert len({tuple(row["id"] for row in web_dataset(folder)) for _ in range(2)}) == 2
 
 
-def test_default_streams_take_and_resampling(folder):
+def test_default_shards_take_and_resampling(folder):
     def shuffled():
         return hugging_face(folder, shuffled=False).take(30).shuffle(seed=0, buffer_size=8)
 
     def resampled():
-        stream = wds.WebDataset(sorted(map(str, folder.glob("*.tar"))), resampled=True, shardshuffle=False)
-        return stream.map(lambda row: {"id": int(row["cls"]), "draw": 0}).with_epoch(8)
+        dataset = wds.WebDataset(sorted(map(str, folder.glob("*.tar"))), resampled=True, shardshuffle=False)
+        return dataset.map(lambda row: {"id": int(row["cls"]), "draw": 0}).with_epoch(8)
 
     seen = resumes_exactly(folder / "a", shuffled, lambda _: [3], collate_fn=pairs)
     assert sorted(ids_by_epoch([seen])[0]) == list(range(30))
