@@ -6,7 +6,6 @@ from hypothesis import HealthCheck, settings
 
 import dist_repro
 from dist_repro import job
-from dist_repro.data import position
 from dist_repro.storage import locks
 from tests.environments import ENVIRONMENTS, foreign_folders
 
@@ -35,5 +34,4 @@ def no_job_left_over():
     yield
     dist_repro.set_deterministic(False)
     job._inherited().pop("dist_repro", None)
-    position.live.clear()
     locks.release_all()

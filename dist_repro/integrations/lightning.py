@@ -18,6 +18,8 @@ try:
 except ImportError as _error:
     raise missing_extra("dist_repro.integrations.lightning", "lightning", "lightning") from _error
 
+from dist_repro.data import sharding
+from dist_repro.data.resumable import reader_of
 from dist_repro.integrations import versions
 from dist_repro.integrations.trainer_run import TrainerRun
 from dist_repro.process import verify_plan
@@ -135,13 +137,15 @@ def _prepare(stock: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
     """Lightning would rebuild our loader around a DistributedSampler."""
     if not isinstance(dataloader, DataLoader):
         return stock(dataloader, *args, **options)
-    dataloader._follow_job()
+    reader, now = reader_of(dataloader), sharding.choose()
+    if reader.sharding.spans_job and not reader.sharding.virtual and reader.sharding != now:
+        reader.reshard(now)  # Lightning has started its ranks since the script made the loader
     return dataloader
 
 
 def _training_loader(trainer: Any) -> DataLoader[Any]:
     loader = trainer.train_dataloader
-    if not isinstance(loader, DataLoader) or loader._virtual_ranks:
+    if not isinstance(loader, DataLoader) or reader_of(loader).sharding.virtual:
         raise ReproError(
             f"ReproCallback needs one dist_repro.torch.DataLoader without virtual ranks, and got a "
             f"{type(loader).__name__}. Ours takes the stock loader's arguments."

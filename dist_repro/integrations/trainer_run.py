@@ -10,11 +10,16 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dist_repro.checkpoint import embedded, gathering
 from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.errors import ReproError, warn
-from dist_repro.run.run import Run
+from dist_repro.process.steps import Observer, Outcome, Step
+from dist_repro.run import tracer
+from dist_repro.run.parts import Parts
+from dist_repro.run.save_policy import SavePolicy
 from dist_repro.startup.initialization import cluster
-from dist_repro.state import restoring
+from dist_repro.state import agreement, restoring
 from dist_repro.state.registry import Registry, path
+from dist_repro.storage import paths
 from dist_repro.storage.folders import PathLike
 from dist_repro.storage.paths import folder_at
 from dist_repro.torch import wrappers
@@ -53,28 +58,60 @@ class _PerRank:
         self.accumulating, self.digests = bool(state["gradients"]), state["digests"]
 
 
-class TrainerRun(Run):
-    """`state` needs "model" and "loader". Signals stay the trainer's business."""
+class _AskTrainerToSave(Observer):
+    """Only `dist-repro verify` asks for saves. The others are the trainer's business."""
+
+    def __init__(self, policy: SavePolicy, save: Callable[[], None]) -> None:
+        self._policy, self._save = policy, save
+
+    def before_step(self, step: Step) -> None:
+        if self._policy.deferred():
+            self._ask()
+
+    def after_step(self, step: Step) -> None:
+        if self._policy.after_step(step):
+            self._ask()
+
+    def _ask(self) -> None:
+        self._policy.saved()
+        self._save()
+
+
+class TrainerRun:
+    """A stepper whose checkpoint travels inside the trainer's own. Signals stay the trainer's business."""
 
     def __init__(
         self, home: PathLike, state: Mapping[str, Any], *, trace: bool | range, save: Callable[[], None]
     ) -> None:
-        """`save` has the trainer write a checkpoint, which only `dist-repro verify` asks for."""
-        super().__init__(home, state, trace=trace, stop_on=())
+        """Collective. `state` needs "model" and "loader", and `save` has the trainer write a checkpoint."""
+        ranks, policy = cluster(), SavePolicy()
+
+        def set_up() -> list[Any]:
+            self._store = store_in(paths.to_write(home))
+            self._parts = Parts(ranks, self._store.home, state, policy, detailed=tracer.detailed_steps(trace))
+            if ranks.rank == 0:
+                self._store.claim()  # two jobs would mix their traces
+            return [["whether to keep a trace", self._parts.tracer.enabled, "Pass the same on every rank."]]
+
+        agreement.require(ranks, "Setting up dist_repro", set_up)
+        self._parts.assemble(_AskTrainerToSave(policy, save))
+        self._registry, self._stepper = self._parts.registry, self._parts.stepper
         if self._registry.meshes:
             raise ReproError(
                 "The model is sharded, which this trainer cannot resume exactly. Use DDP, or FSDP2 with a Run."
             )
         self._per_rank = _PerRank(state["model"])
         self._left_out = Registry({"loader": state["loader"], "model": self._per_rank}, ())
-        self._trainer_save = save
         self._has_plateau = any(isinstance(item, ReduceLROnPlateau) for item in state.values())
 
     def start(self, call: str, steps_done: int = 0) -> None:
-        """A trainer that is asked to go on has taken steps already, whose streams must not come again."""
-        self._steps_done = steps_done
-        self._checkpoints.check_agreement(call, weights=True)
-        self._set_out(call, repeats=False)
+        """Collective. A trainer that is asked to go on has taken steps already, whose streams must not come again."""
+        agreement.require_same_run(cluster(), call, self._registry, weights=True)
+        self._start(call, steps_done, repeats=False)
+
+    def _start(self, call: str, steps_done: int, *, repeats: bool) -> None:
+        self._stepper.restart(steps_done)
+        self._parts.tracer.start(call, steps_done, repeats=repeats)
 
     def resume_from(self, call: str, where: PathLike, stored: bytes | None, *, exact: bool) -> None:
         """Collective, after the trainer has loaded its checkpoint."""
@@ -89,7 +126,7 @@ class TrainerRun(Run):
 
         checkpoint = cluster().together(call, unpack)
         restoring.restore(cluster(), call, self._left_out, checkpoint, exact=exact)
-        self._checkpoints.check_agreement(call, weights=True)
+        agreement.require_same_run(cluster(), call, self._registry, weights=True)
         if exact:
             cluster().together(call, lambda: self._check_loaded(where))
         if self._has_plateau:
@@ -97,8 +134,7 @@ class TrainerRun(Run):
                 "The trainer does not save the metric that ReduceLROnPlateau is about to get, so the resume is exact "
                 "only if no step of that scheduler was pending. Use a scheduler that needs no metric."
             )
-        self._steps_done = checkpoint.manifest.step
-        self._set_out(call, repeats=exact)
+        self._start(call, checkpoint.manifest.step, repeats=exact)
 
     def _digests(self) -> dict[str, str]:
         return {name: digest for name, digest in self._registry.capture().digests.entries.items() if name != "loader"}
@@ -121,33 +157,29 @@ class TrainerRun(Run):
 
         own = ranks.together(call, capture)
         share = gathering.gather(ranks, call, own.tree, own.blobs, ())
-        manifest = Manifest(self._steps_done, self._job.seed, ranks.world_size, None, own.tree["environment"])
-        manifest.inside_step = self.in_step
-        if self._agent:
-            self._agent.saved(self._steps_done)
-        self._tracing.flush()
+        done = self._stepper.steps_done
+        manifest = Manifest(done, self._parts.job.seed, ranks.world_size, None, own.tree["environment"])
+        manifest.inside_step = self._stepper.step is not None
+        if self._parts.agent:
+            self._parts.agent.saved(done)
+        self._parts.tracer.flush()
         return bytes(ranks.transport.broadcast(embedded.pack(manifest, share) if ranks.rank == 0 else b"", 0))
-
-    @property
-    def in_step(self) -> bool:
-        return self._opener is not None
 
     def begin_step(self) -> None:
         self.end_step()  # a trainer may skip the hook that ends one
-        self._begin(self)
+        self._stepper.begin()
 
     def end_step(self, *, may_save: bool = False) -> None:
-        if self.in_step:
-            self._end(may_save=may_save)
+        if self._stepper.step is not None:
+            self._stepper.end(Outcome.FINISHED, may_save=may_save)
 
-    def _save_when_due(self, tags: list[str], moment: str) -> None:
-        self._due = self._due_at_next_step = False
-        self._trainer_save()
+    def log(self, **values: Any) -> None:
+        self._parts.tracer.log(self._stepper.steps_done, values, in_step=self._stepper.step is not None)
 
     def close(self) -> None:
-        """Under verify, what follows training may need files that went elsewhere, so it does not run."""
-        if self.in_step:
-            self._fail()
-        self._tracing.flush()
-        if self._agent:
-            self._agent.wait_to_be_killed()
+        """Under `verify` this never returns: what follows training may need files that went elsewhere."""
+        if self._stepper.step is not None:
+            self._stepper.end(Outcome.RAISED)
+        self._parts.tracer.flush()
+        if self._parts.agent:
+            self._parts.agent.wait_to_be_killed()

@@ -19,6 +19,7 @@ try:
 except ImportError as _error:
     raise missing_extra("dist_repro.integrations.transformers", "transformers", "transformers") from _error
 
+from dist_repro.data.resumable import reader_of
 from dist_repro.integrations import versions
 from dist_repro.integrations.trainer_run import TrainerRun
 from dist_repro.process import verify_plan
@@ -199,4 +200,4 @@ class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **__: Any) -> None:
         assert self.run is not None
-        self.run.end_step(may_save=not self._loader._cursor.at_end())
+        self.run.end_step(may_save=not reader_of(self._loader).position.at_end())

@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from typing import Any, Callable
 
 from dist_repro.errors import ReproError
-from dist_repro.process.progress import progress
 
 #: The exit status after a save on a signal: EX_TEMPFAIL, which says "try again".
 STATUS = 75
@@ -76,8 +75,9 @@ class Listener:
         self.signals = signals
         self._on_signal = on_signal
         self.heard: int | None = None
-        #: Set while the run is saving, which may take long.
+        #: Set during a step or a save, either of which may take long.
         self.busy = False
+        self.steps_begun = 0
         self._listening = False
         self._answered = threading.Event()
 
@@ -103,12 +103,12 @@ class Listener:
 
     def _end_if_idle(self) -> None:
         """Training may be over, and a process must not become deaf to SIGTERM."""
-        step = progress.step
+        begun = self.steps_begun
         while not self._answered.wait(IDLE_LIMIT):
-            if step == progress.step and not progress.in_step and not self.busy:
+            if begun == self.steps_begun and not self.busy:
                 print("dist_repro: no step followed SIGTERM, so nothing new was saved.", file=sys.stderr, flush=True)
                 os._exit(128 + signal.SIGTERM)
-            step = progress.step
+            begun = self.steps_begun
 
     def answer(self) -> None:
         """The request has been met. A program that catches the exit may go on, and be signalled again."""

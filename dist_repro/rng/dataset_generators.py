@@ -23,9 +23,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dist_repro.errors import is_library_code
-from dist_repro.rng import global_generators
+from dist_repro.rng import derivations, global_generators
 from dist_repro.rng.generator_types import Kind
-from dist_repro.rng.keys import branch
 
 #: An object lists, under this name, its attributes whose generators are to be left alone.
 EXEMPT = "dist_repro_exempt"
@@ -177,7 +176,7 @@ def rekey(found: Iterable[HeldGenerator], stream: bytes) -> None:
     """Put the host's global generators and the owned ones on a stream."""
     global_generators.rekey(stream, global_generators.HOST)
     for path, kind, generator in found:
-        kind.rekey(generator, branch(stream, "owned", path))
+        kind.rekey(generator, derivations.held_generator(stream, path))
 
 
 class preserved:

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional, Protocol
 
 from dist_repro import frameworks
-from dist_repro.rng import numpy_global, python_global
+from dist_repro.rng import derivations, numpy_global, python_global
 from dist_repro.rng.generator_types import Kind
-from dist_repro.rng.keys import branch
 
 #: Which accelerators to cover. None is all of them, and an empty list none.
 Devices = Optional[list[Any]]
@@ -76,12 +75,12 @@ def rekey(stream: bytes, devices: Devices = None) -> None:
     global _stream
     _stream = stream
     for library in libraries():
-        library.rekey(branch(stream, library.NAME), devices)
+        library.rekey(derivations.library(stream, library.NAME), devices)
 
 
 def join_stream(framework: str) -> None:
     if _stream is not None:
-        frameworks.get(framework).generators.rekey(branch(_stream, framework), None)
+        frameworks.get(framework).generators.rekey(derivations.library(_stream, framework), None)
 
 
 def fingerprints() -> dict[str, str]:

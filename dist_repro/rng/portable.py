@@ -8,8 +8,8 @@ from typing import Any
 
 from dist_repro import frameworks
 from dist_repro.errors import ReproError
-from dist_repro.process.progress import progress
 from dist_repro.rng import global_generators
+from dist_repro.rng.counters import counters
 
 VERSION = 1
 
@@ -33,8 +33,8 @@ def get_rng_state() -> dict[str, Any]:
         "format": "dist_repro.rng",
         "version": VERSION,
         "libraries": {library.NAME: library.export() for library in global_generators.libraries()},
-        "step": progress.step,
-        "shared": [[name, group, count] for (name, group), count in progress.entries.items()],
+        "step": counters.step,
+        "shared": [[name, group, count] for (name, group), count in counters.entries.items()],
     }
 
 
@@ -58,4 +58,4 @@ def set_rng_state(state: dict[str, Any]) -> None:
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         global_generators.restore(before)
         raise ReproError(f"The RNG state is damaged ({error!r}). Restore it from another copy.") from error
-    progress.step, progress.entries = step, entries
+    counters.step, counters.entries = step, entries

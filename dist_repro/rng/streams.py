@@ -8,8 +8,8 @@ from typing import Any
 
 from dist_repro.errors import ReproError, check_integer, warn
 from dist_repro.job import current
-from dist_repro.process.progress import progress
-from dist_repro.rng import global_generators, keys, workers
+from dist_repro.rng import derivations, global_generators, keys, workers
+from dist_repro.rng.counters import counters
 
 
 def derive_seed(*path: int | str | bytes, bits: int = 63) -> int:
@@ -21,7 +21,7 @@ def derive_seed(*path: int | str | bytes, bits: int = 63) -> int:
     bits = check_integer("bits", bits, 1)
     if bits > 256:
         raise ReproError(f"bits={bits} is more than a key holds. Pass at most 256.")
-    return keys.integer(keys.key(current().seed, "derive", *map(keys.check_part, path)), bits)
+    return keys.integer(derivations.derived(current().seed, *map(keys.check_part, path)), bits)
 
 
 @contextmanager
@@ -40,9 +40,9 @@ def shared(name: str, *, group: int | None = None) -> Iterator[None]:
             "shared() was entered while a loader was fetching. Workers know no steps, so its draws depend on their "
             "number and on resumes. Draw in the training loop, or seed a generator with derive_seed(name, index)."
         )
-    count = progress.entries[name, group]
-    stream = keys.key(current().seed, "shared", name, progress.step, count, -1 if group is None else group)
-    progress.entries[name, group] += 1
+    count = counters.entries[name, group]
+    stream = derivations.shared(current().seed, name, counters.step, count, group)
+    counters.entries[name, group] += 1
     outer = global_generators.capture()
     try:
         global_generators.rekey(stream)
@@ -62,9 +62,9 @@ def isolate_rng(*, enabled: bool = True, devices: Sequence[Any] | None = None) -
         return
     if devices is not None and not isinstance(devices, (list, tuple, range)):
         raise ReproError(f"devices={devices!r} is not a list. Pass one such as [0], or [] for the CPU alone.")
-    outer, entries = global_generators.capture(None if devices is None else list(devices)), progress.entries.copy()
+    outer, entries = global_generators.capture(None if devices is None else list(devices)), counters.entries.copy()
     try:
         yield
     finally:
         global_generators.restore(outer)
-        progress.entries = entries
+        counters.entries = entries

@@ -7,8 +7,7 @@ from typing import Any
 
 from dist_repro.errors import ReproError
 from dist_repro.job import current
-from dist_repro.rng import dataset_generators
-from dist_repro.rng.keys import key
+from dist_repro.rng import dataset_generators, derivations
 
 
 def worker_info() -> Any:
@@ -31,5 +30,6 @@ def worker_init(worker_id: int) -> None:
         )
     epoch_seed = info.seed - info.id  # the loader draws this anew for each epoch
     dataset_generators.rekey(
-        dataset_generators.find(dataset=info.dataset), key(job.seed, "worker", job.rank, worker_id, epoch_seed)
+        dataset_generators.find(dataset=info.dataset),
+        derivations.stock_worker(job.seed, job.rank, worker_id, epoch_seed),
     )

@@ -29,12 +29,12 @@ def _same_place(left: Location, right: Location) -> bool:
     return Path(left).resolve() == right.resolve() if isinstance(right, Path) else left == right
 
 
-class Checkpoints:
+class Checkpointer:
     """Every method is collective."""
 
     def __init__(self, cluster: Cluster, store: Store, registry: Registry, keep: int | None) -> None:
         self._cluster = cluster
-        self._store = store
+        self.store = store
         self._registry = registry
         self._keep = keep
         self._once = Once()
@@ -49,14 +49,14 @@ class Checkpoints:
         """For a run that never called `resume`."""
 
         def check() -> None:
-            if self._tidies and (steps := self._store.steps()):
+            if self._tidies and (steps := self.store.steps()):
                 raise ReproError(
-                    f"{self._store.path} already holds checkpoints, up to step {steps[-1]}. Call run.resume() "
+                    f"{self.store.path} already holds checkpoints, up to step {steps[-1]}. Call run.resume() "
                     "before training to continue that run, or use a new directory."
                 )
 
         self._cluster.together(call, check)
-        self.check_agreement(call, weights=True)
+        agreement.require_same_run(self._cluster, call, self._registry, weights=True)
 
     def resume(self, source: PathLike | None, step: int | None, tag: str | None, *, exact: bool) -> Resumed | None:
         """None if there is no checkpoint yet."""
@@ -65,47 +65,39 @@ class Checkpoints:
         self.finish()
         wanted = cluster.together(
             call,
-            lambda: finding.Wanted(self._store if source is None else store_in(paths.to_read(source)), step, tag),
+            lambda: finding.Wanted(self.store if source is None else store_in(paths.to_read(source)), step, tag),
         )
         found = finding.find(cluster, call, wanted)
         chosen = (source, step, tag) != (None, None, None)
         if found is None and chosen:
             raise wanted.absent()
-        self.check_agreement(call, weights=found is None)
+        agreement.require_same_run(cluster, call, self._registry, weights=found is None)
         if found is None:
             return None
 
         restoring.restore(cluster, call, self._registry, found.checkpoint, exact=exact)
         done = found.checkpoint.manifest.step
-        own = _same_place(found.checkpoint.where, self._store.folder(done).location)
+        own = _same_place(found.checkpoint.where, self.store.folder(done).location)
 
         def set_aside() -> None:
-            for damaged in found.damaged if own and self._tidies else ():
-                self._store.set_aside(damaged, "damaged")
+            if own and self._tidies:
+                for damaged in found.damaged:
+                    self.store.set_aside(damaged, "damaged")
 
         cluster.together(call, set_aside)
         self._superseded_from = (done + 1 if own else done) if chosen else None
         return Resumed(done, own)
 
-    def check_agreement(self, call: str, *, weights: bool) -> None:
-        if self._cluster.world_size > 1:
-            registry = self._registry
-            agreement.require(
-                self._cluster,
-                call,
-                lambda: agreement.about_data(registry) + (agreement.about_weights(registry) if weights else []),
-            )
-
     def require_shared_storage(self, call: str) -> None:
         """Each rank writes its own shards, so find out now, and not at the first save, whether rank 0 sees them."""
-        if self._store.home.remote or self._cluster.world_size == 1:
+        if self.store.home.remote or self._cluster.world_size == 1:
             return
         staging = self._stage(call, 0)
 
         def look() -> None:
-            if not Path((self._store.root / staging).location).is_dir():
+            if not Path((self.store.root / staging).location).is_dir():
                 raise ReproError(
-                    f"The state is sharded, but {self._store.path} is not the directory that rank 0 sees. Put the "
+                    f"The state is sharded, but {self.store.path} is not the directory that rank 0 sees. Put the "
                     "run on a file system that all hosts share, or in an object store."
                 )
 
@@ -113,12 +105,12 @@ class Checkpoints:
             self._cluster.together(call, look)
         finally:
             if self._cluster.rank == 0:
-                self._store.abandon(staging)
+                self.store.abandon(staging)
 
     def _stage(self, call: str, step: int) -> str:
         def begin() -> str | None:
-            with writing.reporting(self._store, step):
-                return self._store.begin(step) if self._cluster.rank == 0 else None
+            with writing.reporting(self.store, step):
+                return self.store.begin(step) if self._cluster.rank == 0 else None
 
         return str(self._cluster.agree(call, begin, lambda names: names[0]))
 
@@ -129,9 +121,9 @@ class Checkpoints:
             save.finish(call)
 
     def save(
-        self, step: int, tags: list[str], *, inside_step: bool = False, on_failure: Callable[[], None] | None = None
+        self, step: int, tags: list[str], *, inside_step: bool = False, in_background: Callable[[], None] | None = None
     ) -> Digests:
-        """With `on_failure`, the files are written in the background, and that is called there if it fails."""
+        """With `in_background`, the files are written on a thread, which calls that function if it fails."""
         call = f"run.save() at step {step}" + (f" with tags {tags}" if tags else "")
         cluster = self._cluster
         self.finish()
@@ -139,18 +131,22 @@ class Checkpoints:
         if self._superseded_from is not None:
             self._supersede(call, self._superseded_from)
         share = gathering.gather(cluster, call, capture.tree, capture.blobs, capture.sharded)
-        if on_failure is not None:
+        if in_background is not None:
             share = share._replace(tensors=cluster.together(call, lambda: self._snapshot.take(share.tensors)))
         virtual_ranks, environment = self._registry.virtual_ranks, capture.tree["environment"]
         manifest = Manifest(step, current().seed, cluster.world_size, virtual_ranks, environment, tags, inside_step)
         keep = None if inside_step else self._keep
-        save = writing.Writing(cluster, self._store, self._stage(call, step), manifest, share, keep)
-        if on_failure is None:
+        save = writing.Writing(cluster, self.store, self._stage(call, step), manifest, share, keep)
+        if in_background is None:
             save.finish(call)
         else:
             self._in_flight = f"the end of {call}", save
-            save.start(on_failure)
-        for name in share.differing if virtual_ranks else ():
+            save.start(in_background)
+        self._warn_of_gaps(share.differing if virtual_ranks else [])
+        return capture.digests
+
+    def _warn_of_gaps(self, differing_between_processes: list[str]) -> None:
+        for name in differing_between_processes:
             self._once.warn(
                 f"{path(name)} differs between processes, so this run cannot resume on another number of them. Pass "
                 "every trained model to VirtualRanks, and change other state only outside ranks.each().",
@@ -161,7 +157,6 @@ class Checkpoints:
                 f"{path(name)} was set after the Run was made, so checkpoints do not hold that object. Put it into "
                 "`state` first, and keep values that you replace in a dict of their own, as in counters={'best': 0.0}."
             )
-        return capture.digests
 
     def _capture(self, call: str, step: int) -> Capture:
         captures: list[Capture] = []
@@ -180,12 +175,12 @@ class Checkpoints:
         return captures[0]
 
     def _supersede(self, call: str, first: int) -> None:
-        """Or the next resume would jump to them."""
+        """Rename the checkpoints from a step on, or the next resume would jump to them."""
 
         def move() -> list[int]:
-            steps = [step for step in self._store.steps() if step >= first] if self._tidies else []
+            steps = [step for step in self.store.steps() if step >= first] if self._tidies else []
             for step in steps:
-                self._store.set_aside(step, "superseded")
+                self.store.set_aside(step, "superseded")
             return steps
 
         moved = self._cluster.agree(call, move, lambda by_rank: sorted(set().union(*by_rank)))
@@ -193,5 +188,5 @@ class Checkpoints:
         if moved:
             warn(
                 f"This run went on from another checkpoint than its newest, so those of steps {moved} in "
-                f"{self._store.path} were renamed to superseded-*. Delete them when you no longer need them."
+                f"{self.store.path} were renamed to superseded-*. Delete them when you no longer need them."
             )

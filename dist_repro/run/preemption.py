@@ -1,61 +1,99 @@
-"""What one rank may learn at any moment, and all must act on at the same step."""
+"""Brings to all ranks, after the same step, what one of them may learn at any moment: above all, a signal."""
 
 from __future__ import annotations
 
 import signal
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Callable
 
 from dist_repro.cluster import sync_point
 from dist_repro.cluster.group import Cluster
 from dist_repro.process.signals import Listener
+from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run.save_interval import SaveInterval
+from dist_repro.run.save_policy import SavePolicy
 
-#: The reasons for a meeting.
-SIGNAL, TIME, FAILED_SAVE = "signal", "time", "failed save"
+#: The reasons for the ranks to meet.
+_STOP, _TIME, _FAILED_SAVE = "stop", "time", "failed save"
 
 
-class _Bell:
+class _Requests:
     """Other threads and signal handlers hold this, so that they do not keep a run alive."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.sync_point = sync_point.SyncPoint(cluster)
         self.save_failed = False
 
-    def ring(self) -> None:
+    def meet(self) -> None:
         self.sync_point.request()
 
     def report_failed_save(self) -> None:
         self.save_failed = True
-        self.ring()
+        self.meet()
 
 
-class Interruptions:
-    def __init__(self, cluster: Cluster, schedule: SaveInterval, signals: Collection[signal.Signals]) -> None:
-        self._cluster, self._schedule = cluster, schedule
-        self._bell = _Bell(cluster)
-        self.listener = Listener(signals, self._bell.ring)
-        self.on_failed_save = self._bell.report_failed_save
+class Preemption(Observer):
+    def __init__(
+        self,
+        cluster: Cluster,
+        policy: SavePolicy,
+        interval: SaveInterval,
+        signals: Collection[signal.Signals],
+        raise_failed_save: Callable[[], None],
+    ) -> None:
+        self._cluster, self._policy, self._interval = cluster, policy, interval
+        self._raise_failed_save = raise_failed_save
+        self._requests = _Requests(cluster)
+        self._listener = Listener(signals, self._requests.meet)
+        #: For the thread of a background save to call.
+        self.on_failed_save = self._requests.report_failed_save
         self._time_announced = False
 
     def start(self, call: str, steps_done: int) -> None:
         """Collective."""
-        self._bell.sync_point = sync_point.arrange(self._cluster, call, steps_done)
-        self.saved()
-        if self.listener.heard is not None:
-            self._bell.ring()
+        self._requests.sync_point = sync_point.arrange(self._cluster, call, steps_done)
+        self._restart_clock()
+        if self._listener.heard is not None:
+            self._requests.meet()
 
-    def saved(self) -> None:
-        self._schedule.restart()
+    def before_step(self, step: Step) -> None:
+        self._listener.listen()
+        self._listener.busy = True
+        self._listener.steps_begun += 1
+
+    def after_step(self, step: Step) -> None:
+        """Nearly always there is no reason to meet, and then nothing is sent."""
+        self._listener.busy = False
+        if step.outcome is not Outcome.FINISHED:
+            return
+        if not self._time_announced and self._cluster.rank == 0 and self._interval.timed_out():
+            self._time_announced = True
+            self._requests.meet()
+        reasons = self._requests.sync_point.reached(step.steps_done, self._reasons)
+        if _STOP in reasons or _TIME in reasons:
+            self._policy.request(stop=_STOP in reasons)
+        if _FAILED_SAVE in reasons:
+            self._raise_failed_save()
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        self._listener.busy = True
+        try:
+            yield
+        finally:
+            self._listener.busy = False
+        self._restart_clock()
+
+    def stopped(self) -> None:
+        """The request to stop has been met."""
+        self._listener.answer()
+
+    def _restart_clock(self) -> None:
+        self._interval.restart()
         self._time_announced = False
 
-    def after_step(self, steps_done: int) -> list[str]:
-        """The reasons to act now, which are the same on all ranks. Nearly always none, and then nothing is sent."""
-        if not self._time_announced and self._cluster.rank == 0 and self._schedule.timed_out():
-            self._time_announced = True
-            self._bell.ring()
-        return self._bell.sync_point.reached(steps_done, self._reasons)
-
     def _reasons(self) -> list[str]:
-        failed, self._bell.save_failed = self._bell.save_failed, False
-        found = {SIGNAL: self.listener.heard is not None, TIME: self._time_announced, FAILED_SAVE: failed}
+        failed, self._requests.save_failed = self._requests.save_failed, False
+        found = {_STOP: self._listener.heard is not None, _TIME: self._time_announced, _FAILED_SAVE: failed}
         return [reason for reason, holds in found.items() if holds]

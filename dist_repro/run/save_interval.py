@@ -1,4 +1,4 @@
-"""When a run's periodic saves fall due."""
+"""The interval between a run's periodic saves, as users write it."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class SaveInterval:
     """Every so many steps, every so much time, or never."""
 
     def __init__(self, every: Any) -> None:
-        self._steps = as_integer(every)
+        self.steps = as_integer(every)
         self._seconds = every.total_seconds() if isinstance(every, timedelta) else None
         if isinstance(every, str) and (span := _SPAN.fullmatch(every)):
             self._seconds = float(span[1]) * _SECONDS[span[2][0]]
-        if every is not None and (self._steps or self._seconds or 0) <= 0:
+        if every is not None and (self.steps or self._seconds or 0) <= 0:
             raise ReproError(
                 f"save_every={every!r} is not valid. Pass an integer of at least 1 for steps, or a time span: a "
                 "timedelta, or text such as '30s', '10m' or '2h'."
@@ -29,14 +29,11 @@ class SaveInterval:
         self.restart()
 
     def __str__(self) -> str:
-        return str(self._steps) if self._seconds is None else f"{self._seconds:g} s"
+        return str(self.steps) if self._seconds is None else f"{self._seconds:g} s"
 
     def restart(self) -> None:
         """A time span counts from the end of the last save, so that slow saves cannot crowd training out."""
         self._since = time.monotonic()
-
-    def counted_out(self, steps_done: int) -> bool:
-        return self._steps is not None and steps_done % self._steps == 0
 
     def timed_out(self) -> bool:
         """Clocks differ, so only one rank's answer may count."""

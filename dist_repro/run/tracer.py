@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dist_repro import errors, frameworks
 from dist_repro.cluster import reduction_tree
 from dist_repro.cluster.group import Cluster
-from dist_repro.data import position as cursor
 from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.process import verify_plan
-from dist_repro.process.progress import progress
 from dist_repro.process.shutdown import before_exit
+from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.state.registry import Digests, Registry
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import fingerprints
@@ -54,7 +54,22 @@ def detailed_steps(option: Any) -> range | None:
     return option if isinstance(option, range) else range(0)
 
 
-class Tracing:
+class Moment(enum.Enum):
+    """When a state was captured. Only those of one moment are compared, since code between steps may change them."""
+
+    BEFORE = "before"
+    AFTER = "after"
+    BY_HAND = "saved"
+
+
+class _Start(NamedTuple):
+    attempt: int
+    steps_done: int
+    #: By rank, the earlier records that the coming steps should equal.
+    earlier: dict[int, History]
+
+
+class Tracer(Observer):
     def __init__(self, cluster: Cluster, home: Folder, registry: Registry, detailed: range | None) -> None:
         self._cluster, self._home, self._registry, self._detailed = cluster, home, registry, detailed
         count = registry.virtual_ranks
@@ -67,10 +82,11 @@ class Tracing:
         makers = [framework.probe for framework in frameworks.active()] if detailed is not None else []
         self._probes = [probe for make in makers if make and (probe := make(targets))]
         self._recorder: Recorder | None = None
-        self._start: tuple[int, int, dict[int, History]] | None = None
+        self._start: _Start | None = None
+        #: Whether the last step was left, and so may be half of one. It is written only if the run goes on.
         self._unconfirmed = False
         self._noted = errors.suspicions.copy()
-        progress.traced = detailed is not None
+        self.enabled = detailed is not None
 
     def start(self, call: str, steps_done: int, *, repeats: bool) -> None:
         """Collective. `repeats` says that the steps from here on should equal any earlier record of them."""
@@ -85,7 +101,7 @@ class Tracing:
             return max((history.last_attempt for history in histories.values()), default=0)
 
         attempt = self._cluster.agree(call, last_attempt, max) + 1
-        self._recorder, self._start = None, (attempt, steps_done, histories if repeats else {})
+        self._recorder, self._start = None, _Start(attempt, steps_done, histories if repeats else {})
 
     def _open(self) -> Recorder | None:
         """As late as possible, when the GPU has started and is part of the environment."""
@@ -104,55 +120,58 @@ class Tracing:
             before_exit("traces", _flush_all)
         return self._recorder
 
-    def begin(self, step: int) -> None:
+    def before_step(self, step: Step) -> None:
         if recorder := self._open():
             assert self._detailed is not None
-            if step in self._detailed:
-                self.state(step, "before", self._registry.capture().digests)
+            detailed = step.number in self._detailed
+            if detailed:
+                self._add_state(step.number, Moment.BEFORE, self._registry.capture().digests)
             if self._unconfirmed:
                 self.write()
-            recorder.begin(step, detailed=step in self._detailed, gradients=bool(self._probes))
-            progress.recorder = recorder
+            recorder.begin(step, detailed=detailed, gradients=bool(self._probes))
             for probe in self._probes:
                 probe.begin(recorder)
 
-    def leave(self) -> None:
-        progress.recorder = None
+    def after_step(self, step: Step) -> None:
         for probe in self._probes:
             probe.end()
-
-    def end(self, step: int, item: fingerprints.Fingerprint | None, *, finished: bool) -> None:
-        """A step that was not seen to finish is written only if the run goes on: it may be half of one."""
-        if (recorder := self._recorder) is None:
+        if (recorder := self._recorder) is None or step.outcome is Outcome.RAISED:
             return
-        batches: list[cursor.BatchFingerprints] = [batch for position in cursor.live for batch in position.used]
-        if item and not batches:
-            batches = [{None: item}]
-        recorder.end(batches)
+        recorder.end()
         if errors.suspicions != self._noted:
             self._noted = errors.suspicions.copy()
-            recorder.event(step, {"notes": dict(self._noted)})
+            recorder.event(step.number, {"notes": dict(self._noted)})
         self._unconfirmed = True
-        if finished:
+        if step.outcome is Outcome.FINISHED:
             if recorder.detailed:
-                self.state(step, "after", self._registry.capture().digests)
+                self._add_state(step.number, Moment.AFTER, self._registry.capture().digests)
             self.write()
 
     def log(self, steps_done: int, values: Mapping[str, Any], *, in_step: bool) -> None:
         if recorder := self._open():
             loggable = {name: fingerprints.loggable(value) for name, value in values.items()}
-            for name, value in loggable.items() if in_step else ():
-                recorder.add("logged", name, value)
-            if not in_step:
+            if in_step:
+                for name, value in loggable.items():
+                    recorder.add("logged", name, value)
+            else:
                 recorder.event(steps_done, {"between": loggable})
                 if not self._unconfirmed:
                     self.write()
 
-    def state(self, step: int, kind: str, digests: Digests) -> None:
-        # With virtual ranks all processes have rank 0's state, and which others begin a share depends on their number.
+    def saved(self, steps_done: int, moment: Moment, tags: Sequence[str], digests: Digests) -> None:
+        step = steps_done - 1 if moment is Moment.AFTER else steps_done
+        self._add_state(step, moment, digests, tags if moment is Moment.BY_HAND else ())
+        self.write_all()
+
+    def _add_state(self, step: int, moment: Moment, digests: Digests, tags: Sequence[str] = ()) -> None:
+        # With virtual ranks, only process 0 records the state. It is equal everywhere, and the other processes would
+        # file it under a virtual rank that changes with their number.
         if (recorder := self._open()) and (self._cluster.rank == 0 or not self._registry.virtual_ranks):
-            record: dict[str, Any] = {kind: digests.entries}
-            recorder.event(step, {**record, "weights": digests.weights} if kind == "after" else record)
+            record: dict[str, Any] = {" ".join([moment.value, *tags]): digests.entries}
+            recorder.event(step, {**record, "weights": digests.weights} if moment is Moment.AFTER else record)
+
+    def write_all(self) -> None:
+        self.write(wait=True)
 
     def write(self, *, wait: bool = False) -> None:
         self._unconfirmed = False
@@ -171,9 +190,9 @@ def _same_run(history: History, start: int, about: Mapping[str, Any]) -> bool:
     return False
 
 
-_unflushed: weakref.WeakSet[Tracing] = weakref.WeakSet()
+_unflushed: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 
 def _flush_all() -> None:
-    for tracing in _unflushed:
-        tracing.flush()
+    for tracer in _unflushed:
+        tracer.flush()

@@ -18,8 +18,9 @@ from dist_repro.cluster.backends import selection
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, name_ranks, suspicions, warn
 from dist_repro.job import Job
-from dist_repro.process.progress import progress
-from dist_repro.rng import global_generators, keys
+from dist_repro.process import steps
+from dist_repro.rng import derivations, global_generators, keys
+from dist_repro.rng.counters import counters
 from dist_repro.startup import determinism
 from dist_repro.startup.environments import environment
 
@@ -73,11 +74,12 @@ def init(
     this = Job(agreed["seed"], group.rank, group.world_size, local_rank, group.backend)
 
     job.publish(this)
-    progress.reset()
+    counters.restart(-1)
+    steps.set_current(None)
     suspicions.clear()
     global_generators.reset()
     frameworks.on_import("seed", global_generators.join_stream)
-    global_generators.rekey(keys.key(this.seed, "init", this.rank if per_rank else 0))
+    global_generators.rekey(derivations.set_up(this.seed, this.rank if per_rank else 0))
     if this.rank == 0:
         _report(this, agreed)
     return this

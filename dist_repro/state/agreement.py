@@ -40,20 +40,26 @@ def require(cluster: Cluster, call: str, claims: Callable[[], list[Any]]) -> Non
     cluster.agree(call, claims, compare)
 
 
-def about_data(registry: Registry) -> list[Any]:
+def require_same_run(cluster: Cluster, call: str, registry: Registry, *, weights: bool) -> None:
+    """Collective: the ranks must have the same data and, with `weights`, the same initial weights."""
+    if cluster.world_size > 1:
+        require(cluster, call, lambda: _about_data(registry) + (_about_weights(registry) if weights else []))
+
+
+def _about_data(registry: Registry) -> list[Any]:
     return [
         [
             f"the {aspect} of {path(name)}",
             value,
             OWN_SHARE if aspect == "first items" else _USE_SHARED.format("split the data (random_split too)", name),
         ]
-        for name, source in registry.sources.items()
-        if source._spans_job and name not in registry.per_rank
-        for aspect, value in source._layout().items()
+        for name, loader in registry.loaders.items()
+        if loader.reader.sharding.spans_job and name not in registry.per_rank
+        for aspect, value in loader.reader.layout().items()
     ]
 
 
-def about_weights(registry: Registry) -> list[Any]:
+def _about_weights(registry: Registry) -> list[Any]:
     return [
         [
             f"{_SHARD} {shard} of the initial weights of {path(name)}"

@@ -8,8 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from dist_repro import frameworks
-from dist_repro.data.resumable import STATE_KEYS, Source
+from dist_repro.data.reader import STATE_KEYS, Reader
+from dist_repro.data.resumable import ResumableLoader, reader_of
 from dist_repro.errors import ReproError
+from dist_repro.process.steps import Observer
 from dist_repro.rng import global_generators
 from dist_repro.rng.generator_types import Kind
 from dist_repro.state.aliases import Originals
@@ -58,20 +60,12 @@ class Entry:
         self.target.load_state_dict(state)
 
 
-class Watcher(Protocol):
-    """Is told of each step."""
-
-    def begin(self) -> None: ...
-
-    def end(self) -> None: ...
-
-
 class Adapter(Protocol):
     """A framework's objects."""
 
     def adapt(self, target: Any) -> Entry | None: ...
 
-    def prepare(self, entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
+    def prepare(self, entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
         """Make the framework's training exact, or warn where it will not be."""
 
     def check_iterable(self, iterable: Any) -> None:
@@ -147,30 +141,32 @@ class GeneratorEntry(Entry):
         self._kind.set(self.target, self._kind.unpack(state))
 
 
-class SourceEntry(Entry):
+class LoaderEntry(Entry):
     kind = "loader"
     stable = False  # an inexact resume moves it on purpose
-    target: Source
 
-    def __init__(self, target: Source) -> None:
+    def __init__(self, target: ResumableLoader) -> None:
         super().__init__(target)
-        # A stream's state holds its dataset's, which may say the same thing in another way after a resume.
-        self.comparable = not target._is_stream
+        self.comparable = self.reader.comparable
+
+    @property
+    def reader(self) -> Reader:
+        return reader_of(self.target)
 
     def check(self, state: Any, *, exact: bool) -> None:
         if exact:
-            self.target._check_state(state)
+            self.reader.check_state(state)
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         if exact:
             self.target.load_state_dict(state)
         else:
-            self.target._load_approximately(state)
+            self.reader.load_approximately(state)
 
 
 def adapt(name: str, target: Any) -> Entry:
-    if isinstance(target, Source):
-        return SourceEntry(target)
+    if isinstance(target, ResumableLoader):
+        return LoaderEntry(target)
     if kind := global_generators.kind_of(target):
         return GeneratorEntry(target, kind)
     if isinstance(target, type):

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.blobs import Blob
 from dist_repro.checkpoint.format.encoding import Encoder
-from dist_repro.data.resumable import Source
 from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.rng.portable import get_rng_state
 from dist_repro.startup.environments import environment
 from dist_repro.state import entries
-from dist_repro.state.entries import SourceEntry
+from dist_repro.state.entries import LoaderEntry
 
 
 def path(name: str) -> str:
@@ -45,9 +44,7 @@ class Registry:
         self.per_rank = frozenset(per_rank)
         # None stands for an optional part that this run does without, such as a scheduler.
         self.entries = {name: entries.adapt(name, item) for name, item in state.items() if item is not None}
-        self.sources: dict[str, Source] = {
-            name: entry.target for name, entry in self.entries.items() if isinstance(entry, SourceEntry)
-        }
+        self.loaders = {name: entry for name, entry in self.entries.items() if isinstance(entry, LoaderEntry)}
         #: What sharded state was laid out on at the last capture.
         self.meshes: list[Any] = []
         self._check_loader_names()
@@ -56,7 +53,9 @@ class Registry:
     def _count_virtual_ranks(self) -> int | None:
         counts: dict[str, int | None] = {n: e.virtual_ranks for n, e in self.entries.items() if e.virtual_ranks}
         of_models = next(iter(counts.values()), None)
-        counts.update({name: source._virtual_ranks for name, source in self.sources.items() if source._spans_job})
+        for name, loader in self.loaders.items():
+            if (sharding := loader.reader.sharding).spans_job:
+                counts[name] = sharding.world_size if sharding.virtual else None
         if set(counts.values()) - {of_models}:
             found = ", ".join(f"{path(name)} has {count or 'none'}" for name, count in counts.items())
             raise ReproError(
@@ -67,12 +66,12 @@ class Registry:
 
     def _check_loader_names(self) -> None:
         first: dict[str, str] = {}
-        for name, source in self.sources.items():
-            if source._cursor.shuffled:
-                other = first.setdefault(source._cursor.name, name)
-                if self.sources[other] is not source:
+        for name, loader in self.loaders.items():
+            if loader.reader.shuffled:
+                other = first.setdefault(loader.reader.name, name)
+                if self.loaders[other].target is not loader.target:
                     raise ReproError(
-                        f"{path(other)} and {path(name)} are both named {source._cursor.name!r}, so they "
+                        f"{path(other)} and {path(name)} are both named {loader.reader.name!r}, so they "
                         "would shuffle in step with each other. Give each loader its own name=."
                     )
 

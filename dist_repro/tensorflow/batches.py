@@ -10,13 +10,12 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 
-from dist_repro.data import cycling
+from dist_repro.data import reader, sharding
 from dist_repro.data.batch_plans import SamplePlan, Slots
-from dist_repro.data.position import Pass
-from dist_repro.data.resumable import ROWS_COMPARED, Source
+from dist_repro.data.position import Pass, Place
+from dist_repro.data.resumable import ResumableLoader
 from dist_repro.errors import ReproError, check_integer
-from dist_repro.process.progress import progress
-from dist_repro.rng import keys
+from dist_repro.rng import derivations
 from dist_repro.rng.permutation import Permutation
 from dist_repro.startup.initialization import check_rank
 from dist_repro.tensorflow import graphs
@@ -26,7 +25,7 @@ from dist_repro.trace import fingerprints
 _WRITES = ("RngReadAndSkip", "AssignVariableOp", "AssignAddVariableOp")
 
 
-class Batches(Source):
+class Batches(ResumableLoader):
     """This rank's batches of some arrays, in the order of `dist_repro.torch.DataLoader`.
 
     Args:
@@ -51,11 +50,35 @@ class Batches(Source):
         pad: bool = True,
     ) -> None:
         check_rank()
-        self._place(name, shuffled=bool(shuffle), shard=shard, rank=rank, world_size=world_size)
+        share = sharding.choose(shard=shard, rank=rank, world_size=world_size)
+        self._reader = ArrayReader(name, share, arrays, batch_size, map, shuffle=shuffle, drop_last=drop_last, pad=pad)
+
+    def _current_reader(self) -> ArrayReader:
+        return self._reader
+
+    def as_dataset(self) -> Any:
+        """The current epoch as a `tf.data.Dataset`, for `model.evaluate` and the like. Reading it moves nothing."""
+        return self._reader.pipeline([Place(self.epoch)]).apply(tf.data.experimental.assert_cardinality(len(self)))
+
+
+class ArrayReader(reader.Reader):
+    def __init__(
+        self,
+        name: str,
+        share: sharding.Sharding,
+        arrays: Any,
+        batch_size: int,
+        map: Callable[[Any, Any], Any] | None,
+        *,
+        shuffle: bool,
+        drop_last: bool,
+        pad: bool,
+    ) -> None:
+        super().__init__(name, share, shuffled=bool(shuffle))
         self._batch_size = check_integer("batch_size", batch_size, 1)
         self._drop_last, self._pad = bool(drop_last), bool(pad)
         self._arrays, self._size = _as_tensors(arrays)
-        self._slots = Slots(self._size, self._batch_size, self._world_size, drop_last=drop_last, pad=pad)
+        self._slots = Slots(self._size, self._batch_size, share.world_size, drop_last=drop_last, pad=pad)
 
         def fetch(indices: Any, seed: Any) -> Any:
             batch = tf.nest.map_structure(lambda array: tf.gather(array, indices), self._arrays)
@@ -65,74 +88,63 @@ class Batches(Source):
         self._fetch = tf.function(fetch).get_concrete_function(*self._requests)
         _refuse_state(self._fetch.graph.as_graph_def())
 
-    def __len__(self) -> int:
-        """This rank's batches in a whole epoch."""
-        return SamplePlan(None, self._size, self._slots, self._world_size).length(self._rank)
+    def length(self) -> int:
+        return SamplePlan(None, self._size, self._slots, self.sharding.world_size).length(self.sharding.rank)
 
-    def __iter__(self) -> Iterator[Any]:
-        return cycling.watched(self._read(), self._cursor)
+    def open(self) -> tuple[Pass, reader.Batches]:
+        self.report_padding(self._slots.padding)
+        current = self.position.open(self.length(), None)
+        return current, self._batches(current.start)
 
-    def _read(self) -> Iterator[Any]:
-        current = self._open()
-        exhausted = False
-        try:
-            for batch in self._pipeline([(current.epoch, current.start)]):
-                self._cursor.check_thread(draws_here=False)
-                self._cursor.take(current, {None: fingerprints.of(batch)} if progress.traced else None)
-                yield batch
-            exhausted = True
-        finally:
-            self._cursor.close(current, exhausted=exhausted)
+    def _batches(self, start: Place) -> reader.Batches:
+        for batch in self.pipeline([start]):
+            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.position.traced else {})
 
-    def as_dataset(self) -> Any:
-        """The current epoch as a `tf.data.Dataset`, for `model.evaluate` and the like. Reading it moves nothing."""
-        return self._pipeline([(self.epoch, 0)]).apply(tf.data.experimental.assert_cardinality(len(self)))
+    def endless(self) -> Any:
+        """A dataset that goes on from the position through all later epochs. Reading it moves nothing."""
+        return self.pipeline(_Onward(self.position.next_start()))
 
-    def _open(self) -> Pass:
-        self._report_padding(self._slots.padding)
-        return self._cursor.open(len(self), None)
+    def pipeline(self, passes: Iterable[Place]) -> Any:
+        rank, world_size = self.sharding.rank, self.sharding.world_size
 
-    def _endless(self) -> Any:
-        """From the cursor on, through all later epochs."""
-        return self._pipeline(_Onward(*self._cursor.next_start()))
-
-    def _pipeline(self, passes: Iterable[tuple[int, int]]) -> Any:
         def requests() -> Iterator[Any]:
-            for epoch, start in passes:
-                order = Permutation(self._key("order", epoch), self._size) if self._cursor.shuffled else None
-                stream = self._key("batches", epoch, self._rank)
-                plan = SamplePlan(order, self._size, self._slots, self._world_size)
-                for position, indices in enumerate(plan.batches(self._rank, start), start):
-                    yield np.array(indices, np.int64), np.frombuffer(keys.key(stream, position), "<i4", 2)
+            for epoch, start, _ in passes:
+                order = None
+                if self.shuffled:
+                    order = Permutation(derivations.order(self.seed, self.name, epoch), self._size)
+                stream = derivations.batches(self.seed, self.name, epoch, rank)
+                plan = SamplePlan(order, self._size, self._slots, world_size)
+                for position, indices in enumerate(plan.batches(rank, start), start):
+                    yield np.array(indices, np.int64), np.frombuffer(derivations.batch(stream, position), "<i4", 2)
 
         dataset = tf.data.Dataset.from_generator(requests, output_signature=self._requests)
         return dataset.map(self._fetch, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True).prefetch(2)
 
-    def _layout(self) -> dict[str, Any]:
+    def layout(self) -> dict[str, Any]:
         rows = xxhash.xxh3_64()
         for array in tf.nest.flatten(self._arrays):
-            rows.update(tf.io.serialize_tensor(array[:: max(1, self._size // ROWS_COMPARED)]).numpy())
+            rows.update(tf.io.serialize_tensor(array[:: max(1, self._size // reader.ROWS_COMPARED)]).numpy())
         return {
             "dataset length": self._size,
             "split": rows.hexdigest(),
-            "name": self._cursor.name,
-            "shuffle": self._cursor.shuffled,
+            "name": self.name,
+            "shuffle": self.shuffled,
             "batch_size": self._batch_size,
             "drop_last": self._drop_last,
             "pad": self._pad,
-            "world_size": self._world_size,
+            "world_size": self.sharding.world_size,
         }
 
 
 class _Onward:
     """Iterable many times, because Keras may start a dataset once just to look at it."""
 
-    def __init__(self, epoch: int, start: int) -> None:
-        self._first = epoch, start
+    def __init__(self, first: Place) -> None:
+        self._first = first
 
-    def __iter__(self) -> Iterator[tuple[int, int]]:
+    def __iter__(self) -> Iterator[Place]:
         yield self._first
-        yield from zip(itertools.count(self._first[0] + 1), itertools.repeat(0))
+        yield from map(Place, itertools.count(self._first.epoch + 1))
 
 
 def _as_tensors(arrays: Any) -> tuple[Any, int]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dist_repro.rng import generator_types, keys
+from dist_repro.rng import derivations, generator_types, keys
 from dist_repro.tensorflow import private
 
 #: TensorFlow reduces seeds modulo 2**31 - 1.
@@ -36,7 +36,7 @@ class _OpSeeds:
             forget_kernels()
         self.count += 1
         _spent[self.key] = self.count
-        return keys.integer(keys.key(self.key, self.count), _BITS)
+        return keys.integer(derivations.eager_op(self.key, self.count), _BITS)
 
 
 def rekey(key: bytes) -> None:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Callable
+from typing import Any, Callable, cast
 
 from dist_repro.data.position import Pass
+from dist_repro.data.resumable import reader_of
 from dist_repro.errors import ReproError, check_integer
+from dist_repro.process.steps import Outcome, Step
 from dist_repro.rng.streams import isolate_rng
-from dist_repro.run.run import Run
+from dist_repro.run.run import Run, parts_of
 from dist_repro.tensorflow import private, variables
-from dist_repro.tensorflow.batches import Batches
+from dist_repro.tensorflow.batches import ArrayReader, Batches
 from dist_repro.tensorflow.callback_state import CallbackState
 from dist_repro.tensorflow.state import ModelEntry
 
@@ -84,7 +86,7 @@ def fit(
         try:
             # One endless dataset in one call: a second call would begin and end training twice.
             with private.one_trace_for_all_batch_sizes(model):
-                dataset = _per_worker(model, data._endless())
+                dataset = _per_worker(model, call.reader.endless())
                 options.update(epochs=epochs, initial_epoch=data.epoch, steps_per_epoch=len(data), shuffle=False)
                 model.fit(dataset, callbacks=driver, verbose=verbose, **options)
         finally:
@@ -109,7 +111,7 @@ def _check(run: Run, model: Any, data: Any, options: dict[str, Any]) -> ModelEnt
         raise ReproError(f"fit() does not take {', '.join(refused)}: the Batches decide that. Leave it out.")
     if getattr(model, "optimizer", None) is None:
         raise ReproError("The model has no optimizer. Call model.compile(...) before making the Run.")
-    entries = {id(entry.target): entry for entry in run._registry.entries.values()}
+    entries = {id(entry.target): entry for entry in parts_of(run).registry.entries.values()}
     for name, part in (("model", model), ("model.optimizer", model.optimizer), ("data", data)):
         if id(part) not in entries:
             raise ReproError(
@@ -130,7 +132,10 @@ class _Fit:
     """One call of `fit`."""
 
     def __init__(self, run: Run, entry: ModelEntry, data: Batches, epochs: int) -> None:
-        self._run, self._entry, self._model, self._data, self._epochs = run, entry, entry.target, data, epochs
+        self._entry, self._model, self._data, self._epochs = entry, entry.target, data, epochs
+        self.reader = cast(ArrayReader, reader_of(data))
+        self._stepper = parts_of(run).stepper
+        self._step: Step | None = None
         saved = entry.fit_state()
         self._saved = saved if saved and saved.get("resumed") else None
         self._pass: Pass | None = None
@@ -153,7 +158,7 @@ class _Fit:
         self._callbacks = CallbackState(callbacks)
         if saved and len(saved["metrics"]) != len(self._metric_variables()):
             with isolate_rng():  # Keras makes a model's metrics when it first sees a batch
-                self._model.evaluate(_per_worker(self._model, self._data._endless()), steps=1, verbose=0)
+                self._model.evaluate(_per_worker(self._model, self.reader.endless()), steps=1, verbose=0)
             self._model.make_test_function(force=True)  # validation must trace as it did in the unbroken run
         return True
 
@@ -176,7 +181,7 @@ class _Fit:
             self._callbacks.restore(copy.deepcopy(self._saved["callbacks"]))
 
     def begin_epoch(self, notify: Callable[[], None]) -> None:
-        self._pass = self._data._open()
+        self._pass, _ = self.reader.open()  # Keras fetches the batches itself
         saved, self._saved = self._saved, None
         if not (saved and saved["in_epoch"]):
             notify()
@@ -192,30 +197,30 @@ class _Fit:
 
     def begin_batch(self) -> int:
         assert self._pass is not None
-        self._data._cursor.take(self._pass)
-        self._run._begin(self)
+        self.reader.position.take(self._pass, {})
+        self._step = self._stepper.begin()
         return self._pass.taken - 1
 
     def end_batch(self) -> None:
         assert self._pass is not None
         self._stopped = bool(self._model.stop_training)
         last = self._stopped or self._pass.taken == self._pass.length
-        self._run._end(may_save=True, last=last)
+        self._stepper.end(Outcome.FINISHED, defer_save=last)
         # A resumed epoch is shorter than Keras thinks. This flag is the one way to end it early.
         self._model.stop_training = last
 
     def end_epoch(self, notify: Callable[[], None]) -> None:
         assert self._pass is not None
-        self._data._cursor.close(self._pass, exhausted=True)
+        self.reader.position.close(self._pass, exhausted=True)
         self._pass = None
         self._model.stop_training = self._stopped
         notify()
         self._stopped = bool(self._model.stop_training)
 
     def finish(self) -> None:
-        if self._run._opener is self:
-            self._run._fail()
+        if self._step is not None and self._step is self._stepper.step:
+            self._stepper.end(Outcome.RAISED)
         final = self._capture()
         self._entry.fit_state = lambda: final
         if self._pass is not None:
-            self._data._cursor.close(self._pass, exhausted=False)
+            self.reader.position.close(self._pass, exhausted=False)

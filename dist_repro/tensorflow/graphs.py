@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from dist_repro.errors import warn
+from dist_repro.process.steps import Observer, Step
 from dist_repro.tensorflow import private, seed_variables, variables
 
 #: Ops that keep a counter inside their kernel.
@@ -29,7 +30,7 @@ def _callees(nodes: Iterable[Any]) -> Iterator[str]:
             yield from filter(None, (function.name for function in (attribute.func, *attribute.list.func)))
 
 
-class StepWatcher:
+class StepWatcher(Observer):
     """Names stateful ops in the traced functions that steps call, and generators that no step keys."""
 
     def __init__(self) -> None:
@@ -58,7 +59,7 @@ class StepWatcher:
     def _note_call(self, name: Any, *args: Any, **kwargs: Any) -> None:
         self._called.add(name.decode() if isinstance(name, bytes) else name)
 
-    def begin(self) -> None:
+    def before_step(self, step: Step) -> None:
         self._steps += 1
         names = private.function_names()
         if names != self._names:
@@ -71,7 +72,7 @@ class StepWatcher:
         if self._steps == 2:  # the first step has made whatever is made lazily
             self._untracked = [(generator, _state(generator)) for generator in _untracked_generators()]
 
-    def end(self) -> None:
+    def after_step(self, step: Step) -> None:
         if self._watching:
             self._watching = False
             private.watch_calls(self._note_call, on=False)

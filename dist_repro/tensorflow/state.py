@@ -10,7 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from dist_repro.errors import ReproError, warn
-from dist_repro.state.entries import Entry, Watcher, check_shapes
+from dist_repro.process.steps import Observer
+from dist_repro.state.entries import Entry, check_shapes
 from dist_repro.tensorflow import private, seed_variables, variables
 from dist_repro.tensorflow.graphs import StepWatcher
 
@@ -191,7 +192,7 @@ def check_iterable(iterable: Any) -> None:
         )
 
 
-def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
+def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     owners = {name: entry for name, entry in entries.items() if isinstance(entry, _Module)}
     for name, entry in entries.items():
         if isinstance(entry, _Optimizer):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dist_repro.errors import ReproError, name_ranks, warn
-from dist_repro.process.progress import progress
+from dist_repro.process.steps import Step
 from dist_repro.rng import global_generators
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import compare, fingerprints, lines
@@ -72,7 +72,7 @@ class Recorder:
         self._writers = {rank: Writer(home, rank, attempt, about, stay_open=len(ranks) <= _MAX_OPEN) for rank in ranks}
         self._earlier: dict[int, _Earlier] = {}
         self._waiting: deque[_Waiting] = deque()
-        self._step = 0
+        self._step = Step(0)
         self._records: dict[int, Record] = {}
         self._gradients: dict[int, list[tuple[int, Part]]] | None = None
         #: Whether the step in progress records each module.
@@ -81,14 +81,15 @@ class Recorder:
     def check_against(self, histories: Mapping[int, History], start: int) -> None:
         self._earlier = {rank: _Earlier(history, start) for rank, history in histories.items()}
 
-    def begin(self, step: int, *, detailed: bool, gradients: bool) -> None:
+    def begin(self, step: Step, *, detailed: bool, gradients: bool) -> None:
+        step.after_turn.append(self.add_generators)
         self._step, self.detailed = step, detailed
         self._records = {rank: {} for rank in self._ranks}
         self._gradients = {rank: [] for rank in self._ranks} if gradients else None
 
     def _turn(self) -> Sequence[int]:
         """Outside a virtual rank's turn, what happens concerns all of this process's."""
-        return self._ranks if progress.turn is None else (progress.turn,)
+        return self._ranks if self._step.virtual_rank is None else (self._step.virtual_rank,)
 
     def add(self, kind: str, name: str, value: Any) -> None:
         """Put a value into the step in progress. A name that comes again is numbered."""
@@ -101,8 +102,9 @@ class Recorder:
             values[unused] = value
 
     def add_gradient(self, index: int, name: str, part: Part) -> None:
-        for rank in self._turn() if self._gradients is not None else ():
-            self._gradients[rank].append((index, part))  # type: ignore[index]
+        if self._gradients is not None:
+            for rank in self._turn():
+                self._gradients[rank].append((index, part))
         if self.detailed:
             self.add("backward", name, Fingerprint([part]))
 
@@ -110,20 +112,20 @@ class Recorder:
         """Where the global generators stand, unless the ranks concerned have had a turn of their own."""
         found = global_generators.fingerprints()
         for rank in self._turn():
-            if progress.turn is not None or "generators" not in self._records[rank]:
+            if self._step.virtual_rank is not None or "generators" not in self._records[rank]:
                 self._records[rank]["generators"] = found
 
-    def end(self, batches: Sequence[Mapping[int | None, Fingerprint]]) -> None:
-        """Each batch has a fingerprint for each virtual rank, or one for None."""
+    def end(self) -> None:
         self.add_generators()
+        batches = self._step.batches or [{None: self._step.item}]
         for rank, record in self._records.items():
             if used := [fingerprint for batch in batches if (fingerprint := batch.get(rank) or batch.get(None))]:
                 record["batch"] = {"": _Unordered(used)}
             if self._gradients is not None:
                 ordered = sorted(self._gradients[rank], key=lambda pair: pair[0])
                 record["gradients"] = {"": Fingerprint(part for _, part in ordered)}
-        self._waiting.append(_waiting(self._step, True, self._records))
-        self._records, self._gradients = {}, None
+        self._waiting.append(_waiting(self._step.number, True, self._records))
+        self._step, self._records, self._gradients = Step(0), {}, None
 
     def event(self, step: int, record: Record) -> None:
         """Something about the whole process, which its first rank's trace holds."""
@@ -135,14 +137,15 @@ class Recorder:
                 step, is_step, by_rank, late = self._waiting.popleft()
                 for values, name in late:
                     values[name] = values[name].result()
-                for rank, record in by_rank.items() if self._writers else ():
-                    self._writers[rank].add(step, record, is_step=is_step)
+                for rank in by_rank.keys() & self._writers.keys():
+                    self._writers[rank].add(step, by_rank[rank], is_step=is_step)
                 if self._earlier:
                     self._report({rank: self._check(rank, step, record) for rank, record in by_rank.items()})
             if self._waiting:
                 self._waiting[-1].ready()  # starts its transfer
-            for writer in self._writers.values() if wait else ():
-                writer.upload()
+            if wait:
+                for writer in self._writers.values():
+                    writer.upload()
         except OSError as error:
             self._writers = {}
             warn(

@@ -8,9 +8,12 @@ import signal
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Callable
 
 from dist_repro.job import current
+from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.process.verify_plan import Plan
+from dist_repro.run.save_policy import SavePolicy
 from dist_repro.state.registry import Registry
 from dist_repro.verify.untracked import Watch
 
@@ -39,12 +42,14 @@ def read_reports(run: Path) -> list[Report]:
     return [Report(**json.loads(path.read_bytes())) for path in sorted(run.glob("report-*.json"))]
 
 
-class Agent:
-    def __init__(self, plan: Plan, home: Path, registry: Registry) -> None:
+class Agent(Observer):
+    def __init__(self, plan: Plan, home: Path, registry: Registry, policy: SavePolicy) -> None:
         job = current()
-        self._plan, self._registry = plan, registry
+        self._plan, self._registry, self._policy = plan, registry, policy
+        #: What must be finished before the kill, so that the checkpoint and the trace are as the plan expects.
+        self.before_kill: list[Callable[[], None]] = []
         self._path = home / f"report-{job.rank:05d}.json"
-        has_workers = any(hasattr(source, "num_workers") for source in registry.sources.values())
+        has_workers = any(hasattr(loader.target, "num_workers") for loader in registry.loaders.values())
         self._report = Report(job.world_size, registry.virtual_ranks, has_workers)
         self._watch: Watch | None = None
         self._send()
@@ -58,26 +63,31 @@ class Agent:
     def saved(self, steps_done: int) -> None:
         self._report.saved = steps_done
 
-    def stops_at(self, step: int) -> bool:
-        return step >= self._plan.stop_at
-
     def wait_to_be_killed(self) -> None:
+        for finish in self.before_kill:
+            finish()
         self._report.waiting = True
         self._send()
         time.sleep(_WAIT)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def begin(self, step: int) -> None:
+    def before_step(self, step: Step) -> None:
+        if step.number >= self._plan.stop_at:
+            self.wait_to_be_killed()
         if self._watch is None:
-            self._report.start = step
+            self._report.start = step.number
             self._watch = Watch(self._registry)
 
-    def end(self, steps_done: int, *, may_save: bool, pass_ended: bool) -> bool:
-        """Whether a save falls due."""
+    def after_step(self, step: Step) -> None:
+        if step.outcome is Outcome.RAISED:
+            return
         report = self._report
-        report.steps_done = steps_done
-        report.savable += [steps_done] * may_save
-        report.pass_ends += [steps_done] * pass_ended
+        report.steps_done = step.steps_done
+        if step.may_save and step.outcome is Outcome.FINISHED:
+            report.savable.append(step.steps_done)
+        if step.ends_pass:
+            report.pass_ends.append(step.steps_done)
         report.forgotten = self._watch.changed() if self._watch else []
         self._send()
-        return steps_done == self._plan.save_at
+        if step.steps_done == self._plan.save_at:
+            self._policy.request()

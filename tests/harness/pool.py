@@ -117,8 +117,6 @@ def serve(address):
                 error = type(failure).__name__, str(failure), traceback.format_exc()
         ours = [str(warning.message) for warning in caught if warning.category.__name__ == "ReproWarning"]
         connection.send_bytes(cloudpickle.dumps((value, error, ours)))
-        if cursor := sys.modules.get("dist_repro.data.position"):
-            cursor.live.clear()
         if locks := sys.modules.get("dist_repro.storage.locks"):
             locks.release_all()  # as the end of a job would
 

@@ -7,7 +7,7 @@ import multiprocessing
 import weakref
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -16,9 +16,13 @@ from dist_repro.process import signals
 from dist_repro.rng import dataset_generators
 from dist_repro.trace import fingerprints
 
-#: A batch's stream, its dataset indices, and whether it is traced. Workers need nothing else, so they may outlive
-#: an epoch.
-Request = tuple[bytes, list[Any], bool]
+
+class Request(NamedTuple):
+    """All that a worker needs to fetch one batch, so that workers may outlive an epoch."""
+
+    stream: bytes
+    indices: list[Any]
+    traced: bool
 
 
 class one_thread:
@@ -42,6 +46,13 @@ class Worker(Dataset[Any]):
         self._worker_init_fn = worker_init_fn
         self._in_worker = False
 
+    def start(self, info: Any, worker_id: int) -> None:
+        """Called once in each worker process."""
+        self._in_worker = True
+        object.__setattr__(info, "dataset", self._dataset)  # users' code expects its own dataset there
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker_id)
+
 
 class Fetcher(Worker):
     def __init__(
@@ -59,7 +70,7 @@ class Fetcher(Worker):
 
     def __getitem__(self, request: Request) -> tuple[Any, fingerprints.Fingerprint | None]:
         batch = self._batch(request)
-        return batch, fingerprints.of(batch) if request[2] else None
+        return batch, fingerprints.of(batch) if request.traced else None
 
     def _batch(self, request: Request) -> Any:
         if self._owned is not None:
@@ -76,10 +87,9 @@ class Fetcher(Worker):
         return dataset_generators.find(dataset=self._dataset, collate_fn=self._collate_fn)
 
     def _fetch(self, request: Request, generators: list[dataset_generators.HeldGenerator]) -> Any:
-        stream, indices, _ = request
         with one_thread(), nullcontext() if self._in_worker else dataset_generators.preserved(generators):
-            dataset_generators.rekey(generators, stream)
-            return self._read(indices)
+            dataset_generators.rekey(generators, request.stream)
+            return self._read(request.indices)
 
     def _read(self, indices: list[Any]) -> Any:
         dataset = self._dataset
@@ -94,20 +104,16 @@ def start_worker(worker_id: int) -> None:
     signals.shield_worker()
     info = get_worker_info()
     assert info is not None and isinstance(info.dataset, Worker)
-    fetcher = info.dataset
-    fetcher._in_worker = True
-    object.__setattr__(info, "dataset", fetcher._dataset)  # users' code expects its own dataset there
-    if fetcher._worker_init_fn is not None:
-        fetcher._worker_init_fn(worker_id)
+    info.dataset.start(info, worker_id)
 
 
-def start(engine: DataLoader[Any]) -> Iterator[Any]:
+def start(inner: DataLoader[Any]) -> Iterator[Any]:
     """Begin a pass of a stock loader whose workers call `start_worker`."""
-    if not engine.num_workers:
+    if not inner.num_workers:
         # Without workers or pinning, the stock loader would only add its own cost to each batch.
-        return iter(engine) if engine.pin_memory else (engine.dataset[request] for request in engine.sampler)
-    with signals.starting_workers((engine.multiprocessing_context or multiprocessing).get_start_method()):
-        fetched = iter(engine)
+        return iter(inner) if inner.pin_memory else (inner.dataset[request] for request in inner.sampler)
+    with signals.starting_workers((inner.multiprocessing_context or multiprocessing).get_start_method()):
+        fetched = iter(inner)
     for worker in getattr(fetched, "_workers", ()):
         # They ignore SIGTERM, so whoever ends them, torch or multiprocessing at exit, must use SIGKILL.
         worker._popen.terminate = functools.partial(_kill, weakref.ref(worker._popen))

@@ -11,7 +11,7 @@ import torch
 import xxhash
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from dist_repro.data.resumable import ROWS_COMPARED
+from dist_repro.data.reader import ROWS_COMPARED
 from dist_repro.errors import ReproError
 from dist_repro.rng import dataset_generators
 from dist_repro.torch.state.tensors import raw_bytes

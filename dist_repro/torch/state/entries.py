@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.optim import lr_scheduler
 
-from dist_repro.data.resumable import Source
+from dist_repro.data.resumable import ResumableLoader
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
-from dist_repro.state.entries import ArrayEntry, Entry, Watcher, check_shapes, only_a_snapshot
+from dist_repro.process.steps import Observer, Step
+from dist_repro.state.entries import ArrayEntry, Entry, check_shapes, only_a_snapshot
 from dist_repro.torch.reduction import ddp_hook
 from dist_repro.torch.state import third_party
 from dist_repro.torch.state.freezing import Freezing
@@ -31,7 +32,7 @@ _STATE_KEYS = (
 )
 
 
-class _Updates:
+class _Updates(Observer):
     """Which optimizers have stepped since the last step began."""
 
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer] = ()) -> None:
@@ -40,11 +41,8 @@ class _Updates:
             hook = optimizer.register_step_post_hook(lambda optimizer, *_: stepped.add(optimizer))
             weakref.finalize(self, hook.remove)
 
-    def begin(self) -> None:
+    def before_step(self, step: Step) -> None:
         self._stepped.clear()
-
-    def end(self) -> None:
-        """A save may follow, and needs the answer."""
 
     def parameters(self) -> set[int]:
         return {id(p) for optimizer in self._stepped for group in optimizer.param_groups for p in group["params"]}
@@ -223,7 +221,7 @@ def _owner_of(values: dict[Any, Any]) -> str | None:
 
 
 def _is_stock_loader(value: Any) -> bool:
-    return isinstance(value, torch.utils.data.DataLoader) and not isinstance(value, Source)
+    return isinstance(value, torch.utils.data.DataLoader) and not isinstance(value, ResumableLoader)
 
 
 def check_iterable(iterable: Any) -> None:
@@ -234,7 +232,7 @@ def check_iterable(iterable: Any) -> None:
         )
 
 
-def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Watcher]:
+def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     modules = [entry for entry in entries.values() if isinstance(entry, _Module)]
     third_party.check(entries)
     shard = next((p for entry in modules for p in entry._named().values() if is_sharded(p)), None)

@@ -10,14 +10,15 @@ from collections.abc import Collection
 import torch
 
 from dist_repro.errors import warn
+from dist_repro.process.steps import Observer, Step
 from dist_repro.torch.wrappers import plain_name
 
 #: Steps that the script gets to set the flags by itself. A GAN's may take turns over several.
 _PATIENCE = 10
 
 
-class Freezing:
-    """A `state.entries.Watcher` for one bare model."""
+class Freezing(Observer):
+    """For one bare model."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
@@ -39,10 +40,7 @@ class Freezing:
     def _drop_those_as_saved(self) -> None:
         self._amiss = {name: (p, saved) for name, (p, saved) in self._amiss.items() if p.requires_grad != saved}
 
-    def begin(self) -> None:
-        """The step itself may set the flags."""
-
-    def end(self) -> None:
+    def after_step(self, step: Step) -> None:
         if not self._amiss:
             return
         self._drop_those_as_saved()

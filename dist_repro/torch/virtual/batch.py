@@ -12,9 +12,9 @@ class VirtualBatch:
     """The batches of this process's virtual ranks, for `VirtualRanks.each`."""
 
     def __init__(self, count: int, by_rank: dict[int, Any]) -> None:
-        self._count = count
+        self.count = count
         #: With pad=False, the last ranks may have none.
-        self._by_rank = by_rank
+        self.by_rank = by_rank
 
     def __iter__(self) -> Iterator[Any]:
         raise ReproError(

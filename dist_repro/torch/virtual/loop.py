@@ -106,7 +106,10 @@ class Loop:
         return forecast
 
     def _share(self, numbers: list[int]) -> list[int]:
-        """The largest of each number on any process. Process 0's buffers travel along, against zeros."""
+        """All-reduce `numbers` with MAX, and broadcast process 0's buffers.
+
+        The other processes send zero bytes for their buffers, so the maximum is process 0's.
+        """
         report = torch.tensor(numbers, dtype=torch.int32, device="cpu")
         self.gradients.pipeline.add(self._reports.combine(report, _larger))
         tensors = self._buffers.tensors

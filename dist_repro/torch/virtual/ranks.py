@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.cluster import reduction_tree
 from dist_repro.errors import ReproError
-from dist_repro.process.progress import progress
+from dist_repro.process import steps
 from dist_repro.rng import portable
 from dist_repro.startup.initialization import cluster
 from dist_repro.state import agreement
@@ -58,6 +58,7 @@ class VirtualRanks:
         self._hooks: list[Any] = []
         self._loop: Loop | None = None
         self._checked = False
+        self._failure = steps.DeferredError()
         weakref.finalize(
             self, hooks.remove, [register_optimizer_step_pre_hook(_weakly(self._before_update))], self._hooks
         )
@@ -84,16 +85,16 @@ class VirtualRanks:
         """
         self._refuse_unfinished(loop.NESTED)
         current = self._loop = self._open()
-        if not all(isinstance(batch, VirtualBatch) and batch._count == self._count for batch in batches):
+        if not all(isinstance(batch, VirtualBatch) and batch.count == self._count for batch in batches):
             current.problem = loop.NOT_VIRTUAL
         try:
             for rank in self._local:
                 if current.problem:
                     break
-                takes_part = all(rank in batch._by_rank for batch in batches)
+                takes_part = all(rank in batch.by_rank for batch in batches)
                 current.begin_turn(rank, takes_part=takes_part)
                 if takes_part:
-                    parts = tuple(batch._by_rank[rank] for batch in batches) or (rank,)
+                    parts = tuple(batch.by_rank[rank] for batch in batches) or (rank,)
                     yield parts[0] if len(parts) == 1 else parts
                 if self._loop is not current:  # its error was raised inside the body, and caught
                     raise ReproError(current.problem)
@@ -104,7 +105,9 @@ class VirtualRanks:
                 try:
                     self._close(loop.LEFT_EARLY)
                 except ReproError as error:
-                    progress.failure = error
+                    self._failure.error = error
+                    if step := steps.current():
+                        step.failure = self._failure
             raise
         self._close(current.problem)
 
@@ -186,7 +189,7 @@ class VirtualRanks:
     def _refuse_unfinished(self, problem: str) -> None:
         if self._loop is not None:
             self._close(problem)
-        progress.raise_failure()
+        self._failure.raise_now()
 
     def _on_backward(self, index: int, parameter: torch.Tensor) -> None:
         if self._loop is None:
@@ -198,7 +201,7 @@ class VirtualRanks:
         self._loop.gradients.on_backward(index)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if self._loop is not None or progress.failure is not None:
+        if self._loop is not None or self._failure.error is not None:
             ours = set(map(id, self._parameters))
             if any(id(parameter) in ours for group in optimizer.param_groups for parameter in group["params"]):
                 self._refuse_unfinished(loop.UPDATE_INSIDE)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dist_repro.job import current
-from dist_repro.process.progress import progress
-from dist_repro.rng import global_generators
-from dist_repro.rng.keys import key
+import functools
 
-#: Counts loops between steps among the entries of `shared`, which are saved. No user's group is negative.
+from dist_repro.job import current
+from dist_repro.process import steps
+from dist_repro.rng import derivations, global_generators
+from dist_repro.rng.counters import counters
+
+#: Loops between steps are counted among the entries of `shared`, because those are saved. No user's group is negative.
 _BETWEEN_STEPS = ("each", -1)
 
 
@@ -16,32 +18,37 @@ class Streams:
 
     def __init__(self) -> None:
         seed = current().seed
-        if progress.in_step:
-            self._path: tuple[int | str, ...] = (seed, "step", progress.step)
-            self._paused = progress.paused_streams  # a rank goes on where the step's last loop left it
+        self._step = steps.current()
+        if self._step is not None:
+            self._key_of = functools.partial(derivations.step, seed, counters.step)
         else:
-            self._path = (seed, "each", progress.step, progress.entries[_BETWEEN_STEPS])
-            progress.entries[_BETWEEN_STEPS] += 1
-            self._paused = {}
+            loop = counters.entries[_BETWEEN_STEPS]
+            counters.entries[_BETWEEN_STEPS] += 1
+            self._key_of = functools.partial(derivations.turn_between_steps, seed, counters.step, loop)
         self._outer = global_generators.capture()
-        self._entries = self._entries_after = progress.entries
+        self._entries = self._entries_after = counters.entries
 
     def enter(self, rank: int) -> None:
-        progress.turn, progress.entries = rank, self._entries.copy()
-        if rank in self._paused:
-            global_generators.restore(self._paused[rank])
+        """Within one step, a rank goes on where the last loop left it."""
+        counters.entries = self._entries.copy()
+        if self._step is not None:
+            self._step.virtual_rank = rank
+        if self._step is not None and rank in self._step.paused_streams:
+            global_generators.restore(self._step.paused_streams[rank])
         else:
-            global_generators.rekey(key(*self._path, rank))
+            global_generators.rekey(self._key_of(rank))
 
     def leave(self, rank: int) -> None:
-        if progress.recorder is not None:
-            progress.recorder.add_generators()
-        progress.turn = None
-        if progress.in_step:
-            self._paused[rank] = global_generators.capture()
+        if self._step is not None:
+            for notify in self._step.after_turn:
+                notify()
+            self._step.virtual_rank = None
+            self._step.paused_streams[rank] = global_generators.capture()
         if self._entries_after is self._entries:
-            self._entries_after = progress.entries
+            self._entries_after = counters.entries
 
     def close(self) -> None:
-        progress.turn, progress.entries = None, self._entries_after
+        if self._step is not None:
+            self._step.virtual_rank = None
+        counters.entries = self._entries_after
         global_generators.restore(self._outer)

@@ -8,20 +8,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Callable
 
 from dist_repro.torch.data import fetching
-from dist_repro.torch.data.iterable.shards import Label, Point, Reader
-
-Labelled = tuple[Any, Label]
+from dist_repro.torch.data.iterable.shards import Labelled, Point, ShardReader
 
 
 class _Worker:
     """One worker's shards. Its results come in the order of the requests, and wait here until they are wanted."""
 
-    def __init__(self, shards: Sequence[int], engine: Any) -> None:
+    def __init__(self, shards: Sequence[int], inner: Any) -> None:
         self._requests = requests = deque([*shards, *shards])
         self._arrived: dict[int, deque[Labelled | None]] = {shard: deque() for shard in shards}
-        # The engine wants a request whenever it hands over a result. It must not refer to this object.
-        engine.sampler.next_pass = lambda: iter(lambda: requests.popleft() if requests else None, ...)
-        self._results: Iterator[Any] = fetching.start(engine)
+        # The inner loader wants a request whenever it hands over a result. It must not refer to this object.
+        inner.sampler.next_pass = lambda: iter(lambda: requests.popleft() if requests else None, ...)
+        self._results: Iterator[Any] = fetching.start(inner)
 
     def get(self, shard: int) -> Labelled | None:
         self._requests.append(shard)
@@ -40,12 +38,13 @@ class RankQueues:
         shards_of: Mapping[int, Sequence[int]],
         points: Mapping[int, Point],
         workers: int,
-        new_reader: Callable[[int], Reader],
-        new_engine: Callable[[Reader], Any],
+        new_reader: Callable[[int], ShardReader],
+        new_inner: Callable[[ShardReader], Any],
     ) -> None:
+        start = Point(0, "")
         self._turns = {
             rank: sorted(
-                (points[s][0] if s in points else 0, s) for s in shards if s not in points or points[s][1] is not None
+                (point.batches_read, s) for s in shards if (point := points.get(s, start)).upcoming is not None
             )
             for rank, shards in shards_of.items()
         }
@@ -53,7 +52,7 @@ class RankQueues:
         self._get: dict[int, Callable[[int], Labelled | None]] = {}
         for number in range(min(max(workers, 1), len(live))):
             own = live[number :: max(workers, 1)]
-            self._get.update(dict.fromkeys(own, _source(own, new_reader(number), new_engine if workers else None)))
+            self._get.update(dict.fromkeys(own, _source(own, new_reader(number), new_inner if workers else None)))
         self.waiting: dict[int, deque[Labelled]] = {rank: deque() for rank in shards_of}
 
     def top_up(self, count: int) -> None:
@@ -62,9 +61,9 @@ class RankQueues:
                 given, shard = heapq.heappop(turns)
                 if result := self._get[shard](shard):
                     self.waiting[rank].append(result)
-                    if result[1].after[1] is not None:
+                    if result.label.after.upcoming is not None:
                         heapq.heappush(turns, (given + 1, shard))
 
 
-def _source(shards: Sequence[int], reader: Reader, new_engine: Any) -> Callable[[int], Labelled | None]:
-    return _Worker(shards, new_engine(reader)).get if new_engine else lambda shard: reader[shard][1]
+def _source(shards: Sequence[int], reader: ShardReader, new_inner: Any) -> Callable[[int], Labelled | None]:
+    return _Worker(shards, new_inner(reader)).get if new_inner else lambda shard: reader[shard][1]

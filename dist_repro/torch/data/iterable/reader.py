@@ -1,37 +1,28 @@
-"""What our loader does with an iterable dataset."""
+"""Reads an iterable dataset: it is cut into logical shards, whose batches are handed to the ranks in rounds."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sized
-from typing import Any, Callable, NamedTuple
+import functools
+import sys
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
 
+from dist_repro.data.position import Pass, Place
+from dist_repro.data.reader import Batch, Batches
+from dist_repro.data.sharding import Sharding
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.frameworks import is_instance
-from dist_repro.job import current
+from dist_repro.job import current as current_job
+from dist_repro.rng import derivations
 from dist_repro.startup.initialization import cluster
 from dist_repro.torch.data.iterable.hugging_face import HuggingFaceSplitter
 from dist_repro.torch.data.iterable.rank_queues import RankQueues
-from dist_repro.torch.data.iterable.rounds import Round, Rounds, Rules
-from dist_repro.torch.data.iterable.shards import Epoch, Reader
+from dist_repro.torch.data.iterable.rounds import Bookmark, Round, Rounds, Rules
+from dist_repro.torch.data.iterable.shards import Epoch, ShardReader
 from dist_repro.torch.data.iterable.splitting import Splitter
 from dist_repro.torch.data.iterable.web_dataset import WebDatasetSplitter
-
-
-class Consumer(NamedTuple):
-    """How a loader is set up at the moment. Users may change some of it between passes."""
-
-    name: str
-    dataset: Any
-    batch_size: int | None
-    drop_last: bool
-    pad: bool
-    collate_fn: Callable[[Any], Any]
-    num_workers: int
-    worker_init_fn: Callable[[int], None] | None
-    #: This process's ranks, of `world_size`.
-    ranks: range
-    world_size: int
-    virtual: bool
+from dist_repro.torch.data.options import Options, TorchReader
+from dist_repro.torch.virtual.batch import VirtualBatch
 
 
 def _splitter_for(dataset: Any) -> Splitter:
@@ -42,80 +33,104 @@ def _splitter_for(dataset: Any) -> Splitter:
     return Splitter(dataset)
 
 
-class Feed:
-    """It keeps no reference to the loader, whose workers should stop as soon as that is dropped."""
+class IterableReader(TorchReader):
+    #: The state holds the dataset's own, which may say the same thing in another way after a resume.
+    comparable = False
+    draws_here = True
 
-    def __init__(self, dataset: Any, shards: int | None, *, presharded: bool) -> None:
-        self.splitter = _splitter_for(dataset)
-        self.splitter.presharded |= presharded
+    def __init__(
+        self, name: str, sharding: Sharding, options: Options, shards: int | None, *, presharded: bool
+    ) -> None:
+        self._splitter = _splitter_for(options.dataset)
+        self._splitter.presharded |= presharded
+        super().__init__(name, sharding, options, shuffled=False, presharded=self._splitter.presharded)
         self._wanted = None if shards is None else check_integer("shards", shards, 1)
-        limit = self.splitter.limit
+        limit = self._splitter.limit
         if self._wanted and limit and 1 < limit < self._wanted:
             raise ReproError(f"shards={shards} is more than the {limit} files that the dataset has. Pass at most that.")
 
-    def _count(self, loader: Consumer) -> tuple[int, bool]:
-        """The number of shards, and whether that comes from the number of workers."""
-        ranks = 1 if self.splitter.presharded else loader.world_size
-        fixed = 1 if self.splitter.limit == 1 else self._wanted or self.splitter.default_count(ranks)
-        return fixed or ranks * max(1, loader.num_workers), not fixed
+    @property
+    def _sharing_ranks(self) -> int:
+        return 1 if self.presharded else self.sharding.world_size
 
-    def layout(self, loader: Consumer) -> dict[str, Any]:
-        count, by_workers = self._count(loader)
-        workers = {"num_workers (part of the order unless shards= is passed)": max(1, loader.num_workers)}
-        start = None if self.splitter.presharded else self.splitter.digest
-        return {"first items": start, **(workers if by_workers else {}), "shards": count}
+    def _fixed_shards(self) -> int | None:
+        """None if their number follows that of the workers."""
+        return 1 if self._splitter.limit == 1 else self._wanted or self._splitter.default_count(self._sharing_ranks)
 
-    def length(self, loader: Consumer) -> int:
-        if not isinstance(loader.dataset, Sized) or self._count(loader)[0] > 1 or self.splitter.presharded:
+    def _shards(self) -> int:
+        return self._fixed_shards() or self._sharing_ranks * max(1, self.options.num_workers)
+
+    def layout(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"first items": None if self.presharded else self._splitter.digest}
+        if not self._fixed_shards():
+            found["num_workers (part of the order unless shards= is passed)"] = max(1, self.options.num_workers)
+        return {**found, "shards": self._shards(), **self.common_layout()}
+
+    def length(self) -> int:
+        options = self.options
+        if not isinstance(options.dataset, Sized) or self._shards() > 1 or self.presharded:
             raise TypeError(
                 "A loader over an iterable dataset has a length only if the dataset has one, and is one shard."
             )
-        size, per_round = len(loader.dataset), (loader.batch_size or 1) * loader.world_size
-        return size // per_round if loader.drop_last else -(-size // per_round)
+        size, per_round = len(options.dataset), (options.batch_size or 1) * self.sharding.world_size
+        return size // per_round if options.drop_last else -(-size // per_round)
 
-    @staticmethod
-    def unchecked(bookmark: Any) -> Any:
-        """The same place, whatever data is there now."""
-        points = bookmark["points"].items() if bookmark else ()
-        return bookmark and {**bookmark, "points": {s: [n, digest and "", None] for s, (n, digest, _) in points}}
+    def load_approximately(self, state: Mapping[str, Any]) -> None:
+        if state["layout"] == self.layout():
+            bookmark = state["order"] and Bookmark.parse(state["order"]).unchecked().stored()
+            self.position.load(Place(state["epoch"], state["position"], bookmark))
+        else:  # other shards hold other items, so no place in the epoch corresponds
+            self.position.load(Place(state["epoch"]))
 
-    def rounds(
-        self,
-        loader: Consumer,
-        number: int,
-        stream: bytes,
-        bookmark: Any,
-        new_engine: Callable[[Reader], Any],
-        on_padding: Callable[[int], None],
-    ) -> Iterator[Round]:
-        """Epoch `number` from a bookmark on. `new_engine` makes a stock loader with one worker."""
-        count, ranks, presharded = self._count(loader)[0], loader.world_size, self.splitter.presharded
+    def open(self) -> tuple[Pass, Batches]:
+        current = self.position.open(sys.maxsize, self.position.next_start().order)
+        return current, self._batches(current)
+
+    def _batches(self, current: Pass) -> Batches:
+        sharding = self.sharding
+        for parts, bookmark, last in self._rounds(current.start):
+            if not parts and not sharding.virtual:
+                return  # with pad=False, the last round may have nothing for this rank
+            current.order = bookmark.stored()
+            if last:
+                current.length = current.taken + 1
+            if sharding.virtual:
+                batch = VirtualBatch(sharding.world_size, {rank: value for rank, (value, _) in parts.items()})
+                yield Batch(batch, {rank: fingerprint for rank, (_, fingerprint) in parts.items()})
+            else:
+                value, fingerprint = parts[sharding.rank]
+                yield Batch(value, {None: fingerprint})
+
+    def _rounds(self, start: Place) -> Iterator[Round]:
+        options, sharding, count = self.options, self.sharding, self._shards()
+        size = sharding.world_size
         epoch = Epoch(
-            self.splitter,
-            number,
+            self._splitter,
+            start.epoch,
             count,
-            stream,
-            loader.batch_size,
-            loader.drop_last,
-            loader.collate_fn,
-            keep_items=ranks > 1 and loader.batch_size is not None,
-            keep_states=not loader.virtual,  # they would differ between processes
+            derivations.iterable_epoch(self.seed, self.name, start.epoch, sharding.rank if self.presharded else None),
+            options.batch_size,
+            options.drop_last,
+            options.collate_fn,
+            keep_items=size > 1 and options.batch_size is not None,
+            keep_states=not sharding.virtual,  # they would differ between processes
         )
-        points = bookmark["points"] if bookmark else {}
-        shards_of = {rank: range(count) if presharded else range(rank, count, ranks) for rank in loader.ranks}
+        bookmark = Bookmark.parse(start.order)
+        shards_of = {rank: range(count) if self.presharded else range(rank, count, size) for rank in sharding.ranks}
 
-        def new_reader(worker: int) -> Reader:
-            start = loader.worker_init_fn and _Start(loader.worker_init_fn, worker)
-            return Reader(epoch, points, loader.dataset, start, show=worker == 0 and current().rank == 0)
+        def new_reader(worker: int) -> ShardReader:
+            on_start = options.worker_init_fn and _Start(options.worker_init_fn, worker)
+            show = worker == 0 and current_job().rank == 0
+            return ShardReader(epoch, bookmark.points, options.dataset, on_start, show)
 
-        own = RankQueues(shards_of, points, loader.num_workers, new_reader, new_engine)
-        rules = Rules(loader.name, ranks, count * ranks if presharded else count, loader.pad, on_padding)
-        group = cluster() if len(loader.ranks) < ranks else None
-        return iter(Rounds(group, epoch, rules, own, points, bookmark["skip"] if bookmark else 0))
+        new_inner = functools.partial(self.inner_loader, num_workers=1, persistent_workers=False)
+        queues = RankQueues(shards_of, bookmark.points, options.num_workers, new_reader, new_inner)
+        rules = Rules(self.name, size, count * size if self.presharded else count, options.pad, self.report_padding)
+        return iter(Rounds(cluster() if len(sharding.ranks) < size else None, epoch, rules, queues, bookmark))
 
 
 class _Start:
-    """Each worker is the only one of its engine, so its number has to be put right."""
+    """Each worker is the only one of its inner loader, so its number has to be put right."""
 
     def __init__(self, worker_init_fn: Any, worker: int) -> None:
         self._function, self._worker = worker_init_fn, worker

@@ -14,16 +14,22 @@ from typing import Any, Callable, NamedTuple
 
 from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.errors import ReproError
-from dist_repro.rng import dataset_generators, global_generators, keys
+from dist_repro.rng import dataset_generators, derivations, global_generators
 from dist_repro.torch.data import fetching
 from dist_repro.torch.data.iterable import splitting
 from dist_repro.trace import fingerprints
 
 logger = logging.getLogger("dist_repro")
 
-#: Where a shard goes on: the batches read, a digest of the next two (None at the end, "" for any), and the
-#: dataset's own state.
-Point = list[Any]
+
+class Point(NamedTuple):
+    """Where a shard goes on."""
+
+    batches_read: int
+    #: A digest of the next two batches. None at the shard's end, and "" accepts any.
+    upcoming: str | None
+    #: The dataset's own `state_dict()`, if it has one.
+    state: Any = None
 
 
 class Epoch(NamedTuple):
@@ -49,6 +55,11 @@ class Label:
     fingerprint: fingerprints.Fingerprint
     after: Point
     items: list[Any] | None
+
+
+class Labelled(NamedTuple):
+    batch: Any
+    label: Label
 
 
 class _Read(NamedTuple):
@@ -95,12 +106,15 @@ class _Shard:
 
     def _take(self) -> list[Any]:
         """The next batch's items. Call it inside `_context`."""
-        stream, size = keys.key(self._epoch.stream, self._index, self._count), self._epoch.batch_size or 1
+        stream, size = (
+            derivations.shard_batch(self._epoch.stream, self._index, self._count),
+            self._epoch.batch_size or 1,
+        )
         items: list[Any] = []
         if self._items is None and self._count == 0:
             # A dataset may shuffle with its own generator before it takes its part, so at first all shards' agree.
             dataset_generators.rekey(self._generators, self._epoch.stream)
-            global_generators.rekey(keys.key(stream, "first"), global_generators.HOST)
+            global_generators.rekey(derivations.first_item(stream), global_generators.HOST)
             self._items = iter(self._dataset)
             items += itertools.islice(self._items, 1)
         dataset_generators.rekey(self._generators, stream)
@@ -162,15 +176,16 @@ class _Shard:
                 "its own. Or accept other results with run.resume(exact=False)."
             )
 
-    def next(self) -> tuple[Any, Label] | None:
+    def next(self) -> Labelled | None:
         self._fill(3)
         if not self._ahead:
             return None
         read = self._ahead.popleft()
         self._given += 1
         items = read.items if self._epoch.keep_items and len(self._ahead) < 2 else None
-        return read.batch, Label(
-            self._index, read.fingerprint, [self._given, _digest(self._ahead), read.state_after], items
+        return Labelled(
+            read.batch,
+            Label(self._index, read.fingerprint, Point(self._given, _digest(self._ahead), read.state_after), items),
         )
 
 
@@ -184,7 +199,7 @@ def _with_progress(count: int) -> Iterable[int]:
     return track(range(count), "Replaying the dataset", console=Console(stderr=True), transient=True)
 
 
-class Reader(fetching.Worker):
+class ShardReader(fetching.Worker):
     """Indexing it by a shard gives that shard's next batch, or None after its last. None asks for nothing."""
 
     def __init__(self, epoch: Epoch, points: dict[int, Point], dataset: Any, worker_init_fn: Any, show: bool) -> None:

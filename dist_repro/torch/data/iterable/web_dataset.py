@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dist_repro.rng import keys
+from dist_repro.rng import derivations, keys
 from dist_repro.torch.data import samplers
 from dist_repro.torch.data.iterable.splitting import Splitter
 
@@ -41,7 +41,11 @@ class WebDatasetSplitter(Splitter):
             if place == cut and not self._resampled:
                 pipeline.append(functools.partial(_every_nth, index, count))
             if stage not in splitters:
-                pipeline.append(self._seeded(stage, keys.integer(keys.key(stream, place, index if own else -1), 63)))
+                pipeline.append(
+                    self._seeded(
+                        stage, keys.integer(derivations.pipeline_stage(stream, place, index if own else None), 63)
+                    )
+                )
         dataset = copy.copy(self._dataset)
         dataset.pipeline = pipeline
         return dataset, None

@@ -1,0 +1,84 @@
+"""One training step as a value, what may observe it, and the pointer to the step in progress."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Callable, Optional
+
+#: A batch's fingerprint for each virtual rank, or one under None.
+BatchFingerprints = Mapping[Optional[int], Any]
+
+
+class Outcome(enum.Enum):
+    FINISHED = enum.auto()
+    #: The body of a `run.steps` loop did not come back. `break` and an exception look alike from there, so the step
+    #: counts, as `break` would have it, but no save follows by itself.
+    LEFT = enum.auto()
+    #: The step does not count.
+    RAISED = enum.auto()
+
+
+class DeferredError:
+    """Holds an error that arose where nothing can be raised, such as in a generator that is being closed."""
+
+    def __init__(self) -> None:
+        self.error: Exception | None = None
+
+    def raise_now(self) -> None:
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
+
+
+@dataclass(eq=False)
+class Step:
+    #: Zero-based.
+    number: int
+    outcome: Outcome | None = None
+    #: False for a micro-step of gradient accumulation.
+    may_save: bool = True
+    #: Whether the step used the last batch of a pass over a loader in `state`.
+    ends_pass: bool = False
+    #: Whether its driver cannot resume right after it, as Keras's `fit` cannot at the end of an epoch.
+    defers_save: bool = False
+    #: The batches that it used, as loaders report them.
+    batches: list[BatchFingerprints] = field(default_factory=list)
+    #: The fingerprint of a `run.steps` loop's item, which stands for the batch where no loader of ours reports one.
+    item: Any = None
+    #: An error that makes the step fail when it ends.
+    failure: DeferredError | None = None
+    #: The virtual rank whose turn it is, and what to call as each turn ends.
+    virtual_rank: int | None = None
+    after_turn: list[Callable[[], None]] = field(default_factory=list)
+    #: Where each of this process's virtual ranks stands in its random stream of this step.
+    paused_streams: dict[int, Any] = field(default_factory=dict)
+
+    @property
+    def steps_done(self) -> int:
+        """The count once this step has ended."""
+        return self.number if self.outcome is Outcome.RAISED else self.number + 1
+
+
+class Observer:
+    """Is told of each step. Both calls come between steps, so an observer may save or exit there."""
+
+    def before_step(self, step: Step) -> None:
+        """The step is about to begin."""
+
+    def after_step(self, step: Step) -> None:
+        """The step has ended, with any outcome."""
+
+
+_current: Step | None = None
+
+
+def current() -> Step | None:
+    """The step in progress, for code that is handed none: virtual ranks, and loaders that are in no `state`."""
+    return _current
+
+
+def set_current(step: Step | None) -> None:
+    global _current
+    _current = step

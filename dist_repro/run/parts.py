@@ -1,0 +1,69 @@
+"""What a `Run` and a trainer's run have in common, and the one order in which observers see a step."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dist_repro import frameworks
+from dist_repro.cluster.group import Cluster
+from dist_repro.data.inbox import Inbox
+from dist_repro.job import current
+from dist_repro.process import steps, verify_plan
+from dist_repro.process.steps import Observer
+from dist_repro.run.rekeying import Rekeyer
+from dist_repro.run.save_policy import SavePolicy
+from dist_repro.run.stepper import Stepper
+from dist_repro.run.tracer import Tracer
+from dist_repro.state.registry import Registry
+from dist_repro.storage.folders import Folder
+
+if TYPE_CHECKING:
+    from dist_repro.verify.agent import Agent
+
+
+class Parts:
+    """Making them is not collective, and raises if the state cannot be stored."""
+
+    stepper: Stepper
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        home: Folder,
+        state: Mapping[str, Any],
+        policy: SavePolicy,
+        *,
+        detailed: range | None,
+        pin: bool = True,
+        per_rank: Collection[str] = (),
+    ) -> None:
+        self.cluster, self.policy, self.job = cluster, policy, current()
+        self.registry = registry = Registry(state, per_rank)
+        self._of_frameworks: list[Observer] = []
+        for framework in frameworks.active():
+            self._of_frameworks += framework.state.prepare(registry.entries, pin=pin)
+        registry.capture()  # what cannot be stored fails now, and not at the first save
+        self.tracer = Tracer(cluster, home, registry, detailed)
+        self.agent: Agent | None = None
+        if plan := verify_plan.current():
+            from dist_repro.verify import agent
+
+            self.agent = agent.Agent(plan, Path(home.location), registry, policy)
+            self.agent.before_kill.append(self.tracer.write_all)
+
+    def assemble(self, *saving: Observer) -> None:
+        """Make the stepper. `saving` comes first in the list, so a save sees each step after everything else has."""
+        registry = self.registry
+        inbox = Inbox((loader.reader.position for loader in registry.loaders.values()), traced=self.tracer.enabled)
+        observers = [
+            *saving,
+            *([self.agent] if self.agent else []),
+            self.tracer,
+            Rekeyer(self.job.seed, None if registry.virtual_ranks else self.job.rank),
+            *self._of_frameworks,
+        ]
+        self.stepper = Stepper(observers, inbox)
+        inbox.adopt_loaders()
+        steps.set_current(None)  # an earlier run may have been given up inside a step

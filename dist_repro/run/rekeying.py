@@ -1,0 +1,17 @@
+"""Gives each step a random stream of its own."""
+
+from __future__ import annotations
+
+from dist_repro.process.steps import Observer, Step
+from dist_repro.rng import derivations, global_generators
+from dist_repro.rng.counters import counters
+
+
+class Rekeyer(Observer):
+    def __init__(self, seed: int, rank: int | None) -> None:
+        """With virtual ranks, `rank` is None: they have the ranks' streams, and the rest is the same everywhere."""
+        self._seed, self._rank = seed, rank
+
+    def before_step(self, step: Step) -> None:
+        counters.restart(step.number)
+        global_generators.rekey(derivations.step(self._seed, step.number, self._rank))

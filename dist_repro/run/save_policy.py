@@ -1,0 +1,62 @@
+"""Decides when a save that has been asked for is made. It is pure: docs/runs.md has its table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dist_repro.process.steps import Outcome, Step
+
+
+class Save(NamedTuple):
+    tags: tuple[str, ...] = ()
+    #: Whether the process ends after it.
+    stop: bool = False
+
+
+class SavePolicy:
+    def __init__(self, every: int | None = None) -> None:
+        """`every` is a number of steps."""
+        self._every = every
+        self.reset()
+
+    def reset(self) -> None:
+        self._pending: Save | None = None
+        self._deferred = False
+        #: The tags of a save that was made inside the step in progress.
+        self._inside: tuple[str, ...] | None = None
+
+    def request(self, *, stop: bool = False) -> None:
+        """Ask for a save at the next place from which a run can resume."""
+        pending = self._pending or Save()
+        self._pending = pending._replace(stop=stop or pending.stop)
+
+    def saved_inside_step(self, tags: Iterable[str]) -> tuple[str, ...]:
+        """Such a save is made again when the step ends. Returns the tags of all of them in this step."""
+        self._inside = tuple(sorted({*tags, *(self._inside or ())}))
+        return self._inside
+
+    def after_step(self, step: Step) -> Save | None:
+        """The save to make now."""
+        inside, self._inside = self._inside, None
+        if step.outcome is Outcome.RAISED:
+            return None
+        if self._every and step.steps_done % self._every == 0:
+            self.request()
+        if step.outcome is Outcome.LEFT or not step.may_save:
+            return None
+        if inside is not None:
+            self._pending = (self._pending or Save())._replace(tags=inside)
+        # After an epoch's last batch, wait until the next step begins. The checkpoint then includes end-of-epoch code
+        # such as `scheduler.step()`, and a resume never enters an epoch that has no batches left.
+        self._deferred = self._pending is not None and (step.defers_save or (step.ends_pass and inside is None))
+        return None if self._deferred else self._pending
+
+    def deferred(self) -> Save | None:
+        """The save to make as the next step begins."""
+        return self._pending if self._deferred else None
+
+    def saved(self, *, stopped: bool = False) -> None:
+        """Any save meets a request, except one to stop."""
+        if stopped or not (self._pending and self._pending.stop):
+            self._pending, self._deferred = None, False

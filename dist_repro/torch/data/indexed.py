@@ -1,0 +1,180 @@
+"""Reads a map-style dataset: an epoch's order of indices is cut into batches, and workers fetch those."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sized
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from dist_repro.data.batch_plans import BatchPlan, Plan, SamplePlan, Slots
+from dist_repro.data.position import Pass, Place
+from dist_repro.data.reader import Batch, Batches
+from dist_repro.data.sharding import Sharding
+from dist_repro.errors import ReproError
+from dist_repro.rng import derivations
+from dist_repro.rng.permutation import Permutation
+from dist_repro.torch.data import fetching, samplers
+from dist_repro.torch.data.options import Options, TorchReader
+from dist_repro.torch.virtual.batch import VirtualBatch
+from dist_repro.trace import fingerprints
+
+
+class Order(NamedTuple):
+    """How the user asked for the order."""
+
+    shuffle: bool
+    sampler: Any
+    #: Whether the sampler gives whole batches.
+    by_batch: bool
+
+
+class _Epoch(NamedTuple):
+    number: int
+    plan: Plan
+    #: Of a sampler's order.
+    digest: str | None
+
+
+class IndexedReader(TorchReader):
+    def __init__(self, name: str, sharding: Sharding, options: Options, order: Order, *, presharded: bool) -> None:
+        if order.sampler is None and not isinstance(options.dataset, Sized):
+            raise ReproError(f"{type(options.dataset).__name__} has no __len__. Give it one, or pass a sampler.")
+        in_sequence = isinstance(order.sampler, (type(None), data.SequentialSampler, list, tuple, range))
+        super().__init__(
+            name,
+            sharding,
+            options,
+            shuffled=order.shuffle or not in_sequence,
+            presharded=presharded or samplers.knows_ranks(order.sampler),
+        )
+        self._order = order
+        #: Whether each rank has a dataset of its own, whose split need not be the others'.
+        self._own_dataset = presharded
+        #: With persistent workers, the inner loader between two passes.
+        self._idle: data.DataLoader[Any] | None = None
+        #: An order that has been drawn from the sampler, but not read yet.
+        self._drawn: _Epoch | None = None
+
+    @property
+    def draws_here(self) -> bool:  # type: ignore[override]
+        return self.options.num_workers == 0
+
+    @property
+    def _shares(self) -> int:
+        return 1 if self.presharded else self.sharding.world_size
+
+    @property
+    def _share(self) -> int:
+        """The share whose length is the loader's. Rank 0's is the longest, and virtual ranks stay together."""
+        return 0 if self.presharded or self.sharding.virtual else self.sharding.rank
+
+    def reshard(self, sharding: Sharding) -> None:
+        super().reshard(sharding)
+        self._idle = self._drawn = None
+
+    @functools.cached_property
+    def _split(self) -> str | None:
+        return None if self._own_dataset else samplers.split_digest(self.options.dataset, self._order.sampler)
+
+    def layout(self) -> dict[str, Any]:
+        dataset = self.options.dataset
+        return {
+            "dataset length": len(dataset) if isinstance(dataset, Sized) else None,
+            "split": self._split,
+            **self.common_layout(shuffle=self._order.shuffle, sampler=self._order.sampler),
+        }
+
+    def length(self) -> int:
+        indices = self.options.dataset if self._order.sampler is None else self._order.sampler
+        if self._order.by_batch or not isinstance(indices, Sized):
+            return self._epoch(self.position.epoch).plan.length(self._share)
+        return self._sample_plan(None, len(indices)).length(self._share)
+
+    def _sample_plan(self, order: Any, size: int) -> Plan:
+        options = self.options
+        slots = Slots(size, options.batch_size or 1, self._shares, drop_last=options.drop_last, pad=options.pad)
+        return SamplePlan(order, size, slots, self._shares)
+
+    def _epoch(self, number: int) -> _Epoch:
+        stream, sampler = derivations.order(self.seed, self.name, number), self._order.sampler
+        if sampler is None:
+            size = len(self.options.dataset)
+            shuffle = Permutation(stream, size) if self._order.shuffle else None
+            return _Epoch(number, self._sample_plan(shuffle, size), None)
+        if self._drawn is None or self._drawn.number != number:  # `length` may have drawn it already
+            self._drawn = self._planned(number, samplers.draw(sampler, number, stream, batches=self._order.by_batch))
+        return self._drawn
+
+    def _planned(self, number: int, order: list[Any]) -> _Epoch:
+        plan: Plan
+        if self._order.by_batch:
+            drop_last = getattr(self._order.sampler, "drop_last", False)
+            plan = BatchPlan(order, self._shares, drop_last=drop_last, pad=self.options.pad)
+        else:
+            plan = self._sample_plan(order, len(order))
+        return _Epoch(number, plan, samplers.digest(order))
+
+    def open(self) -> tuple[Pass, Batches]:
+        epoch = self._epoch(self.position.next_start().epoch)
+        self._drawn = None
+        self.report_padding(epoch.plan.padding)
+        current = self.position.open(epoch.plan.length(self._share), epoch.digest)
+        return current, self._batches(epoch.plan, current.start)
+
+    def _batches(self, plan: Plan, start: Place) -> Batches:
+        if start.position >= plan.length(self._share):
+            return
+        # A pass that opens beside another, such as a peek, must not take over that one's workers.
+        inner, self._idle = self._new_inner_loader() if self._idle is None else self._idle, None
+        try:
+            inner.sampler.next_pass = self._requests(plan, start)  # type: ignore[attr-defined]
+            fetched = fetching.start(inner)
+            if self.sharding.virtual:
+                yield from self._grouped(fetched, plan, start)
+            else:
+                for batch, fingerprint in fetched:
+                    yield Batch(batch, self._fingerprints({None: (batch, fingerprint)}))
+        finally:
+            if inner.persistent_workers:
+                self._idle = inner
+
+    def _new_inner_loader(self) -> data.DataLoader[Any]:
+        options = self.options
+        batched = self._order.by_batch or options.batch_size is not None
+        return self.inner_loader(
+            fetching.Fetcher(options.dataset, options.collate_fn, options.worker_init_fn, batched=batched)
+        )
+
+    def _requests(self, plan: Plan, start: Place) -> Any:
+        # The inner loader must not refer to this reader: workers that the cycle collector finds are slow to stop.
+        ranks, position = self.sharding.ranks, self.position
+        streams = [derivations.batches(self.seed, self.name, start.epoch, rank) for rank in ranks]
+        shares = [0 if self.presharded else rank for rank in ranks]
+
+        def requests() -> Iterator[fetching.Request]:
+            rounds = itertools.zip_longest(*(plan.batches(share, start.position) for share in shares))
+            for number, batches in enumerate(rounds, start.position):
+                for stream, indices in zip(streams, batches):
+                    if indices is not None:
+                        yield fetching.Request(derivations.batch(stream, number), indices, position.traced)
+
+        return requests
+
+    def _grouped(self, fetched: Iterator[Any], plan: Plan, start: Place) -> Batches:
+        lengths = {rank: plan.length(rank) for rank in self.sharding.ranks}
+        for number in range(start.position, plan.length(0)):
+            parts = {rank: next(fetched) for rank, length in lengths.items() if number < length}
+            batch = VirtualBatch(self.sharding.world_size, {rank: value for rank, (value, _) in parts.items()})
+            yield Batch(batch, self._fingerprints(parts))
+        next(fetched, None)  # lets the inner loader see its end, and stop its workers
+
+    def _fingerprints(self, parts: dict[Any, Any]) -> dict[Any, Any]:
+        """A batch that was prefetched before the `Run` was made has none yet."""
+        return {
+            rank: fingerprint or fingerprints.of(batch)
+            for rank, (batch, fingerprint) in parts.items()
+            if fingerprint or self.position.traced
+        }
