@@ -21,7 +21,7 @@ def pack(manifest: Manifest, share: Share) -> bytes:
     assert share.state is not None
     manifest.files = share.files
     head = manifest.serialize()
-    tensors = blobs.serialize(share.tensors[share.files[1].name])
+    tensors = blobs.serialize(share.tensors[manifest.tensor_file.name])
     body = b"".join([_SIZES.pack(len(head), len(share.state)), head, share.state, *tensors])
     return blobs.checksum(body).encode() + body
 

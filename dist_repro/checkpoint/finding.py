@@ -143,8 +143,8 @@ class _Delivery:
 
     def _read(self) -> None:
         self._manifest = self._wanted.manifest(self._step)
-        self._state = verified_read.state(self._folder, self._manifest.files[0])
-        self._held = verified_read.tensors(self._folder, self._manifest.files[1])
+        self._state = verified_read.state(self._folder, self._manifest.state_file)
+        self._held = verified_read.tensors(self._folder, self._manifest.tensor_file)
 
     def _send_tensors(self) -> None:
         broadcast, holding = self._cluster.transport.broadcast, self._cluster.rank == self._holder

@@ -54,8 +54,9 @@ def gather(cluster: Cluster, call: str, tree: Any, held: Mapping[str, Blob], sha
     if not root:
         return Share([], None, tensors, differing["state"])
     state = serialize_state(base, differing, by_rank)
-    files = [Record.of("state-{}.jsonl", len(state), state), _record("tensors-{}.safetensors", whole), *shards]
-    return Share(files, state, {**tensors, files[1].name: whole}, differing["state"])
+    tensor_file = _record("tensors-{}.safetensors", whole)
+    files = [Record.of("state-{}.jsonl", len(state), state), tensor_file, *shards]
+    return Share(files, state, {**tensors, tensor_file.name: whole}, differing["state"])
 
 
 def _merge(reports: list[Any]) -> list[Any]:

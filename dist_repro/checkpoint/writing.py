@@ -45,6 +45,7 @@ class Writing:
     ) -> None:
         self._cluster, self._store, self._staging = cluster, store, staging
         self._manifest, self._share, self._keep = manifest, share, keep
+        manifest.files = share.files
         self._thread: threading.Thread | None = None
         self._written = threading.Event()
         self._cancelled = False
@@ -103,6 +104,12 @@ class Writing:
         if self._warning:
             warn(self._warning)
 
+    def settle(self) -> None:
+        """Wait for this rank's thread, with no collective call, and raise its error."""
+        if self._cluster.pid == os.getpid():
+            self._join()
+            self._raise()
+
     def _join(self) -> None:
         if self._thread is not None:
             self._thread.join()
@@ -115,14 +122,13 @@ class Writing:
         folder, share = self._store.root / self._staging, self._share
         with reporting(self._store, self._manifest.step):
             if (state := share.state) is not None:
-                folder.write(share.files[0].name, lambda: [state])
+                folder.write(self._manifest.state_file.name, lambda: [state])
             for name, held in share.tensors.items():
                 folder.write(name, functools.partial(blobs.serialize, held))
 
     def _commit(self) -> None:
         if self._cluster.rank != 0:
             return
-        self._manifest.files = self._share.files
         with reporting(self._store, self._manifest.step):
             if not self._shards_arrive():
                 return
@@ -152,10 +158,7 @@ class Writing:
 def settle() -> None:
     """Wait for this process's background saves, and raise the first failure that nobody has heard of."""
     while _unheard:
-        writing = _unheard.pop(0)
-        if writing._cluster.pid == os.getpid():
-            writing._join()
-            writing._raise()
+        _unheard.pop(0).settle()
 
 
 def _settle_at_exit() -> None:

@@ -30,8 +30,8 @@ def _examine(folder: Folder, step: Any) -> dict[str, Any]:
             bytes=sum(record.size for record in manifest.files),
             environment=manifest.environment,
         )
-        checkpoint = Checkpoint(folder, manifest, verified_read.state(folder, manifest.files[0]), {})
-        for record in manifest.files[1:]:
+        checkpoint = Checkpoint(folder, manifest, verified_read.state(folder, manifest.state_file), {})
+        for record in [manifest.tensor_file, *manifest.shard_files]:
             verified_read.tensors(folder, record, keep=False)
         with well_formed(folder.location):
             found["entries"] = {name: entry["kind"] for name, entry in checkpoint.tree(0)["entries"].items()}

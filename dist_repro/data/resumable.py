@@ -46,4 +46,4 @@ class ResumableLoader:
 
 def reader_of(loader: ResumableLoader) -> Reader:
     """The way in for the rest of this package."""
-    return loader._current_reader()
+    return loader._current_reader()  # noqa: SLF001

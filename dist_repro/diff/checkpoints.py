@@ -63,8 +63,10 @@ def _differences(ours: Any, theirs: Any, *, generators: bool) -> Iterator[tuple[
     for name in {**ours["entries"], **theirs["entries"]}:
         states = (side["entries"][name]["state"] if name in side["entries"] else ... for side in (ours, theirs))
         yield from ((name, *found) for found in tree_diff.differences(next(states), next(states), path(name)))
+    if not generators:
+        return
     left, right = ours["rng"]["libraries"], theirs["rng"]["libraries"]
-    for library in left if generators else ():
+    for library in left:
         if library in right and left[library] != right[library]:
             yield (
                 "",

@@ -62,10 +62,10 @@ class _Chart:
         return round(_LEFT + (step - self.start) / (self.end - self.start) * (_WIDTH - _LEFT - _RIGHT), 1)
 
     def bar(self, style: str, start: int, end: int, y: int) -> str:
+        if end <= start:
+            return ""
         width = max(self.x(end) - self.x(start), 3 if style == "first" else 0.5)
-        return f'<rect class="{style}" x="{self.x(start)}" y="{y}" width="{width:.1f}" height="{_ROW - 3}"/>' * (
-            end > start
-        )
+        return f'<rect class="{style}" x="{self.x(start)}" y="{y}" width="{width:.1f}" height="{_ROW - 3}"/>'
 
     def draw(self, title: str, height: int, shapes: Iterable[str]) -> str:
         ticks = sorted({self.start + (self.end - 1 - self.start) * part // 5 for part in range(6)})

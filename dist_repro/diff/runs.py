@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from dist_repro.diff import causes
 from dist_repro.diff.report import Difference, Report
@@ -56,7 +56,7 @@ def compare_traces(
     counts = then.get("ranks", 0), now.get("ranks", 0)
     if first:
         starts = then.get("start", 0), now.get("start", 0)
-        drifts = [drift[2] for side in (left, right) if (drift := first_drift(side, step))]
+        drifts = [drift.ranks for side in (left, right) if (drift := first_drift(side, step))]
         evidence = causes.Evidence(
             first.kind,
             step,
@@ -87,8 +87,15 @@ def _notes(side: Mapping[int, History], step: int) -> dict[str, str]:
     return found
 
 
-def first_drift(side: Mapping[int, History], start: int = 0) -> tuple[int, str, list[int]] | None:
-    """The first step after which replicas were seen to differ, the entry's name, and the ranks that stand apart."""
+class Drift(NamedTuple):
+    step: int
+    entry: str
+    #: Those that stand apart.
+    ranks: list[int]
+
+
+def first_drift(side: Mapping[int, History], start: int = 0) -> Drift | None:
+    """The first step after which replicas were seen to differ."""
 
     def weights(rank: int) -> Iterator[tuple[int, int, Any]]:
         return ((step, rank, record["weights"]) for step, record in side[rank].events(start) if "weights" in record)
@@ -102,6 +109,6 @@ def first_drift(side: Mapping[int, History], start: int = 0) -> tuple[int, str, 
             _, ranks, by_rank = zip(*group)
             if drifted := agreement.drifted(by_rank):
                 name, places = next(iter(drifted.items()))
-                found.append((step, name, [ranks[place] for place in places]))
+                found.append(Drift(step, name, [ranks[place] for place in places]))
                 break
     return min(found, default=None)

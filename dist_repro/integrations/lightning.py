@@ -20,7 +20,7 @@ except ImportError as _error:
 
 from dist_repro.data import sharding
 from dist_repro.data.resumable import reader_of
-from dist_repro.integrations import versions
+from dist_repro.integrations import private, versions
 from dist_repro.integrations.trainer_run import TrainerRun
 from dist_repro.process import verify_plan
 from dist_repro.startup import initialization
@@ -62,9 +62,7 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
             )
         seed = os.environ.get("PL_GLOBAL_SEED")  # from seed_everything
         initialization.rejoin(None if seed is None else int(seed))
-        connector = trainer._data_connector
-        if not isinstance(connector._prepare_dataloader, functools.partial):
-            connector._prepare_dataloader = functools.partial(_prepare, connector._prepare_dataloader)
+        private.wrap_loader_preparation(trainer, _prepare)
         if stage == "fit":
             self._run = self._loaded = None
             if verify_plan.current() is not None:
@@ -120,7 +118,7 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._run is not None:
-            accumulating = trainer.fit_loop._should_accumulate() or not pl_module.automatic_optimization
+            accumulating = private.is_accumulating(trainer) or not pl_module.automatic_optimization
             data = self._run.export("Trainer.save_checkpoint()", accumulating=accumulating)
             checkpoint[_KEY] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
@@ -150,15 +148,12 @@ def _training_loader(trainer: Any) -> DataLoader[Any]:
             f"ReproCallback needs one dist_repro.torch.DataLoader without virtual ranks, and got a "
             f"{type(loader).__name__}. Ours takes the stock loader's arguments."
         )
-    if trainer.fit_loop._data_fetcher.length is None:
+    if not private.knows_length(trainer):
         raise ReproError(
             "Lightning reads a loader without a length one batch ahead, so its position cannot be saved. Use a "
             "dataset with a length, or a Run."
         )
-    if (
-        trainer.reload_dataloaders_every_n_epochs
-        or type(trainer.fit_loop._data_fetcher).__name__ != "_PrefetchDataFetcher"
-    ):
+    if trainer.reload_dataloaders_every_n_epochs or not private.fetches_batch_by_batch(trainer):
         raise ReproError(
             "ReproCallback follows one loader, batch by batch. Leave out reload_dataloaders_every_n_epochs, and give "
             "training_step a batch instead of dataloader_iter."
@@ -197,6 +192,4 @@ def _redirect_to_scratch(trainer: Any) -> None:
             save(checkpoint, newest, **options)
 
     trainer.strategy.save_checkpoint = save_twice
-    connector = trainer._checkpoint_connector
-    restore = connector._restore_modules_and_callbacks
-    connector._restore_modules_and_callbacks = lambda _, *args: restore(newest if newest.exists() else None, *args)
+    private.choose_checkpoint(trainer, lambda: newest if newest.exists() else None)

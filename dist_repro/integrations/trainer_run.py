@@ -22,7 +22,7 @@ from dist_repro.state.registry import Registry, path
 from dist_repro.storage import paths
 from dist_repro.storage.folders import PathLike
 from dist_repro.storage.paths import folder_at
-from dist_repro.torch import wrappers
+from dist_repro.torch import private, wrappers
 
 
 class _PerRank:
@@ -36,9 +36,7 @@ class _PerRank:
         self.digests: dict[str, str] = {}
 
     def _buffers(self) -> list[torch.Tensor]:
-        owners = self._model.modules()
-        named = ((owner, *item) for owner in owners for item in owner.named_buffers(recurse=False))
-        return [buffer for owner, name, buffer in named if name not in owner._non_persistent_buffers_set]
+        return [buffer for owner in self._model.modules() for buffer in private.persistent_buffers(owner).values()]
 
     def state_dict(self) -> dict[str, Any]:
         parameters = enumerate(self._model.parameters()) if self.accumulating else ()
@@ -86,12 +84,12 @@ class TrainerRun:
         """Collective. `state` needs "model" and "loader", and `save` has the trainer write a checkpoint."""
         ranks, policy = cluster(), SavePolicy()
 
-        def set_up() -> list[Any]:
+        def set_up() -> list[agreement.Claim]:
             self._store = store_in(paths.to_write(home))
             self._parts = Parts(ranks, self._store.home, state, policy, detailed=tracer.detailed_steps(trace))
             if ranks.rank == 0:
                 self._store.claim()  # two jobs would mix their traces
-            return [["whether to keep a trace", self._parts.tracer.enabled, "Pass the same on every rank."]]
+            return [agreement.Claim("whether to keep a trace", self._parts.tracer.enabled)]
 
         agreement.require(ranks, "Setting up dist_repro", set_up)
         self._parts.assemble(_AskTrainerToSave(policy, save))

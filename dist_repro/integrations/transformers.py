@@ -20,7 +20,7 @@ except ImportError as _error:
     raise missing_extra("dist_repro.integrations.transformers", "transformers", "transformers") from _error
 
 from dist_repro.data.resumable import reader_of
-from dist_repro.integrations import versions
+from dist_repro.integrations import private, versions
 from dist_repro.integrations.trainer_run import TrainerRun
 from dist_repro.process import verify_plan
 from dist_repro.startup import initialization
@@ -43,7 +43,7 @@ _INEXACT = {
 }
 
 
-class ReproTrainer(transformers.Trainer):  # type: ignore[misc]
+class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore[misc]
     """`transformers.Trainer`, with `resume_from_checkpoint` exact from any step and with any number of workers.
 
     The seed is that of `dist_repro.init`, or else `args.seed`. The trace goes into `args.output_dir`.
@@ -63,6 +63,7 @@ class ReproTrainer(transformers.Trainer):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         versions.require("transformers", transformers.__version__, (5, 27))
+        private.check_rng_state_hooks(transformers.Trainer)
         args = args or transformers.TrainingArguments("tmp_trainer")
         for name, reason in _INEXACT.items():
             if getattr(args, name, None):
@@ -100,14 +101,14 @@ class ReproTrainer(transformers.Trainer):  # type: ignore[misc]
         if dataset is None:
             raise ReproError("There is nothing to train on. Pass ReproTrainer(train_dataset=...).")
         if type(dataset).__module__.startswith("datasets.") and not isinstance(dataset, IterableDataset):
-            dataset = self._remove_unused_columns(dataset, description="Training")
+            dataset = private.without_unused_columns(self, dataset)
         else:
-            collator = self._get_collator_with_removed_columns(collator, description="Training")
+            collator = private.collator_without_unused_columns(self)
         if getattr(args, "train_sampling_strategy", None) == "batch_rebalance" or not args.dataloader_in_order:
             raise ReproError(
                 "ReproTrainer has no exact form of batch_rebalance or dataloader_in_order=False. Leave it out."
             )
-        sampler = None if isinstance(dataset, IterableDataset) else self._get_train_sampler(dataset)
+        sampler = None if isinstance(dataset, IterableDataset) else private.train_sampler(self, dataset)
         plain_shuffle = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(dataset)
         names = (
             "num_workers",
@@ -119,7 +120,7 @@ class ReproTrainer(transformers.Trainer):  # type: ignore[misc]
         )
         loader: DataLoader[Any] = DataLoader(
             dataset,
-            batch_size=self._train_batch_size,
+            batch_size=private.train_batch_size(self),
             collate_fn=collator,
             **({"shuffle": True} if plain_shuffle else {"sampler": sampler}),
             **{name: getattr(args, f"dataloader_{name}") for name in names},
@@ -130,15 +131,12 @@ class ReproTrainer(transformers.Trainer):  # type: ignore[misc]
         """Ours is there already."""
         return dataloader
 
-    def _save_rng_state(self, output_dir: str) -> None:
+    def _save_repro_state(self, output_dir: str) -> None:
         if self._steps.run is not None:
             data = self._steps.run.export("Saving a checkpoint", accumulating=False)
             if self.args.should_save:
                 Path(output_dir).mkdir(parents=True, exist_ok=True)
                 LocalFolder(Path(output_dir)).write(_FILE, lambda: [data])
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        """All generators were restored as training began."""
 
 
 @dataclasses.dataclass

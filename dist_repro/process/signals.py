@@ -47,21 +47,21 @@ def _ignore(*_: Any) -> None:
 
 class _Handler:
     def __init__(self, previous: Any) -> None:
-        self._previous = previous
+        self.previous = previous
         self._pid = os.getpid()
         self._running = False
 
     def __call__(self, number: int, frame: Any) -> None:
         listeners = [listener for listener in _listeners if number in listener.signals and self._pid == os.getpid()]
         for listener in listeners:
-            listener.hear(number, insist=number == signal.SIGTERM and not callable(self._previous))
-        if not callable(self._previous):
+            listener.hear(number, insist=number == signal.SIGTERM and not callable(self.previous))
+        if not callable(self.previous):
             if not listeners and time.monotonic() > _leaving_until:
                 _die(number)
-        elif not self._running and self._previous is not signal.default_int_handler:
+        elif not self._running and self.previous is not signal.default_int_handler:
             self._running = True  # the user's handler may itself call the one that it replaced
             try:
-                self._previous(number, frame)
+                self.previous(number, frame)
             finally:
                 self._running = False
         elif not self._running and not listeners:
@@ -125,7 +125,7 @@ def _forget_in_child() -> None:
     """A forked helper, such as a pool's worker, must die of `terminate()` even while it runs no Python."""
     for number in signal.Signals:
         if type(handler := signal.getsignal(number)) is _Handler:
-            signal.signal(number, handler._previous)
+            signal.signal(number, handler.previous)
 
 
 if hasattr(os, "register_at_fork"):

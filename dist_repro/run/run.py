@@ -61,7 +61,7 @@ class Run:
     ) -> None:
         ranks = cluster()
 
-        def set_up() -> list[Any]:
+        def set_up() -> list[agreement.Claim]:
             writing.settle()  # an earlier Run of this process may still be saving here
             asked = SaveInterval(save_every)
             interval = SaveInterval(None) if verify_plan.current() else asked  # `verify` chooses when to save
@@ -77,13 +77,12 @@ class Run:
             parts.assemble(self._saver, preemption)
             if parts.agent:
                 parts.agent.before_kill.append(checkpointer.finish)
-            remedy = "Pass the same on every rank."
             return [
-                ["virtual ranks", parts.registry.virtual_ranks, remedy],
-                ["save_every", str(asked), remedy],
-                ["pin", bool(pin), remedy],
-                ["background", bool(background), remedy],
-                ["whether to keep a trace", detailed is not None, remedy],
+                agreement.Claim("virtual ranks", parts.registry.virtual_ranks),
+                agreement.Claim("save_every", str(asked)),
+                agreement.Claim("pin", bool(pin)),
+                agreement.Claim("background", bool(background)),
+                agreement.Claim("whether to keep a trace", detailed is not None),
             ]
 
         agreement.require(ranks, "Run()", set_up)
@@ -183,4 +182,4 @@ class Run:
 
 def parts_of(run: Run) -> Parts:
     """The way in for other drivers of a run's steps, such as Keras's `fit`."""
-    return run._parts
+    return run._parts  # noqa: SLF001

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from dist_repro.cluster.group import Cluster, ranks_by_value
 from dist_repro.errors import ReproError, name_ranks
@@ -23,8 +23,16 @@ OWN_SHARE = (
 )
 
 
-def require(cluster: Cluster, call: str, claims: Callable[[], list[Any]]) -> None:
-    """Collective: `claims()` lists `[subject, value, remedy]`, and each value must be equal on all ranks."""
+class Claim(NamedTuple):
+    """A value that must be equal on all ranks."""
+
+    subject: str
+    value: Any
+    remedy: str = "Pass the same on every rank."
+
+
+def require(cluster: Cluster, call: str, claims: Callable[[], list[Claim]]) -> None:
+    """Collective: raise on all ranks unless their claims agree."""
 
     def compare(by_rank: list[list[Any]]) -> None:
         values = [{subject: value for subject, value, _ in theirs} for theirs in by_rank]
@@ -46,28 +54,28 @@ def require_same_run(cluster: Cluster, call: str, registry: Registry, *, weights
         require(cluster, call, lambda: _about_data(registry) + (_about_weights(registry) if weights else []))
 
 
-def _about_data(registry: Registry) -> list[Any]:
+def _about_data(registry: Registry) -> list[Claim]:
     return [
-        [
+        Claim(
             f"the {aspect} of {path(name)}",
             value,
             OWN_SHARE if aspect == "first items" else _USE_SHARED.format("split the data (random_split too)", name),
-        ]
+        )
         for name, loader in registry.loaders.items()
         if loader.reader.sharding.spans_job and name not in registry.per_rank
         for aspect, value in loader.reader.layout().items()
     ]
 
 
-def _about_weights(registry: Registry) -> list[Any]:
+def _about_weights(registry: Registry) -> list[Claim]:
     return [
-        [
+        Claim(
             f"{_SHARD} {shard} of the initial weights of {path(name)}"
             if shard
             else f"the initial weights of {path(name)}",
             digest,
             _USE_SHARED.format("build the model", name),
-        ]
+        )
         for name, shards in registry.weights().items()
         for shard, digest in shards.items()
     ]

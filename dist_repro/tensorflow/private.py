@@ -38,6 +38,9 @@ def _module(name: str) -> Any:
         raise _unsupported(name) from None
 
 
+#: The attributes that `tf.random.Generator.__init__` sets.
+GENERATOR_FIELDS = ("_state_var", "_alg", "_distribution_strategy")
+
 # TensorFlow's runtime
 
 
@@ -48,6 +51,14 @@ def _context() -> Any:
 def started() -> bool:
     """Whether an op has run. From then on, threads and visible devices are fixed."""
     return bool(need(_context(), "_initialized"))
+
+
+def has_collective_server() -> bool:
+    return need(_context(), "_collective_ops_server_def") is not None
+
+
+def eager_mode() -> Any:
+    return need(_module("tensorflow.python.eager.context"), "eager_mode")()
 
 
 def eager_seeds() -> tuple[int | None, Any]:

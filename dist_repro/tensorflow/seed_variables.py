@@ -71,7 +71,7 @@ class _Waiting(tf.random.Generator):  # type: ignore[misc]
         self.__dict__["pending"] = key
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_state_var", "_alg", "_distribution_strategy") and self.wake():
+        if name in private.GENERATOR_FIELDS and self.wake():
             return getattr(self, name)
         raise AttributeError(name)
 

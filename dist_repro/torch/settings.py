@@ -10,6 +10,7 @@ import torch
 
 from dist_repro.errors import warn
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES, assign
+from dist_repro.torch import private
 
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
@@ -60,8 +61,7 @@ def _unset_cublas_workspace() -> None:
 
 
 def _pin_compilation(undo: ExitStack) -> None:
-    import torch._dynamo.config as config
-
+    config = private.compiler_config()
     # Or a shape's kernels would depend on the shapes seen before it, which a resume forgets.
     assign(undo, config, "automatic_dynamic_shapes", False)
     for name, limit in _COMPILE_LIMITS.items():

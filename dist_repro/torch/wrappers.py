@@ -7,26 +7,26 @@ from collections.abc import Sequence
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-_COMPILED = "_orig_mod"
+from dist_repro.torch import private
 
 
 def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != _COMPILED)
+    return ".".join(part for part in name.split(".") if part != private.COMPILED)
 
 
 def bare(model: torch.nn.Module) -> torch.nn.Module:
     """The model inside DDP and torch.compile."""
     if isinstance(model, (DistributedDataParallel, torch.nn.DataParallel)):
         return bare(model.module)
-    return bare(getattr(model, _COMPILED)) if _COMPILED in model._modules else model
+    return bare(getattr(model, private.COMPILED)) if private.wraps_compiled(model) else model
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
-    return getattr(model, _COMPILED, model)
+    return getattr(model, private.COMPILED, model)
 
 
 def is_compiled(model: torch.nn.Module) -> bool:
-    return any(_COMPILED in part._modules or vars(part).get("_compiled_call_impl") for part in model.modules())
+    return any(private.wraps_compiled(part) or private.is_compiled_in_place(part) for part in model.modules())
 
 
 def ddp_in(model: torch.nn.Module) -> list[DistributedDataParallel]:

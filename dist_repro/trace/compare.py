@@ -98,19 +98,26 @@ def compare_rank(left: History, right: History) -> RankOutcome:
     return outcome
 
 
-def describe(found: Mismatch) -> tuple[str, list[str], str]:
-    """What differs: its sort, the names concerned, and both in words."""
+class Description(NamedTuple):
+    """What differs."""
+
+    sort: str
+    names: list[str]
+    text: str
+
+
+def describe(found: Mismatch) -> Description:
     kind, names = found.kind, [name for name in found.values if name]
     if kind in ("saved", "before", "after"):
         when = "after the step" if kind == "after" else "before the step"
-        return "state", names, f"{', '.join(f'state[{name!r}]' for name in names)} {when}"
+        return Description("state", names, f"{', '.join(f'state[{name!r}]' for name in names)} {when}")
     if kind in ("between", "logged"):
         ours, theirs = found.values[names[0]] if names else found.values[""]
-        return "logged", names, f"the logged value {(names or [''])[0]!r} ({ours!r} against {theirs!r})"
+        return Description("logged", names, f"the logged value {(names or [''])[0]!r} ({ours!r} against {theirs!r})")
     if kind == "generators":
-        return kind, names, f"the global generators ({', '.join(names)})"
+        return Description(kind, names, f"the global generators ({', '.join(names)})")
     if kind == "outputs":
-        return "module", names[:1], f"the output of {names[0]}"
+        return Description("module", names[:1], f"the output of {names[0]}")
     if kind == "backward":
-        return "gradients", names[:1], f"the local gradient of {names[0]}"
-    return kind, [], "the batch" if kind == "batch" else "the local gradients"
+        return Description("gradients", names[:1], f"the local gradient of {names[0]}")
+    return Description(kind, [], "the batch" if kind == "batch" else "the local gradients")

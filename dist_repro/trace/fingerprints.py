@@ -97,8 +97,9 @@ def _add(value: Any, parts: list[Part], fingerprinters: list[TensorFingerprinter
         children = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     else:
         parts.append(_text(cls.__name__))
-    for child in children if depth < _MAX_DEPTH else ():
-        _add(child, parts, fingerprinters, depth + 1)
+    if depth < _MAX_DEPTH:
+        for child in children:
+            _add(child, parts, fingerprinters, depth + 1)
 
 
 def loggable(value: Any) -> Any:

@@ -167,6 +167,6 @@ class Recorder:
             ranks = [rank for rank, one in found.items() if one and one.moment == first.moment]
             warn(
                 f"Step {first.step} differs from its first record on {name_ranks(ranks)}, in "
-                f"{compare.describe(first)[2]}. Unless you have changed the script, the data or the settings on "
+                f"{compare.describe(first).text}. Unless you have changed the script, the data or the settings on "
                 "purpose, this resume is not exact: `dist-repro verify -- COMMAND` finds the cause."
             )

@@ -69,7 +69,7 @@ BLOCKS = {
         ("torch", TORCH + A_RUN, "run.steps_done == 10_004"),
         ("torch", TORCH + A_RUN + "net[0].bias.data += 1", "net[0].bias.tolist() == untrained"),
     ],
-    "streams": [("torch", TORCH, "getattr(FixedNoise, dist_repro.rng.owned.EXEMPT) == ('rng',)")],
+    "streams": [("torch", TORCH, "getattr(FixedNoise, dist_repro.rng.dataset_generators.EXEMPT) == ('rng',)")],
     "virtual-ranks": [("torch", TORCH, "mean_loss > 0 and net[0].bias.tolist() != untrained")],
     "tensorflow": [("horovod", KERAS, "dist_repro.load('runs/a')['data']['epoch'] == 10 == run.steps_done")],
     "trainers": [

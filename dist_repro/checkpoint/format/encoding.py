@@ -65,17 +65,17 @@ class Encoder:
         self.sharded: set[str] = set()
         #: What the shards are laid out on, in the framework's terms. Decoding needs it back.
         self.meshes: list[Any] = []
-        self._hashed: dict[Hashable, tuple[str, Blob]] = earlier._hashed if earlier else {}
+        self.hashed: dict[Hashable, tuple[str, Blob]] = earlier.hashed if earlier else {}
 
     def add(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable = None) -> str:
         """`memory` identifies where the bytes are, for as long as `read` lives."""
-        if memory in self._hashed:
-            name, blob = self._hashed[memory]
+        if memory in self.hashed:
+            name, blob = self.hashed[memory]
         else:
             data = read()
             name, blob = blobs.checksum(data), blobs.describe(dtype, shape, len(data), read)
             if memory is not None:
-                self._hashed[memory] = name, blob
+                self.hashed[memory] = name, blob
         self.blobs.setdefault(name, blob)
         return name
 

@@ -59,6 +59,14 @@ class Manifest:
     files: list[Record] = field(default_factory=list)
 
     @property
+    def state_file(self) -> Record:
+        return self.files[0]
+
+    @property
+    def tensor_file(self) -> Record:
+        return self.files[1]
+
+    @property
     def shard_files(self) -> list[Record]:
         return self.files[2:]
 

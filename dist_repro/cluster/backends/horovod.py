@@ -43,8 +43,10 @@ class HorovodTransport(CollectiveTransport):
     def _run(self, operation: Any, words: Words, **options: Any) -> Words:
         if self._hvd.__name__ == "horovod.torch":
             return np.asarray(operation(sys.modules["torch"].from_numpy(words), **options))
+        from dist_repro.tensorflow import private
+
         tf = sys.modules["tensorflow"]
-        with sys.modules["tensorflow.python.eager.context"].eager_mode(), tf.device("CPU:0"):
+        with private.eager_mode(), tf.device("CPU:0"):
             return np.asarray(operation(tf.constant(words), **options))
 
     def _all_gather(self, words: Words) -> Words:

@@ -117,7 +117,9 @@ class MpiTransport:
         without_root = absence(call, [0], f"within {self.timeout:g} s")
         called = any(self._mail.hear(0, tag) for _ in polls(self.timeout, 1e-3))
         self._mail.tell([0], tag, "" if called else without_root)  # so that a late rank 0 learns that we gave up
-        for _ in polls(self.timeout + GRACE, 1e-3) if called else ():
+        if not called:
+            return without_root
+        for _ in polls(self.timeout + GRACE, 1e-3):
             if heard := self._mail.hear(0, tag + 1):
                 return heard[1]
         return without_root

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from dist_repro.cluster.backends.blocking import CollectiveTransport, Words
 from dist_repro.cluster.launchers import Launch
+from dist_repro.tensorflow import private
 
 # Strategies count their own groups and calls upward from small numbers.
 _GROUP = 1 << 30
@@ -21,14 +21,14 @@ class StrategyTransport(CollectiveTransport):
     def __init__(self, place: Launch, timeout: float) -> None:
         super().__init__(timeout)
         self.rank, self.world_size = place.rank, place.world_size
-        if context.context()._collective_ops_server_def is None:
+        if not private.has_collective_server():
             # Only a strategy starts the workers' servers. The user's own strategy later reuses them.
             self._strategy = self._in_time("init()", tf.distribute.MultiWorkerMirroredStrategy)
         task = tf.distribute.cluster_resolver.TFConfigClusterResolver()
         self._device = f"/job:{task.task_type}/replica:0/task:{task.task_id}/device:CPU:0"
 
     def _run(self, operation: Any, **options: Any) -> Words:
-        with context.eager_mode(), tf.device(self._device):
+        with private.eager_mode(), tf.device(self._device):
             keys = {"group_size": self.world_size, "group_key": _GROUP, "instance_key": next(_instances)}
             return np.asarray(operation(**keys, **options))
 

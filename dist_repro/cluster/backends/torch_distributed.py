@@ -21,6 +21,7 @@ from dist_repro.cluster.transport import absence, lost
 from dist_repro.errors import ReproError
 from dist_repro.process.memory import Data
 from dist_repro.process.polling import polls
+from dist_repro.torch import private
 
 _CHUNK = 1 << 26
 
@@ -42,7 +43,7 @@ def _await_listener(host: str, port: int, timeout: float) -> None:
 
 def _open_store(place: Launch, timeout: float) -> Any:
     if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store()
+        return private.default_store()
     host, port = os.environ.get("MASTER_ADDR"), launchers.number("MASTER_PORT")
     if not host or not port or port > 65535:
         raise ReproError(

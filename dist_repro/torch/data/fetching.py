@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
-import weakref
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any, Callable, NamedTuple
@@ -14,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from dist_repro.process import signals
 from dist_repro.rng import dataset_generators
+from dist_repro.torch import private
 from dist_repro.trace import fingerprints
 
 
@@ -114,15 +113,8 @@ def start(inner: DataLoader[Any]) -> Iterator[Any]:
         return iter(inner) if inner.pin_memory else (inner.dataset[request] for request in inner.sampler)
     with signals.starting_workers((inner.multiprocessing_context or multiprocessing).get_start_method()):
         fetched = iter(inner)
-    for worker in getattr(fetched, "_workers", ()):
-        # They ignore SIGTERM, so whoever ends them, torch or multiprocessing at exit, must use SIGKILL.
-        worker._popen.terminate = functools.partial(_kill, weakref.ref(worker._popen))
+    private.end_workers_with_sigkill(fetched)  # they ignore SIGTERM
     return fetched
-
-
-def _kill(popen: weakref.ref[Any]) -> None:
-    if process := popen():
-        process.kill()
 
 
 def unchanged(batch: Any) -> Any:

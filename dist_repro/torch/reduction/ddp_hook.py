@@ -13,6 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
+from dist_repro.torch import private
 from dist_repro.torch.reduction.all_reduce import Exchange, has_sparse_gradients
 from dist_repro.torch.reduction.p2p import GroupChannel
 from dist_repro.torch.wrappers import uncompiled
@@ -63,10 +64,6 @@ def is_pinned(ddp: DistributedDataParallel) -> bool:
     return ddp in _pinned
 
 
-def has_hook(ddp: DistributedDataParallel) -> bool:
-    return bool(ddp._get_ddp_logging_data().get("comm_hook"))
-
-
 def pin_reduction(ddp: torch.nn.Module) -> None:
     """Make a DDP model average its gradients in a fixed binary tree over ranks. Call it on every rank."""
     ddp = uncompiled(ddp)
@@ -76,7 +73,7 @@ def pin_reduction(ddp: torch.nn.Module) -> None:
         )
     if is_pinned(ddp):
         return
-    if has_hook(ddp):
+    if private.has_comm_hook(ddp):
         raise ReproError(
             "This DDP model already has a communication hook, and DDP allows only one. Remove that hook, "
             "or keep it and do without the pinned reduction."

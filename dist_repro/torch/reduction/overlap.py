@@ -61,8 +61,10 @@ class Pipeline:
 
     def _advance(self, *new: tuple[Stages, Wait]) -> None:
         running, self._running = [*self._running, *new], []
+        if self._error is not None:
+            return
         try:
-            for stages, wait in running if self._error is None else ():
+            for stages, wait in running:
                 wait()
                 if (following := next(stages, None)) is not None:
                     self._running.append((stages, following))

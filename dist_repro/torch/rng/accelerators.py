@@ -13,6 +13,7 @@ import torch
 
 from dist_repro.errors import ReproError
 from dist_repro.rng.global_generators import Devices
+from dist_repro.torch import private
 
 
 class Accelerator:
@@ -77,11 +78,11 @@ class _Mps(Accelerator):
     """One generator, and no lazy start."""
 
     def started(self) -> bool:
-        return not self._module._is_in_bad_fork()
+        return private.mps_is_usable()
 
     def generators(self, devices: Devices = None) -> dict[int, Any]:
         wanted = devices is None or any(str(device).startswith(("mps", "0")) for device in devices)
-        return {0: self._module._get_default_mps_generator()} if wanted and self.started() else {}
+        return {0: private.mps_generator()} if wanted and self.started() else {}
 
     def seed(self, seed: int, devices: Devices = None) -> None:
         for generator in self.generators(devices).values():

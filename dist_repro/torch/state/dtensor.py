@@ -13,12 +13,13 @@ import torch
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.tensor import DTensor, Replicate, Shard, _random, placement_types
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node
 from dist_repro.errors import ReproError
 from dist_repro.rng.streams import isolate_rng
+from dist_repro.torch import private
 
 
 def _describe_mesh(mesh: Any) -> dict[str, Any]:
@@ -31,14 +32,14 @@ def _describe_placement(placement: Any, path: str) -> list[Any]:
         return ["replicate"]
     if type(placement) is Shard:
         return ["shard", placement.dim]
-    if type(placement).__name__ == "_StridedShard":  # FSDP over tensor parallelism
+    if private.is_strided_shard(placement):
         return ["strided", placement.dim, int(placement.split_factor)]
     raise ReproError(f"{path} is placed as {placement}. Redistribute it to Shard or Replicate before a save.")
 
 
 def _placement(kind: str, dim: int = 0, split_factor: int = 1) -> Any:
     if kind == "strided":
-        return placement_types._StridedShard(dim, split_factor=split_factor)
+        return private.strided_shard(dim, split_factor)
     return Shard(dim) if kind == "shard" else Replicate()
 
 
@@ -62,7 +63,7 @@ def encode(value: DTensor, encoder: Encoder, path: str) -> Node:
     if described is None:
         encoder.meshes.append((mesh, described := _describe_mesh(mesh)))
     placements = [_describe_placement(placement, path) for placement in value.placements]
-    local = encoder.encode(value._local_tensor.detach(), path)
+    local = encoder.encode(private.local_tensor(value).detach(), path)
     encoder.sharded.add(local["data"])
     return {
         "$": "torch.DTensor",
@@ -149,4 +150,4 @@ def start_generator(tensor: Any) -> None:
     """
     if tensor.device_mesh.device_type != "cpu" and tensor.device_mesh.get_coordinate() is not None:
         with isolate_rng():
-            _random.manual_seed(0, tensor.device_mesh)
+            private.seed_dtensor_generator(tensor.device_mesh)

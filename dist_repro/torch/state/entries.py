@@ -15,6 +15,7 @@ from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.process.steps import Observer, Step
 from dist_repro.state.entries import ArrayEntry, Entry, check_shapes, only_a_snapshot
+from dist_repro.torch import private
 from dist_repro.torch.reduction import ddp_hook
 from dist_repro.torch.state import third_party
 from dist_repro.torch.state.freezing import Freezing
@@ -24,12 +25,6 @@ from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, p
 
 #: In old releases of torch the second is no subclass of the first.
 SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
-_STATE_KEYS = (
-    ("optimizer", {"state", "param_groups"}),
-    ("scheduler", {"_last_lr"}),
-    ("scheduler", {"last_epoch", "num_bad_epochs", "cooldown_counter"}),
-    ("scaler", {"scale", "_growth_tracker"}),
-)
 
 
 class _Updates(Observer):
@@ -63,11 +58,11 @@ class _Module(Entry):
         self.bare = bare(target)
         self.freezing = Freezing(self.bare)
 
-    def _named(self) -> dict[str, Any]:
+    def named(self) -> dict[str, Any]:
         return {plain_name(name): value for name, value in self.bare.state_dict(keep_vars=True).items()}
 
     def state(self) -> dict[str, Any]:
-        if any(map(torch.nn.parameter.is_lazy, self._named().values())):
+        if any(map(torch.nn.parameter.is_lazy, self.named().values())):
             raise ReproError(
                 f"{type(self.bare).__name__} has lazy parameters with no shape yet. Pass one batch through it, "
                 "inside dist_repro.shared('setup'), before making the Run."
@@ -75,7 +70,7 @@ class _Module(Entry):
         return {plain_name(name): value for name, value in self.bare.state_dict().items()}
 
     def weights(self) -> Mapping[str, Any]:
-        return _by_shard(value for value in self._named().values() if isinstance(value, torch.nn.Parameter))
+        return _by_shard(value for value in self.named().values() if isinstance(value, torch.nn.Parameter))
 
     def notes(self) -> Any:
         used = self.updates.parameters()
@@ -99,10 +94,10 @@ class _Module(Entry):
         resizing = {
             id(buffer)
             for module in self.bare.modules()
-            if not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules")
+            if private.loads_for_itself(module)
             for buffer in module.buffers(recurse=False)
         }
-        present = self._named()
+        present = self.named()
         check_shapes(state, {name: ... if id(v) in resizing else v for name, v in present.items()})
         for name, value in present.items():
             then, now = (side.placements if is_sharded(side) else "whole" for side in (state[name], value))
@@ -112,7 +107,7 @@ class _Module(Entry):
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         present = self.bare.state_dict()
         renamed: Any = OrderedDict((name, state[plain_name(name)]) for name in present)
-        renamed._metadata = getattr(present, "_metadata", None)
+        private.copy_metadata(renamed, present)
         self.bare.load_state_dict(renamed)
         set_buffer_syncs(self.wrappers, notes["sync_buffers"])
         self.freezing.expect(notes.get("frozen") if exact else None)
@@ -130,7 +125,7 @@ def _by_shard(tensors: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
         if is_sharded(tensor):
             from dist_repro.torch.state import dtensor
 
-            shard, tensor = dtensor.shard_name(tensor), tensor._local_tensor  # type: ignore[attr-defined]
+            shard, tensor = dtensor.shard_name(tensor), private.local_tensor(tensor)
         found.setdefault(shard, []).append(tensor)
     return found
 
@@ -215,9 +210,9 @@ def adapt(target: Any) -> Entry | None:
 
 def _owner_of(values: dict[Any, Any]) -> str | None:
     """The sort of object whose `state_dict()` this is, as `torch.save` would take it."""
-    if "_metadata" in getattr(values, "__dict__", ()):
+    if private.is_module_state(values):
         return "model"
-    return next((owner for owner, keys in _STATE_KEYS if values.keys() >= keys), None)
+    return next((owner for owner, keys in private.STATE_KEYS if values.keys() >= keys), None)
 
 
 def _is_stock_loader(value: Any) -> bool:
@@ -235,15 +230,14 @@ def check_iterable(iterable: Any) -> None:
 def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     modules = [entry for entry in entries.values() if isinstance(entry, _Module)]
     third_party.check(entries)
-    shard = next((p for entry in modules for p in entry._named().values() if is_sharded(p)), None)
+    shard = next((p for entry in modules for p in entry.named().values() if is_sharded(p)), None)
     _pin(modules, pin=pin, sharded=shard is not None)
     if shard is not None:
         from dist_repro.torch.state import dtensor
 
         dtensor.start_generator(shard)
-    # Wrappers that pose as optimizers without initialising the base class have no hooks.
     optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
-    updates = _Updates([optimizer for optimizer in optimizers if "_optimizer_step_post_hooks" in vars(optimizer)])
+    updates = _Updates([optimizer for optimizer in optimizers if private.takes_hooks(optimizer)])
     for entry in modules:
         entry.updates = updates
     return [updates, *(entry.freezing for entry in modules)]
@@ -252,7 +246,7 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
 def _pin(modules: list[_Module], *, pin: bool, sharded: bool) -> None:
     wrappers = [wrapper for entry in modules for wrapper in entry.wrappers]
     for wrapper in wrappers:
-        if pin and not ddp_hook.has_hook(wrapper):
+        if pin and not private.has_comm_hook(wrapper):
             ddp_hook.pin_reduction(wrapper)
     # Two numbers have one sum, whatever the order.
     if current().world_size < 3 or any(entry.virtual_ranks for entry in modules):

@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 import torch
 
+from dist_repro.torch import private
 from dist_repro.torch.state import third_party
 from dist_repro.torch.state.entries import SCHEDULERS
 
@@ -40,7 +41,7 @@ def find(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Ca
 
     saved = {id(t) for value in covered.values() if isinstance(value, torch.nn.Module) for t in tensors(value)}
     saved.update(covered)
-    modules = [value for value in found if isinstance(value, torch.nn.Module) and "_modules" in vars(value)]
+    modules = [value for value in found if isinstance(value, torch.nn.Module) and private.is_initialized(value)]
     children = {id(child) for module in modules for child in module.children()}
     for module in modules:
         if id(module) not in children and (unsaved := [t for t in tensors(module) if id(t) not in saved]):

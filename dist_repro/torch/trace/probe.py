@@ -34,8 +34,9 @@ class _Probe:
         self._recorder = recorder
         if self._unhooked:
             self._hook_parameters()
-        for name, module in self._modules() if recorder.detailed else ():
-            self._for_this_step.append(module.register_forward_hook(_Hook(self._on_output, name)))
+        if recorder.detailed:
+            for name, module in self._modules():
+                self._for_this_step.append(module.register_forward_hook(_Hook(self._on_output, name)))
 
     def end(self) -> None:
         self._recorder = None
@@ -55,7 +56,9 @@ class _Probe:
     def _modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
         """Hooks would change what torch.compile makes of a model, and with it the bits."""
         for name, model in self._models.items():
-            for key, module in () if is_compiled(model) else bare(model).named_modules(prefix=name):
+            if is_compiled(model):
+                continue
+            for key, module in bare(model).named_modules(prefix=name):
                 if not isinstance(module, torch.jit.ScriptModule):
                     yield f"{key} ({type(module).__name__})", module
 

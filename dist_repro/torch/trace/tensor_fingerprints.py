@@ -9,6 +9,7 @@ import torch
 import xxhash
 
 from dist_repro.process import memory
+from dist_repro.torch import private
 from dist_repro.torch.state.tensors import is_sharded, raw_bytes
 from dist_repro.trace.fingerprints import Part, Pending
 
@@ -83,14 +84,14 @@ def readable(value: torch.Tensor) -> torch.Tensor | None:
     """The values that this process has. None for a kind of tensor whose memory cannot be read."""
     tensor = value.detach()
     if type(tensor) is not torch.Tensor:
-        tensor = tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+        tensor = private.local_tensor(tensor) if is_sharded(tensor) else tensor
         if hasattr(tensor, "__tensor_flatten__"):
             return None
         tensor = tensor.as_subclass(torch.Tensor)
     if tensor.is_sparse:
         return tensor.coalesce().values()
     unreadable = tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized
-    return None if unreadable or torch._C._functorch.is_functorch_wrapped_tensor(tensor) else tensor
+    return None if unreadable or private.is_functorch_wrapped(tensor) else tensor
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -100,7 +101,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not private.is_functorch_wrapped(tensor)
         and tensor.is_contiguous()
         and tensor.numel() > 0
     )

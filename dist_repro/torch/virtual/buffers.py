@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from dist_repro.torch import private
 from dist_repro.torch.state.tensors import raw_bytes
 
 
@@ -25,10 +26,9 @@ class Buffers:
 
     def __init__(self, modules: Sequence[torch.nn.Module], *, several: bool) -> None:
         self._slots = [
-            (module._buffers, name, buffer)
+            (private.buffer_table(module), name, buffer)
             for module in modules
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
+            for name, buffer in private.persistent_buffers(module).items()
         ]
         self.tensors = [buffer for _, _, buffer in self._slots]
         self._start = [buffer.detach().clone() for buffer in self.tensors] if several else []

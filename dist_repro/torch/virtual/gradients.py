@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Optional
 import torch
 
 from dist_repro.cluster import reduction_tree
+from dist_repro.torch import private
 from dist_repro.torch.reduction.all_reduce import Exchange, postscale, prescale
 from dist_repro.torch.reduction.overlap import Pipeline, Stages
 from dist_repro.torch.virtual.buckets import Bucket
@@ -24,7 +25,7 @@ def _add(into: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor 
 
 
 def _version(gradient: torch.Tensor | None) -> Any:
-    return None if gradient is None else (id(gradient), gradient._version)
+    return None if gradient is None else (id(gradient), private.version(gradient))
 
 
 class Forecast(NamedTuple):

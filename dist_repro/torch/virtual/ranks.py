@@ -39,14 +39,16 @@ class VirtualRanks:
         self._cluster = group = cluster()
         self._models = models
 
-        def set_up() -> list[Any]:
+        def set_up() -> list[agreement.Claim]:
             self._local = reduction_tree.share(count, group.rank, group.world_size)
             trainable.check(models)
             self._channel = p2p.host_channel(group)
             shapes = [[str(t.dtype), list(t.shape), t.requires_grad] for t in self._tensors()]
             return [
-                ["the number of virtual ranks", int(count), "Pass the same on every process."],
-                ["the models' shapes", tree_diff.digest(shapes), "Build the same models on every process."],
+                agreement.Claim("the number of virtual ranks", int(count), "Pass the same on every process."),
+                agreement.Claim(
+                    "the models' shapes", tree_diff.digest(shapes), "Build the same models on every process."
+                ),
             ]
 
         agreement.require(group, "VirtualRanks()", set_up)

@@ -10,6 +10,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
+from dist_repro.torch import private
 from dist_repro.torch.reduction.all_reduce import has_sparse_gradients
 from dist_repro.torch.state.tensors import is_sharded
 
@@ -45,7 +46,7 @@ def check_not_in_ddp(models: Sequence[torch.nn.Module]) -> None:
 
     def wrapped() -> bool:
         wrappers = (value for value in gc.get_objects() if issubclass(type(value), DistributedDataParallel))
-        return any(id(p) in ours for wrapper in wrappers if "_modules" in vars(wrapper) for p in wrapper.parameters())
+        return any(id(p) in ours for wrapper in filter(private.is_initialized, wrappers) for p in wrapper.parameters())
 
     if not wrapped():
         return

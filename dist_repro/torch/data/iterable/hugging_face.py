@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dist_repro.errors import ReproError
+from dist_repro.torch import private
 from dist_repro.torch.data import samplers
 from dist_repro.torch.data.iterable.splitting import Splitter
 from dist_repro.trace import fingerprints
@@ -21,10 +22,10 @@ def _steps(iterable: Any) -> Iterator[Any]:
 class HuggingFaceSplitter(Splitter):
     def _examine(self) -> str:
         dataset = self._dataset
-        if getattr(dataset, "_distributed", None) is not None:
+        if private.is_split_by_node(dataset):
             raise ReproError("This dataset has been through split_dataset_by_node. Drop that: the loader splits it.")
         # Cut into shards, skip(n) and take(n) would mean other items.
-        counted = any(type(step).__name__.startswith(("Skip", "Take")) for step in _steps(dataset._ex_iterable))
+        counted = any(type(step).__name__.startswith(("Skip", "Take")) for step in _steps(private.last_stage(dataset)))
         self.limit = 1 if counted else dataset.num_shards
         first = self.shard(0, 0, self.limit or 1, b"")[0]
         return samplers.digest([self.limit, *(fingerprints.of(item).result() for item in self._look(first, None, 2))])

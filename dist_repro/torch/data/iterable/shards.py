@@ -15,6 +15,7 @@ from typing import Any, Callable, NamedTuple
 from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.errors import ReproError
 from dist_repro.rng import dataset_generators, derivations, global_generators
+from dist_repro.torch import private
 from dist_repro.torch.data import fetching
 from dist_repro.torch.data.iterable import splitting
 from dist_repro.trace import fingerprints
@@ -99,7 +100,7 @@ class _Shard:
     def _context(self) -> ExitStack:
         stack = ExitStack()
         stack.enter_context(fetching.one_thread())
-        stack.enter_context(splitting.posing_as(self._info))
+        stack.enter_context(private.as_worker(self._info))
         if not self._alone:
             stack.enter_context(dataset_generators.preserved(self._generators))
         return stack

@@ -5,15 +5,14 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import worker as stock_worker
 
 from dist_repro.errors import ReproError
 from dist_repro.rng import dataset_generators, keys
+from dist_repro.torch import private
 from dist_repro.torch.data import samplers
 from dist_repro.trace import fingerprints
 
@@ -36,15 +35,6 @@ class _AsWorker:
     def id(self) -> int:
         self.asked = True
         return self._index
-
-
-@contextmanager
-def posing_as(info: _AsWorker | None) -> Iterator[None]:
-    before, stock_worker._worker_info = stock_worker._worker_info, info  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        stock_worker._worker_info = before
 
 
 def _large_arrays(value: Any, depth: int = 3) -> Iterator[Any]:
@@ -88,7 +78,7 @@ class Splitter:
     def _look(self, dataset: Any, info: _AsWorker | None, count: int) -> Iterator[Any]:
         """The first items, read without a trace in any generator."""
         generators = dataset_generators.find(dataset=dataset)
-        with dataset_generators.preserved(generators), posing_as(info):
+        with dataset_generators.preserved(generators), private.as_worker(info):
             dataset_generators.rekey(generators, bytes(32))
             yield from itertools.islice(dataset, count)
 

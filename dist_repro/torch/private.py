@@ -1,0 +1,176 @@
+"""Every private name of torch, and of Hugging Face `datasets`, that we rely on. A missing one is a clear error."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import operator
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from dist_repro.errors import ReproError
+
+#: Under this name, what torch.compile returns holds the model.
+COMPILED = "_orig_mod"
+#: What tells the result of `state_dict()` from a user's own dict, for each sort of object.
+STATE_KEYS = (
+    ("optimizer", {"state", "param_groups"}),
+    ("scheduler", {"_last_lr"}),
+    ("scheduler", {"last_epoch", "num_bad_epochs", "cooldown_counter"}),
+    ("scaler", {"scale", "_growth_tracker"}),
+)
+
+
+def _unsupported(name: str) -> ReproError:
+    return ReproError(
+        f"dist_repro needs {name}, which is not there with torch {torch.__version__}. Upgrade dist_repro, or use "
+        "versions that docs/guarantees.md lists as tested."
+    )
+
+
+def need(owner: Any, path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(owner)
+    except AttributeError:
+        raise _unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{path}") from None
+
+
+@functools.cache
+def _module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise _unsupported(name) from None
+
+
+# Tensors
+
+is_functorch_wrapped = need(torch, "_C._functorch.is_functorch_wrapped_tensor")
+need(torch.Tensor, "_version")
+#: A counter that each change in place advances.
+version = operator.attrgetter("_version")
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    local: torch.Tensor = need(dtensor, "_local_tensor")
+    return local
+
+
+def is_strided_shard(placement: Any) -> bool:
+    """FSDP over tensor parallelism places tensors so."""
+    return type(placement).__name__ == "_StridedShard"
+
+
+def strided_shard(dim: int, split_factor: int) -> Any:
+    return need(_module("torch.distributed.tensor.placement_types"), "_StridedShard")(dim, split_factor=split_factor)
+
+
+def seed_dtensor_generator(mesh: Any) -> None:
+    need(_module("torch.distributed.tensor._random"), "manual_seed")(0, mesh)
+
+
+# Modules and optimizers
+
+
+def is_initialized(module: torch.nn.Module) -> bool:
+    """The garbage collector also lists modules whose `__init__` has raised."""
+    return "_modules" in vars(module)
+
+
+def wraps_compiled(module: torch.nn.Module) -> bool:
+    return COMPILED in need(module, "_modules")
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return bool(vars(module).get("_compiled_call_impl"))
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    table: dict[str, Any] = need(module, "_buffers")
+    return table
+
+
+def persistent_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Those of its own buffers that `state_dict` holds."""
+    left_out = need(module, "_non_persistent_buffers_set")
+    return {name: value for name, value in buffer_table(module).items() if value is not None and name not in left_out}
+
+
+def loads_for_itself(module: torch.nn.Module) -> bool:
+    return not need(type(module), "_load_from_state_dict").__module__.startswith("torch.nn.modules")
+
+
+def is_module_state(values: Any) -> bool:
+    return "_metadata" in getattr(values, "__dict__", ())
+
+
+def copy_metadata(state: Any, source: Any) -> None:
+    """Modules read their format versions from it as they load."""
+    state._metadata = getattr(source, "_metadata", None)
+
+
+def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A wrapper that poses as an optimizer without initialising the base class does not."""
+    return "_optimizer_step_post_hooks" in vars(optimizer)
+
+
+def compiler_config() -> Any:
+    return _module("torch._dynamo.config")
+
+
+# Distributed training and devices
+
+
+def default_store() -> Any:
+    return need(_module("torch.distributed.distributed_c10d"), "_get_default_store")()
+
+
+def has_comm_hook(ddp: Any) -> bool:
+    return bool(need(ddp, "_get_ddp_logging_data")().get("comm_hook"))
+
+
+def mps_is_usable() -> bool:
+    return not need(torch, "mps._is_in_bad_fork")()
+
+
+def mps_generator() -> Any:
+    return need(torch, "mps._get_default_mps_generator")()
+
+
+# Loaders and datasets
+
+
+@contextmanager
+def as_worker(info: Any) -> Iterator[None]:
+    """Make `get_worker_info()` return this."""
+    worker = _module("torch.utils.data._utils.worker")
+    before, worker._worker_info = need(worker, "_worker_info"), info
+    try:
+        yield
+    finally:
+        worker._worker_info = before
+
+
+def end_workers_with_sigkill(iterator: Any) -> None:
+    """Whoever ends this stock iterator's workers, torch or multiprocessing at exit, will use SIGKILL."""
+    for worker in need(iterator, "_workers"):
+        process = need(worker, "_popen")
+        process.terminate = functools.partial(_kill, weakref.ref(process))
+
+
+def _kill(reference: weakref.ref[Any]) -> None:
+    if process := reference():
+        process.kill()
+
+
+def is_split_by_node(dataset: Any) -> bool:
+    return need(dataset, "_distributed") is not None
+
+
+def last_stage(dataset: Any) -> Any:
+    """Of a Hugging Face iterable dataset's chain of operations."""
+    return need(dataset, "_ex_iterable")
