@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dist_repro.rng.global_generators import Library
     from dist_repro.run.tracer import Probe
     from dist_repro.startup.determinism import Switches
+    from dist_repro.state.attributes import Inspector
     from dist_repro.state.entries import Adapter
     from dist_repro.trace.fingerprints import TensorFingerprinter
     from dist_repro.verify.untracked import Finder
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 NAMES = ("torch", "tensorflow")
 #: The imports that concern each framework. Keras may arrive after TensorFlow.
 _WATCHED = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow", "tf_keras": "tensorflow"}
+#: Libraries that need nothing but a seed.
+_SEEDED = ("cv2", "numba")
 
 
 class Framework(NamedTuple):
@@ -37,6 +40,8 @@ class Framework(NamedTuple):
     tensors: Codec
     fingerprints: TensorFingerprinter
     untracked: Finder
+    #: Finds the attributes of its objects that training may change. None where Python attributes steer nothing.
+    inspector: Inspector | None = None
     #: Makes what watches the gradients of the objects in `state`. None where they cannot be seen.
     probe: Callable[[Mapping[str, Any]], Probe | None] | None = None
 
@@ -79,7 +84,7 @@ class _ImportWatcher:
         self._searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _WATCHED or self._searching:
+        if (name not in _WATCHED and name not in _SEEDED) or self._searching:
             return None
         self._searching = True
         try:
@@ -117,8 +122,9 @@ class _Notifying:
         for framework in imported():
             if framework in map(_WATCHED.get, arrived):
                 self._watcher.callbacks["settings"](framework)
-            if framework in arrived and "seed" in self._watcher.callbacks:
-                self._watcher.callbacks["seed"](framework)
+        for library in (*NAMES, *_SEEDED):
+            if library in arrived and "seed" in self._watcher.callbacks:
+                self._watcher.callbacks["seed"](library)
 
 
 _watcher = _ImportWatcher()

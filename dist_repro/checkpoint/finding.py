@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
 from dist_repro.checkpoint.format import blobs, verified_read
@@ -34,11 +35,20 @@ class Wanted:
         self._direct = is_checkpoint(store.home)
 
     def folder(self, step: int) -> Folder:
-        return self.store.home if self._direct else self.store.folder(step)
+        if self._direct:
+            return self.store.home
+        if self.tag is not None and self.tag not in (self.store.tags(step) or ()):
+            for other, copy in reversed(self.store.tagged_copies()):
+                with suppress(Damaged):
+                    if other == step and self.tag in verified_read.manifest(copy).tags:
+                        return copy
+        return self.store.folder(step)
 
     def steps(self) -> list[int]:
         """The candidates that this process can see."""
         steps = [verified_read.manifest(self.store.home).step] if self._direct else self.store.steps()
+        if self.tag is not None and not self._direct:
+            steps = sorted({*steps, *(step for step, _ in self.store.tagged_copies())})
         return [step for step in steps if self.step in (None, step) and self._tagged(step)]
 
     def manifest(self, step: int) -> Manifest:

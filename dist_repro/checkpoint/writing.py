@@ -12,6 +12,7 @@ from typing import Callable
 
 from dist_repro.checkpoint.format import blobs
 from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.checkpoint.format.verified_read import MAX_HEADER
 from dist_repro.checkpoint.gathering import Share
 from dist_repro.checkpoint.stores.base import Store
 from dist_repro.cluster.group import Cluster
@@ -124,6 +125,12 @@ class Writing:
             if (state := share.state) is not None:
                 folder.write(self._manifest.state_file.name, lambda: [state])
             for name, held in share.tensors.items():
+                # Each array takes under 1,000 bytes of the header, so few saves need it built a second time.
+                if len(held) > MAX_HEADER // 1000 and len(blobs.header(held)) > MAX_HEADER:
+                    raise ReproError(
+                        f"The state holds {len(held):,} separate arrays or bytes values, more than a checkpoint can "
+                        "list. Earlier checkpoints are unharmed. Join small values into a few large arrays."
+                    )
                 folder.write(name, functools.partial(blobs.serialize, held))
 
     def _commit(self) -> None:

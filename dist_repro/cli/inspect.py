@@ -12,6 +12,7 @@ from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.cli import output
 from dist_repro.diff import runs
 from dist_repro.errors import ReproError, name_ranks
+from dist_repro.startup import provenance
 from dist_repro.storage.folders import Folder
 from dist_repro.storage.paths import folder_at
 
@@ -35,6 +36,7 @@ def _examine(folder: Folder, step: Any) -> dict[str, Any]:
             verified_read.tensors(folder, record, keep=False)
         with well_formed(folder.location):
             found["entries"] = {name: entry["kind"] for name, entry in checkpoint.tree(0)["entries"].items()}
+            found["provenance"] = checkpoint.tree(0).get("provenance", {})
         found["whole"] = True
     except Damaged as damage:
         found["problem"] = str(damage)
@@ -47,6 +49,7 @@ def _report(path: str) -> dict[str, Any]:
     folders: list[Any] = (
         [(home, None)] if finding.is_checkpoint(home) else [(store.folder(s), s) for s in store.steps()]
     )
+    folders += [(folder, step) for step, folder in store.tagged_copies()]
     traces = runs.histories(home)
     if not folders and not traces and not store.set_aside_names():
         raise ReproError(f"{home.location} holds no checkpoint and no trace. Pass a run's directory or a checkpoint.")
@@ -59,6 +62,7 @@ def _report(path: str) -> dict[str, Any]:
         "path": str(home.location),
         "seed": newest.get("seed"),
         "environment": newest.get("environment", {}),
+        "provenance": newest.get("provenance", {}),
         "checkpoints": checkpoints,
         "set_aside": store.set_aside_names(),
         "trace": {"ranks": list(traces), "steps": steps},
@@ -76,7 +80,7 @@ def _row(found: dict[str, Any]) -> list[object]:
 def inspect(
     path: Annotated[str, typer.Argument(help="A run's directory, or one checkpoint.")], as_json: output.AsJson = False
 ) -> None:
-    """List a run's checkpoints, check every byte of them, and show its seed and environment.
+    """List a run's checkpoints, check every byte of them, and show its seed, inputs and environment.
 
     Nothing is changed. Exit status: 0 all whole, 1 one is damaged, 2 unusable.
     """
@@ -98,5 +102,11 @@ def inspect(
         output.say()
         output.table(["Step", "Ranks", "Size", "Tags", "Integrity"], map(_row, checkpoints))
         output.say()
+        inputs = [
+            (provenance.label(part, n), v) for part, values in report["provenance"].items() for n, v in values.items()
+        ]
+        if inputs:
+            output.table(["Input", "Value"], inputs)
+            output.say()
         output.table(["Environment", "Value"], [item for item in report["environment"].items() if item[1] is not None])
     raise typer.Exit(output.GOOD if all(found["whole"] for found in checkpoints) else output.BAD)

@@ -45,6 +45,9 @@ class Transport(Protocol):
     def abort(self) -> None:
         """This process is dying of an exception: keep the others from waiting for it."""
 
+    def is_open(self) -> bool:
+        """False once the program has shut the library down."""
+
     def close(self) -> None: ...
 
 
@@ -67,6 +70,9 @@ class Alone:
 
     def abort(self) -> None:
         """Nobody is waiting."""
+
+    def is_open(self) -> bool:
+        return True
 
     def close(self) -> None:
         """Nothing was opened."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import enum
+import sys
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +27,23 @@ class Place(NamedTuple):
     order: Any = None
 
 
+class Ending(enum.Enum):
+    """How a pass came to be closed."""
+
+    EXHAUSTED = enum.auto()
+    #: Its iterator was let go. `break`, `islice` and an exception in the loop's body all look like this.
+    DROPPED = enum.auto()
+    RAISED = enum.auto()
+
+
+class _Left(NamedTuple):
+    """A main pass that was dropped before its end."""
+
+    place: Place
+    #: `sys.last_value` then. Another one shows that it was an exception, which has since reached a prompt.
+    last_error: object
+
+
 @dataclass(eq=False)
 class Pass:
     """One iteration over a loader."""
@@ -34,6 +54,12 @@ class Pass:
     taken: int
     #: `Place.order` after that batch.
     order: Any
+    #: `steps.begun` as it was opened.
+    steps_before: int
+    #: Whether an exception has come between its last batch and the next.
+    interrupted: bool = False
+    #: Whether a `run.steps` loop over it has run out since its last batch, as one over an `islice` does.
+    limited: bool = False
     #: The batches handed out since the last step ended.
     in_hand: list[BatchFingerprints] = field(default_factory=list)
     #: Whether the loader has since been moved by hand.
@@ -68,13 +94,27 @@ class Position:
         self._resumed = False
         #: Batches of the step in progress whose pass has been closed.
         self._of_closed_passes: list[BatchFingerprints] = []
+        #: Whether steps have ever used it, and whether it has since been read through with no step, as to evaluate.
+        self._trained = self._evaluated = False
+        #: Whole passes with no step since the run started. They count only if this turns out to be no training loader.
+        self._uncounted = 0
+        self._left: _Left | None = None
+        #: The position at which the pass before was left. A loop that limits its epochs leaves each at the same one.
+        self._limit: int | None = None
+        #: After a resume inside `chain(a, b)`, the epoch that `a` was read in, which the script's loop is still in.
+        self.finished_epoch: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_owners": weakref.WeakSet()}  # a copy of a loader is in no run's state
+        return {**vars(self), "_owners": weakref.WeakSet(), "_left": None}  # a copy of a loader is in no run's state
 
     @property
     def epoch(self) -> int:
+        self._notice_exception()
         return self._place.epoch
+
+    @property
+    def shown_epoch(self) -> int:
+        return self.epoch if self.finished_epoch is None else self.finished_epoch
 
     @property
     def taken(self) -> int:
@@ -110,6 +150,7 @@ class Position:
 
     def next_start(self) -> Place:
         """Where a pass that is opened now would begin."""
+        self._notice_exception()
         return Place(self.epoch + 1) if self._main else self._place
 
     def open(self, length: int, order: Any) -> Pass:
@@ -118,9 +159,9 @@ class Position:
             raise ReproError(
                 f"The sampler of loader {self.name!r} gave another order for epoch {start.epoch} than before the "
                 "resume. Make its order depend only on the global generators and on set_epoch(epoch), "
-                "not on a counter of its own or on the time."
+                "and not on the time. Or accept other results with run.resume(exact=False)."
             )
-        self._open.append(Pass(start._replace(order=order), length, start.position, order))
+        self._open.append(Pass(start._replace(order=order), length, start.position, order, steps.begun))
         return self._open[-1]
 
     def check_thread(self, *, draws_here: bool) -> None:
@@ -136,6 +177,7 @@ class Position:
                 "resume(), load_state_dict() or set_epoch(). Make a new one with iter(loader) after that call."
             )
         current.taken += 1
+        current.interrupted = current.limited = False
         current.in_hand.append(fingerprints)
         inboxes.report(self, owned=bool(self._owners))
         if current is self._main:
@@ -143,28 +185,72 @@ class Position:
         self._open.remove(current)
         self._open.append(current)
         if self._main is None and self._in_step():
-            self._claim(current)
+            self.claim(current)
         elif not self.managed and current.taken - current.start.position > 1:
             before = self._before_guess or self._place
-            self._claim(current)
+            self.claim(current)
             self._before_guess = before
 
-    def close(self, current: Pass, *, exhausted: bool) -> None:
+    def claim(self, current: Pass) -> None:
+        """Make it the main pass."""
+        if self._left:
+            self._limit = self._left.place.position
+        self._move(current.start)
+        self._main = current
+        self._just_ended = False
+
+    def close(self, current: Pass, ending: Ending) -> None:
         if current.void:
             return
         self._open.remove(current)
-        was_main, in_step = current is self._main, self._in_step()
-        if was_main and in_step:
+        if current is self._main:
+            self._close_main(current, ending)
+        elif ending is not Ending.EXHAUSTED:
+            self.misuse.peeked |= current.taken == current.start.position + 1 and self._main is None
+            self.misuse.resumed_passes_dropped += self._resumed and current.start.position > 0
+        elif self._main is None and current.start.epoch == self.epoch:
+            self._close_untrained(current)
+
+    def _close_main(self, current: Pass, ending: Ending) -> None:
+        in_step = self._in_step()
+        if in_step:
             self._of_closed_passes += current.in_hand
-        if was_main or (exhausted and self._main is None and current.start.epoch == self.epoch):
-            skipped = self.managed and self._resumed and not was_main and 0 < current.start.position < current.taken
-            self._move(Place(current.start.epoch + 1))
-            self._just_ended = was_main and not in_step
-            if exhausted:
-                self._before_guess = None
-                self.misuse.ever_exhausted = True
-            if skipped:
-                self.misuse.resumed_pass_skipped()
+        reached = current.reached if in_step or not self.managed else self._place
+        if ending is Ending.RAISED or (ending is Ending.DROPPED and current.interrupted):
+            self._move(reached)
+            return
+        self._move(Place(current.start.epoch + 1))
+        self._just_ended = not in_step
+        if self.managed:
+            self.misuse.pass_ended(current.start.position, current.taken, current.length)
+        if ending is Ending.EXHAUSTED:
+            self._before_guess = self._limit = None
+            self.misuse.ever_exhausted = self.misuse.just_exhausted = True
+        elif current.limited:
+            self._limit = reached.position
+        elif current.taken < current.length:
+            self._left = _Left(reached, getattr(sys, "last_value", None))
+
+    def _close_untrained(self, current: Pass) -> None:
+        """A pass has been read to its end, and none of this loader's steps has used it."""
+        self.misuse.ever_exhausted = True
+        start, read = current.start, current.taken - current.start.position
+        if self.managed and read and current.steps_before == steps.begun and not inboxes.is_fetching():
+            if not self._trained and any(inbox.awaits_first_step for inbox in self._owners):
+                self._uncounted += 1
+                return
+            # A loop that skips a short last batch may resume just before it, and then takes no step in this pass.
+            skipped_last = start.position > 0 and read == 1 and not self._evaluated
+            stuck = start.position > 0 and self.misuse.rest_read_without_a_step(known_habit=self._evaluated)
+            if self._trained and not skipped_last and not stuck:
+                self._evaluated |= start.position == 0
+                return
+        self._move(Place(start.epoch + 1))
+        self._before_guess = None
+
+    def _notice_exception(self) -> None:
+        if self._left and self._left.last_error is not getattr(sys, "last_value", None):
+            self.interrupt()
 
     # What a stepper calls
 
@@ -177,25 +263,63 @@ class Position:
             self._jump(self._before_guess)
         self._empty_hands()
 
+    def interrupt(self) -> None:
+        """An exception is ending the loop, so the main pass must not move on, even if it has been dropped already."""
+        if self._main:
+            self._main.interrupted = True
+        elif place := self.left_early():
+            self._move(place)
+
+    def loop_ran_out(self) -> None:
+        """A `run.steps` loop has used all that it wanted of the pass, so no later exception is why that was left."""
+        if self._main:
+            self._main.limited = True
+        elif self._left:
+            self._limit, self._left = self._left.place.position, None
+
+    def count_passes(self) -> None:
+        """No step is going to use the loader as those passes left it, so it is one for evaluation."""
+        if self._uncounted:
+            self._move(Place(self._place.epoch + self._uncounted))
+
+    def left_early(self) -> Place | None:
+        """Where the last pass was dropped, unless the one before it was dropped at the same position."""
+        return self._left.place if self._left and self._left.place.position != self._limit else None
+
+    def unfinished(self) -> bool:
+        """Whether a resume from here would begin in the middle of a pass."""
+        return self._place.position > 0 and not (self._main and self._main.length <= self._place.position)
+
+    def began_anew(self) -> bool:
+        """Whether the coming step has the first batch of a pass."""
+        return self._main is not None and self._main.start.position == 0 and self._place == self._main.start
+
     def step_began(self) -> None:
         """The pass that handed out the step's batch becomes the main one."""
+        self.misuse.step_began(self.unstepped_batches())
+        self._claim_batch_in_hand()
+
+    def _claim_batch_in_hand(self) -> None:
         if not (self._main and self._main.in_hand):
             used = next((current for current in reversed(self._open) if current.in_hand), None)
             if used:
-                self._claim(used)
+                self.claim(used)
 
-    def step_ended(self, step: Step) -> None:
-        """Report the step's batches to it, and count them as trained on."""
-        self.step_began()
+    def step_ended(self, step: Step) -> int:
+        """Report the step's batches to it, count them as trained on, and return their number."""
+        self._claim_batch_in_hand()
         main, ended, self._just_ended = self._main, self._just_ended, False
-        step.batches += filter(None, [*self._of_closed_passes, *(main.in_hand if main else ())])
-        self._of_closed_passes = []
+        used, self._of_closed_passes = [*self._of_closed_passes, *(main.in_hand if main else ())], []
+        step.batches += filter(None, used)
         if main and main.in_hand:
             ended = main.taken >= main.length
             self.misuse.trained(len(main.in_hand), first=self._place == main.start, last=ended, managed=self.managed)
             self._place, self._before_guess = main.reached, None
+        self._trained |= bool(used)
         step.ends_pass |= ended and self.managed
+        self.count_passes()
         self._empty_hands()
+        return len(used)
 
     # Saving and moving
 
@@ -209,10 +333,21 @@ class Position:
     def load(self, place: Place) -> None:
         self._jump(place)
         self._resumed = True
+        self._trained |= place.position > 0
+
+    def habits(self) -> dict[str, Any]:
+        """What has been learnt of the script's loop, which a resumed run could not learn in time."""
+        limit = self._left.place.position if self._left else self._limit
+        return {"trained": self._trained, "evaluated": self._evaluated, "limit": limit, "ends": list(self.misuse.ends)}
+
+    def load_habits(self, habits: Mapping[str, Any]) -> None:
+        self._trained, self._evaluated, self._limit = habits["trained"], habits["evaluated"], habits["limit"]
+        self.misuse.ends = list(habits["ends"])
 
     def set_epoch(self, epoch: int) -> None:
         epoch = check_integer("epoch", epoch, 0)
-        if epoch == self.epoch and self._main is None:
+        if epoch == self.shown_epoch and self._main is None:
+            self._uncounted = 0
             return
         if self._resumed and self.managed and epoch < self.epoch:
             self.misuse.resumed_epoch_dropped(epoch, self.epoch)
@@ -222,11 +357,6 @@ class Position:
         for current in self._open:
             current.in_hand = []
 
-    def _claim(self, current: Pass) -> None:
-        self._move(current.start)
-        self._main = current
-        self._just_ended = False
-
     def _jump(self, place: Place) -> None:
         for current in self._open:
             current.void = True
@@ -235,4 +365,5 @@ class Position:
         self._move(place)
 
     def _move(self, place: Place) -> None:
-        self._place, self._main, self._resumed = place, None, False
+        self._place, self._main, self._left, self.finished_epoch = place, None, None, None
+        self._resumed, self._uncounted = False, 0

@@ -5,9 +5,9 @@ from __future__ import annotations
 import abc
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
-from dist_repro.data.position import Pass, Place, Position
+from dist_repro.data.position import Ending, Pass, Place, Position
 from dist_repro.data.sharding import Sharding
 from dist_repro.errors import Once, ReproError
 from dist_repro.job import current
@@ -39,6 +39,8 @@ class Reader(abc.ABC):
         self.position = Position(name, shuffled=shuffled)
         self._seed = current().seed
         self._once = Once()
+        #: Called when a pass has been opened, and nothing of it has been fetched yet.
+        self.on_open: Callable[[], None] | None = None
 
     @abc.abstractmethod
     def layout(self) -> dict[str, Any]:
@@ -52,20 +54,47 @@ class Reader(abc.ABC):
     def open(self) -> tuple[Pass, Batches]:
         """Begin a pass at `position.next_start()`. Nothing is fetched until the batches are asked for."""
 
-    def read(self) -> Generator[Any, None, None]:
-        """One pass, with each batch reported to the position."""
+    def user_objects(self) -> dict[str, Any]:
+        """By name, the dataset and whatever else of the user's decides the batches."""
+        return {}
+
+    def shares_dataset(self) -> bool:
+        """Whether all ranks must have the same one."""
+        return self.sharding.spans_job
+
+    def content(self) -> str | None:
+        """A fingerprint of what the dataset holds, beyond what `layout` covers. It reads no sample."""
+        return None
+
+    def notes(self) -> dict[str, Any]:
+        """What an exact resume needs besides `state`."""
+        return self.position.habits()
+
+    def load_notes(self, notes: Mapping[str, Any], *, same_layout: bool) -> None:
+        self.position.load_habits(notes)
+
+    def read(self, *, reopened: bool = False) -> Generator[Any, None, None]:
+        """One pass, with each batch reported to the position. If `reopened`, it first yields once without a batch."""
         current, batches = self.open()
-        position, exhausted = self.position, False
+        if self.on_open is not None:
+            self.on_open()
+        position, ending = self.position, Ending.RAISED
         try:
             position.check_thread(draws_here=self.draws_here)
             with closing(batches):
+                if reopened:
+                    position.claim(current)
+                    yield None
                 for batch in batches:
                     position.take(current, batch.fingerprints)
                     yield batch.value
                     position.check_thread(draws_here=self.draws_here)
-            exhausted = True
+            ending = Ending.EXHAUSTED
+        except GeneratorExit:
+            ending = Ending.DROPPED
+            raise
         finally:
-            position.close(current, exhausted=exhausted)
+            position.close(current, ending)
 
     @property
     def seed(self) -> int:
@@ -107,9 +136,6 @@ class Reader(abc.ABC):
         self.position.load(Place(state["epoch"], state["position"], state["order"]))
 
     def load_approximately(self, state: Mapping[str, Any]) -> None:
-        """Go on at the same number of samples into the epoch, rounded down to a batch."""
-        if state["layout"] == self.layout():
-            self.load(state)
-            return
+        """Go on at the same number of samples into the epoch, rounded down to a batch, in any order."""
         then, now = ((layout["batch_size"] or 1) * layout["world_size"] for layout in (state["layout"], self.layout()))
         self.position.load(Place(state["epoch"], state["position"] * then // now))

@@ -2,11 +2,39 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dist_repro.data import cycling
 from dist_repro.data.reader import Reader
+
+
+class PassIterator:
+    """One pass. It names its reader, so that `run.steps` can find our loaders inside `enumerate` and the like."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._batches = reader.read()
+
+    def __iter__(self) -> PassIterator:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._batches)
+        except StopIteration:
+            if self.reader.position.managed:
+                self.reader.position.misuse.ran_out(self)
+            raise
+
+    def reopen(self) -> None:
+        """Go on as the pass that was being trained on at the save, even if no batch is asked for."""
+        if inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED and not self.reader.position.training:
+            self._batches = self.reader.read(reopened=True)
+            next(self._batches)
+
+    def close(self) -> None:
+        self._batches.close()
 
 
 class ResumableLoader:
@@ -20,13 +48,12 @@ class ResumableLoader:
         return reader_of(self).length()
 
     def __iter__(self) -> Iterator[Any]:
-        reader = reader_of(self)
-        return cycling.watched(reader.read(), reader.position)
+        return PassIterator(reader_of(self))
 
     @property
     def epoch(self) -> int:
         """The epoch in progress, or the one that the next pass reads."""
-        return reader_of(self).position.epoch
+        return reader_of(self).position.shown_epoch
 
     @property
     def position(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dist_repro.errors import name_ranks
+from dist_repro.startup import provenance as provenances
 from dist_repro.trace import lines
 
 
@@ -24,6 +25,8 @@ class Evidence(NamedTuple):
     drifting: Sequence[int] = ()
     #: Objects that training was seen to change, and that are not in `state`.
     forgotten: Sequence[str] = ()
+    #: How the runs' config, data, commit and command line differ.
+    provenance: provenances.Changes = {}  # noqa: RUF012
 
 
 class Cause(NamedTuple):
@@ -83,6 +86,18 @@ def rank_count(then: Any, now: Any) -> Cause:
     )
 
 
+def _of_the_inputs(evidence: Evidence, *parts: str) -> Cause | None:
+    for part in parts:
+        if changed := evidence.provenance.get(part):
+            listed = [
+                f"{provenances.label(part, n)} is {a!r} in one run and {b!r} in the other"
+                for n, (a, b) in changed.items()
+            ]
+            name = {"git": "code", "command": "command line"}.get(part, part)
+            return Cause(name, f"The {'; the '.join(listed[:4])}. Use the same for both.")
+    return None
+
+
 def of_the_setting(evidence: Evidence) -> Cause | None:
     if evidence.seeds[0] != evidence.seeds[1]:
         return Cause(
@@ -92,6 +107,8 @@ def of_the_setting(evidence: Evidence) -> Cause | None:
         )
     if evidence.rank_counts[0] != evidence.rank_counts[1]:
         return rank_count(*evidence.rank_counts)
+    if cause := _of_the_inputs(evidence, "config", "data", "git"):
+        return cause
     changed = {name: f"{name} is {a} in one run and {b} in the other" for name, (a, b) in evidence.environment.items()}
     threads = [changed.pop(name) for name in list(changed) if "thread" in name]
     if threads and evidence.kind not in ("batch", "generators"):  # fetching uses one thread
@@ -100,7 +117,8 @@ def of_the_setting(evidence: Evidence) -> Cause | None:
         return HASH_SEED
     if changed:
         return Cause("environment", f"{'; '.join(list(changed.values())[:4])}. Use the same for both.")
-    return None
+    # A resume often has a flag of its own.
+    return _of_the_inputs(evidence, "command") if evidence.resumed_at is None else None
 
 
 def _of_the_resume(evidence: Evidence) -> Cause:

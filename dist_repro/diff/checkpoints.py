@@ -13,7 +13,7 @@ from dist_repro.checkpoint.format.encoding import chunked_nodes, inverse
 from dist_repro.diff import causes
 from dist_repro.diff.report import Difference, Report, Value
 from dist_repro.errors import ReproError
-from dist_repro.startup import environments
+from dist_repro.startup import environments, provenance
 from dist_repro.state.registry import path
 
 
@@ -92,6 +92,7 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint) -> Report:
     values: dict[str, Value] = {}
     names: dict[str, None] = {}
     with well_formed(f"{a.where} or {b.where}"):
+        report.provenance = provenance.changes(*(side.tree(0).get("provenance", {}) for side in (a, b)))
         for rank in report.ranks:
             for name, where, ours, theirs in _differences(a.tree(rank), b.tree(rank), generators=same_layout):
                 names[name] = None
@@ -101,7 +102,8 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint) -> Report:
     report.values = list(values.values())
     if values or then.step != now.step or then.seed != now.seed:
         counts = then.virtual_ranks or then.world_size, now.virtual_ranks or now.world_size
-        cause = causes.of_the_setting(causes.Evidence("after", then.step, report.seeds, counts, report.environment))
+        evidence = causes.Evidence("after", then.step, report.seeds, counts, report.environment)
+        cause = causes.of_the_setting(evidence._replace(provenance=report.provenance))
         if then.step != now.step:
             cause = causes.Cause("step", f"One was saved after {then.step} steps, and the other after {now.step}.")
         report.first_difference = Difference(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from dist_repro.startup import provenance as provenances
 from dist_repro.trace.compare import RankOutcome
 
 
@@ -42,6 +43,7 @@ class Report:
     #: As decimal text: a seed may be too large for another program's JSON parser.
     seeds: tuple[str | None, str | None] = (None, None)
     environment: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    provenance: provenances.Changes = field(default_factory=dict)
     values: list[Value] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     by_rank: dict[int, RankOutcome] = field(default_factory=dict)
@@ -51,8 +53,11 @@ class Report:
         return "different" if self.first_difference else "identical"
 
     def settings(self) -> dict[str, tuple[Any, Any]]:
-        """All that differs in seed and environment."""
-        return {**({"seed": self.seeds} if self.seeds[0] != self.seeds[1] else {}), **self.environment}
+        """All that differs in seed, config, data, code and environment."""
+        inputs = {
+            provenances.label(part, n): pair for part, pairs in self.provenance.items() for n, pair in pairs.items()
+        }
+        return {**({"seed": self.seeds} if self.seeds[0] != self.seeds[1] else {}), **inputs, **self.environment}
 
     def as_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "by_rank"}

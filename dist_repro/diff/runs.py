@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple
 from dist_repro.diff import causes
 from dist_repro.diff.report import Difference, Report
 from dist_repro.errors import ReproError, name_ranks
-from dist_repro.startup import environments
+from dist_repro.startup import environments, provenance
 from dist_repro.state import agreement
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import compare, reader
@@ -53,6 +53,8 @@ def compare_traces(
     then, now = left[rank].about(step), right[rank].about(step)
     report.seeds = then.get("seed"), now.get("seed")
     report.environment = environments.changes(then.get("environment", {}), now.get("environment", {}))
+    lowest = report.ranks[0]  # only rank 0 asks git
+    report.provenance = provenance.changes(*(side[lowest].about(step).get("provenance", {}) for side in (left, right)))
     counts = then.get("ranks", 0), now.get("ranks", 0)
     if first:
         starts = then.get("start", 0), now.get("start", 0)
@@ -67,6 +69,7 @@ def compare_traces(
             notes={**_notes(left, step), **_notes(right, step)},
             drifting=ranks if ranks in drifts else (),
             forgotten=forgotten,
+            provenance=report.provenance,
         )
         report.first_difference = Difference(step, ranks, *compare.describe(first), *causes.explain(evidence))
     elif counts[0] != counts[1]:

@@ -28,6 +28,8 @@ from dist_repro.torch import private, wrappers
 class _PerRank:
     """The part of a model that each rank has for itself, of which a trainer saves only rank 0's, or nothing."""
 
+    dist_repro_exempt = ("_model", "_wrappers", "accumulating", "digests")
+
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self._wrappers = wrappers.ddp_in(model)
@@ -135,7 +137,7 @@ class TrainerRun:
         self._start(call, checkpoint.manifest.step, repeats=exact)
 
     def _digests(self) -> dict[str, str]:
-        return {name: digest for name, digest in self._registry.capture().digests.entries.items() if name != "loader"}
+        return {name: digest for name, digest in self._registry.digests().entries.items() if name != "loader"}
 
     def _check_loaded(self, where: PathLike) -> None:
         then, now = self._per_rank.digests, self._digests()
@@ -176,8 +178,7 @@ class TrainerRun:
 
     def close(self) -> None:
         """Under `verify` this never returns: what follows training may need files that went elsewhere."""
-        if self._stepper.step is not None:
-            self._stepper.end(Outcome.RAISED)
+        self._stepper.abandon()
         self._parts.tracer.flush()
         if self._parts.agent:
             self._parts.agent.wait_to_be_killed()

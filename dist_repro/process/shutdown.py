@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
 import concurrent.futures.thread  # noqa: F401 (its own hook must be registered before ours)
 import functools
 import threading
-from typing import Callable, Literal
+from typing import Callable, Literal, get_args
 
-Stage = Literal["saves", "traces", "locks"]
-_ORDER: tuple[Stage, ...] = ("saves", "traces", "locks")
+Stage = Literal["due saves", "saves", "traces", "locks", "status"]
+_ORDER: tuple[Stage, ...] = get_args(Stage)
 
 _callbacks: dict[Stage, Callable[[], None]] = {}
 
 
 def _finish() -> None:
     for stage in _ORDER:
-        if stage in _callbacks:
-            _callbacks[stage]()
+        if callback := _callbacks.pop(stage, None):
+            callback()
 
 
 @functools.cache
@@ -29,3 +30,6 @@ def before_exit(stage: Stage, callback: Callable[[], None]) -> None:
     """Forked children call it too."""
     _callbacks[stage] = callback
     _register()
+    # A worker process may run atexit's hooks by hand, and then leave by os._exit.
+    atexit.unregister(_finish)
+    atexit.register(_finish)

@@ -120,6 +120,11 @@ class Listener:
         self._answered.set()
         self.heard, self._answered = None, threading.Event()
 
+    def close(self) -> None:
+        """From now on its signals act as they did before."""
+        _listeners.discard(self)
+        self._answered.set()
+
 
 def _forget_in_child() -> None:
     """A forked helper, such as a pool's worker, must die of `terminate()` even while it runs no Python."""

@@ -47,6 +47,8 @@ class Step:
     batches: list[BatchFingerprints] = field(default_factory=list)
     #: The fingerprint of a `run.steps` loop's item, which stands for the batch where no loader of ours reports one.
     item: Any = None
+    #: What it was seen to do, such as "update". A step that was left before doing its usual work is half of one.
+    work: set[str] = field(default_factory=set)
     #: An error that makes the step fail when it ends.
     failure: DeferredError | None = None
     #: The virtual rank whose turn it is, and what to call as each turn ends.
@@ -72,6 +74,8 @@ class Observer:
 
 
 _current: Step | None = None
+#: Steps of any run so far. It tells a loader whether a pass was read with no step at all.
+begun = 0
 
 
 def current() -> Step | None:
@@ -80,5 +84,7 @@ def current() -> Step | None:
 
 
 def set_current(step: Step | None) -> None:
-    global _current
+    global _current, begun
     _current = step
+    if step is not None:
+        begun += 1

@@ -1,10 +1,15 @@
-"""Finds the generators that a dataset, sampler or transform holds for itself."""
+"""Finds the generators that a dataset, sampler or transform holds for itself.
+
+A generator's key depends on the path by which it is found, so the order of the search is frozen.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
-from collections import deque
+import random
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import (
@@ -22,7 +27,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dist_repro.errors import is_library_code
+from dist_repro.process import packages
 from dist_repro.rng import derivations, global_generators
 from dist_repro.rng.generator_types import Kind
 
@@ -33,6 +38,10 @@ EXEMPT = "dist_repro_exempt"
 #: Walking millions of records would be slow, and would copy their pages into every forked worker.
 _LONG = 1024
 _SAMPLE = 64
+#: Once so many values in a container have proved to be plain data, so are its other items of the same types.
+_ENOUGH = 2048
+#: The most functions of other versioned packages whose globals are followed, the nearest first.
+_MAX_FUNCTIONS = 500
 
 _OF_BUILT_IN_TYPES = (GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType)
 _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, ModuleType, *_OF_BUILT_IN_TYPES)
@@ -57,10 +66,15 @@ def _global_names(code: CodeType) -> Iterator[str]:
             yield from _global_names(constant)
 
 
-def _is_users(module: ModuleType) -> bool:
-    filename = vars(module).get("__file__")
-    # Without a file it is built in, or a mere folder of modules.
-    return not is_library_code(filename) if isinstance(filename, str) else "__path__" in vars(module)
+def _is_searched(module_name: object) -> bool:
+    """A script's module-level generator counts as held. A large library's globals would reach everything."""
+    return not packages.is_known_library(packages.top(module_name))
+
+
+def _is_global(value: Any) -> bool:
+    """Whether it is Python's or NumPy's global generator, or one of their functions."""
+    owner = value.__self__ if type(value) in (BuiltinMethodType, MethodType) else value
+    return owner is random._inst or owner is np.random.mtrand._rand  # type: ignore[attr-defined,unused-ignore]
 
 
 def _members(namespace: dict[str, Any], names: list[str], entered: set[ModuleType]) -> Children:
@@ -69,7 +83,7 @@ def _members(namespace: dict[str, Any], names: list[str], entered: set[ModuleTyp
         value = namespace[name]
         if not issubclass(type(value), ModuleType):
             yield f".{name}", value
-        elif type(value) is ModuleType and value not in entered and _is_users(value):
+        elif type(value) is ModuleType and value not in entered and _is_searched(value.__name__):
             entered.add(value)
             yield from ((f".{name}{path}", item) for path, item in _members(vars(value), names, entered))
 
@@ -81,12 +95,9 @@ def _function_children(function: FunctionType) -> Children:
             yield f".{name}", cell.cell_contents
     yield ".defaults", function.__defaults__
     yield ".kwdefaults", function.__kwdefaults__
-    # A script's module-level generator counts as owned. Following libraries' globals would reach everything.
-    if not is_library_code(code.co_filename):
-        yield from _members(function.__globals__, list(dict.fromkeys(_global_names(code))), set())
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     """What an object stores, read without running its properties or its `__getattr__`."""
     found: dict[str, Any] = {}
     for cls in type(value).__mro__:
@@ -114,6 +125,10 @@ class _Search:
     def __init__(self) -> None:
         self._types = tuple(kind.type for kind in global_generators.all_kinds())
         self._sampled: set[int] = set()
+        #: The packages that the datasets come from.
+        self._home: set[str] = set()
+        self._functions_left = _MAX_FUNCTIONS
+        self._plain_classes: dict[type, bool] = {}
 
     def below(self, roots: Children) -> Iterator[HeldGenerator]:
         queue = deque(roots)
@@ -132,6 +147,7 @@ class _Search:
         cls = type(value)
         if cls is FunctionType:
             yield from _function_children(value)
+            yield from self._globals(value)
         elif cls is MethodType:
             yield from ((".self", value.__self__), (".func", value.__func__))
         elif cls is BuiltinMethodType:
@@ -148,12 +164,67 @@ class _Search:
             yield from ((f".{name}", member) for name, member in members.items() if name not in exempt)
         else:
             if issubclass(cls, (dict, *_SEQUENCES)) and not self._plain_data(value):
-                yield from _items(value)
-            attributes = _attributes(value)
+                yield from self._candidates(value)
+            attributes = attributes_of(value)
             exempt = attributes.get(EXEMPT, getattr(cls, EXEMPT, ()))
             yield from ((f".{name}", item) for name, item in attributes.items() if name not in exempt)
+            if hasattr(cls, "__getitem__") or hasattr(cls, "__iter__"):
+                self._home.add(packages.top(cls.__module__))
             if cls.__module__ not in _PLAIN_CLASSES:
                 yield ".class", cls
+
+    def _globals(self, function: FunctionType) -> Children:
+        module = function.__globals__.get("__name__")
+        if not _is_searched(module):
+            return ()
+        found = _members(function.__globals__, list(dict.fromkeys(_global_names(function.__code__))), set())
+        if packages.top(module) in self._home or not packages.is_versioned(packages.top(module)):
+            return found
+        self._functions_left -= 1
+        return [(step, item) for step, item in found if not _is_global(item)] if self._functions_left >= 0 else ()
+
+    def _candidates(self, container: Any) -> Children:
+        """A container's items without the plain data, of which a nested index may hold millions."""
+        seen, plain_types = 0, set()
+        for step, item in _items(container):
+            if seen >= _ENOUGH and type(item) in plain_types:
+                continue
+            if count := self._count_plain(item, _ENOUGH, depth=8):
+                seen += count
+                plain_types.add(type(item))
+            else:
+                yield step, item
+
+    def _count_plain(self, value: Any, limit: int, depth: int) -> int:
+        """How many values were looked at to find that it holds only numbers, text and arrays. 0 if it may not."""
+        cls = type(value)
+        if issubclass(cls, _LEAVES):
+            return 1
+        if cls in (dict, list, tuple, defaultdict):
+            items = value.values() if isinstance(value, dict) else value
+        elif self._is_record_class(cls):
+            items = [*attributes_of(value).values(), *(value if isinstance(value, tuple) else ())]
+        else:
+            return 0
+        total, plain_types = 1, set()
+        for item in items:
+            if total < limit or type(item) not in plain_types:
+                count = self._count_plain(item, limit - total, depth - 1) if depth else 0
+                if not count:
+                    return 0
+                total += count
+                plain_types.add(type(item))
+            elif len(items) > _LONG:
+                break
+        return total
+
+    def _is_record_class(self, cls: type) -> bool:
+        """A dataclass or named tuple that describes a sample, and whose methods reach no generator."""
+        if cls not in self._plain_classes:
+            self._plain_classes[cls] = False
+            is_record = hasattr(cls, "_fields") or (dataclasses.is_dataclass(cls) and "__call__" not in dir(cls))
+            self._plain_classes[cls] = is_record and next(self.below([("", cls)]), None) is None
+        return self._plain_classes[cls]
 
     def _plain_data(self, container: Any) -> bool:
         if next(itertools.islice(_items(container), _LONG, None), None) is None:

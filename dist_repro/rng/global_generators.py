@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional, Protocol
 
 from dist_repro import frameworks
-from dist_repro.rng import derivations, numpy_global, python_global
+from dist_repro.rng import derivations, numpy_global, other_libraries, python_global
 from dist_repro.rng.generator_types import Kind
 
 #: Which accelerators to cover. None is all of them, and an empty list none.
@@ -17,18 +17,11 @@ Devices = Optional[list[Any]]
 HOST: Devices = []
 
 
-class Library(Protocol):
+class Keyable(Protocol):
     """One library's global generators."""
 
     @property
     def NAME(self) -> str: ...
-
-    @property
-    def KINDS(self) -> Sequence[Kind]:
-        """The types of generator that users can make for themselves."""
-
-    def reset(self) -> None:
-        """Forget what belongs to the job of an earlier `init`."""
 
     def rekey(self, key: bytes, devices: Devices) -> None: ...
 
@@ -37,13 +30,24 @@ class Library(Protocol):
 
     def restore(self, snapshot: Any) -> None: ...
 
-    def position(self, devices: Devices) -> bytes:
-        """Bytes that change with every draw, quick to get. It must not start or wait for a device."""
-
     def export(self) -> Any:
         """The state as JSON values, for `load` in another process."""
 
     def load(self, exported: Any) -> None: ...
+
+
+class Library(Keyable, Protocol):
+    """One whose generators the trace follows too."""
+
+    @property
+    def KINDS(self) -> Sequence[Kind]:
+        """The types of generator that users can make for themselves."""
+
+    def reset(self) -> None:
+        """Forget what belongs to the job of an earlier `init`."""
+
+    def position(self, devices: Devices) -> bytes:
+        """Bytes that change with every draw, quick to get. It must not start or wait for a device."""
 
 
 #: The stream keyed last. A framework that is imported later joins it.
@@ -53,6 +57,10 @@ _stream: bytes | None = None
 def libraries() -> list[Library]:
     # Python comes last, because frameworks draw from it when they set up their own generators.
     return [*(framework.generators for framework in frameworks.active()), numpy_global, python_global]
+
+
+def keyables() -> list[Keyable]:
+    return [*other_libraries.imported(), *libraries()]
 
 
 def all_kinds() -> list[Kind]:
@@ -74,13 +82,15 @@ def rekey(stream: bytes, devices: Devices = None) -> None:
     """Put every library at the start of a stream. Libraries that share an algorithm get different keys."""
     global _stream
     _stream = stream
-    for library in libraries():
+    for library in keyables():
         library.rekey(derivations.library(stream, library.NAME), devices)
 
 
-def join_stream(framework: str) -> None:
-    if _stream is not None:
-        frameworks.get(framework).generators.rekey(derivations.library(_stream, framework), None)
+def join_stream(name: str) -> None:
+    """For a library that has been imported since the others were keyed."""
+    for library in keyables():
+        if name == library.NAME and _stream is not None:
+            library.rekey(derivations.library(_stream, name), None)
 
 
 def fingerprints() -> dict[str, str]:
@@ -97,13 +107,13 @@ class Snapshot(NamedTuple):
 
 
 def capture(devices: Devices = None) -> Snapshot:
-    return Snapshot(_stream, {library.NAME: library.capture(devices) for library in libraries()})
+    return Snapshot(_stream, {library.NAME: library.capture(devices) for library in keyables()})
 
 
 def restore(snapshot: Snapshot) -> None:
     global _stream
     _stream = snapshot.stream
-    for library in libraries():
+    for library in keyables():
         if library.NAME in snapshot.states:
             library.restore(snapshot.states[library.NAME])
         else:

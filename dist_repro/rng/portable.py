@@ -32,7 +32,7 @@ def get_rng_state() -> dict[str, Any]:
     return {
         "format": "dist_repro.rng",
         "version": VERSION,
-        "libraries": {library.NAME: library.export() for library in global_generators.libraries()},
+        "libraries": {library.NAME: library.export() for library in global_generators.keyables()},
         "step": counters.step,
         "shared": [[name, group, count] for (name, group), count in counters.entries.items()],
     }
@@ -49,7 +49,7 @@ def set_rng_state(state: dict[str, Any]) -> None:
         for name in frameworks.NAMES:
             if name in saved and (name in frameworks.imported() or importlib.util.find_spec(name)):
                 frameworks.package(name)  # or importing it later would start its stream afresh
-        for library in global_generators.libraries():
+        for library in global_generators.keyables():
             if library.NAME in saved:
                 library.load(saved[library.NAME])
     except ReproError:

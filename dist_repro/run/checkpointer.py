@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Callable, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from dist_repro.checkpoint import finding, gathering, writing
 from dist_repro.checkpoint.format.manifest import Manifest
@@ -21,8 +21,11 @@ from dist_repro.storage.folders import Location, PathLike
 
 class Resumed(NamedTuple):
     steps_done: int
-    #: Whether the checkpoint was this run's own.
-    own: bool
+    #: Whether the coming steps should equal the trace's record of them: the checkpoint is this run's own, and no
+    #: hyperparameter has been changed on purpose.
+    repeats: bool
+    #: See `LoopPlace.record`.
+    place: dict[str, Any]
 
 
 def _same_place(left: Location, right: Location) -> bool:
@@ -32,11 +35,22 @@ def _same_place(left: Location, right: Location) -> bool:
 class Checkpointer:
     """Every method is collective."""
 
-    def __init__(self, cluster: Cluster, store: Store, registry: Registry, keep: int | None) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        store: Store,
+        registry: Registry,
+        keep: int | None,
+        last_traced_save: Callable[[], int | None],
+    ) -> None:
+        self._last_traced_save = last_traced_save
+        #: Whether this run is known to have a checkpoint.
+        self.has_committed = False
         self._cluster = cluster
         self.store = store
         self._registry = registry
         self._keep = keep
+        self._seed = current().seed
         self._once = Once()
         #: After going back or elsewhere, the run's own checkpoints from this step on are of another history.
         self._superseded_from: int | None = None
@@ -56,9 +70,22 @@ class Checkpointer:
                 )
 
         self._cluster.together(call, check)
+        self._refuse_lost_checkpoints(call)
         agreement.require_same_run(self._cluster, call, self._registry, weights=True)
 
-    def resume(self, source: PathLike | None, step: int | None, tag: str | None, *, exact: bool) -> Resumed | None:
+    def _refuse_lost_checkpoints(self, call: str) -> None:
+        def check() -> None:
+            if (step := self._last_traced_save()) is not None:
+                raise ReproError(
+                    f"The trace in {self.store.path} shows that step {step} was saved, but no checkpoint is there now. "
+                    "Mount or restore its `checkpoints` folder. To start again, delete the whole directory."
+                )
+
+        self._cluster.together(call, check)
+
+    def resume(
+        self, source: PathLike | None, step: int | None, tag: str | None, *, exact: bool, keep_new: bool
+    ) -> Resumed | None:
         """None if there is no checkpoint yet."""
         call = "run.resume()"
         cluster = self._cluster
@@ -71,11 +98,13 @@ class Checkpointer:
         chosen = (source, step, tag) != (None, None, None)
         if found is None and chosen:
             raise wanted.absent()
+        if found is None:
+            self._refuse_lost_checkpoints(call)
         agreement.require_same_run(cluster, call, self._registry, weights=found is None)
         if found is None:
             return None
 
-        restoring.restore(cluster, call, self._registry, found.checkpoint, exact=exact)
+        restored = restoring.restore(cluster, call, self._registry, found.checkpoint, exact=exact, keep_new=keep_new)
         done = found.checkpoint.manifest.step
         own = _same_place(found.checkpoint.where, self.store.folder(done).location)
 
@@ -86,7 +115,7 @@ class Checkpointer:
 
         cluster.together(call, set_aside)
         self._superseded_from = (done + 1 if own else done) if chosen else None
-        return Resumed(done, own)
+        return Resumed(done, own and not restored.changed_on_purpose, restored.place)
 
     def require_shared_storage(self, call: str) -> None:
         """Each rank writes its own shards, so find out now, and not at the first save, whether rank 0 sees them."""
@@ -119,26 +148,40 @@ class Checkpointer:
         if self._in_flight is not None:
             (call, save), self._in_flight = self._in_flight, None
             save.finish(call)
+            self.has_committed = True
+
+    def settle(self) -> None:
+        """As `finish`, but not collective."""
+        self._in_flight = None
+        writing.settle()
 
     def save(
-        self, step: int, tags: list[str], *, inside_step: bool = False, in_background: Callable[[], None] | None = None
+        self,
+        step: int,
+        tags: list[str],
+        place: dict[str, Any],
+        *,
+        by_hand: bool,
+        inside_step: bool = False,
+        in_background: Callable[[], None] | None = None,
     ) -> Digests:
         """With `in_background`, the files are written on a thread, which calls that function if it fails."""
         call = f"run.save() at step {step}" + (f" with tags {tags}" if tags else "")
         cluster = self._cluster
         self.finish()
-        capture = self._capture(call, step)
+        capture = self._capture(call, step, by_hand=by_hand)
         if self._superseded_from is not None:
             self._supersede(call, self._superseded_from)
-        share = gathering.gather(cluster, call, capture.tree, capture.blobs, capture.sharded)
+        share = gathering.gather(cluster, call, {**capture.tree, "loop": place}, capture.blobs, capture.sharded)
         if in_background is not None:
             share = share._replace(tensors=cluster.together(call, lambda: self._snapshot.take(share.tensors)))
         virtual_ranks, environment = self._registry.virtual_ranks, capture.tree["environment"]
-        manifest = Manifest(step, current().seed, cluster.world_size, virtual_ranks, environment, tags, inside_step)
+        manifest = Manifest(step, self._seed, cluster.world_size, virtual_ranks, environment, tags, inside_step)
         keep = None if inside_step else self._keep
         save = writing.Writing(cluster, self.store, self._stage(call, step), manifest, share, keep)
         if in_background is None:
             save.finish(call)
+            self.has_committed = True
         else:
             self._in_flight = f"the end of {call}", save
             save.start(in_background)
@@ -158,11 +201,11 @@ class Checkpointer:
                 "`state` first, and keep values that you replace in a dict of their own, as in counters={'best': 0.0}."
             )
 
-    def _capture(self, call: str, step: int) -> Capture:
+    def _capture(self, call: str, step: int, *, by_hand: bool) -> Capture:
         captures: list[Capture] = []
 
         def weights() -> object:
-            captures.append(self._registry.capture())
+            captures.append(self._registry.capture(by_hand=by_hand))
             return {} if self._registry.virtual_ranks else captures[0].digests.weights
 
         for name, ranks in self._cluster.agree(call, weights, agreement.drifted).items():

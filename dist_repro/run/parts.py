@@ -16,6 +16,7 @@ from dist_repro.run.rekeying import Rekeyer
 from dist_repro.run.save_policy import SavePolicy
 from dist_repro.run.stepper import Stepper
 from dist_repro.run.tracer import Tracer
+from dist_repro.startup import provenance
 from dist_repro.state.registry import Registry
 from dist_repro.storage.folders import Folder
 
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
 
 class Parts:
     """Making them is not collective, and raises if the state cannot be stored."""
-
-    stepper: Stepper
 
     def __init__(
         self,
@@ -38,14 +37,19 @@ class Parts:
         detailed: range | None,
         pin: bool = True,
         per_rank: Collection[str] = (),
+        config: Any = None,
+        check_steps: int = 2,
     ) -> None:
         self.cluster, self.policy, self.job = cluster, policy, current()
         self.registry = registry = Registry(state, per_rank)
         self._of_frameworks: list[Observer] = []
         for framework in frameworks.active():
-            self._of_frameworks += framework.state.prepare(registry.entries, pin=pin)
+            self._of_frameworks += framework.state.prepare(registry.all_entries(), pin=pin)
         registry.capture()  # what cannot be stored fails now, and not at the first save
-        self.tracer = Tracer(cluster, home, registry, detailed)
+        registry.provenance = provenance.record(config, home, registry.contents(), with_git=cluster.rank == 0)
+        self.tracer = Tracer(cluster, home, registry, detailed, check_steps)
+        inbox = Inbox((loader.reader.position for loader in registry.loaders.values()), traced=self.tracer.enabled)
+        self.stepper = Stepper(inbox=inbox)
         self.agent: Agent | None = None
         if plan := verify_plan.current():
             from dist_repro.verify import agent
@@ -54,16 +58,14 @@ class Parts:
             self.agent.before_kill.append(self.tracer.write_all)
 
     def assemble(self, *saving: Observer) -> None:
-        """Make the stepper. `saving` comes first in the list, so a save sees each step after everything else has."""
+        """Set the observers. `saving` comes first, so a save sees each step after everything else has."""
         registry = self.registry
-        inbox = Inbox((loader.reader.position for loader in registry.loaders.values()), traced=self.tracer.enabled)
-        observers = [
+        self.stepper.observers = [
             *saving,
             *([self.agent] if self.agent else []),
             self.tracer,
             Rekeyer(self.job.seed, None if registry.virtual_ranks else self.job.rank),
             *self._of_frameworks,
         ]
-        self.stepper = Stepper(observers, inbox)
-        inbox.adopt_loaders()
+        self.stepper.inbox.adopt_loaders()
         steps.set_current(None)  # an earlier run may have been given up inside a step

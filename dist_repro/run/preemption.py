@@ -23,7 +23,7 @@ class _Requests:
 
     def __init__(self, cluster: Cluster) -> None:
         self.sync_point = sync_point.SyncPoint(cluster)
-        self.save_failed = False
+        self.save_failed = self.stop = False
 
     def meet(self) -> None:
         self.sync_point.request()
@@ -54,7 +54,7 @@ class Preemption(Observer):
         """Collective."""
         self._requests.sync_point = sync_point.arrange(self._cluster, call, steps_done)
         self._restart_clock()
-        if self._listener.heard is not None:
+        if self._must_stop():
             self._requests.meet()
 
     def before_step(self, step: Step) -> None:
@@ -85,9 +85,21 @@ class Preemption(Observer):
             self._listener.busy = False
         self._restart_clock()
 
+    def stop(self) -> None:
+        """Safe on any thread, and in a signal handler."""
+        self._requests.stop = True
+        self._requests.meet()
+
     def stopped(self) -> None:
         """The request to stop has been met."""
+        self._requests.stop = False
         self._listener.answer()
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def _must_stop(self) -> bool:
+        return self._requests.stop or self._listener.heard is not None
 
     def _restart_clock(self) -> None:
         self._interval.restart()
@@ -95,5 +107,5 @@ class Preemption(Observer):
 
     def _reasons(self) -> list[str]:
         failed, self._requests.save_failed = self._requests.save_failed, False
-        found = {_STOP: self._listener.heard is not None, _TIME: self._time_announced, _FAILED_SAVE: failed}
+        found = {_STOP: self._must_stop(), _TIME: self._time_announced, _FAILED_SAVE: failed}
         return [reason for reason, holds in found.items() if holds]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar, overload
 
@@ -14,7 +14,7 @@ from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.errors import ReproError, as_integer, check_integer
 from dist_repro.process import signals, verify_plan
 from dist_repro.process.steps import Outcome
-from dist_repro.run import tracer
+from dist_repro.run import last_save, tracer, wrappers
 from dist_repro.run.checkpointer import Checkpointer
 from dist_repro.run.loops import Steps
 from dist_repro.run.parts import Parts
@@ -44,6 +44,10 @@ class Run:
         background: Whether periodic saves are written while training goes on, from a copy of the state.
         trace: False keeps none. A range of steps adds each module's output and gradient for those.
         stop_on: The signals on which all ranks save the same step and exit with status 75.
+        check_steps: After such a save, take up to so many more steps for the trace alone, and then undo them. The
+            resume repeats them, and warns if they differ. 0 turns that off.
+        config: The run's settings: a mapping, Namespace, dataclass or OmegaConf object. It is recorded, and a resume
+            warns if it has changed. It is never restored.
     """
 
     def __init__(
@@ -58,28 +62,47 @@ class Run:
         background: bool = False,
         trace: bool | range = True,
         stop_on: Collection[signal.Signals] = signals.SIGNALS,
+        check_steps: int = 2,
+        config: Any = None,
     ) -> None:
         ranks = cluster()
+        with suppress(ReproError):  # a bad path is reported below, on all ranks
+            last_save.discard(paths.to_write(path).location)  # this run takes the place of the one that was there
+        last_save.make_all(ranks)
 
         def set_up() -> list[agreement.Claim]:
             writing.settle()  # an earlier Run of this process may still be saving here
             asked = SaveInterval(save_every)
             interval = SaveInterval(None) if verify_plan.current() else asked  # `verify` chooses when to save
             kept = None if keep is None else check_integer("keep", keep, 1)
+            checks = check_integer("check_steps", check_steps, 0)
             detailed, stop_signals = tracer.detailed_steps(trace), signals.check_signals(stop_on)
             store, policy = store_in(paths.to_write(path)), SavePolicy(interval.steps)
-            self._parts = parts = Parts(ranks, store.home, state, policy, detailed=detailed, pin=pin, per_rank=per_rank)
+            self._parts = parts = Parts(
+                ranks,
+                store.home,
+                state,
+                policy,
+                detailed=detailed,
+                pin=pin,
+                per_rank=per_rank,
+                config=config,
+                check_steps=checks,
+            )
             if ranks.rank == 0:
                 store.claim()
-            self._checkpointer = checkpointer = Checkpointer(ranks, store, parts.registry, kept)
-            preemption = Preemption(ranks, policy, interval, stop_signals, checkpointer.finish)
-            self._saver = Saver(parts, checkpointer, preemption, background=bool(background))
+            self._checkpointer = checkpointer = Checkpointer(
+                ranks, store, parts.registry, kept, parts.tracer.last_saved
+            )
+            self._preemption = preemption = Preemption(ranks, policy, interval, stop_signals, checkpointer.finish)
+            self._saver = Saver(parts, checkpointer, preemption, background=bool(background), check_steps=checks)
             parts.assemble(self._saver, preemption)
             if parts.agent:
                 parts.agent.before_kill.append(checkpointer.finish)
             return [
                 agreement.Claim("virtual ranks", parts.registry.virtual_ranks),
                 agreement.Claim("save_every", str(asked)),
+                agreement.Claim("check_steps", checks),
                 agreement.Claim("pin", bool(pin)),
                 agreement.Claim("background", bool(background)),
                 agreement.Claim("whether to keep a trace", detailed is not None),
@@ -107,6 +130,7 @@ class Run:
         step: int | None = None,
         tag: str | None = None,
         exact: bool = True,
+        new_hyperparameters: bool = False,
     ) -> int:
         """Collective: load the newest whole checkpoint and return the steps done, 0 in a new directory.
 
@@ -115,21 +139,25 @@ class Run:
             step: Load this step's checkpoint.
             tag: Load the newest checkpoint with this tag.
             exact: False accepts another seed, rank count or loader layout, and so other results.
+            new_hyperparameters: Where the script now gives an optimizer, a scheduler or a dict of settings other
+                values than the saved run started with, keep the new ones. By default the checkpoint's replace them.
         """
         if self._stepper.step is not None:
             raise ReproError("run.resume() was called inside a step. Call it before the training loop.")
         trained = self.steps_done
-        self._saver.forget_start()
+        self._saver.prepare_resume()
         self._stepper.inbox.adopt_loaders()
-        resumed = self._checkpointer.resume(source, step, tag, exact=exact)
+        resumed = self._checkpointer.resume(source, step, tag, exact=exact, keep_new=bool(new_hyperparameters))
         if resumed is None and trained:
             raise ReproError(
                 f"This Run has taken {trained} steps and has no checkpoint to go back to. Build the model "
                 "and the Run again to start over."
             )
-        repeats = exact and (resumed is None or resumed.own)
-        self._saver.start("run.resume()", resumed.steps_done if resumed else 0, repeats=repeats)
-        return self.steps_done
+        steps_done, place = (resumed.steps_done, resumed.place) if resumed else (0, {})
+        repeats = exact and (resumed is None or resumed.repeats)
+        self._saver.start("run.resume()", steps_done, place, repeats=repeats, exact=exact)
+        self._stepper.inbox.awaits_first_step = True
+        return steps_done
 
     @contextmanager
     def step(self, *, save: bool = True) -> Iterator[None]:
@@ -141,7 +169,7 @@ class Run:
         try:
             yield
         except BaseException:
-            self._stepper.end(Outcome.RAISED)
+            self._stepper.abandon()
             raise
         self._stepper.end(Outcome.FINISHED, may_save=save)
 
@@ -152,14 +180,19 @@ class Run:
     def steps(self, over: Iterable[T]) -> Steps[T]: ...
 
     def steps(self, over: int | Iterable[Any]) -> Steps[Any]:
-        """Make each loop body a step: one for each item, or, given a total, for each step number left."""
+        """Make each loop body a step: one for each item, or, given a total, for each step number left.
+
+        After a resume it goes on where it stood: in a range or a list, and in our loaders inside `enumerate`, `islice`,
+        `chain`, `zip` or `tqdm`.
+        """
         if as_integer(over) is not None and not isinstance(over, Sized):
-            return Steps(self._parts, check_integer("The total of steps", over, 0))
-        if not isinstance(over, Iterable) and not hasattr(over, "__getitem__"):
+            return Steps(self._parts, self._saver, check_integer("The total of steps", over, 0))
+        if isinstance(over, (str, bytes)) or not (isinstance(over, Iterable) or hasattr(over, "__getitem__")):
             raise ReproError(f"run.steps() got {over!r}. Pass a loader, or a total such as run.steps(1000).")
-        for framework in frameworks.active():
-            framework.state.check_iterable(over)
-        return Steps(self._parts, over)
+        for part in wrappers.take_apart(over).all_parts():
+            for framework in frameworks.active():
+                framework.state.check_iterable(part.source)
+        return Steps(self._parts, self._saver, over)
 
     def log(self, /, **values: Any) -> None:
         """Add values to the trace, for `dist-repro diff` to compare and to plot. Tensors need no `.item()`.
@@ -178,6 +211,26 @@ class Run:
             raise ReproError(f"tag={tag!r} is not valid. Pass a word, as in run.save(tag='best').")
         step = self._saver.save_now([] if tag is None else [tag], background=background)
         return self._checkpointer.store.folder(step).location
+
+    def stop(self) -> None:
+        """Have all ranks save the same step and exit with status 75, as on SIGTERM. Any rank or thread may call it.
+
+        It returns at once. The save follows the step in progress, or one soon after it.
+        """
+        self._preemption.stop()
+
+    def close(self) -> None:
+        """Collective: make a save that is still due, finish background work, and release the directory."""
+        if self._stepper.step is not None:
+            raise ReproError("run.close() was called inside a step. Call it after the loop, or call run.stop() here.")
+        self._saver.close(failed=False)
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        ends_well = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._saver.close(failed=not ends_well or self._stepper.step is not None)
 
 
 def parts_of(run: Run) -> Parts:

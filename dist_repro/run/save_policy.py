@@ -21,15 +21,15 @@ class SavePolicy:
         self.reset()
 
     def reset(self) -> None:
-        self._pending: Save | None = None
+        self.pending: Save | None = None
         self._deferred = False
         #: The tags of a save that was made inside the step in progress.
         self._inside: tuple[str, ...] | None = None
 
     def request(self, *, stop: bool = False) -> None:
         """Ask for a save at the next place from which a run can resume."""
-        pending = self._pending or Save()
-        self._pending = pending._replace(stop=stop or pending.stop)
+        pending = self.pending or Save()
+        self.pending = pending._replace(stop=stop or pending.stop)
 
     def saved_inside_step(self, tags: Iterable[str]) -> tuple[str, ...]:
         """Such a save is made again when the step ends. Returns the tags of all of them in this step."""
@@ -46,17 +46,21 @@ class SavePolicy:
         if step.outcome is Outcome.LEFT or not step.may_save:
             return None
         if inside is not None:
-            self._pending = (self._pending or Save())._replace(tags=inside)
+            self.pending = (self.pending or Save())._replace(tags=inside)
         # After an epoch's last batch, wait until the next step begins. The checkpoint then includes end-of-epoch code
         # such as `scheduler.step()`, and a resume never enters an epoch that has no batches left.
-        self._deferred = self._pending is not None and (step.defers_save or (step.ends_pass and inside is None))
-        return None if self._deferred else self._pending
+        self._deferred = self.pending is not None and (step.defers_save or (step.ends_pass and inside is None))
+        return None if self._deferred else self.pending
 
     def deferred(self) -> Save | None:
         """The save to make as the next step begins."""
-        return self._pending if self._deferred else None
+        return self.pending if self._deferred else None
 
     def saved(self, *, stopped: bool = False) -> None:
         """Any save meets a request, except one to stop."""
-        if stopped or not (self._pending and self._pending.stop):
-            self._pending, self._deferred = None, False
+        if stopped or not (self.pending and self.pending.stop):
+            self.pending, self._deferred = None, False
+
+    def defer(self, save: Save | None) -> None:
+        """Ask for a save as the next step begins."""
+        self.pending, self._deferred = save, save is not None

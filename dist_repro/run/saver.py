@@ -1,17 +1,22 @@
-"""Starts a `Run`, and makes the saves that its policy or its user asks for."""
+"""Starts a `Run`, makes the saves that its policy or its user asks for, and stops it."""
 
 from __future__ import annotations
 
 import logging
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
+from dist_repro.checkpoint.format.contents import well_formed
 from dist_repro.errors import Once, ReproError
 from dist_repro.job import current
 from dist_repro.process import signals
 from dist_repro.process.steps import Observer, Outcome, Step
+from dist_repro.run import last_save
+from dist_repro.run.check_steps import CheckSteps
 from dist_repro.run.checkpointer import Checkpointer
+from dist_repro.run.loop_place import LoopPlace
 from dist_repro.run.parts import Parts
 from dist_repro.run.preemption import Preemption
 from dist_repro.run.save_policy import Save
@@ -28,59 +33,114 @@ def _errors() -> tuple[object, object]:
 class Saver(Observer):
     """All that it does is collective."""
 
-    def __init__(self, parts: Parts, checkpointer: Checkpointer, preemption: Preemption, *, background: bool) -> None:
+    def __init__(
+        self, parts: Parts, checkpointer: Checkpointer, preemption: Preemption, *, background: bool, check_steps: int
+    ) -> None:
         # The parts hold this observer. A cycle would keep the lock and the signal handlers after the run is dropped.
         self._parts: Parts = weakref.proxy(parts)
+        self._own_parts = weakref.ref(parts)
         self._checkpointer, self._preemption, self._background = checkpointer, preemption, background
-        self._started = False
+        self._check = CheckSteps(parts.cluster, parts.registry, check_steps if parts.tracer.enabled else 0)
+        self.place = LoopPlace(parts)
+        self._started = self._closed = False
+        #: Whether check steps were undone, so that the trace and the sync point must start again before going on.
+        self._rolled_back = False
         self._old_errors = _errors()
         self._once = Once()
 
-    def start(self, call: str, steps_done: int, *, repeats: bool) -> None:
+    # Starting
+
+    def prepare_resume(self) -> None:
+        """If the resume then fails, no step may follow as though it had not been tried."""
+        self._require_open()
+        self._started = False
+        last_save.discard(self._checkpointer.store.path)
+
+    def start(self, call: str, steps_done: int, place: Mapping[str, Any], *, repeats: bool, exact: bool = True) -> None:
         """`repeats` says that the steps from here on should equal any earlier record of them."""
         self._parts.stepper.restart(steps_done)
         self._parts.policy.reset()
+        with well_formed(self._checkpointer.store.folder(steps_done).location):
+            self.place.restart(place, exact=exact)
+        self._set_out(call, repeats=repeats)
+        self._old_errors, self._once = _errors(), Once()
+
+    def _set_out(self, call: str, *, repeats: bool) -> None:
+        steps_done = self._parts.stepper.steps_done
         self._parts.tracer.start(call, steps_done, repeats=repeats)
         self._preemption.start(call, steps_done)
-        self._started, self._old_errors, self._once = True, _errors(), Once()
+        self._started, self._rolled_back = True, False
 
-    def forget_start(self) -> None:
-        """If a resume fails, no step may follow as though it had not been tried."""
-        self._started = False
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ReproError("This Run has been closed. Make a new one, and call run.resume() on it.")
 
     def _require_start(self, call: str) -> None:
+        self._require_open()
         if current() is not self._parts.job and current() != self._parts.job:
             raise ReproError("dist_repro.init() has changed the seed since this Run was made. Make a new Run.")
         if not self._started:
             self._checkpointer.start_fresh(call)
-            self.start(call, self._parts.stepper.steps_done, repeats=False)
+            self._set_out(call, repeats=False)
+        elif self._rolled_back:
+            self._set_out(call, repeats=False)
+
+    # Steps
 
     def before_step(self, step: Step) -> None:
+        if self._check.running and self._parts.stepper.last and self._parts.stepper.last.outcome is Outcome.LEFT:
+            self._exit()
         self._require_start("run.step()")
+        self.place.before_step(step)
         if save := self._parts.policy.deferred():
             self._make(save, Moment.BEFORE)
+        self._check.start_clock()
         self._old_errors = _errors()
 
     def after_step(self, step: Step) -> None:
+        self.place.count(step)
+        # A loop around `with run.step()` may end at any step, and the code after it is not for a stopped run.
+        over = self._check.step_ended(step) or (self._check.running and not self.place.goes_on())
+        if over and step.outcome is not Outcome.LEFT:
+            self._exit()
+        if self._check.running:
+            return
         if save := self._parts.policy.after_step(step):
             self._make(save, Moment.AFTER)
+        elif self._parts.policy.deferred():
+            last_save.add(self._checkpointer.store.path, self._parts.cluster, self._make_last, self._own_parts())
+            for loader in self._parts.registry.loaders.values():
+                loader.expect_save()
+
+    # Saves
 
     def save_now(self, tags: Sequence[str], *, background: bool) -> int:
         """For `run.save`. Returns the step under which the checkpoint is stored."""
+        self.stop_if_checking()
         self._require_start("run.save()")
         stepper = self._parts.stepper
         if stepper.step is not None:
-            all_tags = self._parts.policy.saved_inside_step(tags)
-            self._checkpointer.save(stepper.steps_done + 1, list(all_tags), inside_step=True)
+            all_tags = list(self._parts.policy.saved_inside_step(tags))
+            place = self.place.record(by_hand=True)
+            self._checkpointer.save(stepper.steps_done + 1, all_tags, place, by_hand=True, inside_step=True)
             return stepper.steps_done + 1
+        if self._failing():
+            stepper.inbox.interrupt()
+        self.place.raise_saved_doubts()
         if stepper.last is not None:
             self._check_whole(stepper.last)
         self._save(tags, Moment.BY_HAND, background=background)
         return stepper.steps_done
 
+    def _failing(self) -> bool:
+        """Whether an exception has been raised since the last step began."""
+        return any(error is not None and error is not old for error, old in zip(_errors(), self._old_errors))
+
+    def _may_be_half_done(self, last: Step) -> bool:
+        return last.outcome is Outcome.RAISED or (last.outcome is Outcome.LEFT and self._failing())
+
     def _check_whole(self, last: Step) -> None:
-        failing = any(error is not None and error is not old for error, old in zip(_errors(), self._old_errors))
-        if last.outcome is Outcome.RAISED or (last.outcome is Outcome.LEFT and failing):
+        if self._may_be_half_done(last):
             raise ReproError(
                 "The last step was interrupted by an exception, so the state may be half updated, and "
                 "saving it would make a resume wrong. Resume from the last checkpoint instead."
@@ -92,23 +152,79 @@ class Saver(Observer):
             )
 
     def _make(self, save: Save, moment: Moment) -> None:
-        self._save(save.tags, moment, background=self._background and not save.stop and not save.tags)
+        place = self._save(save.tags, moment, background=self._background and not save.stop and not save.tags)
         if save.stop:
             self._parts.policy.saved(stopped=True)
             self._preemption.stopped()
+            done = self._parts.stepper.steps_done
             if self._parts.job.rank == 0:
-                done, path = self._parts.stepper.steps_done, self._checkpointer.store.path
-                logger.warning("dist_repro: stopping on a signal. Step %d is saved in %s.", done, path)
-            raise SystemExit(signals.STATUS)
+                logger.warning("dist_repro: stopping. Step %d is saved in %s.", done, self._checkpointer.store.path)
+            if not self._check.begin(done, place):
+                self._exit()
 
-    def _save(self, tags: Sequence[str], moment: Moment, *, background: bool) -> None:
-        parts, done = self._parts, self._parts.stepper.steps_done
+    def _make_last(self) -> None:
+        """The script may have been cut short in the code after the epoch, and the older checkpoint is then better."""
+        if self._parts.cluster.agree("the last save", lambda: not self.place.gaps.is_behind(), all):
+            policy, waiting = self._parts.policy, self._parts.policy.deferred()
+            self._save(waiting.tags if waiting else (), Moment.BY_HAND, background=False)
+            policy.defer(waiting)  # the run may yet go on
+
+    def _save(self, tags: Sequence[str], moment: Moment, *, background: bool) -> dict[str, Any]:
+        parts, done, by_hand = self._parts, self._parts.stepper.steps_done, moment is Moment.BY_HAND
+        last_save.discard(self._checkpointer.store.path)
         for message in parts.stepper.inbox.misuses():
             self._once.warn(message)
+        for position in parts.stepper.inbox.own:
+            position.count_passes()
+        place = self.place.record(by_hand=by_hand)
+        self._check.pause_clock()
         with self._preemption.saving():
             on_failure = self._preemption.on_failed_save if background else None
-            digests = self._checkpointer.save(done, list(tags), in_background=on_failure)
+            digests = self._checkpointer.save(done, list(tags), place, by_hand=by_hand, in_background=on_failure)
         parts.policy.saved()
         if parts.agent:
             parts.agent.saved(done)
-        parts.tracer.saved(done, moment, tags, digests)
+        parts.tracer.saved(done, moment, tags, digests, committed=self._checkpointer.has_committed)
+        return place
+
+    # Stopping
+
+    def stop_if_checking(self) -> None:
+        if self._check.running:
+            self._exit()
+
+    def _exit(self) -> NoReturn:
+        """End the process after a preemption's save, with the state as it was saved."""
+        stepper = self._parts.stepper
+        if self._check.running:
+            self._parts.tracer.flush()
+            steps_done, place = self._check.saved
+            self._check.undo()
+            stepper.abandon()
+            stepper.restart(steps_done)
+            self._parts.policy.reset()
+            self.place.restart(place, exact=True)
+            self._rolled_back = True
+        stepper.inbox.interrupt()
+        raise SystemExit(signals.STATUS)
+
+    def close(self, *, failed: bool) -> None:
+        """With `failed` it is not collective, since an exception may have been raised on one rank only."""
+        if self._closed:
+            return
+        parts, last = self._parts, self._parts.stepper.last
+        try:
+            self.stop_if_checking()
+            if failed:
+                self._checkpointer.settle()
+                return
+            self.place.raise_saved_doubts()
+            if (due := parts.policy.pending) and last and last.may_save and not self._may_be_half_done(last):
+                self._save(due.tags, Moment.BY_HAND, background=False)
+            self._checkpointer.finish()
+        finally:
+            self._closed = True
+            last_save.discard(self._checkpointer.store.path)
+            parts.tracer.close()
+            self._preemption.close()
+            self._checkpointer.store.release()

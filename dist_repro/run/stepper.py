@@ -14,7 +14,7 @@ class Stepper:
     """Observers nest like `with` blocks: the first in the list is told first before a step, and last after it."""
 
     def __init__(self, observers: Sequence[Observer] = (), inbox: Inbox | None = None) -> None:
-        self._observers = list(observers)
+        self.observers = list(observers)
         self.inbox = inbox or Inbox()
         self.steps_done = 0
         #: The step that ended last.
@@ -36,7 +36,7 @@ class Stepper:
             )
         step = Step(self.steps_done, failure=self.last.failure if self.last else None)
         self.inbox.step_began()
-        for observer in self._observers:
+        for observer in self.observers:
             observer.before_step(step)
         self._enter(step)
         return step
@@ -52,14 +52,21 @@ class Stepper:
         step.may_save, step.defers_save = may_save, defer_save
         self._enter(None)
         self.steps_done, self.last = step.steps_done, step
-        if step.outcome is not Outcome.RAISED:
+        if step.outcome is Outcome.RAISED:
+            self.inbox.interrupt()
+        else:
             self.inbox.step_ended(step)
-        for observer in reversed(self._observers):
-            observer.after_step(step)
         step.paused_streams.clear()
         step.after_turn.clear()
+        for observer in reversed(self.observers):
+            observer.after_step(step)
         if error and outcome is Outcome.FINISHED:
             raise error
+
+    def abandon(self) -> None:
+        """End the step in progress, if there is one, as one that raised."""
+        if self.step is not None:
+            self.end(Outcome.RAISED)
 
     def _enter(self, step: Step | None) -> None:
         self.inbox.step = step

@@ -21,11 +21,13 @@ from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.state.registry import Digests, Registry
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import fingerprints
-from dist_repro.trace.reader import History
+from dist_repro.trace.reader import Follower, History
 from dist_repro.trace.recorder import Recorder
 
 VARIABLE = "DIST_REPRO_TRACE"
 _EVERY_STEP = range(1 << 62)
+#: Kinds of event that are not compared.
+_COMMITTED, _CONTINUED = "checkpoint", "continued"
 
 
 class Probe(Protocol):
@@ -45,7 +47,8 @@ def detailed_steps(option: Any) -> range | None:
     if verify_plan.current() is not None:
         return _EVERY_STEP
     text = os.environ.get(VARIABLE, "").strip().lower()
-    if span := re.fullmatch(r"([0-9]{1,18})\s*:\s*([0-9]{1,18})", text):
+    span = re.fullmatch(r"([0-9]{1,18})\s*:\s*([0-9]{1,18})", text)
+    if span and int(span[1]) < int(span[2]):
         return range(int(span[1]), int(span[2]))
     if text not in ("", "on", "off"):
         raise ReproError(f"{VARIABLE} is {text!r}. Set it to on, off, or the steps to trace in detail, as in 100:110.")
@@ -70,7 +73,13 @@ class _Start(NamedTuple):
 
 
 class Tracer(Observer):
-    def __init__(self, cluster: Cluster, home: Folder, registry: Registry, detailed: range | None) -> None:
+    def __init__(
+        self, cluster: Cluster, home: Folder, registry: Registry, detailed: range | None, check_steps: int
+    ) -> None:
+        #: So many steps after each save and each start also record the weights, since a resume may repeat them.
+        self._check_steps, self._weights_until = check_steps, 0
+        #: Of the first step after a resume: whether the trace holds it, and whether the saved run at least began it.
+        self._recorded = self._begun = False
         self._cluster, self._home, self._registry, self._detailed = cluster, home, registry, detailed
         count = registry.virtual_ranks
         self._ranks = (
@@ -102,6 +111,33 @@ class Tracer(Observer):
 
         attempt = self._cluster.agree(call, last_attempt, max) + 1
         self._recorder, self._start = None, _Start(attempt, steps_done, histories if repeats else {})
+        self._weights_until = steps_done + self._check_steps if steps_done else 0
+        self._recorded = self._begun = False
+        if repeats and steps_done and histories:
+            with suppress(OSError, ReproError):
+                history = histories[self._ranks[0]]
+                self._recorded = Follower(history.steps(steps_done)).at(steps_done) is not None
+                self._begun = _CONTINUED in (Follower(history.events(steps_done)).at(steps_done) or ())
+
+    def has_record(self) -> bool:
+        """Whether the first step after the resume is checked against an earlier record."""
+        return self._recorded
+
+    def went_on(self) -> bool:
+        """Whether the saved run began another step after its save."""
+        return self._recorded or self._begun
+
+    def note_continuation(self, step: int) -> None:
+        if recorder := self._open():
+            recorder.event(step, {_CONTINUED: {"": True}})
+            self.write()
+
+    def last_saved(self) -> int | None:
+        """The newest step that this rank's trace shows to have been saved."""
+        with suppress(OSError, ReproError):
+            events = History(self._home, self._ranks[0]).events()
+            return max((record[_COMMITTED][""] for _, record in events if _COMMITTED in record), default=None)
+        return None
 
     def _open(self) -> Recorder | None:
         """As late as possible, when the GPU has started and is part of the environment."""
@@ -113,8 +149,9 @@ class Tracer(Observer):
                 "ranks": self._registry.virtual_ranks or self._cluster.world_size,
                 "processes": self._cluster.world_size,
                 "environment": self._registry.environment(),
+                "provenance": self._registry.provenance,
             }
-            self._recorder = Recorder(self._home, self._ranks, attempt, about)
+            self._recorder = Recorder(self._home, self._ranks, attempt, about, self._registry.suspects)
             self._recorder.check_against({r: h for r, h in histories.items() if _same_run(h, start, about)}, start)
             _unflushed.add(self)
             before_exit("traces", _flush_all)
@@ -125,7 +162,7 @@ class Tracer(Observer):
             assert self._detailed is not None
             detailed = step.number in self._detailed
             if detailed:
-                self._add_state(step.number, Moment.BEFORE, self._registry.capture().digests)
+                self._add_state(step.number, Moment.BEFORE, self._registry.digests())
             if self._unconfirmed:
                 self.write()
             recorder.begin(step, detailed=detailed, gradients=bool(self._probes))
@@ -137,6 +174,8 @@ class Tracer(Observer):
             probe.end()
         if (recorder := self._recorder) is None or step.outcome is Outcome.RAISED:
             return
+        if recorder.saw_gradients():
+            step.work.add("backward pass")
         recorder.end()
         if errors.suspicions != self._noted:
             self._noted = errors.suspicions.copy()
@@ -144,7 +183,9 @@ class Tracer(Observer):
         self._unconfirmed = True
         if step.outcome is Outcome.FINISHED:
             if recorder.detailed:
-                self._add_state(step.number, Moment.AFTER, self._registry.capture().digests)
+                self._add_state(step.number, Moment.AFTER, self._registry.digests())
+            if step.number < self._weights_until and self._records_state:
+                recorder.event(step.number, {"after weights": self._registry.fingerprints()})
             self.write()
 
     def log(self, steps_done: int, values: Mapping[str, Any], *, in_step: bool) -> None:
@@ -158,15 +199,23 @@ class Tracer(Observer):
                 if not self._unconfirmed:
                     self.write()
 
-    def saved(self, steps_done: int, moment: Moment, tags: Sequence[str], digests: Digests) -> None:
+    def saved(self, steps_done: int, moment: Moment, tags: Sequence[str], digests: Digests, *, committed: bool) -> None:
+        """`committed` is false while the run's first checkpoint is still being written."""
         step = steps_done - 1 if moment is Moment.AFTER else steps_done
+        self._weights_until = steps_done + self._check_steps
+        if committed and (recorder := self._open()):
+            recorder.event(step, {_COMMITTED: {"": steps_done}})
         self._add_state(step, moment, digests, tags if moment is Moment.BY_HAND else ())
         self.write_all()
 
-    def _add_state(self, step: int, moment: Moment, digests: Digests, tags: Sequence[str] = ()) -> None:
+    @property
+    def _records_state(self) -> bool:
         # With virtual ranks, only process 0 records the state. It is equal everywhere, and the other processes would
         # file it under a virtual rank that changes with their number.
-        if (recorder := self._open()) and (self._cluster.rank == 0 or not self._registry.virtual_ranks):
+        return self._cluster.rank == 0 or not self._registry.virtual_ranks
+
+    def _add_state(self, step: int, moment: Moment, digests: Digests, tags: Sequence[str] = ()) -> None:
+        if (recorder := self._open()) and self._records_state:
             record: dict[str, Any] = {" ".join([moment.value, *tags]): digests.entries}
             recorder.event(step, {**record, "weights": digests.weights} if moment is Moment.AFTER else record)
 
@@ -181,6 +230,10 @@ class Tracer(Observer):
     def flush(self) -> None:
         if not self._unconfirmed and self._cluster.pid == os.getpid():
             self.write(wait=True)
+
+    def close(self) -> None:
+        self.flush()
+        self._recorder = self._start = None
 
 
 def _same_run(history: History, start: int, about: Mapping[str, Any]) -> bool:

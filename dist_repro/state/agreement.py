@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, NamedTuple
 
 from dist_repro.cluster.group import Cluster, ranks_by_value
-from dist_repro.errors import ReproError, name_ranks
+from dist_repro.errors import ReproError, name_ranks, warn
 from dist_repro.state.registry import Registry, path
 
 #: Begins a subject that concerns only the ranks which mention it.
@@ -52,6 +53,27 @@ def require_same_run(cluster: Cluster, call: str, registry: Registry, *, weights
     """Collective: the ranks must have the same data and, with `weights`, the same initial weights."""
     if cluster.world_size > 1:
         require(cluster, call, lambda: _about_data(registry) + (_about_weights(registry) if weights else []))
+        _compare_contents(cluster, call, registry)
+
+
+def _compare_contents(cluster: Cluster, call: str, registry: Registry) -> None:
+    """This only warns, since the fingerprint may take in something that differs by rank and does no harm."""
+
+    def shared_contents() -> dict[str, str]:
+        names = [name for name, loader in registry.loaders.items() if loader.reader.shares_dataset()]
+        contents = registry.provenance.get("data", {})
+        return {name: contents.get(name, "") for name in names if name not in registry.per_rank}
+
+    def differing(by_rank: list[dict[str, str]]) -> dict[str, list[int]]:
+        groups = {name: list(ranks_by_value([theirs.get(name) for theirs in by_rank]).values()) for name in by_rank[0]}
+        return {name: sorted(itertools.chain(*others)) for name, (_, *others) in groups.items() if others}
+
+    for name, ranks in cluster.agree(call, shared_contents, differing).items():
+        warn(
+            f"The dataset of {path(name)} has other values, or another order of files, on {name_ranks(ranks)} than on "
+            "rank 0, so the ranks' shares overlap and leave samples out. Sort any listing of files. "
+            + _USE_SHARED.format("build it", name)
+        )
 
 
 def _about_data(registry: Registry) -> list[Claim]:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from dist_repro.checkpoint.format.encoding import MAX_DEPTH
+from dist_repro.errors import ReproError
 
 #: The keys and indices that lead to an item.
 Place = tuple[Any, ...]
@@ -32,7 +33,9 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _mutable_items(value: Any, place: Place = (), above: tuple[int, ...] = ()) -> Iterator[tuple[Place, Any]]:
-    if len(place) < MAX_DEPTH and id(value) not in above:  # the encoder refuses the rest, with the reason
+    if id(value) in above:
+        raise ReproError("contains itself, which a checkpoint cannot store. Refer to its items by name or by number.")
+    if len(place) < MAX_DEPTH:  # the encoder refuses the rest, with the reason
         for key, item in _children(value):
             if isinstance(item, _REFILLABLE) or _is_array(item):
                 yield (*place, key), item
@@ -47,7 +50,7 @@ def _refill(container: Any, contents: Any) -> None:
         container.extend(contents)
 
 
-def _written_into(original: Any, saved: Any) -> Any:
+def written_into(original: Any, saved: Any) -> Any:
     """The original with the saved contents, or else the saved value."""
     if type(original) is not type(saved):
         return saved
@@ -83,6 +86,6 @@ class Originals:
                 for key, item in children:
                     holder[key] = merged(item, (*place, key))
                 value = tuple(holder) if type(value) is tuple else holder
-            return _written_into(originals[place], value) if place in originals else value
+            return written_into(originals[place], value) if place in originals else value
 
         _refill(self._container, merged(saved, ()) if originals else saved)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 
 from dist_repro import frameworks
+from dist_repro.checkpoint.format.encoding import Encoder, copy_of
 from dist_repro.data.reader import STATE_KEYS, Reader
 from dist_repro.data.resumable import ResumableLoader, reader_of
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Observer
 from dist_repro.rng import global_generators
 from dist_repro.rng.generator_types import Kind
+from dist_repro.state import hyperparameters, signatures
 from dist_repro.state.aliases import Originals
+from dist_repro.state.attributes import Attributes, Changes
+from dist_repro.state.hyperparameters import Override, Settings
 
 
 class Entry:
@@ -32,6 +38,8 @@ class Entry:
     comparable = True
     #: How many virtual ranks train the object, if any do.
     virtual_ranks: int | None = None
+    #: What follows the attributes that `state` leaves out.
+    attributes: Attributes | None = None
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -45,6 +53,39 @@ class Entry:
         """What an exact resume needs besides the state."""
         return None
 
+    def roots(self) -> dict[str, Any]:
+        """The objects whose attributes training may change, each under the start of their paths."""
+        return {"": self.target} if type(self) is Entry else {}
+
+    def follow_attributes(self, boundary: Collection[int]) -> None:
+        """`boundary` holds the ids of all entries' objects."""
+        if roots := self.roots():
+            self.attributes = Attributes(roots, boundary)
+
+    def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
+        """`by_hand` says that the script itself has asked for the save, between two steps."""
+        return self.attributes.changes(hashed) if self.attributes else Changes({}, [])
+
+    def fingerprinted(self) -> Any:
+        """What the steps after a save record of the object. It must hold no clock reading."""
+        return list(_arrays_in(self.state())) if self.comparable else None
+
+    def schedule_step(self) -> int | None:
+        """If it is a scheduler, how often it has been stepped."""
+        return None
+
+    def settings(self) -> Settings:
+        """The hyperparameters among its state."""
+        return {}
+
+    def overridden(self, found: list[Override], state: Any) -> list[Override]:
+        """Those of the changed settings that are worth a warning, given the saved state."""
+        return found
+
+    def apply(self, override: Override) -> None:
+        """After loading, put one of this launch's settings back."""
+        raise NotImplementedError
+
     def facts(self) -> Mapping[str, Any]:
         """How the object is run, where that changes bits. A resume warns of differences."""
         return {}
@@ -56,8 +97,20 @@ class Entry:
     def check(self, state: Any, *, exact: bool) -> None:
         """Raise `ReproError` if the state does not fit. All entries are checked before any is loaded."""
 
+    def check_notes(self, notes: Any) -> None:
+        """As `check`."""
+
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self.target.load_state_dict(state)
+
+
+def _arrays_in(value: Any, depth: int = 3) -> Iterator[Any]:
+    if isinstance(value, (dict, list, tuple)):
+        if depth and len(value) <= signatures.MAX_ITEMS:
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from _arrays_in(item, depth - 1)
+    elif type(value) not in signatures.SCALARS and hasattr(value, "shape") and not isinstance(value, np.generic):
+        yield value
 
 
 class Adapter(Protocol):
@@ -113,6 +166,18 @@ class _Container(Entry):
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self._originals.restore(state, notes or ())
 
+    def settings(self) -> Settings:
+        items = self.target.items() if self.kind == "dict" and len(self.target) <= 1024 else ()
+        return {f"[{key!r}]": value for key, value in items if type(key) is str and hyperparameters.looks_typed(value)}
+
+    def overridden(self, found: list[Override], state: Any) -> list[Override]:
+        """A value that training has moved on is a counter."""
+        saved = {f"[{key!r}]": value for key, value in state.items()} if found else {}
+        return [one for one in found if repr(saved.get(one.name)) == repr(one.then)]
+
+    def apply(self, override: Override) -> None:
+        self.target.update({key: override.now for key in self.target if f"[{key!r}]" == override.name})
+
 
 class ArrayEntry(Entry):
     kind = "array"
@@ -140,6 +205,9 @@ class GeneratorEntry(Entry):
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self._kind.set(self.target, self._kind.unpack(state))
 
+    def fingerprinted(self) -> Any:
+        return self.state()
+
 
 class LoaderEntry(Entry):
     kind = "loader"
@@ -148,10 +216,40 @@ class LoaderEntry(Entry):
     def __init__(self, target: ResumableLoader) -> None:
         super().__init__(target)
         self.comparable = self.reader.comparable
+        self._before_pass: Changes | None = None
 
     @property
     def reader(self) -> Reader:
         return reader_of(self.target)
+
+    def notes(self) -> Any:
+        return self.reader.notes()
+
+    def fingerprinted(self) -> Any:
+        return None
+
+    def follow_attributes(self, boundary: Collection[int]) -> None:
+        self.attributes = Attributes(self.reader.user_objects(), boundary, generators=False)
+
+    def expect_save(self) -> None:
+        """A save waits for the next step. That step's batch is fetched first, and must leave no trace in it."""
+        entry = weakref.proxy(self)
+
+        def remember() -> None:
+            with suppress(ReferenceError):
+                changes = entry.attributes.changes()
+                entry.remember_before_pass(changes._replace(values=copy_of(changes.values)))
+
+        self.reader.on_open = remember
+
+    def remember_before_pass(self, changes: Changes) -> None:
+        self._before_pass = changes
+
+    def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
+        before, self._before_pass, self.reader.on_open = self._before_pass, None, None
+        if before is not None and self.reader.position.unstepped_batches():
+            return before
+        return super().changed_attributes(hashed, by_hand=by_hand)
 
     def check(self, state: Any, *, exact: bool) -> None:
         if exact:
@@ -162,6 +260,8 @@ class LoaderEntry(Entry):
             self.target.load_state_dict(state)
         else:
             self.reader.load_approximately(state)
+        if notes:
+            self.reader.load_notes(notes, same_layout=state["layout"] == self.reader.layout())
 
 
 def adapt(name: str, target: Any) -> Entry:
@@ -183,7 +283,10 @@ def adapt(name: str, target: Any) -> Entry:
     if isinstance(target, dict) and target.keys() >= STATE_KEYS:
         raise ReproError(f"state[{name!r}] {only_a_snapshot('loader')}")
     if isinstance(target, (dict, list)):
-        return _Container(target)
+        try:
+            return _Container(target)
+        except ReproError as error:
+            raise ReproError(f"state[{name!r}] {error}") from None
     if isinstance(target, np.ndarray):
         return ArrayEntry(target)
     raise ReproError(

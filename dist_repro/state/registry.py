@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from dist_repro import errors
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.blobs import Blob
 from dist_repro.checkpoint.format.encoding import Encoder
@@ -13,7 +14,8 @@ from dist_repro.job import current
 from dist_repro.rng.portable import get_rng_state
 from dist_repro.startup.environments import environment
 from dist_repro.state import entries
-from dist_repro.state.entries import LoaderEntry
+from dist_repro.state.entries import Entry, LoaderEntry
+from dist_repro.trace import fingerprints
 
 
 def path(name: str) -> str:
@@ -47,8 +49,41 @@ class Registry:
         self.loaders = {name: entry for name, entry in self.entries.items() if isinstance(entry, LoaderEntry)}
         #: What sharded state was laid out on at the last capture.
         self.meshes: list[Any] = []
+        #: Optimizers and the like that were found inside an entry, by that entry's name and their path.
+        self.nested: dict[str, Entry] = {}
+        boundary = {id(item) for entry in self.entries.values() for item in (entry.target, entry.given)}
+        for name, entry in self.entries.items():
+            self._follow(name, entry, boundary)
+        #: Each entry's hyperparameters as the script gave them to the run's first launch.
+        self.settings = {name: entry.settings() for name, entry in self.all_entries().items()}
+        #: See `startup.provenance`.
+        self.provenance: dict[str, Any] = {}
+        #: What may have been lost at the last resume, and the bytes of the last capture.
+        self.lost: list[str] = []
+        self.size = 0
         self._check_loader_names()
         self.virtual_ranks = self._count_virtual_ranks()
+
+    def _follow(self, name: str, entry: Entry, boundary: set[int]) -> None:
+        entry.follow_attributes(boundary)
+        inner = entry.attributes.nested if entry.attributes else {}
+        for place, item in inner.items():
+            nested = entries.adapt(name + place, item)
+            if id(nested.target) not in boundary:
+                self.nested[name + place] = nested
+                boundary.add(id(nested.target))
+                self._follow(name + place, nested, boundary)
+
+    def all_entries(self) -> dict[str, Entry]:
+        return {**self.entries, **self.nested}
+
+    def contents(self) -> dict[str, str]:
+        """A fingerprint of each loader's data, where one can be had."""
+        return {name: content for name, loader in self.loaders.items() if (content := loader.reader.content())}
+
+    def suspects(self) -> list[str]:
+        """What may explain a resume that has been seen to differ."""
+        return [*self.lost, *(message.partition(". ")[0] for message in errors.suspicions.values())]
 
     def _count_virtual_ranks(self) -> int | None:
         counts: dict[str, int | None] = {n: e.virtual_ranks for n, e in self.entries.items() if e.virtual_ranks}
@@ -94,18 +129,39 @@ class Registry:
             if entry.replicated and name not in self.per_rank
         }
 
-    def capture(self) -> Capture:
+    def fingerprints(self) -> dict[str, fingerprints.Fingerprint]:
+        """Of the weights and the like. On a device they are computed there, and nothing waits for them."""
+        found = {name: entry.fingerprinted() for name, entry in self.entries.items()}
+        return {name: fingerprints.of(value) for name, value in found.items() if value}
+
+    def digests(self) -> Digests:
         encoder = Encoder()
-        encoded = {
-            name: {
+        states = {name: encoder.encode(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}
+        return self._digests(states, encoder)
+
+    def _digests(self, states: Mapping[str, Any], encoder: Encoder) -> Digests:
+        comparable = {name: tree_diff.digest(tree) for name, tree in states.items() if self.entries[name].comparable}
+        return Digests(comparable, self.weights(encoder) if current().world_size > 1 else {})
+
+    def capture(self, *, by_hand: bool = False) -> Capture:
+        encoder = Encoder()
+
+        def encode(name: str, entry: Entry) -> dict[str, Any]:
+            where = path(name)
+            found = {
                 "kind": entry.kind,
-                "state": encoder.encode(entry.state(), path(name)),
-                "notes": encoder.encode(entry.notes(), path(name)),
+                "state": encoder.encode(entry.state(), where),
+                "notes": encoder.encode(entry.notes(), where),
+                "settings": encoder.encode(self.settings[name], where),
             }
-            for name, entry in self.entries.items()
+            changes = entry.changed_attributes(encoder, by_hand=by_hand)
+            return {**found, "attributes": encoder.encode(changes.values, where), "suspects": changes.suspects[:16]}
+
+        tree: dict[str, Any] = {
+            "entries": {name: encode(name, entry) for name, entry in self.entries.items()},
+            "nested": {name: encode(name, entry) for name, entry in self.nested.items()},
         }
-        self.meshes = encoder.meshes
-        states = {name: tree_diff.digest(encoded[name]["state"]) for name, e in self.entries.items() if e.comparable}
-        digests = Digests(states, self.weights(encoder) if current().world_size > 1 else {})
-        tree = {"rng": get_rng_state(), "environment": self.environment(), "entries": encoded}
+        self.meshes, self.size = encoder.meshes, sum(blob.size for blob in encoder.blobs.values())
+        digests = self._digests({name: saved["state"] for name, saved in tree["entries"].items()}, encoder)
+        tree = {"rng": get_rng_state(), "environment": self.environment(), "provenance": self.provenance, **tree}
         return Capture(tree, encoder.blobs, encoder.sharded, digests)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
@@ -14,21 +14,39 @@ from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.rng.portable import set_rng_state
-from dist_repro.startup import environments
+from dist_repro.startup import environments, provenance
+from dist_repro.state import hyperparameters
 from dist_repro.state.entries import GeneratorEntry
 from dist_repro.state.registry import Registry, path
 
 _OPT_IN = "accept other results with an inexact resume, run.resume(exact=False)"
 
 
-def restore(cluster: Cluster, call: str, registry: Registry, checkpoint: Checkpoint, *, exact: bool) -> None:
+class Restored(NamedTuple):
+    #: Where the saved run's loop stood.
+    place: dict[str, Any]
+    #: Whether new hyperparameters have been kept, so that the coming steps will differ from any record of them.
+    changed_on_purpose: bool
+
+
+class _Decoded(NamedTuple):
+    state: Any
+    notes: Any
+    attributes: dict[str, Any]
+    settings: dict[str, Any]
+
+
+def restore(
+    cluster: Cluster, call: str, registry: Registry, checkpoint: Checkpoint, *, exact: bool, keep_new: bool = False
+) -> Restored:
     def check() -> _Restoring:
         with well_formed(checkpoint.where):
-            return _Restoring(registry, checkpoint, exact)
+            return _Restoring(registry, checkpoint, exact, keep_new)
 
     restoring = cluster.together(call, check)
     for message in cluster.agree(call, restoring.load, _distinct):
         warn(message)
+    return Restored(restoring.tree.get("loop", {}), restoring.changed_on_purpose)
 
 
 def _distinct(by_rank: list[list[str]]) -> list[str]:
@@ -38,37 +56,44 @@ def _distinct(by_rank: list[list[str]]) -> list[str]:
 class _Restoring:
     """Making one checks everything that can be checked without changing an object."""
 
-    def __init__(self, registry: Registry, checkpoint: Checkpoint, exact: bool) -> None:
+    def __init__(self, registry: Registry, checkpoint: Checkpoint, exact: bool, keep_new: bool) -> None:
+        self._keep_new, self.changed_on_purpose = keep_new, False
         self._registry = registry
         self._checkpoint = checkpoint
         self._exact = exact
         self._warnings: list[str] = []
         job, manifest = current(), checkpoint.manifest
         self._check_job()
-        self._tree = checkpoint.tree(0)
+        self.tree = checkpoint.tree(0)
         self._check_names()
         same_layout = (manifest.world_size, manifest.virtual_ranks) == (job.world_size, registry.virtual_ranks)
         regrouped = not same_layout and bool(manifest.virtual_ranks or registry.virtual_ranks)
         if not regrouped:
-            self._tree = checkpoint.tree(job.rank % manifest.world_size)
+            self.tree = checkpoint.tree(job.rank % manifest.world_size)
         elif exact:
             self._check_interchangeable()
         #: Whether the saved generators are this rank's. A newcomer must not draw what a peer draws.
         self._own_streams = (regrouped or job.rank < manifest.world_size) and job.seed == manifest.seed
 
-        self._decoded: dict[str, tuple[Any, Any]] = {}
+        self._decoded: dict[str, _Decoded] = {}
         self._resharded: set[str] = set()
         decoder = checkpoint.decoder()
         decoder.meshes = registry.meshes
-        for name, entry in registry.entries.items():
-            saved = self._tree["entries"][name]
+        self._saved = {**self.tree.get("nested", {}), **self.tree["entries"]}
+        self._entries = {name: entry for name, entry in registry.all_entries().items() if name in self._saved}
+        for name, entry in self._entries.items():
+            saved = self._saved[name]
             with self._blaming(name):
                 if saved["kind"] != entry.kind:
                     raise ReproError(f"it was a {saved['kind']} and is a {entry.kind}. Pass what the saved run passed.")
                 self._check_meshes(name, saved)
                 decoder.to_device = entry.to_device
-                self._decoded[name] = decoder.decode(saved["state"]), decoder.decode(saved["notes"])
-                entry.check(self._decoded[name][0], exact=exact)
+                state, notes = decoder.decode(saved["state"]), decoder.decode(saved["notes"])
+                decoder.to_device = True
+                attributes, settings = (decoder.decode(saved.get(part)) or {} for part in ("attributes", "settings"))
+                self._decoded[name] = _Decoded(state, notes, attributes, settings)
+                entry.check(state, exact=exact)
+                entry.check_notes(notes)
 
     def _check_job(self) -> None:
         job, manifest, where = current(), self._checkpoint.manifest, self._checkpoint.where
@@ -119,7 +144,7 @@ class _Restoring:
                     )
 
     def _check_names(self) -> None:
-        saved, present = self._tree["entries"].keys(), self._registry.entries.keys()
+        saved, present = self.tree["entries"].keys(), self._registry.entries.keys()
         if saved != present:
             raise ReproError(
                 f"Cannot resume from {self._checkpoint.where}: it holds {sorted(saved)}, and `state` holds "
@@ -140,17 +165,24 @@ class _Restoring:
 
     def load(self) -> list[str]:
         """Change the objects, and return the warnings for the user."""
-        loaded = []
-        for name, entry in self._registry.entries.items():
-            if self._own_streams or not isinstance(entry, GeneratorEntry):
-                with self._blaming(name):
-                    entry.load(*self._decoded.pop(name), exact=self._exact)
-                loaded.append(name)
+        registry, entries = self._registry, self._entries
+        loaded = [name for name, entry in entries.items() if self._own_streams or not isinstance(entry, GeneratorEntry)]
+        overrides = {name: self._overrides(name) for name in loaded}
+        registry.lost = []
+        for name in loaded:
+            with self._blaming(name):
+                entries[name].load(self._decoded[name].state, self._decoded[name].notes, exact=self._exact)
+        for name in loaded:
+            with self._blaming(name):
+                self._load_attributes(name)
         for name in loaded:
             self._read_back(name)
+        self._settle_hyperparameters(overrides)
+        self._decoded.clear()
+        self._compare_provenance()
         if self._own_streams:
-            set_rng_state(self._tree["rng"])
-        changed = environments.changes(self._tree["environment"], self._registry.environment())
+            set_rng_state(self.tree["rng"])
+        changed = environments.changes(self.tree["environment"], self._registry.environment())
         if changes := [f"{name}: {then} -> {now}" for name, (then, now) in changed.items()]:
             self._warnings.append(
                 f"The environment has changed since {self._checkpoint.where} was saved, so the bits may differ "
@@ -158,14 +190,54 @@ class _Restoring:
             )
         return self._warnings
 
+    def _load_attributes(self, name: str) -> None:
+        attributes, lost = self._entries[name].attributes, list(self._saved[name].get("suspects", ()))
+        if attributes is not None and self._own_streams:
+            lost += attributes.restore(self._decoded[name].attributes)
+        self._registry.lost += [f"{path(name)}{place} changed, and could not be saved" for place in lost]
+        if tree_diff.holds_set(self._saved[name]["state"]):
+            self._registry.lost.append(f"{path(name)} holds a set, whose order no resume restores")
+
+    def _overrides(self, name: str) -> list[hyperparameters.Override]:
+        decoded = self._decoded[name]
+        found = hyperparameters.overrides(decoded.settings, self._registry.settings[name])
+        return self._entries[name].overridden(found, decoded.state)
+
+    def _settle_hyperparameters(self, overrides: dict[str, list[hyperparameters.Override]]) -> None:
+        named = [one._replace(name=path(name) + one.name) for name, found in overrides.items() for one in found]
+        self.changed_on_purpose = self._keep_new and bool(named)
+        if named and not self._keep_new:
+            self._warnings.append(hyperparameters.warning(named))
+        for name, found in overrides.items():
+            for one in found:
+                if self._keep_new:
+                    self._entries[name].apply(one)
+                else:  # later checkpoints go on from the old value, so a later resume is told as well
+                    self._registry.settings[name][one.name] = one.then
+
+    def _compare_provenance(self) -> None:
+        changes = provenance.changes(self.tree.get("provenance", {}), self._registry.provenance)
+        self._registry.lost += provenance.describe(changes, "command", "git")
+        if not self._exact:
+            return
+        if (config := provenance.describe(changes, "config")) and not self._keep_new and current().rank == 0:
+            self._warnings.append(
+                f"The config has changed since {self._checkpoint.where} was saved: {'; '.join(config[:8])}. Change it "
+                "back for an exact resume, or accept it with run.resume(new_hyperparameters=True)."
+            )
+        self.changed_on_purpose |= self._keep_new and bool(config)
+        for name in changes.get("data", ()):
+            self._warnings.append(
+                f"The data of {path(name)} is not what it was when {self._checkpoint.where} was saved: its values or "
+                f"the order of its files have changed. Restore it, sort any listing of files, or {_OPT_IN}."
+            )
+
     def _read_back(self, name: str) -> None:
-        entry = self._registry.entries[name]
+        entry = self._entries[name]
         if not entry.stable or name in self._resharded:
             return
         now = Encoder().encode(entry.state(), path(name))
-        for where, _, _ in itertools.islice(
-            tree_diff.differences(self._tree["entries"][name]["state"], now, path(name)), 1
-        ):
+        for where, _, _ in itertools.islice(tree_diff.differences(self._saved[name]["state"], now, path(name)), 1):
             self._warnings.append(
                 f"After loading, {where} is not what was saved, so the resume may not be exact. Make "
                 "load_state_dict() put back all that state_dict() returns, with its types."

@@ -34,14 +34,35 @@ def _in_use(where: object, holder: str) -> ReproError:
     )
 
 
+def _gone(where: object) -> ReproError:
+    return ReproError(
+        f"{where} has been deleted or moved since this job began, so it saves there no more: another job may have "
+        "started in its place. To go on, make a new Run, or move the directory back."
+    )
+
+
 class Lock:
     """Held until the last reference to it is gone."""
+
+    #: How many runs of this process have acquired it, and not been closed.
+    holders = 0
+
+    def is_current(self) -> bool:
+        return True
 
     def confirm(self) -> None:
         """Raise `ReproError` if another job has the directory now."""
 
     def release(self) -> None:
         """Let go early."""
+
+    def leave(self) -> None:
+        """One holder is done with it. The last one releases it."""
+        self.holders -= 1
+        if self.holders == 0:
+            for key in [key for key, lock in _held.items() if lock is self]:
+                del _held[key]
+            self.release()
 
 
 class _FileLock(Lock):
@@ -84,6 +105,8 @@ class _FileLock(Lock):
     def confirm(self) -> None:
         # The lock is dropped when any code in this process closes the file, as a backup of the run would.
         if self._close.alive:
+            if not self.is_current():
+                raise _gone(self._folder)
             self._take()
 
     def release(self) -> None:
@@ -109,8 +132,11 @@ class _Lease(Lock):
         weakref.finalize(self, self._released.set)
 
     def confirm(self) -> None:
-        if (holder := _lease_text(self._folder).partition("\n")[0]) not in ("", self._name):
-            raise _in_use(self._folder.location, holder)
+        if (holder := _lease_text(self._folder).partition("\n")[0]) != self._name:
+            raise _in_use(self._folder.location, holder) if holder else _gone(self._folder.location)
+
+    def is_current(self) -> bool:
+        return _lease_text(self._folder).partition("\n")[0] == self._name
 
     def release(self) -> None:
         self._released.set()
@@ -131,8 +157,8 @@ def _keep(folder: Folder, name: str, released: threading.Event) -> None:
     while True:
         ending = released.wait(HEARTBEAT)
         with suppress(OSError):
-            if _lease_text(folder).partition("\n")[0] not in ("", name):
-                return  # a newcomer took this job for dead, and the next save will say so
+            if _lease_text(folder).partition("\n")[0] != name:
+                return  # the run was deleted, or a newcomer took this job for dead, and the next save will say so
             if ending:
                 folder.remove(NAME)
             else:
@@ -149,7 +175,7 @@ def acquire(folder: Folder) -> Lock:
     location = folder.location
     key = os.getpid(), os.path.realpath(location) if isinstance(location, Path) else location
     lock = _held.get(key)
-    if lock is None or (isinstance(lock, _FileLock) and not lock.is_current()):
+    if lock is None or not lock.is_current():
         if isinstance(location, Path):
             lock = Lock() if sys.platform == "win32" else _FileLock(location)
         else:
@@ -157,6 +183,7 @@ def acquire(folder: Folder) -> Lock:
         _held[key] = lock
         before_exit("locks", release_all)
     lock.confirm()
+    lock.holders += 1
     return lock
 
 

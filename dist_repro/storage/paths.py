@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import urllib.parse
 from pathlib import Path
 
 from dist_repro.errors import ReproError
@@ -17,6 +18,8 @@ def folder_at(path: PathLike) -> Folder:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise ReproError(f"{path!r} is not a path. Pass a directory as a str or a Path.")
+    if url := re.match(r"file://(localhost)?(?=/)|file:(?=/[^/])", text):  # a Path turns file:/// into file:/
+        text = urllib.parse.unquote(text[url.end() :])
     text = text.removeprefix("file://")
     if re.match(r"\w\w+://", text):
         from dist_repro.storage.remote import RemoteFolder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any, Callable, cast
 
-from dist_repro.data.position import Pass
+from dist_repro.data.position import Ending, Pass
 from dist_repro.data.resumable import reader_of
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.process.steps import Outcome, Step
@@ -211,7 +211,7 @@ class _Fit:
 
     def end_epoch(self, notify: Callable[[], None]) -> None:
         assert self._pass is not None
-        self.reader.position.close(self._pass, exhausted=True)
+        self.reader.position.close(self._pass, Ending.EXHAUSTED)
         self._pass = None
         self._model.stop_training = self._stopped
         notify()
@@ -220,7 +220,8 @@ class _Fit:
     def finish(self) -> None:
         if self._step is not None and self._step is self._stepper.step:
             self._stepper.end(Outcome.RAISED)
-        final = self._capture()
-        self._entry.fit_state = lambda: final
+        if self._entry.fit_state == self._capture:  # or a preemption has put back the state that it saved
+            final = self._capture()
+            self._entry.fit_state = lambda: final
         if self._pass is not None:
-            self.reader.position.close(self._pass, exhausted=False)
+            self.reader.position.close(self._pass, Ending.RAISED)

@@ -3,7 +3,7 @@
 from dist_repro.frameworks import Framework
 from dist_repro.torch import settings
 from dist_repro.torch.rng import generators
-from dist_repro.torch.state import entries, tensors, untracked
+from dist_repro.torch.state import entries, inspector, tensors, untracked
 from dist_repro.torch.trace import probe, tensor_fingerprints
 
 FRAMEWORK = Framework(
@@ -13,5 +13,6 @@ FRAMEWORK = Framework(
     tensors=tensors,
     fingerprints=tensor_fingerprints,
     untracked=untracked,
+    inspector=inspector,
     probe=probe.probe,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import operator
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -116,6 +117,58 @@ def copy_metadata(state: Any, source: Any) -> None:
 def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """A wrapper that poses as an optimizer without initialising the base class does not."""
     return "_optimizer_step_post_hooks" in vars(optimizer)
+
+
+@functools.cache
+def module_machinery() -> frozenset[str]:
+    """The attributes that every module has."""
+    return frozenset({*vars(torch.nn.Module()), "_compiled_call_impl"})
+
+
+def is_optimizer_machinery(name: str) -> bool:
+    return name.startswith(("_optimizer_", "_zero_grad_", "_warned_", "_opt_called"))
+
+
+def is_wrapper_module(module: torch.nn.Module) -> bool:
+    """Whether its own attributes describe a process's communication or compilation, and not the model."""
+    prefixes = ("torch.nn.parallel", "torch.distributed.fsdp.fully_sharded", "torch._dynamo", "torch.jit", "torch.fx")
+    return any(cls.__module__.startswith(prefixes) for cls in type(module).__mro__)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    table: dict[str, Any] = need(module, "_parameters")
+    return table
+
+
+def submodules(module: torch.nn.Module) -> Any:
+    return need(module, "_modules")
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values as they are. The public way first adds up duplicates, which would change later roundings."""
+    return need(tensor, "_indices")(), need(tensor, "_values")()
+
+
+def mark_coalesced(tensor: torch.Tensor, coalesced: bool) -> torch.Tensor:
+    need(tensor, "_coalesced_")(coalesced)
+    return tensor
+
+
+def activation_memory_budget() -> float:
+    return float(getattr(sys.modules.get("torch._functorch.config"), "activation_memory_budget", 1.0))
+
+
+def is_stock_iterator(value: Any) -> bool:
+    return type(value).__module__ == "torch.utils.data.dataloader" and hasattr(value, "__next__")
+
+
+def divides_by_active_ranks(ddp: Any) -> bool:
+    """As under `join(divide_by_initial_world_size=False)`."""
+    return bool(need(ddp, "_join_config").enable and not getattr(ddp, "_divide_by_initial_world_size", True))
+
+
+def is_in_backward() -> bool:
+    return bool(need(torch, "_C._current_graph_task_id")() != -1)
 
 
 def compiler_config() -> Any:

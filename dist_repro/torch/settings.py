@@ -16,6 +16,8 @@ _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 #: Each shape gets a graph of its own, and shapes past these limits run uncompiled, so they are raised.
 _COMPILE_LIMITS = {"cache_size_limit": 256, "accumulated_cache_size_limit": 4096}
+#: The functions that torch hands to MKL's vector math on the CPU.
+_VECTOR_MATH = "sqrt exp log log2 log10 erf erfc erfinv tanh trunc sin cos tan asin acos atan"
 
 
 def set_threads(undo: ExitStack, count: int) -> None:
@@ -35,6 +37,16 @@ def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
     assign(undo, torch.backends.cudnn, "deterministic", True)
     _size_cublas_workspace(undo)
     _pin_compilation(undo)
+    _warm_up_vector_math()
+
+
+def _warm_up_vector_math() -> None:
+    """MKL picks each function's kernel at its first call. If several threads make that call, one may get a kernel of
+    low accuracy (pytorch issue 188792). One element is computed on one thread."""
+    for dtype in (torch.float32, torch.float64):
+        half = torch.full((1,), 0.5, dtype=dtype, device="cpu")
+        for name in _VECTOR_MATH.split():
+            getattr(torch, name)(half)
 
 
 def _size_cublas_workspace(undo: ExitStack) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from dist_repro.errors import ReproError, name_ranks, warn
 from dist_repro.process.steps import Step
@@ -67,7 +67,11 @@ class _Earlier:
 class Recorder:
     """`ranks` are this process's: its own, or its virtual ones."""
 
-    def __init__(self, home: Folder, ranks: range, attempt: int, about: dict[str, Any]) -> None:
+    def __init__(
+        self, home: Folder, ranks: range, attempt: int, about: dict[str, Any], suspects: Callable[[], list[str]]
+    ) -> None:
+        """`suspects` lists what may explain a repeated step that differs."""
+        self._suspects = suspects
         self._home, self._ranks = home, ranks
         self._writers = {rank: Writer(home, rank, attempt, about, stay_open=len(ranks) <= _MAX_OPEN) for rank in ranks}
         self._earlier: dict[int, _Earlier] = {}
@@ -107,6 +111,9 @@ class Recorder:
                 self._gradients[rank].append((index, part))
         if self.detailed:
             self.add("backward", name, Fingerprint([part]))
+
+    def saw_gradients(self) -> bool:
+        return any((self._gradients or {}).values())
 
     def add_generators(self) -> None:
         """Where the global generators stand, unless the ranks concerned have had a turn of their own."""
@@ -165,8 +172,12 @@ class Recorder:
         if first := compare.earliest(*found.values()):
             self._earlier = {}
             ranks = [rank for rank, one in found.items() if one and one.moment == first.moment]
+            suspects = self._suspects()
+            named = f" Suspects: {'; '.join(suspects[:8])}." if suspects else ""
             warn(
                 f"Step {first.step} differs from its first record on {name_ranks(ranks)}, in "
                 f"{compare.describe(first).text}. Unless you have changed the script, the data or the settings on "
-                "purpose, this resume is not exact: `dist-repro verify -- COMMAND` finds the cause."
+                "purpose, this resume is not exact: something that training changes is not in `state`, such as a "
+                f"variable of the loop, or code between steps was skipped or repeated.{named} "
+                "`dist-repro verify -- COMMAND` finds the cause."
             )

@@ -51,14 +51,14 @@ def _names(variables: dict[str, Any]) -> dict[int, str]:
 def _suspects(registry: Registry) -> Iterator[_Suspect]:
     variables = _variables()
     names = _names(variables)
-    targets = {name: entry.target for name, entry in registry.entries.items()}
+    targets = {name: entry.target for name, entry in registry.all_entries().items()}
     for framework in frameworks.active():
         for found, read in framework.untracked.find(gc.get_objects(), list(targets.values())):
             label = type(found).__name__
             yield _Suspect(f"{names[id(found)]} ({label})" if id(found) in names else f"a {label}", read)
-    # A generator that an object in `state` merely holds is saved only if that object's state_dict() covers it.
+    # A generator that a model or an object of the user's holds is saved with its attributes.
     covered = {id(target) for target in targets.values()}
-    custom = {n: t for n, t in targets.items() if registry.entries[n].kind == "object"}
+    custom = {n: t for n, t in targets.items() if n in registry.entries and registry.entries[n].roots()}
     covered.update(id(found.generator) for found in dataset_generators.find(**custom))
     for path, kind, generator in dataset_generators.find(**variables):
         if id(generator) not in covered:

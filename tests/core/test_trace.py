@@ -54,8 +54,9 @@ def test_another_seed_is_named(a, tmp_path):
 
 
 def test_with_nothing_logged_a_difference_shows_at_the_next_save(a, tmp_path):
-    report = diff(a, train(tmp_path / "b", 10, kick_at=5, name="other").path)
-    assert (found(report)[:3], report["first_difference"]["names"]) == ((7, [0], "state"), ["weights"])
+    for kick_at, seen_at in (6, 7), (5, 5):  # the two steps after a save record the weights too
+        report = diff(a, train(tmp_path / str(kick_at), 10, kick_at=kick_at, name="other").path)
+        assert (found(report)[:3], report["first_difference"]["names"]) == ((seen_at, [0], "state"), ["weights"])
 
 
 def test_a_resume_only_appends_and_checks_the_steps_that_it_repeats(a, tmp_path):

@@ -1,7 +1,10 @@
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
 
+from tests.harness import legs
 from tests.harness.pool import Pool
 from tests.harness.processes import forked, torchrun
 from tests.harness.release import released_ranks
@@ -26,6 +29,23 @@ def pool(size, launcher=forked):
 @pytest.fixture(scope="session")
 def three():
     yield from pool(3, torchrun)
+
+
+def import_torch():
+    import torch._dynamo  # noqa: F401 (init and every optimizer import it)
+
+    import dist_repro.run.run
+    import dist_repro.torch.framework  # noqa: F401
+
+    return 0
+
+
+@pytest.fixture(scope="session")
+def launch():
+    """`launch(size, function, ...)` runs a function as a job of its own, and returns each rank's `Leg`."""
+    parent = Pool(lambda: [sys.executable], 1, import_torch)
+    yield lambda *args, **kwargs: parent.run(lambda: legs.launch(*args, **kwargs))[0]
+    parent.close()
 
 
 @pytest.fixture(scope="module")

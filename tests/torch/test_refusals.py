@@ -49,7 +49,7 @@ def test_only_rank_0_saves(three, tmp_path):
         run = Run(tmp_path, {})
         run.save()
         dist_repro.init(1, timeout=20)
-        dist_repro.coordinator.cluster().transport.timeout = 1
+        dist_repro.startup.initialization.cluster().transport.timeout = 1
         if dist.get_rank() != 0:
             dist.barrier()  # they come only after rank 0 has given up, and are told the same
         with pytest.raises(ReproError) as caught:

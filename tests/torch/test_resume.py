@@ -47,7 +47,9 @@ def test_stock_ddp_fails_the_same_resume(three, tmp_path):
     assert "no pinned reduction" in warning
     assert three.warned(lambda: Job(tmp_path / "b", pin=False).train())[0] == control
     three.warned(lambda: Job(tmp_path / "c", pin=False, save_every=7).train_until("step", 8))
-    assert three.warned(lambda: Job(tmp_path / "c", pin=False).train())[0][0]["model"] != control[0]["model"]
+    resumed = three.outcomes(lambda: Job(tmp_path / "c", pin=False).train())[0]
+    assert resumed.value["model"] != control[0]["model"]
+    assert "Step 7 differs" in resumed.warnings[-1] and "Suspects: Gradients have no pinned" in resumed.warnings[-1]
 
 
 def test_a_save_after_the_inner_loop(three, straight, tmp_path):
@@ -283,7 +285,10 @@ def test_data_that_a_resume_would_repeat_is_named(tmp_path, batches, message):
 
 @pytest.mark.parametrize(
     ("misuse", "message"),
-    [(lambda loader: loader.set_epoch(0), r"range\(loader\.epoch"), (list, "read without any step")],
+    [
+        (lambda loader: loader.set_epoch(0), r"range\(loader\.epoch"),
+        (lambda loader: [*loader, *loader], "read without any step"),
+    ],
 )
 def test_losing_the_resumed_position_is_named(tmp_path, misuse, message):
     Job(tmp_path, save_every=7).train_until("step", 8)

@@ -126,11 +126,13 @@ def test_the_2x2_example_has_the_right_streams_and_resumes(four, tmp_path):
 
 
 def test_dtensors_generator_is_set_up_without_a_draw_on_accelerators(monkeypatch):
+    from torch.distributed.tensor import _random
+
     from dist_repro.torch.state import dtensor
 
     dist_repro.init(1)
     seeded, before = [], torch.get_rng_state()
-    monkeypatch.setattr(dtensor._random, "manual_seed", lambda seed, mesh: seeded.append(torch.manual_seed(seed)))
+    monkeypatch.setattr(_random, "manual_seed", lambda seed, mesh: seeded.append(torch.manual_seed(seed)))
     for kind in ("cpu", "cuda"):
         mesh = types.SimpleNamespace(device_type=kind, get_coordinate=lambda: [0])
         dtensor.start_generator(types.SimpleNamespace(device_mesh=mesh))

@@ -258,19 +258,13 @@ def thawing(when):
     [
         lambda step, layer: layer.requires_grad_(step >= 2),
         lambda step, layer: step == 15 and layer.requires_grad_(),
+        lambda step, layer: step == 2 and layer.requires_grad_(),
         lambda step, layer: layer.requires_grad_(step % 5 == 4),
     ],
-    ids=["from a step on", "once, after the save", "in turns"],
+    ids=["from a step on", "once, after the save", "once, before it", "in turns"],
 )
-def test_thawing_that_a_resume_repeats_is_exact_and_quiet(tmp_path, when):
+def test_thawing_is_exact_and_quiet(tmp_path, when):
     check_resume(tmp_path, thawing(when), steps=29, save_at=15)
-
-
-def test_a_thaw_that_a_resume_misses_is_reported(tmp_path):
-    build = thawing(lambda step, layer: step == 2 and layer.requires_grad_())
-    with pytest.warns(ReproWarning) as caught, pytest.raises(AssertionError):
-        check_resume(tmp_path, build, steps=29, save_at=15)
-    assert sum("0.weight was saved with requires_grad=True" in str(one.message) for one in caught) == 1
 
 
 def test_cycling_a_loader_is_reported_and_the_remedy_is_exact(tmp_path):
@@ -320,7 +314,7 @@ def test_tensors_in_a_dict_resume_whether_they_are_updated_or_replaced(tmp_path)
     ("state", "message"),
     [
         (lambda: {"x": {"p": nn.Parameter(torch.ones(1))}}, r"state\['x'\]\['p'\]"),
-        (lambda: {"x": {"sparse": torch.ones(2).to_sparse()}}, "dense tensors"),
+        (lambda: {"x": {"sparse": torch.ones(2, 2).to_sparse_csr()}}, "dense"),
         (lambda: {"x": {"net": nn.Linear(1, 1)}}, "a name of its own"),
         (lambda: {"x": nn.Linear(1, 1).state_dict()}, r"state\['x'\] is what model.state_dict.* Pass the model itself"),
         (lambda: {"x": sgd().state_dict()}, "Pass the optimizer itself"),

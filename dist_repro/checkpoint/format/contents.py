@@ -93,7 +93,7 @@ class Checkpoint:
     def _chunks(self) -> dict[str, list[Node]]:
         found: dict[str, list[Node]] = {}
         for rank in range(self.manifest.world_size):
-            for node in chunked_nodes(self.tree(rank)["entries"]):
+            for node in chunked_nodes(self.tree(rank)):
                 found.setdefault(node["whole"], []).append(node["chunk"])
         return found
 

@@ -226,6 +226,15 @@ class Decoder:
         return frameworks.get(framework).tensors.decode(node, self)
 
 
+def copy_of(value: Any, meshes: Sequence[Any] = (), *, to_device: bool = True) -> Any:
+    """A value as a checkpoint would give it back."""
+    encoder = Encoder()
+    tree = encoder.encode(value, "")
+    decoder = Decoder(encoder.blobs)
+    decoder.meshes, decoder.to_device = meshes, to_device
+    return decoder.decode(tree)
+
+
 def _rebuild(tag: str, items: list[Any], node: Node) -> Any:
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(items))

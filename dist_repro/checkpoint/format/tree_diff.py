@@ -37,3 +37,12 @@ def _canonical(node: Any) -> Any:
 
 def digest(tree: Any) -> str:
     return checksum(json.dumps(_canonical(tree), sort_keys=True).encode())[:12]
+
+
+def holds_set(node: Any) -> bool:
+    """Whether there is one with several items anywhere in it."""
+    if isinstance(node, list):
+        return any(map(holds_set, node))
+    if not isinstance(node, dict) or "items" not in node:
+        return False
+    return (node["$"] == "set" and len(node["items"]) > 1) or holds_set(node["items"])

@@ -16,6 +16,8 @@ from dist_repro.storage.folders import Folder
 
 _STEP = re.compile(r"step-([0-9]{12})")
 _SET_ASIDE = re.compile(r"(damaged|superseded)-step-[0-9]{12}-[0-9]+")
+_TAGGED = re.compile(r"tagged-step-([0-9]{12})-([0-9]+)")
+_EMPTY_TENSOR_FILE = 16
 #: In an object store, marks a folder that is being written or removed. Without a manifest it is no checkpoint.
 UNFINISHED = ".unfinished"
 
@@ -50,6 +52,10 @@ class Store(abc.ABC):
                 f"Cannot write in the run directory {self.path} ({error}). Choose a writable directory."
             ) from error
 
+    def release(self) -> None:
+        lock, self._lock = self._lock, locks.Lock()
+        lock.leave()
+
     def _matches(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         try:
             return [match for match in map(pattern.fullmatch, self.root.names()) if match]
@@ -77,13 +83,38 @@ class Store(abc.ABC):
     def commit(self, staging: str, manifest: Manifest) -> None:
         """Write the manifest, and so make the staged files the step's checkpoint, in place of any other."""
         self._lock.confirm()
-        manifest.tags = sorted({*manifest.tags, *(self.tags(manifest.step) or ())})
+        self._settle_tags(manifest)
         (self.root / staging).write(manifests.NAME, lambda: [manifest.serialize()])
         self._publish(staging, manifest)
         target, needed = self.folder(manifest.step), {manifests.NAME, *(record.name for record in manifest.files)}
         with suppress(OSError):  # it is committed, whatever happens now
             for name in filter(is_ours, set(target.names()) - needed):
                 target.remove(name)
+
+    def _settle_tags(self, new: Manifest) -> None:
+        """The tags of a checkpoint that is being replaced stay with its weights."""
+        try:
+            old = verified_read.manifest(self.folder(new.step))
+        except Damaged:
+            return
+        if not (tags := set(old.tags) - set(new.tags)):
+            return
+        has_arrays = new.tensor_file.size > _EMPTY_TENSOR_FILE or new.shard_files
+        if (old.tensor_file, old.shard_files) == (new.tensor_file, new.shard_files) and (
+            has_arrays or old.state_file == new.state_file
+        ):
+            new.tags = sorted({*new.tags, *tags})
+        else:
+            old.tags = sorted(tags)
+            number = max((n for step, n in self._tagged_copies() if step == new.step), default=0) + 1
+            self._copy(old, f"tagged-{step_name(new.step)}-{number}")
+
+    def _tagged_copies(self) -> list[tuple[int, int]]:
+        return sorted((int(match[1]), int(match[2])) for match in self._matches(_TAGGED))
+
+    def tagged_copies(self) -> list[tuple[int, Folder]]:
+        """The tagged checkpoints that a later save of the same step has replaced, oldest first, each with its step."""
+        return [(step, self.root / f"tagged-{step_name(step)}-{number}") for step, number in self._tagged_copies()]
 
     def prune(self, keep: int, newest: int) -> None:
         """Keep that many up to the one just written, and any that is tagged, unreadable or holds a user's files."""
@@ -116,3 +147,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def _rename(self, step: int, name: str) -> None: ...
+
+    @abc.abstractmethod
+    def _copy(self, manifest: Manifest, name: str) -> None:
+        """Make a second checkpoint of a step's files, with this manifest."""

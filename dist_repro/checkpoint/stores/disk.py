@@ -65,3 +65,16 @@ class DiskStore(Store):
     def _rename(self, step: int, name: str) -> None:
         with suppress(FileNotFoundError):  # ranks that share a file system may race to set one aside
             os.rename(self.folder(step).location, self.root.location / name)
+
+    def _copy(self, manifest: Manifest, name: str) -> None:
+        source, staging = self.root / step_name(manifest.step), self.root / self._scratch("writing")
+        staging.location.mkdir()
+        for record in manifest.files:
+            try:
+                os.link(source.location / record.name, staging.location / record.name)
+            except OSError:  # a file system without hard links
+                shutil.copyfile(source.location / record.name, staging.location / record.name)
+        staging.write(manifests.NAME, lambda: [manifest.serialize()])
+        staging.sync()
+        os.rename(staging.location, self.root.location / name)
+        self.root.sync()

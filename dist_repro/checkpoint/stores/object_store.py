@@ -54,3 +54,9 @@ class ObjectStore(Store):
         for file in filter(is_ours, source.names()):
             source.copy(file, target)
         self._remove(step)
+
+    def _copy(self, manifest: Manifest, name: str) -> None:
+        source, target = self.root / step_name(manifest.step), self.root / name
+        for record in manifest.files:
+            source.copy(record.name, target)
+        target.write(manifests.NAME, lambda: [manifest.serialize()])

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
-from concurrent.futures import Future, TimeoutError
+from concurrent.futures import TimeoutError
 from typing import Callable, TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from dist_repro.cluster.transport import GRACE, absence, lost
 from dist_repro.errors import ReproError
+from dist_repro.process.deadlines import Caller
 from dist_repro.process.memory import Data
 
 T = TypeVar("T")
@@ -32,6 +32,7 @@ class CollectiveTransport:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self._failure: ReproError | None = None
+        self._caller = Caller()
 
     def _all_gather(self, words: Words) -> Words:
         """All ranks' words, joined in rank order. Each gives as many."""
@@ -43,18 +44,8 @@ class CollectiveTransport:
     def _in_time(self, call: str, blocking: Callable[[], T]) -> T:
         if self._failure is not None:
             raise self._failure
-        future: Future[T] = Future()
-
-        def work() -> None:
-            try:
-                future.set_result(blocking())
-            except Exception as error:
-                future.set_exception(error)
-
-        # A daemon, since a thread that is stuck in the library must not keep the process alive.
-        threading.Thread(target=work, daemon=True).start()
         try:
-            return future.result(self.timeout)
+            return self._caller.call(blocking, self.timeout)
         except TimeoutError:
             self._failure = ReproError(absence(call, None, f"within {self.timeout:g} s"))
             raise self._failure from None
@@ -99,6 +90,9 @@ class CollectiveTransport:
         # The library's exit handler would wait for ranks that are waiting for this one.
         time.sleep(GRACE / 2)  # for the other ranks to print the same error
         os._exit(1)
+
+    def is_open(self) -> bool:
+        return self._failure is None
 
     def close(self) -> None:
         """The library shuts itself down."""

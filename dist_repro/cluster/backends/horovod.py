@@ -40,6 +40,9 @@ class HorovodTransport(CollectiveTransport):
             self._in_time("init()", self._hvd.init)  # the user's own call later does nothing
         self.rank, self.world_size = self._hvd.rank(), self._hvd.size()
 
+    def is_open(self) -> bool:
+        return super().is_open() and bool(self._hvd.is_initialized())
+
     def _run(self, operation: Any, words: Words, **options: Any) -> Words:
         if self._hvd.__name__ == "horovod.torch":
             return np.asarray(operation(sys.modules["torch"].from_numpy(words), **options))

@@ -155,6 +155,9 @@ class MpiTransport:
             time.sleep(GRACE / 2)  # for the other ranks to print the same error
             MPI.COMM_WORLD.Abort(1)
 
+    def is_open(self) -> bool:
+        return not MPI.Is_finalized()
+
     def close(self) -> None:
         """mpi4py finalises MPI at exit."""
 

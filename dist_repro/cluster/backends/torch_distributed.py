@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Iterator
+from concurrent.futures import TimeoutError
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Callable
@@ -17,8 +18,9 @@ from dist_repro.cluster import launchers
 from dist_repro.cluster.backends import store_kv
 from dist_repro.cluster.backends.store_barrier import StoreBarrier
 from dist_repro.cluster.launchers import Launch
-from dist_repro.cluster.transport import absence, lost
+from dist_repro.cluster.transport import GRACE, absence, lost
 from dist_repro.errors import ReproError
+from dist_repro.process.deadlines import Caller
 from dist_repro.process.memory import Data
 from dist_repro.process.polling import polls
 from dist_repro.torch import private
@@ -100,6 +102,9 @@ class TorchTransport:
 
     def __init__(self, place: Launch, timeout: float) -> None:
         self.rank, self.world_size, self.timeout = place.rank, place.world_size, timeout
+        self._caller = Caller()
+        #: Set once the store has stopped answering.
+        self._failure: ReproError | None = None
         store = dist.PrefixStore("dist_repro", _open_store(place, timeout))
         with _connection():
             self._barrier = StoreBarrier(store, self.rank, self.world_size, timeout)
@@ -113,8 +118,14 @@ class TorchTransport:
             ) from error
 
     def barrier(self, call: str) -> None:
-        with _connection():
-            self._barrier.barrier(call, self.timeout)
+        """If the store lives in a process that is frozen, a request to it never returns."""
+        if self._failure is None:
+            with _connection(), suppress(TimeoutError):
+                return self._caller.call(lambda: self._barrier.barrier(call, self.timeout), self.timeout + 3 * GRACE)
+            self._failure = ReproError(
+                absence(call, [0], f"within {self.timeout:g} s (the store on its host is silent)")
+            )
+        raise self._failure
 
     def gather(self, data: Data) -> list[Data]:
         if self.rank == 0:
@@ -138,8 +149,12 @@ class TorchTransport:
         return _StoreSideChannel(dist.PrefixStore("side channel", self._store), self.rank)
 
     def abort(self) -> None:
-        with suppress(RuntimeError):
-            self._barrier.leave()
+        if self._failure is None:
+            with suppress(RuntimeError, TimeoutError):
+                self._caller.call(self._barrier.leave, GRACE)
+
+    def is_open(self) -> bool:
+        return self.group is not None
 
     def close(self) -> None:
         if _torchrun_owns_store():  # any other store may have ended with rank 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -13,6 +14,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from dist_repro.process import signals
 from dist_repro.rng import dataset_generators
 from dist_repro.torch import private
+from dist_repro.torch.data.routing import Router
+from dist_repro.torch.data.worker_state import WorkerState
 from dist_repro.trace import fingerprints
 
 
@@ -22,6 +25,13 @@ class Request(NamedTuple):
     stream: bytes
     indices: list[Any]
     traced: bool
+
+
+class Result(NamedTuple):
+    batch: Any
+    fingerprint: fingerprints.Fingerprint | None
+    #: The paths of attributes that have changed in the worker, once that has been seen to change a batch.
+    changed: tuple[str, ...] = ()
 
 
 class one_thread:
@@ -65,27 +75,31 @@ class Fetcher(Worker):
         super().__init__(dataset, worker_init_fn)
         self._collate_fn = collate_fn
         self._batched = batched
-        self._owned: list[dataset_generators.HeldGenerator] | None = None
+        self._router: Router | None = None
+        self._worker_state: WorkerState | None = None
 
-    def __getitem__(self, request: Request) -> tuple[Any, fingerprints.Fingerprint | None]:
+    def __getitem__(self, request: Request) -> Result:
+        if self._in_worker and self._worker_state is None:
+            self._worker_state = WorkerState({"dataset": self._dataset, "collate_fn": self._collate_fn})
         batch = self._batch(request)
-        return batch, fingerprints.of(batch) if request.traced else None
+        fingerprint = fingerprints.of(batch) if request.traced else None
+        if self._worker_state is None:
+            return Result(batch, fingerprint)
+        return Result(batch, fingerprint, self._worker_state.check(batch, functools.partial(self._batch, request)))
 
     def _batch(self, request: Request) -> Any:
-        if self._owned is not None:
-            return self._fetch(request, self._owned)
-        first = self._find()
+        if self._router is not None:
+            return self._fetch(request, self._router)
+        first = Router(self._dataset, self._collate_fn)
         batch = self._fetch(request, first)
         # A generator that the dataset makes on first use was not keyed for that batch, so fetch it again.
-        self._owned = self._find()
-        if [found.path for found in self._owned] != [found.path for found in first]:
-            batch = self._fetch(request, self._owned)
+        self._router = Router(self._dataset, self._collate_fn)
+        if self._router.paths() != first.paths():
+            batch = self._fetch(request, self._router)
         return batch
 
-    def _find(self) -> list[dataset_generators.HeldGenerator]:
-        return dataset_generators.find(dataset=self._dataset, collate_fn=self._collate_fn)
-
-    def _fetch(self, request: Request, generators: list[dataset_generators.HeldGenerator]) -> Any:
+    def _fetch(self, request: Request, router: Router) -> Any:
+        generators = router.generators_for(request.indices)
         with one_thread(), nullcontext() if self._in_worker else dataset_generators.preserved(generators):
             dataset_generators.rekey(generators, request.stream)
             return self._read(request.indices)

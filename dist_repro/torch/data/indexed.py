@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 from torch.utils import data
 
+from dist_repro.data import contents
 from dist_repro.data.batch_plans import BatchPlan, Plan, SamplePlan, Slots
 from dist_repro.data.position import Pass, Place
 from dist_repro.data.reader import Batch, Batches
@@ -16,6 +17,7 @@ from dist_repro.data.sharding import Sharding
 from dist_repro.errors import ReproError
 from dist_repro.rng import derivations
 from dist_repro.rng.permutation import Permutation
+from dist_repro.state import attributes
 from dist_repro.torch.data import fetching, samplers
 from dist_repro.torch.data.options import Options, TorchReader
 from dist_repro.torch.virtual.batch import VirtualBatch
@@ -35,7 +37,10 @@ class _Epoch(NamedTuple):
     number: int
     plan: Plan
     #: Of a sampler's order.
-    digest: str | None
+    digest: str | None = None
+    order: list[Any] | None = None
+    #: The sampler's attributes just before it gave that order. None for an order from a checkpoint.
+    sampler_state: Any = None
 
 
 class IndexedReader(TorchReader):
@@ -57,6 +62,12 @@ class IndexedReader(TorchReader):
         self._idle: data.DataLoader[Any] | None = None
         #: An order that has been drawn from the sampler, but not read yet.
         self._drawn: _Epoch | None = None
+        #: That of the pass that is being trained on, or is about to be.
+        self._current: _Epoch | None = None
+        #: The dataset's attributes as the persistent workers got their copies.
+        self._copied: Any = None
+        self._content = contents.fingerprint(options.dataset)
+        self._has_drawn = False
 
     @property
     def draws_here(self) -> bool:  # type: ignore[override]
@@ -73,11 +84,39 @@ class IndexedReader(TorchReader):
 
     def reshard(self, sharding: Sharding) -> None:
         super().reshard(sharding)
-        self._idle = self._drawn = None
+        self._idle = self._drawn = self._current = None
 
     @functools.cached_property
     def _split(self) -> str | None:
         return None if self._own_dataset else samplers.split_digest(self.options.dataset, self._order.sampler)
+
+    def user_objects(self) -> dict[str, Any]:
+        return {**super().user_objects(), ".sampler": self._order.sampler}
+
+    def shares_dataset(self) -> bool:
+        return super().shares_dataset() and not self._own_dataset
+
+    def content(self) -> str | None:
+        return self._content
+
+    def _sampler_state(self) -> Any:
+        return attributes.signature_of({"": self._order.sampler}) if self.position.managed else {}
+
+    def notes(self) -> dict[str, Any]:
+        """A sampler that has changed since it gave an epoch's order would not give it again, so that is stored."""
+        for epoch in (self._current, self._drawn):
+            if epoch and epoch.order and epoch.number == self.position.epoch:
+                if epoch.sampler_state != self._sampler_state() and (packed := samplers.pack(epoch.order)) is not None:
+                    return {**super().notes(), "order": [epoch.number, epoch.digest, packed]}
+                break
+        return super().notes()
+
+    def load_notes(self, notes: Mapping[str, Any], *, same_layout: bool) -> None:
+        super().load_notes(notes, same_layout=same_layout)
+        self._drawn = self._current = None
+        if same_layout and "order" in notes:
+            number, digest, packed = notes["order"]
+            self._drawn = self._planned(number, samplers.unpack(packed))._replace(digest=digest)
 
     def layout(self) -> dict[str, Any]:
         dataset = self.options.dataset
@@ -103,9 +142,15 @@ class IndexedReader(TorchReader):
         if sampler is None:
             size = len(self.options.dataset)
             shuffle = Permutation(stream, size) if self._order.shuffle else None
-            return _Epoch(number, self._sample_plan(shuffle, size), None)
+            return _Epoch(number, self._sample_plan(shuffle, size))
         if self._drawn is None or self._drawn.number != number:  # `length` may have drawn it already
-            self._drawn = self._planned(number, samplers.draw(sampler, number, stream, batches=self._order.by_batch))
+            samplers.set_epoch(sampler, number)
+            before = self._sampler_state()
+            order = samplers.draw(sampler, stream, batches=self._order.by_batch)
+            if isinstance(sampler, Iterator) and self._has_drawn and not order:
+                raise ReproError("The sampler is an iterator that can be read only once. Make __iter__ start it again.")
+            self._has_drawn |= bool(order)
+            self._drawn = self._planned(number, order)._replace(sampler_state=before)
         return self._drawn
 
     def _planned(self, number: int, order: list[Any]) -> _Epoch:
@@ -115,11 +160,17 @@ class IndexedReader(TorchReader):
             plan = BatchPlan(order, self._shares, drop_last=drop_last, pad=self.options.pad)
         else:
             plan = self._sample_plan(order, len(order))
-        return _Epoch(number, plan, samplers.digest(order))
+        return _Epoch(number, plan, samplers.digest(order), order)
 
     def open(self) -> tuple[Pass, Batches]:
-        epoch = self._epoch(self.position.next_start().epoch)
+        start = self.position.next_start()
+        if start.position and self._current and self._current.order and self._current.number == start.epoch:
+            epoch = self._current  # a pass that was interrupted goes on in its order
+        else:
+            epoch = self._epoch(start.epoch)
         self._drawn = None
+        if not self.position.training:
+            self._current = epoch
         self.report_padding(epoch.plan.padding)
         current = self.position.open(epoch.plan.length(self._share), epoch.digest)
         return current, self._batches(epoch.plan, current.start)
@@ -127,6 +178,10 @@ class IndexedReader(TorchReader):
     def _batches(self, plan: Plan, start: Place) -> Batches:
         if start.position >= plan.length(self._share):
             return
+        if self.options.transport["persistent_workers"]:
+            now = attributes.signature_of(TorchReader.user_objects(self))
+            if now != self._copied:  # the workers have old copies of the dataset, so new ones take their place
+                self._idle, self._copied = None, now
         # A pass that opens beside another, such as a peek, must not take over that one's workers.
         inner, self._idle = self._new_inner_loader() if self._idle is None else self._idle, None
         try:
@@ -135,8 +190,8 @@ class IndexedReader(TorchReader):
             if self.sharding.virtual:
                 yield from self._grouped(fetched, plan, start)
             else:
-                for batch, fingerprint in fetched:
-                    yield Batch(batch, self._fingerprints({None: (batch, fingerprint)}))
+                for result in fetched:
+                    yield Batch(result.batch, self._fingerprints({None: result}))
         finally:
             if inner.persistent_workers:
                 self._idle = inner
@@ -167,14 +222,23 @@ class IndexedReader(TorchReader):
         lengths = {rank: plan.length(rank) for rank in self.sharding.ranks}
         for number in range(start.position, plan.length(0)):
             parts = {rank: next(fetched) for rank, length in lengths.items() if number < length}
-            batch = VirtualBatch(self.sharding.world_size, {rank: value for rank, (value, _) in parts.items()})
+            batch = VirtualBatch(self.sharding.world_size, {rank: result.batch for rank, result in parts.items()})
             yield Batch(batch, self._fingerprints(parts))
         next(fetched, None)  # lets the inner loader see its end, and stop its workers
 
-    def _fingerprints(self, parts: dict[Any, Any]) -> dict[Any, Any]:
+    def _fingerprints(self, results: Mapping[Any, fetching.Result]) -> dict[Any, Any]:
         """A batch that was prefetched before the `Run` was made has none yet."""
+        for result in results.values():
+            if result.changed:
+                self._once.warn(
+                    f"Fetching changes {', '.join(result.changed[:4])} in the workers of loader {self.name!r}, and "
+                    "that changes the batches. Each worker has a copy of its own, so they depend on the number of "
+                    "workers, and a resume is not exact. Derive the value from the index or the epoch, change it in "
+                    "the training loop, or pass num_workers=0.",
+                    about="worker state",
+                )
         return {
-            rank: fingerprint or fingerprints.of(batch)
-            for rank, (batch, fingerprint) in parts.items()
-            if fingerprint or self.position.traced
+            rank: result.fingerprint or fingerprints.of(result.batch)
+            for rank, result in results.items()
+            if result.fingerprint or self.position.traced
         }

@@ -49,6 +49,9 @@ class TorchReader(Reader):
         #: Whether the dataset or the sampler has taken this rank's share already.
         self.presharded = presharded
 
+    def user_objects(self) -> dict[str, Any]:
+        return {".dataset": self.options.dataset, ".collate_fn": self.options.collate_fn}
+
     def common_layout(self, *, shuffle: bool = False, sampler: Any = None) -> dict[str, Any]:
         return {
             "name": self.name,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from dist_repro.torch.state.tensors import raw_bytes
 
 #: A sampler's order is held in memory, so one that may never end is cut off.
 MAX_UNSIZED_SAMPLER = 10_000_000
+#: A list of so many indices takes 20 GB.
+MAX_SAMPLER = 500_000_000
 
 
 def digest(*values: Any) -> str:
@@ -77,17 +81,42 @@ def knows_ranks(sampler: Any) -> bool:
     )
 
 
-def draw(sampler: Any, epoch: int, stream: bytes, *, batches: bool) -> list[Any]:
-    """A sampler's whole order for an epoch, drawn from a stream and leaving no trace in any generator."""
+def set_epoch(sampler: Any, epoch: int) -> None:
     for layer in _layers(sampler):
         if hasattr(layer, "set_epoch"):
             layer.set_epoch(epoch)
-    if isinstance(sampler, Iterator):
+
+
+def pack(order: list[Any]) -> Any:
+    """An order as a checkpoint can hold it. None if its indices are not numbers."""
+    if order and isinstance(order[0], list):
+        flat = pack([index for batch in order for index in batch])
+        return None if flat is None else (flat, np.array(list(map(len, order)), np.int64))
+    return np.array(order, np.int64) if all(isinstance(index, (int, np.integer)) for index in order) else None
+
+
+def unpack(packed: Any) -> list[Any]:
+    if isinstance(packed, tuple):
+        flat, lengths = packed
+        return [batch.tolist() for batch in np.split(flat, np.cumsum(lengths)[:-1])]
+    return list(packed.tolist())
+
+
+def draw(sampler: Any, stream: bytes, *, batches: bool) -> list[Any]:
+    """A sampler's whole order for an epoch, drawn from a stream and leaving no trace in any generator."""
+    # An iterator with an `__iter__` of its own, as Lhotse's samplers are, starts again there.
+    if isinstance(sampler, Iterator) and not inspect.isfunction(getattr(type(sampler), "__iter__", None)):
         raise ReproError(
             "The sampler is an iterator, which can be read only once. Pass a list, or an object with __iter__."
         )
+    size = _length(sampler)
+    if size is not None and size > MAX_SAMPLER:
+        raise ReproError(
+            f"The sampler gives {size:,} items, and an epoch's order is held in memory, up to {MAX_SAMPLER:,}. Make it "
+            "shorter, as with num_samples=len(dataset), and loop over the loader for more: each epoch draws anew."
+        )
     generators = dataset_generators.find(sampler=sampler)
-    limit = None if isinstance(sampler, Sized) else MAX_UNSIZED_SAMPLER + 1
+    limit = None if size is not None else MAX_UNSIZED_SAMPLER + 1
     with dataset_generators.preserved(generators):
         dataset_generators.rekey(generators, stream)
         items = itertools.islice(sampler, limit)
@@ -98,3 +127,9 @@ def draw(sampler: Any, epoch: int, stream: bytes, *, batches: bool) -> list[Any]
             "one epoch, and loop over the loader for more."
         )
     return order
+
+
+def _length(sampler: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):  # a BatchSampler has a __len__ even if its sampler has none
+        return len(sampler)
+    return None

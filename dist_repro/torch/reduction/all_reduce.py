@@ -98,7 +98,9 @@ class Scratch:
 class Exchange:
     def __init__(self, channel: Channel, leaves: int) -> None:
         self._channel = channel
-        self._leaves = leaves
+        self.leaves = leaves
+        #: What a sum is divided by.
+        self.divisor = leaves
         self._levels = levels(channel.rank, channel.size, leaves)
         self.scratch = Scratch()
 
@@ -107,12 +109,12 @@ class Exchange:
 
     def mean(self, rows: Sequence[torch.Tensor]) -> Stages:
         """`rows` are the sums of this process's subtrees. The last one becomes the mean of all leaves."""
-        return self._reduce(rows, torch.Tensor.add_, lambda total: postscale(total, self._leaves))
+        return self._reduce(rows, torch.Tensor.add_, lambda total: postscale(total, self.divisor))
 
     def average(self, values: torch.Tensor) -> Stages:
         """With one leaf for each process: these values become their mean."""
-        prescale(values, self._leaves)
-        count = math.ceil(values.nbytes / (_PIECE * self._leaves**2)) if values.is_cpu else 1
+        prescale(values, self.divisor)
+        count = math.ceil(values.nbytes / (_PIECE * self.leaves**2)) if values.is_cpu else 1
         return self._streamed(values.tensor_split(count)) if count > 1 and self._levels else self.mean([values])
 
     def _streamed(self, pieces: Sequence[torch.Tensor]) -> Stages:

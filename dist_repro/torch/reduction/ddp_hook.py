@@ -30,6 +30,20 @@ class _Reducer:
         self._on_host = ddp.device_type == "cpu"
         self._pipeline = self._exchange.pipeline(on_host=self._on_host)
         self._pending: list[tuple[Any, torch.Tensor]] = []
+        self._ddp = weakref.ref(ddp)
+
+    def __reduce__(self) -> Any:
+        """DDP lists its hooks, but a copy of it gets a new reducer that has none, and so needs none of this."""
+        return type(None), ()
+
+    def _active_ranks(self, device: torch.device) -> int | None:
+        """Collective. Inside `join`, a rank that has run out of batches calls the hook outside any backward pass."""
+        ddp = self._ddp()
+        if ddp is None or not private.divides_by_active_ranks(ddp):
+            return None
+        count = torch.tensor([int(private.is_in_backward())], device=device)
+        torch.distributed.all_reduce(count, group=ddp.process_group)
+        return int(count)
 
     def reduce(self, bucket: Any) -> Any:
         buffer = bucket.buffer()
@@ -37,6 +51,7 @@ class _Reducer:
             raise _sparse()
         if bucket.index() == 0:  # a backward pass that raised may have left some
             self._pipeline, self._pending = self._exchange.pipeline(on_host=self._on_host), []
+            self._exchange.divisor = self._active_ranks(buffer.device) or self._exchange.leaves
         future: Any = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
         self._pending.append((future, buffer))
         self._pipeline.add(self._exchange.average(buffer))

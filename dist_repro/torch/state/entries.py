@@ -2,48 +2,31 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.optim import lr_scheduler
 
+from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.data.resumable import ResumableLoader
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.process.steps import Observer, Step
+from dist_repro.state.attributes import Changes
 from dist_repro.state.entries import ArrayEntry, Entry, check_shapes, only_a_snapshot
 from dist_repro.torch import private
 from dist_repro.torch.reduction import ddp_hook
 from dist_repro.torch.state import third_party
-from dist_repro.torch.state.freezing import Freezing
+from dist_repro.torch.state.gradients import Updates
+from dist_repro.torch.state.inspector import SCHEDULERS
+from dist_repro.torch.state.optimizers import OptimizerEntry, SchedulerEntry
 from dist_repro.torch.state.tensors import is_sharded
 from dist_repro.torch.virtual import trainable
 from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
 
-#: In old releases of torch the second is no subclass of the first.
-SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 
-
-class _Updates(Observer):
-    """Which optimizers have stepped since the last step began."""
-
-    def __init__(self, optimizers: Sequence[torch.optim.Optimizer] = ()) -> None:
-        self._stepped = stepped = weakref.WeakSet[torch.optim.Optimizer]()
-        for optimizer in optimizers:
-            hook = optimizer.register_step_post_hook(lambda optimizer, *_: stepped.add(optimizer))
-            weakref.finalize(self, hook.remove)
-
-    def before_step(self, step: Step) -> None:
-        self._stepped.clear()
-
-    def parameters(self) -> set[int]:
-        return {id(p) for optimizer in self._stepped for group in optimizer.param_groups for p in group["params"]}
-
-
-class _Module(Entry):
+class _Module(Entry, Observer):
     """Stored under the names of the bare model, so that it loads with or without wrappers."""
 
     kind = "torch.Module"
@@ -54,9 +37,25 @@ class _Module(Entry):
         super().__init__(target)
         self.wrappers = ddp_in(target)
         self.virtual_ranks = next(filter(None, map(trainable.counts.get, target.modules())), None)
-        self.updates = _Updates()
+        self.updates = Updates()
         self.bare = bare(target)
-        self.freezing = Freezing(self.bare)
+        self._training_in_steps = self.bare.training
+
+    def after_step(self, step: Step) -> None:
+        self._training_in_steps = self.bare.training
+
+    def roots(self) -> dict[str, Any]:
+        return {"": self.bare}
+
+    def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
+        """Scripts often save between `eval()` and `train()`, and the second would not run after a resume."""
+        changes = super().changed_attributes(hashed, by_hand=by_hand)
+        if by_hand and self._training_in_steps and not self.bare.training:
+            return changes._replace(values={k: v for k, v in changes.values.items() if not k.endswith(".training")})
+        return changes
+
+    def fingerprinted(self) -> Any:
+        return list(self.named().values())
 
     def named(self) -> dict[str, Any]:
         return {plain_name(name): value for name, value in self.bare.state_dict(keep_vars=True).items()}
@@ -73,15 +72,7 @@ class _Module(Entry):
         return _by_shard(value for value in self.named().values() if isinstance(value, torch.nn.Parameter))
 
     def notes(self) -> Any:
-        used = self.updates.parameters()
-        dense = [(i, p) for i, p in enumerate(self.bare.parameters()) if p.grad is not None and not p.grad.is_sparse]
-        return {
-            "sync_buffers": buffer_syncs(self.wrappers),
-            "frozen": self.freezing.frozen(),
-            # A gradient that the last step did not use may be accumulating. A used one comes back as zeros:
-            # after zero_grad(set_to_none=False) an optimizer updates an idle parameter only if it has one.
-            "gradients": {i: None if id(p) in used or p.grad is None else p.grad.detach() for i, p in dense},
-        }
+        return {"sync_buffers": buffer_syncs(self.wrappers), "gradients": self.updates.capture(self.bare.parameters())}
 
     def facts(self) -> Mapping[str, Any]:
         return {
@@ -110,12 +101,11 @@ class _Module(Entry):
         private.copy_metadata(renamed, present)
         self.bare.load_state_dict(renamed)
         set_buffer_syncs(self.wrappers, notes["sync_buffers"])
-        self.freezing.expect(notes.get("frozen") if exact else None)
-        gradients = notes["gradients"]
-        for index, parameter in enumerate(self.bare.parameters()):
-            parameter.grad = torch.zeros_like(parameter) if index in gradients else None
-            if parameter.grad is not None and gradients[index] is not None:
-                parameter.grad.copy_(gradients[index])
+        if exact and "frozen" in notes:  # as the first release recorded `requires_grad`
+            frozen = set(notes["frozen"])
+            for index, parameter in enumerate(self.bare.parameters()):
+                parameter.requires_grad_(index not in frozen)
+        self.updates.restore(self.bare.parameters(), notes["gradients"])
 
 
 def _by_shard(tensors: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
@@ -130,54 +120,22 @@ def _by_shard(tensors: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
     return found
 
 
-class _Optimizer(Entry):
-    to_device = False
-
-    def __init__(self, target: torch.optim.Optimizer) -> None:
-        super().__init__(target)
-        self.kind = f"torch optimizer {type(target).__name__}"
-
-    def check(self, state: Any, *, exact: bool) -> None:
-        then, now = (
-            [len(group["params"]) for group in side] for side in (state["param_groups"], self.target.param_groups)
-        )
-        if then != now:
-            raise ReproError(f"its groups had {then} parameters and have {now}. Add the same groups before resuming.")
-
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
-        self.target.load_state_dict(state)
-        # torch has cast each floating tensor to its parameter's dtype, which rounds float32 moments.
-        for saved_group, group in zip(state["param_groups"], self.target.param_groups):
-            for index, parameter in zip(saved_group["params"], group["params"]):
-                for name, saved in state["state"].get(index, {}).items():
-                    loaded = self.target.state[parameter].get(name)
-                    if torch.is_tensor(saved) and torch.is_tensor(loaded) and saved.dtype != loaded.dtype:
-                        self.target.state[parameter][name] = saved.to(loaded.device)
-                    elif isinstance(saved, str):
-                        self.target.state[parameter][name] = saved
-
-
-def _without_code(state: Any) -> Any:
-    if type(state) is dict:
-        return {name: _without_code(value) for name, value in state.items() if not callable(value)}
-    return [_without_code(item) for item in state] if type(state) is list else state
-
-
-class _Scheduler(Entry):
-    """Some stock schedulers put functions in their state. Those are code, and a new instance has them too."""
-
-    def __init__(self, target: Any) -> None:
-        super().__init__(target)
-        self.kind = f"torch scheduler {type(target).__name__}"
-
-    def state(self) -> Any:
-        return _without_code(self.target.state_dict())
-
-
 class _Tensor(ArrayEntry):
     def __init__(self, target: torch.Tensor) -> None:
         super().__init__(target)
         self.replicated = target.requires_grad
+        self.updates = Updates()
+
+    def notes(self) -> Any:
+        return {"gradients": self.updates.capture([self.target])} if self._has_gradient() else None
+
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        super().load(state, notes, exact=exact)
+        if notes is not None or self._has_gradient():
+            self.updates.restore([self.target], notes["gradients"] if notes else {})
+
+    def _has_gradient(self) -> bool:
+        return bool(self.target.is_leaf and self.target.grad is not None)
 
     def state(self) -> Any:
         return self.target.detach()  # anew each time, because `parameter.data = ...` gives it other memory
@@ -193,9 +151,9 @@ def adapt(target: Any) -> Entry | None:
     if isinstance(target, torch.nn.Module):
         return _Module(target)
     if isinstance(target, torch.optim.Optimizer):
-        return _Optimizer(target)
+        return OptimizerEntry(target)
     if isinstance(target, SCHEDULERS):
-        return _Scheduler(target)
+        return SchedulerEntry(target)
     if isinstance(target, torch.Tensor):
         return _Tensor(target)
     if _is_stock_loader(target):
@@ -220,7 +178,9 @@ def _is_stock_loader(value: Any) -> bool:
 
 
 def check_iterable(iterable: Any) -> None:
-    if _is_stock_loader(iterable) and not third_party.is_stateful_loader(iterable):
+    if private.is_stock_iterator(iterable) or (
+        _is_stock_loader(iterable) and not third_party.is_stateful_loader(iterable)
+    ):
         warn(
             "run.steps() was given a stock DataLoader, which a resume starts again in another order. "
             "Use dist_repro.torch.DataLoader, and put it in `state`."
@@ -236,11 +196,40 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
         from dist_repro.torch.state import dtensor
 
         dtensor.start_generator(shard)
-    optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
-    updates = _Updates([optimizer for optimizer in optimizers if private.takes_hooks(optimizer)])
-    for entry in modules:
-        entry.updates = updates
-    return [updates, *(entry.freezing for entry in modules)]
+    optimizers = [entry for entry in entries.values() if isinstance(entry, OptimizerEntry)]
+    updates = Updates([entry.target for entry in optimizers if private.takes_hooks(entry.target)])
+    names = _parameter_names(entries)
+    for entry in entries.values():
+        if isinstance(entry, (_Module, _Tensor, OptimizerEntry)):
+            entry.updates = updates
+        if isinstance(entry, OptimizerEntry):
+            entry.names = names
+    return [updates, _CompileBudget(), *modules]
+
+
+def _parameter_names(entries: Mapping[str, Entry]) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for name, entry in sorted(entries.items()):
+        if isinstance(entry, _Module):
+            for key, parameter in entry.bare.named_parameters():
+                names.setdefault(id(parameter), f"{name}.{plain_name(key)}")
+        elif isinstance(entry, _Tensor):
+            names.setdefault(id(entry.target), name)
+    return names
+
+
+class _CompileBudget(Observer):
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def after_step(self, step: Step) -> None:
+        self._steps += 1
+        if self._steps == 1 and private.activation_memory_budget() < 1:
+            warn(
+                "torch.compile's activation_memory_budget is below 1, so the backward pass may draw other dropout "
+                "masks than the forward pass did. The gradients then repeat exactly, but are wrong. Leave the budget "
+                "at 1 for a model that draws random numbers, and save memory with torch.utils.checkpoint."
+            )
 
 
 def _pin(modules: list[_Module], *, pin: bool, sharded: bool) -> None:

@@ -11,6 +11,7 @@ from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node, invers
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
 from dist_repro.process.memory import Data
+from dist_repro.torch import private
 
 
 def raw_bytes(tensor: torch.Tensor) -> Data:
@@ -47,6 +48,9 @@ def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
         return {"$": "torch.device", "name": str(value)}
     if isinstance(value, torch.Size):
         return {"$": "torch.Size", "shape": list(value)}
+    if type(value) is torch.Tensor and value.is_sparse and not value.requires_grad:
+        parts = encoder.encode(list(private.sparse_parts(value)), path)
+        return {"$": "torch.sparse", "shape": list(value.shape), "coalesced": value.is_coalesced(), "parts": parts}
     # A Parameter is left out: a copy of it would be unknown to its optimizer.
     if type(value) is not torch.Tensor or value.layout != torch.strided:
         return None
@@ -72,6 +76,10 @@ def decode(node: Node, decoder: Decoder) -> Any:
         return torch.device(node["name"])
     if node["$"] == "torch.Size":
         return torch.Size(node["shape"])
+    if node["$"] == "torch.sparse":
+        indices, values = decoder.decode(node["parts"])
+        sparse = torch.sparse_coo_tensor(indices, values, node["shape"], check_invariants=True)
+        return private.mark_coalesced(sparse, node["coalesced"])
     if node["$"] == "torch.DTensor":
         from dist_repro.torch.state import dtensor
 

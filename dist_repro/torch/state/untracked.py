@@ -9,7 +9,7 @@ import torch
 
 from dist_repro.torch import private
 from dist_repro.torch.state import third_party
-from dist_repro.torch.state.entries import SCHEDULERS
+from dist_repro.torch.state.inspector import SCHEDULERS
 
 
 def _held(value: Any, depth: int) -> Iterator[Any]:

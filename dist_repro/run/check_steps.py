@@ -1,0 +1,102 @@
+"""The steps that a preempted run takes after its save, so that the resume has something to repeat and compare."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import sys
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from dist_repro.cluster.group import Cluster
+from dist_repro.process import signals
+from dist_repro.process.shutdown import before_exit
+from dist_repro.process.steps import Outcome, Step
+from dist_repro.state.registry import Registry
+from dist_repro.state.rollback import Rollback
+
+#: Seconds that they may be expected to take, with the copying of the state.
+BUDGET = 5.0
+#: Seconds after which the process exits without them. An evaluation may have begun, or another rank may be gone.
+LIMIT = 30.0
+#: A cautious guess at the bytes per second at which state is copied out and back.
+_COPY_RATE = 5e8
+
+_running: set[CheckSteps] = set()
+
+
+def _exit() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(signals.STATUS)
+
+
+def _exit_if_running() -> None:
+    """The script has ended inside its check steps, but its checkpoint is from before them."""
+    if any(check.pid == os.getpid() for check in _running):
+        _exit()
+
+
+class CheckSteps:
+    def __init__(self, cluster: Cluster, registry: Registry, count: int) -> None:
+        self._cluster, self._registry, self._count = cluster, registry, count
+        self.pid = cluster.pid
+        self._left = 0
+        self._seconds: deque[float] = deque(maxlen=5)
+        self._since: float | None = None
+        self._rollback: Rollback | None = None
+        #: The steps done at the save, and where the loop stood.
+        self.saved: tuple[int, dict[str, Any]] = (0, {})
+
+    @property
+    def running(self) -> bool:
+        return self._rollback is not None
+
+    def start_clock(self) -> None:
+        """A step's time runs from the end of the one before, without any save in between."""
+        if self._since is None:
+            self._since = time.monotonic()
+
+    def pause_clock(self) -> None:
+        self._since = None
+
+    def step_ended(self, step: Step) -> bool:
+        """Whether the check is over. It never goes past the end of a pass, where the script may evaluate or finish."""
+        now = time.monotonic()
+        if self._since is not None:
+            self._seconds.append(now - self._since)
+        self._since = now
+        if not self.running:
+            return False
+        self._left -= 1
+        return self._left <= 0 or step.ends_pass or step.defers_save or step.outcome is not Outcome.FINISHED
+
+    def begin(self, steps_done: int, place: dict[str, Any]) -> bool:
+        """Collective, right after the save. False if there is no time for even one step."""
+        if not self._count:
+            return False
+
+        def affordable() -> int:
+            spare = BUDGET - self._registry.size / _COPY_RATE
+            return min(self._count, int(spare / max(statistics.median(self._seconds or [BUDGET]), 1e-6)))
+
+        self._left = self._cluster.agree("the check steps", affordable, min)
+        if self._left <= 0:
+            return False
+        self._rollback, self.saved = Rollback(self._registry), (steps_done, place)
+        self._watchdog = threading.Timer(LIMIT, _exit)
+        self._watchdog.daemon = True
+        self._watchdog.start()
+        _running.add(self)
+        before_exit("status", _exit_if_running)
+        return True
+
+    def undo(self) -> None:
+        """Put the state back as it was saved. It is not collective, since a step may have failed on one rank only."""
+        rollback, self._rollback = self._rollback, None
+        assert rollback is not None
+        _running.discard(self)
+        self._watchdog.cancel()
+        rollback.apply()

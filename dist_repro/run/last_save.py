@@ -1,0 +1,70 @@
+"""Makes a save that fell due on training's last batch, for a script that neither saves again nor closes its run.
+
+That save waits for a next step which never comes. So its run is kept here until the process ends, or until the
+script goes on to another `Run`.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from typing import Callable, NamedTuple
+
+from dist_repro.cluster.group import Cluster
+from dist_repro.errors import ReproError
+from dist_repro.process.shutdown import before_exit
+from dist_repro.storage.folders import Location
+
+logger = logging.getLogger("dist_repro")
+
+#: Seconds to wait at exit for the other ranks. One of them may have failed, or have much left to do.
+_PATIENCE = 120.0
+
+
+class Waiting(NamedTuple):
+    cluster: Cluster
+    make: Callable[[], None]
+    #: What `make` needs, which the script may have dropped.
+    keep_alive: object
+    #: `sys.last_value` as it fell due.
+    last_error: object
+
+
+_waiting: dict[Location, Waiting] = {}
+
+
+def add(path: Location, cluster: Cluster, make: Callable[[], None], keep_alive: object) -> None:
+    _waiting[path] = Waiting(cluster, make, keep_alive, getattr(sys, "last_value", None))
+    before_exit("due saves", _at_exit)
+
+
+def discard(path: Location) -> None:
+    _waiting.pop(path, None)
+
+
+def make_all(cluster: Cluster | None = None) -> None:
+    """Collective. A run that an uncaught exception has ended is left at its last checkpoint."""
+    while _waiting:
+        path, waiting = _waiting.popitem()
+        ours = waiting.cluster.pid == os.getpid() and cluster in (None, waiting.cluster)
+        if not ours or waiting.last_error is not getattr(sys, "last_value", None):
+            continue
+        try:
+            if not waiting.cluster.transport.is_open():
+                raise ReproError("The ranks are no longer connected.")
+            waiting.make()
+        except ReproError as error:
+            logger.warning(
+                "dist_repro: the save that was due after the last batch could not be made in %s. Call run.close() on "
+                "every rank when training ends. %s",
+                path,
+                error,
+            )
+
+
+def _at_exit() -> None:
+    for waiting in _waiting.values():
+        transport = waiting.cluster.transport
+        transport.timeout = min(transport.timeout, _PATIENCE)
+    make_all()

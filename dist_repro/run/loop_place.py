@@ -1,0 +1,209 @@
+"""Where the script's loop stands, beyond the count of steps and the loaders' positions.
+
+A checkpoint records it, so that a resumed `run.steps` loop can go on there. Where a save leaves open what the script
+meant, the checkpoint holds a doubt. A resume warns of that only if the trace cannot settle it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dist_repro.errors import warn
+from dist_repro.process.steps import Observer, Outcome, Step
+from dist_repro.run import wrappers
+from dist_repro.run.epoch_counters import EpochCounters
+from dist_repro.run.parts import Parts
+from dist_repro.run.schedule_gaps import ScheduleGaps
+from dist_repro.run.update_period import UpdatePeriod
+
+_TIME_LIMIT = "To end a job early, call run.stop(), which saves where the loop stands."
+
+
+class Loop:
+    """One `run.steps` loop over an iterable."""
+
+    def __init__(self, part: wrappers.Part) -> None:
+        self._part: wrappers.Part | None = part
+        self._description: wrappers.Description = {}
+        self.positions = [one.reader.position for one in part.all_parts() if isinstance(one, wrappers.LoaderPart)]
+        self.restarts_silently = wrappers.restarts_silently(part)
+        #: Its items that steps have used in this process.
+        self.taken = 0
+        #: Whether it goes on from a checkpoint, and whether it has ended.
+        self.resumed = self.ended = False
+
+    def describe(self) -> wrappers.Description:
+        return self._part.describe() if self._part else self._description
+
+    def let_go(self) -> None:
+        """Its parts hold the loaders' iterators, whose passes must close with the loop."""
+        self._description, self._part = self.describe(), None
+
+
+class LoopPlace(Observer):
+    def __init__(self, parts: Parts) -> None:
+        self._parts: Parts = weakref.proxy(parts)
+        self.restart({}, exact=True)
+
+    def restart(self, saved: Mapping[str, Any], *, exact: bool) -> None:
+        """Go on from what `record` returned."""
+        #: What the checkpoint held, until the first step has ended.
+        self._saved = dict(saved)
+        self._exact = exact
+        self._loop: Loop | None = None
+        self._entering: Loop | None = None
+        #: Whether a `run.steps` loop is about to begin a step, and whether the last step was one of such a loop.
+        self._announced = self._in_steps_loop = False
+        #: Loops over no loader of ours that have begun. They stand for epochs.
+        self._loops: int = saved.get("loops", 0)
+        self._counters = EpochCounters(saved.get("counters") if exact else None)
+        self._updates = UpdatePeriod(saved.get("updates", {}) if exact else {})
+        #: Whether a step has ever passed over a loader that was in the middle of a pass.
+        self._alternates: bool = saved.get("alternates", False)
+        self._reading: list[str] = saved.get("reading", [])
+        #: What every finished step has done.
+        self._usual_work: set[str] | None = None
+        self.gaps = ScheduleGaps(self._parts.registry.entries, saved.get("gaps", {}) if exact else {})
+        self._doubted = False
+        if (loop := saved.get("loop")) and not loop["ended"]:
+            finished = dict(wrappers.finished_loaders(loop["parts"]))
+            for position in self._parts.stepper.inbox.own:
+                position.finished_epoch = finished.get(position.name)
+
+    # What a `run.steps` loop calls
+
+    def open_loop(self, over: Any) -> tuple[Loop, Iterator[Any]]:
+        part = wrappers.take_apart(over)
+        loop, saved = Loop(part), self._saved.get("loop")
+        if not saved or part.length == 0 or not part.resembles(saved["parts"]):
+            return loop, iter(part.fresh())
+        del self._saved["loop"]
+        if not saved["ended"]:
+            loop.resumed, self._loop = True, loop
+            items = iter(part.resumed(saved["parts"], saved["taken"]))
+            wrappers.reopen_passes(part)
+            return loop, items
+        if loop.restarts_silently and self._loops == 1 and loop.describe()["settings"] == saved["parts"]["settings"]:
+            self._saved["doubts"] = [
+                *self._saved.get("doubts", ()),
+                f"The saved run had ended its only run.steps() loop after {saved['taken']} items, and this one begins "
+                "again with the first. If that is a new epoch, all is well. To train up to a number of steps, loop "
+                f"with `for step in run.steps(total)`. {_TIME_LIMIT}",
+            ]
+        return loop, iter(part.fresh())
+
+    def enter(self, loop: Loop | None) -> None:
+        """The next step is for an item of this loop."""
+        self._entering, self._announced = loop, True
+
+    def end(self, loop: Loop | None, *, exhausted: bool) -> None:
+        if loop is not None:
+            loop.ended = True
+            for position in loop.positions if exhausted else ():
+                position.loop_ran_out()
+
+    # What the stepper calls
+
+    def before_step(self, step: Step) -> None:
+        loop, self._entering = self._entering, None
+        self._in_steps_loop, self._announced = self._announced, False
+        if loop is not None and loop is not self._loop and not loop.positions and not (loop.resumed or loop.taken):
+            self._loops += 1
+        self._loop = loop
+        if any(position.began_anew() for position in self._parts.stepper.inbox.own):
+            self.gaps.pass_ended()
+        self.gaps.end(check_resume=not self._parts.tracer.has_record())
+        if self._doubted:
+            self._doubted = False
+            self._parts.tracer.note_continuation(step.number)
+        epochs = [position.epoch for position in self._parts.stepper.inbox.own if position.training]
+        if epochs or (loop is not None and not loop.positions):
+            self._counters.look(min(epochs) if epochs else self._loops - 1)
+        self.raise_saved_doubts()
+
+    def raise_saved_doubts(self) -> None:
+        """Not at the resume itself, because a script may only want the weights."""
+        if "doubts" in self._saved:
+            self._raise_doubts(self._saved.pop("doubts"))
+
+    def count(self, step: Step) -> None:
+        """Called as a step ends, before any save."""
+        if step.outcome is Outcome.RAISED:
+            return
+        if self._loop is not None:
+            self._loop.taken += 1
+        if step.outcome is Outcome.FINISHED:
+            self._usual_work = step.work if self._usual_work is None else self._usual_work & step.work
+            self._updates.count(step)
+        self.gaps.begin(ends_pass=step.ends_pass)
+        inbox = self._parts.stepper.inbox
+        used = [position.name for position in inbox.used]
+        if self._reading and not set(self._reading) & set(used):
+            if "reading" in self._saved and not self._alternates and not self._parts.tracer.has_record():
+                self._raise_doubts([self._another_loop(used)], settled_by_going_on=False)
+            self._alternates = True
+        self._reading = [position.name for position in inbox.used if position.unfinished()]
+        if self._saved:
+            self._saved = {}
+            for position in inbox.own:
+                position.finished_epoch = None
+
+    def _another_loop(self, used: list[str]) -> str:
+        now = f"reads loader {used[0]!r}" if used else "does not read it"
+        return (
+            f"The checkpoint was saved in the middle of a pass over loader {self._reading[0]!r}, but the first step "
+            f"after the resume {now}. If an earlier loop is running again, this resume is not exact. Skip the loops "
+            "that were done, or join them in one: `run.steps(itertools.chain(first, second))`."
+        )
+
+    def _raise_doubts(self, doubts: list[str], *, settled_by_going_on: bool = True) -> None:
+        if self._exact and not (settled_by_going_on and self._parts.tracer.went_on()):
+            for doubt in doubts:
+                warn(doubt)
+
+    def goes_on(self) -> bool:
+        """Whether we will learn of the loop's end, or else know of batches that it has yet to read."""
+        return self._in_steps_loop or bool(self._reading)
+
+    # What a save calls
+
+    def record(self, *, by_hand: bool) -> dict[str, Any]:
+        stepper, loop = self._parts.stepper, self._loop
+        found = {
+            "loops": self._loops,
+            "counters": self._counters.record(),
+            "updates": self._updates.record(),
+            "alternates": self._alternates,
+            "reading": [p.name for p in stepper.inbox.own if p.name in self._reading and p.unfinished()],
+            "gaps": self.gaps.record(),
+            "doubts": [*self._saved.get("doubts", ()), *self._doubts(by_hand=by_hand)],
+            "loop": self._saved.get("loop"),
+        }
+        if loop is not None:
+            taken = loop.taken + 1 if stepper.step else loop.taken
+            found["loop"] = {"parts": loop.describe(), "taken": taken, "ended": loop.ended}
+        self._doubted = by_hand and not stepper.step
+        return found
+
+    def _doubts(self, *, by_hand: bool) -> Iterator[str]:
+        last, inbox = self._parts.stepper.last, self._parts.stepper.inbox
+        for position in inbox.own:
+            if position.misuse.may_read_ahead and position.unfinished():
+                yield position.misuse.read_ahead()
+        if not by_hand or last is None or self._parts.stepper.step:
+            return
+        left = [(position.name, place) for position in inbox.own if (place := position.left_early())]
+        if left and not last.ends_pass:
+            name, place = left[0]
+            yield (
+                f"The saved run left epoch {place.epoch} of loader {name!r} after {place.position} batches, by `break` "
+                "or by dropping its iterator, and then saved. That ends the epoch, so this run skips the rest of it. "
+                f"{_TIME_LIMIT}"
+            )
+        elif last.outcome is Outcome.LEFT and (missing := sorted((self._usual_work or set()) - last.work)):
+            yield (
+                f"The saved run left step {last.number} before its {' and '.join(missing)}, and then saved. That step "
+                f"counts as done, so this run goes on without it. {_TIME_LIMIT}"
+            )

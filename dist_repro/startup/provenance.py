@@ -1,0 +1,146 @@
+"""What a run was a function of, besides its seed and its environment: config, command line, commit and data."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import functools
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from dist_repro.errors import ReproError
+from dist_repro.frameworks import is_instance
+from dist_repro.storage.folders import Folder
+
+#: For each of "config", "command", "git" and "data", values by name.
+Provenance = dict[str, dict[str, Any]]
+Changes = dict[str, dict[str, tuple[Any, Any]]]
+
+MASK = "<masked>"
+#: Stands for the run's own directory, which two runs that are otherwise alike never share.
+_RUN = "<run>"
+_MAX_SETTINGS = 10_000
+_MAX_TEXT = 500
+_GIT_STATUS = "--no-optional-locks status --porcelain=2 --branch --untracked-files=no"
+#: A value with such a word in its name is masked. For the second kind it must be text, as `key_size=64` is not.
+_SECRET = re.compile(r"pass(word|wd|phrase)|secret|credential|(^|_)(pwd|pass)$")
+_SECRET_TEXT = re.compile(r"(^|_)(api|access|auth|hf)?(token|key|auth|authorization)s?(_|$)")
+_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_ASSIGNMENT = re.compile(r"""([\w.-]+)(["']?\s*[=:]\s*["']?)([^&\s"',}]+)""")
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
+    is_text = isinstance(value, str) and not re.fullmatch(r"[-+.e0-9]{1,12}", value)
+    return bool(_SECRET.search(words) or (is_text and _SECRET_TEXT.search(words)))
+
+
+def _clean(text: str, home: Folder) -> str:
+    """Text without credentials in URLs or assignments, without addresses, and with a stand-in for the run."""
+    if str(home.location) in (text.rstrip("/"), os.path.abspath(os.path.expanduser(text))):
+        return _RUN
+    text = _ASSIGNMENT.sub(lambda m: m[1] + m[2] + MASK if _is_secret(m[1], m[3]) else m[0], text[: 10 * _MAX_TEXT])
+    return re.sub(r" at 0x[0-9a-f]+", "", _IN_URL.sub(MASK, text))[:_MAX_TEXT]
+
+
+def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    if is_instance(value, "omegaconf", "DictConfig"):
+        plain: Mapping[Any, Any] = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
+        return plain
+    if isinstance(value, argparse.Namespace) or type(value).__name__.endswith("Namespace"):
+        return dict(vars(value))
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return value if isinstance(value, Mapping) else None
+
+
+def _flatten(name: str, value: Any, home: Folder, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if depth > 16:
+        raise ReproError(f"config's {name:.100} is nested more than 16 deep, or contains itself. Flatten it.")
+    value = value.name if isinstance(value, enum.Enum) else value.item() if isinstance(value, np.generic) else value
+    if (mapping := _as_mapping(value)) is not None:
+        for key, item in mapping.items():
+            yield from _flatten(f"{name}.{key}" if name else str(key), item, home, depth + 1)
+    elif isinstance(value, (list, tuple)):
+        for index, item in enumerate(value):
+            yield from _flatten(f"{name}[{index}]", item, home, depth + 1)
+    elif value is not None and type(value) is not bool and _is_secret(name, value):
+        yield name, MASK
+    elif value is None or type(value) in (bool, int) or (type(value) is float and np.isfinite(value)):
+        yield name, value
+    else:
+        yield name, _clean(str(sorted(map(str, value)) if isinstance(value, (set, frozenset)) else value), home)
+
+
+def _config(config: Any, home: Folder) -> dict[str, Any]:
+    if _as_mapping(config) is None:
+        raise ReproError(
+            f"config is a {type(config).__name__}. Pass a mapping, an argparse.Namespace, a dataclass or an OmegaConf "
+            "object."
+        )
+    found = {}
+    for name, value in _flatten("", config, home):
+        found[name] = value
+        if len(found) > _MAX_SETTINGS:
+            raise ReproError(f"config holds more than {_MAX_SETTINGS:,} values. Leave data out of it.")
+    return found
+
+
+def _command(arguments: Sequence[str], home: Folder) -> str:
+    words = [os.path.basename(word) for word in arguments[:1]]
+    for before, word in zip(arguments, arguments[1:1000]):
+        option, equals, value = word.partition("=")
+        if before.startswith("-") and "=" not in before and not word.startswith("--") and _is_secret(before, word):
+            words.append(MASK)
+        elif equals and re.fullmatch(r"[\w.+-]+", option):
+            words.append(f"{option}={MASK if _is_secret(option, value) else _clean(value, home)}")
+        else:
+            words.append(_clean(word, home))
+    return " ".join(word for word in words if not re.match(r"--local[-_]rank=", word))
+
+
+@functools.cache
+def _git() -> dict[str, Any]:
+    """Of the checkout that holds the script, as the process found it. Empty if there is none."""
+    folder = os.path.dirname(getattr(sys.modules.get("__main__"), "__file__", None) or "") or "."
+    command = ["git", "-C", folder, *_GIT_STATUS.split()]
+    with suppress(OSError, subprocess.SubprocessError, IndexError):
+        lines = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout.splitlines()
+        return {"commit": lines[0].split()[-1].decode(), "clean": all(line.startswith(b"#") for line in lines)}
+    return {}
+
+
+def record(config: Any, home: Folder, data: Mapping[str, str], *, with_git: bool) -> Provenance:
+    found = {"command": {"line": _command(sys.argv, home)}, "git": _git() if with_git else {}, "data": dict(data)}
+    return found if config is None else {**found, "config": _config(config, home)}
+
+
+def changes(then: Provenance, now: Provenance) -> Changes:
+    """What only one side recorded is not compared, except for single settings of a config that both have."""
+    found: Changes = {}
+    for part in then.keys() & now.keys():
+        names = {**then[part], **now[part]} if part == "config" else [name for name in then[part] if name in now[part]]
+        pairs = {name: (then[part].get(name, "absent"), now[part].get(name, "absent")) for name in names}
+        if differing := {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}:
+            found[part] = differing
+    return found
+
+
+def label(part: str, name: str) -> str:
+    return f"data of state[{name!r}]" if part == "data" else f"{part} {name}"
+
+
+def describe(found: Changes, *parts: str) -> list[str]:
+    return [
+        f"{label(part, name)} was {then!r} and is {now!r}"
+        for part in parts
+        for name, (then, now) in found.get(part, {}).items()
+    ]

@@ -1,0 +1,293 @@
+"""Saves what training has changed in an object beyond its `state_dict()`: plain attributes, flags and loose tensors.
+
+The attributes are signed when the `Run` is made, and again at each save. Those that differ are stored under their
+path, such as `.blocks[2].temperature`. Those that never change are options, which a user may edit between launches.
+"""
+
+from __future__ import annotations
+
+import argparse
+import enum
+import types
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Callable, NamedTuple, Protocol
+
+from dist_repro import frameworks
+from dist_repro.checkpoint.format.encoding import Encoder, copy_of
+from dist_repro.errors import ReproError
+from dist_repro.process import packages
+from dist_repro.rng import global_generators
+from dist_repro.rng.dataset_generators import EXEMPT, attributes_of
+from dist_repro.state import aliases, signatures
+
+#: The most objects that are followed from one entry, and the most items of one container.
+_MAX_OBJECTS = 50_000
+_MAX_ITEMS = 4096
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, enum.Enum)
+
+
+class Slot(NamedTuple):
+    """One attribute of one object."""
+
+    owner: Any
+    name: str
+    value: Any
+    #: Whether it is the framework's own, such as `training` or a buffer, and so is written through `setattr`.
+    managed: bool = False
+
+
+class Inspector(Protocol):
+    """What a framework knows of its objects."""
+
+    def is_tensor(self, value: Any) -> bool:
+        """Whether it is a plain tensor, as opposed to a parameter, which some entry saves."""
+
+    def is_part(self, value: Any) -> bool:
+        """Whether an object of a library may have state, as a module, a dataset or a sampler may."""
+
+    def saves_itself(self, value: Any) -> bool:
+        """Whether it is an optimizer or the like, which is saved as an entry wherever it is found."""
+
+    def slots(self, owner: Any) -> Iterable[tuple[str, Slot]] | None:
+        """The attributes of a framework's object, without its machinery, by their step in a path. None for another."""
+
+
+def _inspectors() -> list[Inspector]:
+    return [framework.inspector for framework in frameworks.active() if framework.inspector]
+
+
+def plain_slots(owner: Any, without: Collection[str] = ()) -> Iterator[tuple[str, Slot]]:
+    found = attributes_of(owner)
+    exempt = found.get(EXEMPT, getattr(type(owner), EXEMPT, ()))
+    for name, value in found.items():
+        if name not in without and name not in exempt:
+            yield f".{name}", Slot(owner, name, value)
+
+
+class _Walk:
+    """Every attribute that some roots reach, nearest first."""
+
+    def __init__(self, roots: Mapping[str, Any], boundary: Collection[int], *, generators: bool) -> None:
+        self._inspectors = _inspectors()
+        self._home = {packages.top(type(root).__module__) for root in roots.values()}
+        self._followed: dict[type, bool] = {}
+        self.slots: dict[str, Slot] = {}
+        #: For each slot, the path of the slot through which its owner was reached.
+        self.parents: dict[str, str] = {}
+        #: By path, the objects that were followed, and those that save themselves.
+        self.objects: dict[str, Any] = {}
+        self.nested: dict[str, Any] = {}
+        queue = deque((path, "", root) for path, root in roots.items() if self.is_followed(root))
+        seen = {id(root) for root in roots.values()}
+        while queue and len(seen) < _MAX_OBJECTS:
+            path, parent, owner = queue.popleft()
+            self.objects[path] = owner
+            for step, slot in self._slots_of(owner):
+                if id(slot.value) in boundary or (not generators and global_generators.kind_of(slot.value)):
+                    continue
+                self.slots[path + step], self.parents[path + step] = slot, parent
+                for place, child in self._objects_in(slot.value, path + step):
+                    if id(child) not in seen and id(child) not in boundary:
+                        seen.add(id(child))
+                        if any(inspector.saves_itself(child) for inspector in self._inspectors):
+                            self.nested[place] = child
+                        else:
+                            queue.append((place, path + step, child))
+
+    def _slots_of(self, owner: Any) -> Iterable[tuple[str, Slot]]:
+        for inspector in self._inspectors:
+            if (slots := inspector.slots(owner)) is not None:
+                return slots
+        return plain_slots(owner)
+
+    def _objects_in(self, value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, (dict, list, tuple)):
+            # A long container, or one that begins with numbers or text, holds data.
+            if depth < 3 and len(value) <= _MAX_ITEMS:
+                plain = 0
+                for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
+                    found = (
+                        list(self._objects_in(item, f"{path}[{key!r}]", depth + 1)) if type(key) in (int, str) else []
+                    )
+                    plain += not found
+                    yield from found
+                    if plain > 16:
+                        return
+        elif self.is_followed(value):
+            yield path, value
+
+    def is_followed(self, value: Any) -> bool:
+        """The user's own objects are, and a library's parts and transforms. A logger or an open file is not."""
+        cls = type(value)
+        if cls not in self._followed:
+            package = packages.top(cls.__module__)
+            if cls in signatures.SCALARS or isinstance(value, (*_CODE, *signatures.CONTAINERS)):
+                self._followed[cls] = False
+            elif packages.is_standard(package):
+                self._followed[cls] = cls in (types.SimpleNamespace, argparse.Namespace)
+            elif any(inspector.is_part(value) for inspector in self._inspectors) or callable(value):
+                self._followed[cls] = True
+            else:
+                at_home = package in self._home or not packages.is_versioned(package)
+                self._followed[cls] = at_home and not packages.is_known_library(package)
+        return self._followed[cls]
+
+
+class Changes(NamedTuple):
+    #: By path, each value, and whether it is the object that was there at first, which a resume must write into.
+    values: dict[str, tuple[Any, bool]]
+    #: The paths of those that have changed but are not saved.
+    suspects: list[str]
+
+
+class _First(NamedTuple):
+    signature: object
+    identity: int
+    is_generator: bool
+
+
+class Snapshot:
+    """Copies of all attributes that can be stored, so that changes yet to come can be undone."""
+
+    def __init__(self, walk_again: Callable[[], _Walk]) -> None:
+        walk = walk_again()
+        self._walk_again, self._slots, self._objects = walk_again, walk.slots, walk.objects
+        signer, room = signatures.Signer(walk.is_followed), signatures.MAX_TOTAL
+        self._signatures = {path: signer.sign(slot.value) for path, slot in walk.slots.items()}
+        self._copies: dict[str, Any] = {}
+        for path, slot in walk.slots.items():
+            if kind := global_generators.kind_of(slot.value):
+                self._copies[path] = kind.pack(kind.get(slot.value))
+            elif (size := _size(slot.value, None)) is not None and size <= room:
+                self._copies[path], room = copy_of(slot.value), room - size
+
+    def undo_changes(self) -> list[str]:
+        """Returns the paths that had changed."""
+        walk = self._walk_again()
+        signer = signatures.Signer(walk.is_followed)
+        changed = [path for path, slot in walk.slots.items() if signer.sign(slot.value) != self._signatures.get(path)]
+        owners = {id(owner) for owner in self._objects.values()}
+        for path in changed:
+            now, then = walk.slots[path], self._slots.get(path)
+            if then is None:
+                if id(now.owner) in owners and not now.managed:
+                    object.__delattr__(now.owner, now.name)
+                continue
+            _assign(then, then.value)
+            if path in self._copies:
+                _write(then, self._copies[path], in_place=True)
+        return changed
+
+
+class Attributes:
+    def __init__(self, roots: Mapping[str, Any], boundary: Collection[int] = (), *, generators: bool = True) -> None:
+        """`boundary` has the ids of objects saved elsewhere. A loader keys its generators, and saves none."""
+        self._roots, self._boundary, self._generators = roots, boundary, generators
+        walk = self._walk()
+        #: By path, the optimizers and the like that were found.
+        self.nested = walk.nested
+        signer = signatures.Signer(walk.is_followed)
+        self._first = {
+            path: _First(signer.sign(slot.value), id(slot.value), global_generators.kind_of(slot.value) is not None)
+            for path, slot in walk.slots.items()
+        }
+
+    def _walk(self) -> _Walk:
+        return _Walk(self._roots, self._boundary, generators=self._generators)
+
+    def changes(self, hashed: Encoder | None = None) -> Changes:
+        walk = self._walk()
+        signer, room = signatures.Signer(walk.is_followed), signatures.MAX_TOTAL
+        values: dict[str, tuple[Any, bool]] = {}
+        suspects: list[str] = []
+        #: Slots whose objects a resume will not have, and owners that have changed or replaced something unsaved.
+        lost: set[str] = set()
+        incomplete: dict[int, bool] = {}
+        for path, slot in walk.slots.items():
+            first = self._first.get(path)
+            if walk.parents[path] in lost:
+                lost.add(path)
+            elif first is None or signer.sign(slot.value) != first.signature:
+                same = first is not None and first.identity == id(slot.value)
+                value = _storable(slot.value, first)
+                if (size := _size(value, hashed)) is not None and size <= room:
+                    values[path], room = (value, same), room - size
+                else:
+                    suspects.append(path)
+                    incomplete[id(slot.owner)] = incomplete.get(id(slot.owner), False) or not same
+                    if not same:
+                        lost.add(path)
+        for path in list(values):
+            slot = walk.slots[path]
+            if id(slot.owner) in incomplete and _may_describe_a_cache(slot, replaced=incomplete[id(slot.owner)]):
+                del values[path]
+                suspects.append(path)
+        return Changes(values, suspects)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._walk)
+
+    def restore(self, values: Mapping[str, tuple[Any, bool]]) -> list[str]:
+        """Returns the paths that lead nowhere now."""
+        walk, missing = self._walk(), []
+        for path, (value, in_place) in values.items():
+            above, _, name = path.rpartition(".")
+            if slot := walk.slots.get(path):
+                _write(slot, value, in_place=in_place)
+            elif above in walk.objects:
+                _write(Slot(walk.objects[above], name, None), value, in_place=False)
+            else:
+                missing.append(path)
+            if path in self._first and not in_place:
+                self._first[path] = self._first[path]._replace(identity=0)
+        return missing
+
+
+def _storable(value: Any, first: _First | None) -> Any:
+    """A generator that was there from the start is stored as its state."""
+    kind = global_generators.kind_of(value) if first and first.is_generator else None
+    return kind.pack(kind.get(value)) if kind else value
+
+
+def _size(value: Any, hashed: Encoder | None) -> int | None:
+    """None if it is too large, or if a checkpoint cannot hold it."""
+    size, trial = signatures.measure(value), Encoder(hashed)
+    try:
+        if size is not None:
+            trial.encode(value, "")
+    except ReproError:
+        return None
+    return None if trial.sharded else size
+
+
+def _may_describe_a_cache(slot: Slot, *, replaced: bool) -> bool:
+    """Restoring `opened = True` without the file, or a cache's length without the cache, would break the object."""
+    if slot.managed or type(slot.value) is float or signatures.is_array(slot.value):
+        return False
+    return replaced or slot.value is True
+
+
+def _write(slot: Slot, value: Any, *, in_place: bool) -> None:
+    if kind := global_generators.kind_of(slot.value):
+        kind.set(slot.value, kind.unpack(value))
+        return
+    if in_place and type(value) not in signatures.SCALARS and not isinstance(value, (tuple, frozenset)):
+        value = aliases.written_into(slot.value, value)
+    if value is not slot.value or value is None:
+        _assign(slot, value)
+
+
+def _assign(slot: Slot, value: Any) -> None:
+    (setattr if slot.managed else object.__setattr__)(slot.owner, slot.name, value)
+
+
+def signature_of(roots: Mapping[str, Any], *, quick: bool = False) -> dict[str, object]:
+    """Equal at two times if nothing that the roots reach has changed in between, generators aside."""
+    walk = _Walk(roots, (), generators=False)
+    signer = signatures.Signer(walk.is_followed, quick=quick)
+    return {path: signer.sign(slot.value) for path, slot in walk.slots.items()}
+
+
+def snapshot_of(roots: Mapping[str, Any]) -> Snapshot:
+    return Snapshot(lambda: _Walk(roots, (), generators=False))

@@ -1,0 +1,25 @@
+"""A copy of a run's state in memory, to undo the steps that follow."""
+
+from __future__ import annotations
+
+from dist_repro.checkpoint.format.encoding import copy_of
+from dist_repro.rng.portable import get_rng_state, set_rng_state
+from dist_repro.state.registry import Registry
+
+
+class Rollback:
+    def __init__(self, registry: Registry) -> None:
+        self._entries = list(registry.all_entries().values())
+        self._copies = [
+            copy_of([entry.state(), entry.notes()], registry.meshes, to_device=entry.to_device)
+            for entry in self._entries
+        ]
+        self._attributes = [entry.attributes.snapshot() for entry in self._entries if entry.attributes]
+        self._rng = get_rng_state()
+
+    def apply(self) -> None:
+        for entry, (state, notes) in zip(self._entries, self._copies):
+            entry.load(state, notes, exact=True)
+        for snapshot in self._attributes:
+            snapshot.undo_changes()
+        set_rng_state(self._rng)

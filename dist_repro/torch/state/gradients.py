@@ -1,0 +1,83 @@
+"""Tells the gradients that a later step may still use from those that an optimizer is done with."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dist_repro.process.steps import Observer, Step
+from dist_repro.torch import private
+
+
+class _AtUpdate(NamedTuple):
+    gradient: weakref.ref[torch.Tensor]
+    version: int
+    #: Whether the update before had the same tensor, so that the script may never clear it.
+    kept: bool
+
+
+class Updates(Observer):
+    """Remembers each gradient as an optimizer last saw it."""
+
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer] = ()) -> None:
+        self._seen: dict[int, _AtUpdate] = {}
+        self._updated = False
+        on_update = weakref.WeakMethod(self._on_update)
+        for optimizer in optimizers:
+            hook = optimizer.register_step_post_hook(lambda optimizer, *_: (call := on_update()) and call(optimizer))
+            weakref.finalize(self, hook.remove)
+
+    def _on_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._updated, seen, version = True, self._seen, private.version
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    before = seen.get(id(parameter))
+                    kept = before is not None and before.gradient() is gradient
+                    # Optimizers that wrap each other see the same gradient twice.
+                    if before is None or not kept or before.version != version(gradient):
+                        seen[id(parameter)] = _AtUpdate(weakref.ref(gradient), version(gradient), kept)
+
+    def before_step(self, step: Step) -> None:
+        self._updated = False
+
+    def after_step(self, step: Step) -> None:
+        if self._updated:
+            step.work.add("update")
+
+    def _is_spent(self, parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
+        seen = self._seen.get(id(parameter))
+        if seen is None or seen.gradient() is not gradient:
+            return False
+        return seen.version == private.version(gradient) and not seen.kept
+
+    def capture(self, parameters: Iterable[torch.Tensor]) -> dict[int, torch.Tensor | None]:
+        """By index. A spent gradient is None, and comes back as zeros.
+
+        It must come back at all because, after `zero_grad(set_to_none=False)`, an optimizer updates an idle parameter
+        only if it has a gradient.
+        """
+        found: dict[int, torch.Tensor | None] = {}
+        for index, parameter in enumerate(parameters):
+            if (gradient := parameter.grad) is not None and not self._is_spent(parameter, gradient):
+                found[index] = gradient.detach()
+            elif gradient is not None and not gradient.is_sparse:
+                found[index] = None
+        return found
+
+    def restore(self, parameters: Iterable[torch.Tensor], gradients: Mapping[int, Any]) -> None:
+        for index, parameter in enumerate(parameters):
+            saved = gradients.get(index)
+            if saved is not None and saved.is_sparse:
+                parameter.grad = saved.to(parameter.device)
+            else:
+                parameter.grad = torch.zeros_like(parameter) if index in gradients else None
+            if (gradient := parameter.grad) is not None:
+                if saved is not None and not saved.is_sparse:
+                    gradient.copy_(saved)
+                self._seen[id(parameter)] = _AtUpdate(
+                    weakref.ref(gradient), private.version(gradient), saved is not None
+                )

@@ -1,0 +1,57 @@
+"""Shows `state.attributes` where torch's objects keep what training may change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+from torch.utils.data import Dataset, Sampler
+
+from dist_repro.rng.dataset_generators import EXEMPT
+from dist_repro.state.attributes import Slot, plain_slots
+from dist_repro.torch import private
+from dist_repro.torch.wrappers import bare
+
+#: In old releases of torch the second is no subclass of the first.
+SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+
+
+def is_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor and not (value.requires_grad and value.is_leaf)
+
+
+def is_part(value: Any) -> bool:
+    return isinstance(value, (Dataset, Sampler)) or saves_itself(value)
+
+
+def saves_itself(value: Any) -> bool:
+    return isinstance(value, (torch.optim.Optimizer, *SCHEDULERS))
+
+
+def slots(owner: Any) -> Iterable[tuple[str, Slot]] | None:
+    if isinstance(owner, torch.nn.Module):
+        return _of_module(bare(owner))
+    if isinstance(owner, torch.optim.Optimizer):
+        machinery = {"state", "param_groups", "defaults", "step", *filter(private.is_optimizer_machinery, vars(owner))}
+        return plain_slots(owner, machinery)
+    return None
+
+
+def _of_module(module: torch.nn.Module) -> Iterator[tuple[str, Slot]]:
+    """Paths are those of the bare model, so that they hold with or without wrappers."""
+    exempt = vars(module).get(EXEMPT, getattr(type(module), EXEMPT, ()))
+    yield ".training", Slot(module, "training", module.training, managed=True)
+    if not private.is_wrapper_module(module):
+        yield from plain_slots(module, private.module_machinery())
+        saved = private.persistent_buffers(module)
+        for name, buffer in private.buffer_table(module).items():
+            if name not in saved and name not in exempt:
+                yield f".{name}", Slot(module, name, buffer, managed=True)
+    for name, parameter in private.own_parameters(module).items():
+        if parameter is not None:
+            yield f".{name}.requires_grad", Slot(parameter, "requires_grad", parameter.requires_grad, managed=True)
+    for name, child in private.submodules(module).items():
+        if child is not None:
+            yield f".{name}", Slot(module, name, child, managed=True)

@@ -1,0 +1,206 @@
+"""torch's optimizers and schedulers in a run's `state`."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dist_repro.errors import ReproError
+from dist_repro.state import hyperparameters
+from dist_repro.state.entries import Entry, check_shapes
+from dist_repro.state.hyperparameters import Override, Settings
+from dist_repro.torch.state.gradients import Updates
+
+#: Options that choose a kernel, or that a scheduler derives from others.
+_NO_SETTINGS = ("params", "param_names", "initial_lr", "foreach", "fused", "capturable", "differentiable")
+#: A scheduler's attributes that follow from its progress or from the optimizer's rates.
+_PROGRESS = ("last_epoch", "base_lrs", "best", "T_cur", "T_i")
+
+
+class OptimizerEntry(Entry):
+    to_device = False
+
+    def __init__(self, target: torch.optim.Optimizer) -> None:
+        super().__init__(target)
+        self.kind = f"torch optimizer {type(target).__name__}"
+        #: By id, the name of each parameter that another entry saves. The others are saved here.
+        self.names: Mapping[int, str] = {}
+        self.updates = Updates()
+
+    def roots(self) -> dict[str, Any]:
+        return {"": self.target}
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.target.param_groups for parameter in group["params"]]
+
+    def _loose(self) -> list[torch.Tensor]:
+        return [parameter for parameter in self._parameters() if id(parameter) not in self.names]
+
+    def _labels(self) -> list[list[str]]:
+        """A loose parameter goes by its number among those."""
+        names = {**self.names, **{id(parameter): f"#{index}" for index, parameter in enumerate(self._loose())}}
+        return [[names[id(parameter)] for parameter in group["params"]] for group in self.target.param_groups]
+
+    def notes(self) -> Any:
+        loose = self._loose()
+        return {
+            "names": self._labels(),
+            "parameters": [parameter.detach() for parameter in loose],
+            "gradients": self.updates.capture(loose),
+        }
+
+    def fingerprinted(self) -> Any:
+        rates = [group.get("lr") for group in self.target.param_groups]
+        return [rates, [parameter.detach() for parameter in self._loose()]]
+
+    def check(self, state: Any, *, exact: bool) -> None:
+        then, now = (
+            [len(group["params"]) for group in side] for side in (state["param_groups"], self.target.param_groups)
+        )
+        if then != now:
+            raise ReproError(f"its groups had {then} parameters and have {now}. Add the same groups before resuming.")
+
+    def check_notes(self, notes: Any) -> None:
+        if notes is None:
+            return
+        for number, (then, now) in enumerate(zip(notes["names"], self._labels())):
+            if others := sorted(set(then) ^ set(now)):
+                raise ReproError(
+                    f"its group {number} holds other parameters, such as {others[0]}. Group them as the saved run did."
+                )
+        sides = notes["parameters"], self._loose()
+        check_shapes(*({f"its own parameter #{index}": value for index, value in enumerate(side)} for side in sides))
+
+    def _in_our_order(self, state: Any, saved_names: list[list[str]]) -> Any:
+        """Parameters that come from a set have another order in each process."""
+        groups = []
+        for group, then, now in zip(state["param_groups"], saved_names, self._labels()):
+            places = {name: place for place, name in enumerate(then)}
+            lists = {
+                key: [group[key][places[name]] for name in now] for key in ("params", "param_names") if key in group
+            }
+            groups.append({**group, **lists})
+        return {**state, "param_groups": groups}
+
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        self.stable = notes is None or notes["names"] == self._labels()
+        if not self.stable:
+            state = self._in_our_order(state, notes["names"])
+        self._load_in_place(state)
+        # torch has cast each floating tensor to its parameter's dtype, which rounds float32 moments.
+        for saved_group, group in zip(state["param_groups"], self.target.param_groups):
+            for index, parameter in zip(saved_group["params"], group["params"]):
+                for name, saved in state["state"].get(index, {}).items():
+                    loaded = self.target.state[parameter].get(name)
+                    if torch.is_tensor(saved) and torch.is_tensor(loaded) and saved.dtype != loaded.dtype:
+                        self.target.state[parameter][name] = saved.to(loaded.device)
+                    elif isinstance(saved, str):
+                        self.target.state[parameter][name] = saved
+        if notes is not None:
+            for parameter, saved in zip(self._loose(), notes["parameters"]):
+                parameter.detach().copy_(saved)
+            self.updates.restore(self._loose(), notes["gradients"])
+
+    def _load_in_place(self, state: Any) -> None:
+        """torch replaces the groups and the state, which an optimizer may share with one that it wraps."""
+        own = vars(self.target)
+        groups, table = own.get("param_groups"), own.get("state")
+        self.target.load_state_dict(state)
+        if groups is not None and own["param_groups"] is not groups:
+            for group, loaded in zip(groups, own["param_groups"]):
+                _refill(group, loaded)
+            own["param_groups"] = groups
+        if table is not None and own["state"] is not table:
+            _refill(table, own["state"])
+            own["state"] = table
+
+    def settings(self) -> Settings:
+        found = {}
+        for number, group in enumerate(self.target.param_groups):
+            options = {**group, "lr": group.get("initial_lr", group.get("lr"))}  # a scheduler has already moved "lr"
+            for key, value in options.items():
+                if key not in _NO_SETTINGS and hyperparameters.is_setting(value):
+                    found[f".param_groups[{number}][{key!r}]"] = value
+        return found
+
+    def apply(self, override: Override) -> None:
+        match = re.fullmatch(r"\.param_groups\[(\d+)\]\['(.*)'\]", override.name)
+        assert match is not None
+        group, key = self.target.param_groups[int(match[1])], match[2]
+        if key == "lr" and override.then:  # the schedule keeps its shape
+            group["lr"] = override.now if group["lr"] == override.then else group["lr"] * override.now / override.then
+            key = "initial_lr"
+        if key in group:
+            group[key] = override.now
+
+
+def _refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
+    if table is not contents:
+        table.clear()
+        table.update(contents)
+
+
+def _without_code(state: Any) -> Any:
+    if type(state) is dict:
+        return {name: _without_code(value) for name, value in state.items() if not callable(value)}
+    return [_without_code(item) for item in state] if type(state) is list else state
+
+
+class SchedulerEntry(Entry):
+    """Some stock schedulers put functions in their state. Those are code, and a new instance has them too."""
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(target)
+        self.kind = f"torch scheduler {type(target).__name__}"
+        self._first = self._options()
+
+    def state(self) -> Any:
+        return _without_code(self.target.state_dict())
+
+    def fingerprinted(self) -> Any:
+        return [getattr(self.target, "last_epoch", None)]
+
+    def schedule_step(self) -> int | None:
+        count = getattr(self.target, "last_epoch", None)
+        return count if type(count) is int else None if count is None else 0  # `step(epoch)` may make it a fraction
+
+    def _options(self) -> dict[str, tuple[Any, str, Any]]:
+        """By path, each one's owner, name and value, also in the schedulers that this one is made of."""
+        found, owners = {}, [("", self.target)]
+        for path, owner in owners:
+            for name, value in vars(owner).items():
+                if isinstance(value, list) and value and all(hasattr(item, "optimizer") for item in value):
+                    owners += [(f"{path}.{name}[{index}]", item) for index, item in enumerate(value)]
+                elif name not in _PROGRESS and "last_lr" not in name and not callable(value):
+                    found[f"{path}.{name}"] = owner, name, copy.deepcopy(value) if _is_small(value) else None
+        return found
+
+    def settings(self) -> Settings:
+        found = {path: value for path, (_, _, value) in self._first.items() if value is not None}
+        return {**found, ".base_lrs": list(self.target.base_lrs)} if _has_plain_rates(self.target) else found
+
+    def apply(self, override: Override) -> None:
+        if override.name == ".base_lrs":
+            for owner in {id(owner): owner for owner, _, _ in self._first.values()}.values():
+                owner.base_lrs = list(override.now)
+        else:
+            owner, name, _ = self._first[override.name]
+            setattr(owner, name, copy.deepcopy(override.now))
+
+
+def _has_plain_rates(scheduler: Any) -> bool:
+    return hyperparameters.is_setting(getattr(scheduler, "base_lrs", None))
+
+
+def _is_small(value: Any) -> bool:
+    """A setting, or a few of them, such as the milestones of MultiStepLR or the phases of OneCycleLR."""
+    if type(value) in (dict, Counter):
+        return len(value) <= 64 and all(map(hyperparameters.is_setting, [*value, *value.values()]))
+    return hyperparameters.is_setting(value) or (
+        type(value) is list and len(value) <= 64 and all(map(_is_small, value))
+    )
