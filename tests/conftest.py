@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,20 +8,27 @@ from hypothesis import HealthCheck, settings
 import dist_repro
 from dist_repro import job
 from dist_repro.storage import locks
-from tests.environments import ENVIRONMENTS, foreign_folders
+from tests.environments import ENVIRONMENTS, QUICK, foreign_folders
 
 gc.set_threshold(100_000)  # as in harness/startup
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # it would ask the network for a newer release
 
-ENVIRONMENT = os.environ.get("TEST_ENVIRONMENT", "torch")
+ENVIRONMENT = os.environ.get("TEST_ENVIRONMENT", QUICK)
 collect_ignore = foreign_folders(ENVIRONMENT) + ENVIRONMENTS[ENVIRONMENT].spared.split()
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test marked `only_in(...)` belongs to those environments."""
-    marks = {item: item.get_closest_marker("only_in") for item in items}
-    config.hook.pytest_deselected(items=[item for item, mark in marks.items() if mark and ENVIRONMENT not in mark.args])
-    items[:] = [item for item, mark in marks.items() if not mark or ENVIRONMENT in mark.args]
+    named = {Path(argument.partition("::")[0]).resolve() for argument in config.args}
+
+    def belongs(item):
+        """The quick environment has the packages of `torch`."""
+        if ENVIRONMENT == QUICK and item.get_closest_marker("slow") and item.path not in named:
+            return False
+        only_in = item.get_closest_marker("only_in")
+        return not only_in or ("torch" if ENVIRONMENT == QUICK else ENVIRONMENT) in only_in.args
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
 
 
 settings.register_profile(

@@ -19,8 +19,12 @@ class Environment(NamedTuple):
 _SLOW_TORCH = "torch/test_iterables.py torch/test_launches.py torch/test_virtual.py"
 
 
+#: That of `scripts/test` and of plain `pytest`. It leaves out tests marked `slow`, and the others cover all that it runs.
+QUICK = "quick"
+
 #: The longest first, so that those that run side by side end together.
 ENVIRONMENTS = {
+    QUICK: Environment("development", ".venv", "core torch"),
     "torch": Environment("development", ".venv", "torch manual"),
     "horovod": Environment(
         "oldest",

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.environments import ENVIRONMENTS, foreign_folders
+from tests.environments import ENVIRONMENTS, QUICK, foreign_folders
 
 TESTS = Path(__file__).resolve().parent
 FAILED, INTERRUPTED, NO_TESTS = 1, 2, 5  # as in pytest
@@ -50,7 +50,10 @@ def run(name, arguments, *, live):
 
 def main(arguments):
     sys.stdout.reconfigure(line_buffering=True)
-    names = os.environ.get("ENVIRONMENTS", "").split() or list(ENVIRONMENTS)
+    everywhere = "--all" in arguments or suited(QUICK, arguments) != arguments
+    arguments = [argument for argument in arguments if argument != "--all"]
+    usual = [name for name in ENVIRONMENTS if name != QUICK] if everywhere else [QUICK]
+    names = os.environ.get("ENVIRONMENTS", "").split() or usual
     if unknown := [name for name in names if name not in ENVIRONMENTS]:
         sys.exit(f"Unknown environment '{unknown[0]}'. Choose from: {' '.join(ENVIRONMENTS)}.")
     chosen = {name: kept for name in names if (kept := suited(name, arguments)) is not None}

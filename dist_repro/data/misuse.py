@@ -99,8 +99,8 @@ class MisuseDetector:
             self.ends = [*self.ends[-1:], end]
         if self._resumed_pass and self.ends:
             (start, end), limit = self._resumed_pass, self.ends[-1]
-            cut_short = self.ends == [limit, limit] and start <= limit < end == length < start + limit
-            if cut_short or (start <= limit and end == start + limit):
+            cut_short = self.ends == [limit, limit] and start <= limit < end == length <= start + limit
+            if cut_short or (start <= limit and end == start + limit < length):
                 self._once.warn(
                     f"This loop takes {limit} batches of loader {self._name!r} in an epoch, but took {end} in the "
                     "resumed one, so the resume is not exact. Count inside run.steps(), as in "

@@ -269,6 +269,7 @@ class Position:
             self._main.interrupted = True
         elif place := self.left_early():
             self._move(place)
+            self.misuse.ends.clear()
 
     def loop_ran_out(self) -> None:
         """A `run.steps` loop has used all that it wanted of the pass, so no later exception is why that was left."""

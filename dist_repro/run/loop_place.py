@@ -141,7 +141,8 @@ class LoopPlace(Observer):
         inbox = self._parts.stepper.inbox
         used = [position.name for position in inbox.used]
         if self._reading and not set(self._reading) & set(used):
-            if "reading" in self._saved and not self._alternates and not self._parts.tracer.has_record():
+            known = self._alternates or (self._loop and self._loop.resumed) or self._parts.tracer.has_record()
+            if "reading" in self._saved and not known:
                 self._raise_doubts([self._another_loop(used)], settled_by_going_on=False)
             self._alternates = True
         self._reading = [position.name for position in inbox.used if position.unfinished()]

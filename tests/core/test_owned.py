@@ -1,7 +1,9 @@
 import functools
+import importlib
 import random
 import runpy
 import sys
+from unittest import mock
 
 import numpy as np
 
@@ -89,3 +91,28 @@ def test_long_containers_are_searched_only_if_they_begin_with_generators():
     assert len(dataset_generators.find(d=[Slotted() for _ in range(2000)])) == 2000
     assert dataset_generators.find(d=[("path", 1)] * 2000 + [Slotted()]) == []
     assert len(dataset_generators.find(d=[("path", 1)] * 1000 + [Slotted()])) == 1
+
+
+def test_where_the_code_is_installed_does_not_matter(tmp_path, monkeypatch):
+    def paths(folder):
+        folder.mkdir(parents=True)
+        (folder / "my_data.py").write_text("import random\nrng = random.Random()\ndef fetch(): return rng.random()\n")
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(folder)
+            fetch = importlib.import_module("my_data").fetch
+            found = [one.path for one in dataset_generators.find(d=fetch)]
+        del sys.modules["my_data"]
+        return found
+
+    assert paths(tmp_path / "checkout") == paths(tmp_path / "lib/site-packages") == ["d.rng"]
+
+
+def test_a_larger_nested_index_is_no_more_work():
+    def looks(classes):
+        index = {label: [(f"{number}.jpg", label) for number in range(500)] for label in range(classes)}
+        with mock.patch.object(search, "_count_plain", autospec=True, side_effect=search._count_plain) as counting:
+            assert len(dataset_generators.find(d=[index, random.Random()])) == 1
+        return counting.call_count
+
+    search = dataset_generators._Search
+    assert looks(20) == looks(200)

@@ -58,7 +58,9 @@ class Pool:
             deadline = time.monotonic() + DEADLINE
             replies = []
             for connection in self._ranks:
-                assert connection.poll(max(0, deadline - time.monotonic())), "A rank hangs"
+                if not connection.poll(max(0, deadline - time.monotonic())):
+                    replies += [cloudpickle.loads(other.recv_bytes()) for other in self._ranks if other.poll()]
+                    raise AssertionError(f"A rank hangs. The others' errors: {[reply[1] for reply in replies]}")
                 replies.append(Outcome(*cloudpickle.loads(connection.recv_bytes())))
             return replies
         except BaseException:

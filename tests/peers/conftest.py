@@ -1,5 +1,16 @@
 import os
 
-from tests.torch.conftest import release, three  # noqa: F401
+import pytest
+
+from tests.harness.processes import torchrun
+from tests.harness.release import released_ranks
+from tests.torch.conftest import join_group, three  # noqa: F401
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+
+
+@pytest.fixture(scope="module")
+def release():
+    """Under torchrun, which the trainers recognise."""
+    with released_ranks(lambda: torchrun(3), 3, join_group) as ranks:
+        yield ranks

@@ -24,6 +24,8 @@ class Data(torch.utils.data.Dataset):
 
 
 class Net(nn.Module):
+    dist_repro_exempt = ("draws",)
+
     def __init__(self):
         super().__init__()
         self.layers = network()

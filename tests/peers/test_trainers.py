@@ -183,3 +183,9 @@ def test_verify_works_on(tmp_path, trainer):
     report = verify("--steps=14", "--", *commands(tmp_path / "run")[trainer])
     assert (report["verdict"], report["forgotten"]) == ("exact", []), report
     assert not (tmp_path / "run").exists()
+
+
+def test_a_trainer_without_the_hook_that_we_override_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delattr("transformers.Trainer._save_rng_state")
+    with pytest.raises(ReproError, match=r"needs Trainer\._save_rng_state"):
+        jobs.hugging_face(tmp_path)

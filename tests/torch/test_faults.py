@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import dist_repro
 from dist_repro import ReproError
@@ -108,6 +109,7 @@ def check_preempted(three, tmp_path, output):
 
 
 @pytest.mark.only_in("torch")
+@pytest.mark.slow
 def test_sigterm_to_torchrun_reaches_ranks_and_workers(three, tmp_path):
     job = Process([*torchrun(3), script(tmp_path, PREEMPTED), tmp_path / "run"])
     eventually(lambda: job.output.count("at step 2") == 3, lambda: job.output)
@@ -115,6 +117,7 @@ def test_sigterm_to_torchrun_reaches_ranks_and_workers(three, tmp_path):
     check_preempted(three, tmp_path, job.finish(succeeds=False))
 
 
+@pytest.mark.slow
 def test_sigusr1_to_every_process_of_one_rank(three, tmp_path):
     port = free_port()
     checked = {"PYTHONMALLOC": "debug"}  # aborts if a thread of ours allocates without the GIL, as some bindings do
@@ -128,5 +131,28 @@ def test_sigusr1_to_every_process_of_one_rank(three, tmp_path):
 
 
 @pytest.mark.only_in("torch")
+@pytest.mark.slow
 def test_a_few_sigkills_at_random_moments():
     assert "equal to straight" in Process([sys.executable, ROOT / "scripts" / "soak.py", "--kills=8"]).finish()
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_0_is_an_error_at_the_timeout(launch, tmp_path):
+    def script():
+        torch.distributed.init_process_group("gloo")
+        job = dist_repro.init(1, timeout=3)
+        run, pids = dist_repro.Run(tmp_path, {}), [None] * 3
+        torch.distributed.all_gather_object(pids, os.getpid())
+        if job.rank == 0:
+            os.kill(pids[0], signal.SIGSTOP)
+        eventually(lambda: psutil.Process(pids[0]).status() == psutil.STATUS_STOPPED, str)
+        try:
+            run.save()
+        except dist_repro.ReproError as error:
+            (tmp_path / f"told {job.rank}").touch()
+            eventually(lambda: len(list(tmp_path.glob("told *"))) == 2, str)
+            if job.rank == 1:
+                os.kill(pids[0], signal.SIGKILL)
+            return str(error)
+
+    assert all("rank 0 did not arrive within 3 s" in leg.value for leg in launch(3, script)[1:])

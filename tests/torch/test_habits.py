@@ -37,6 +37,7 @@ def problem(launch, path, size, chosen, stop):
 @pytest.mark.parametrize(
     ("size", "mistakes", "count"), [(1, False, CASES), (1, True, CASES // 2), (3, False, CASES // 10), (3, True, 3)]
 )
+@pytest.mark.slow
 def test_exact_or_told(launch, tmp_path, size, mistakes, count):
     cases = {seed: habits.draw(f"{size} {seed}", mistakes=mistakes) for seed in range(count)}
     found = {case: problem(launch, tmp_path / str(seed), size, *case) for seed, case in cases.items()}

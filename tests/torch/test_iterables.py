@@ -41,6 +41,7 @@ def test_with_fixed_shards_workers_do_not_matter(three, tmp_path):
     three.run(launch)
 
 
+@pytest.mark.slow
 def test_any_lengths_end_together(three, tmp_path):
     def launch():
         choose, outcomes = random.Random(0), []

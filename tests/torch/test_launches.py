@@ -11,6 +11,8 @@ from tests.harness import files
 from tests.harness.processes import ROOT, Process, by_hand, free_port, python, script, torchrun
 from tests.torch.training import Job, draws
 
+pytestmark = pytest.mark.slow
+
 
 def test_by_hand_before_init_process_group_gives_the_same_streams(three):
     code = """

@@ -1,6 +1,7 @@
 import itertools
 import random
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from torch.utils import data
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning, Run
+from dist_repro.rng import dataset_generators
 from dist_repro.torch import DataLoader
+from dist_repro.torch.data import routing
 from tests.torch.datasets import Draws, drawn, mark_dataset, rows
 
 
@@ -270,3 +273,48 @@ class Endless:
 def test_bad_loaders(dataset, options, message):
     with pytest.raises(ReproError, match=message):
         next(iter(DataLoader(dataset, **options)))
+
+
+def test_a_sampler_too_long_to_hold_is_refused_before_it_is_drawn():
+    dist_repro.init(1)
+    sampler = torch.utils.data.RandomSampler(range(9), replacement=True, num_samples=10**10)
+    with pytest.raises(ReproError, match="10,000,000,000 items"):
+        next(iter(DataLoader(range(9), sampler=sampler)))
+
+
+def test_a_sampler_with_next_that_starts_again_at_each_pass():
+    class LikeLhotses:
+        def __iter__(self):
+            self.left = [0, 1, 2]
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop()
+
+    dist_repro.init(1)
+    loader = DataLoader(range(3), batch_size=None, sampler=LikeLhotses())
+    assert [*loader, *loader] == [2, 1, 0] * 2
+
+
+def test_a_batch_keys_only_the_generators_of_its_own_parts(monkeypatch):
+    class Part(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return self.rng.random()
+
+    def epoch():
+        dist_repro.init(1)
+        loader = DataLoader(torch.utils.data.ConcatDataset([Part() for _ in range(40)]), batch_size=4, shuffle=True)
+        with mock.patch.object(dataset_generators, "rekey", wraps=dataset_generators.rekey) as rekey:
+            return torch.cat(list(loader)).tolist(), max(len(call.args[0]) for call in rekey.call_args_list)
+
+    values, most = epoch()
+    monkeypatch.setattr(routing, "_FEW", 999)
+    assert epoch() == (values, 40) and most == 4

@@ -1,5 +1,6 @@
 import json
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -85,3 +86,20 @@ def test_tf32_is_recorded_through_either_interface():
         print(json.dumps([*log, seen()]))
     """).finish()
     assert json.loads(output.splitlines()[-1]) == [[False, True], [True, True], [True, False]]
+
+
+def test_vector_math_is_first_called_on_one_element():
+    with mock.patch.object(torch, "sqrt", wraps=torch.sqrt) as sqrt:
+        dist_repro.init(1)
+    assert {(call.args[0].numel(), call.args[0].dtype) for call in sqrt.call_args_list} == {
+        (1, torch.float32),
+        (1, torch.float64),
+    }
+
+
+@pytest.mark.only_in("torch", "newest-torch")
+def test_a_compile_memory_budget_is_told(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch._functorch.config.activation_memory_budget", 0.5)
+    dist_repro.init(1)
+    with pytest.warns(dist_repro.ReproWarning, match="activation_memory_budget"):
+        list(dist_repro.Run(tmp_path, {}).steps(1))

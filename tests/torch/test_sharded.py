@@ -11,7 +11,7 @@ import dist_repro
 from tests.harness import files
 from tests.harness.cli import diff
 from tests.harness.pool import Pool
-from tests.harness.processes import torchrun
+from tests.harness.processes import forked
 from tests.torch.conftest import join_group
 from tests.torch.sharded import Sharded, loaded
 from tests.torch.test_faults import full_disk
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.only_in("torch")
 
 @pytest.fixture(scope="module")
 def four():
-    ranks = Pool(lambda: torchrun(4), 4, join_group)
+    ranks = Pool(lambda: forked(4), 4, join_group)
     yield ranks
     ranks.close()
 
@@ -46,6 +46,10 @@ def test_fsdp_resumes_exactly_with_nothing_unpickled(three, tmp_path, background
     assert three.run(launch) == [(6, True, False)] * 3
     assert len(list(tmp_path.glob("run/checkpoints/step-*6/shard-*"))) == 3
     assert diff(tmp_path / "run", tmp_path / "straight")["verdict"] == "identical"
+
+
+def test_virtual_ranks_refuse_a_sharded_model(three, tmp_path):
+    assert "do not take sharded" in three.refusal(lambda: dist_repro.torch.VirtualRanks(3, Sharded(tmp_path).model))
 
 
 def save_after_4(path, **options):
@@ -91,6 +95,7 @@ def test_storage_that_is_not_shared_is_refused_at_the_start(three, tmp_path):
     assert "all hosts share" in three.refusal(lambda: Sharded(tmp_path / str(dist.get_rank())))
 
 
+@pytest.mark.slow
 def test_replicated_shards_are_stored_once_and_checked(four, tmp_path):
     state = four.run(lambda: save_after_4(tmp_path, mesh=(2, 2)))
     assert len(list(tmp_path.glob("checkpoints/step-*4/shard-*"))) == 2
@@ -100,6 +105,7 @@ def test_replicated_shards_are_stored_once_and_checked(four, tmp_path):
     assert "shared(" in four.refusal(lambda: Sharded(tmp_path / "new", mesh=(2, 2), same_start=False).train(1))
 
 
+@pytest.mark.slow
 def test_the_2x2_example_has_the_right_streams_and_resumes(four, tmp_path):
     def launch(path, epochs):
         from examples import tensor_parallel

@@ -180,6 +180,7 @@ def test_zeroed_gradients_of_an_unused_parameter_still_count(tmp_path):
 
 
 @pytest.mark.only_in("torch")
+@pytest.mark.slow
 def test_torch_compile_with_varying_shapes(tmp_path):
     graphs = []
 

@@ -25,6 +25,7 @@ def test_frozen_vector():
 
 
 @pytest.mark.only_in("torch")
+@pytest.mark.slow
 def test_no_two_of_a_million_streams_coincide():
     generator, out = torch.Generator(), torch.zeros(2, dtype=torch.int64)
     seen, narrow = set(), set()

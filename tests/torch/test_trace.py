@@ -147,6 +147,7 @@ def test_gpu_runs_compare(tmp_path):
 
 
 @pytest.mark.only_in("torch")
+@pytest.mark.slow
 def test_doctor_shows_how_ranks_differ():
     port = free_port()
     odd = [{}, {}, {"OMP_NUM_THREADS": 2, "MKL_DYNAMIC": "true"}]

@@ -39,6 +39,7 @@ def test_8_virtual_ranks_on_fewer_processes(request, straight, tmp_path, pool):
 
 
 @pytest.mark.only_in("torch")
+@pytest.mark.slow
 def test_on_8_processes_flat_and_by_recursive_halving(straight, tmp_path):
     def case(group):
         with mock.patch.object(all_reduce, "GROUP", group):
@@ -62,6 +63,7 @@ def test_the_control_stock_ddp_depends_on_the_process_count(two, three, tmp_path
 
 
 @pytest.mark.only_in("torch")
+@pytest.mark.slow
 def test_killed_and_resumed_on_4_then_1_then_3(three, straight, tmp_path):
     for size, kill, saved in [(4, 5, 4), (1, 9, 8)]:
         with pytest.raises((EOFError, ConnectionError)):

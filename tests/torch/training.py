@@ -26,7 +26,7 @@ def draws():
 def bits(value):
     """A value as something that compares equal only with the same types, layout and bytes."""
     if isinstance(value, torch.Tensor):
-        raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        raw = value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
         return str(value.dtype), tuple(value.shape), hashlib.sha256(raw).hexdigest()
     if isinstance(value, dict):
         return {name: bits(item) for name, item in value.items() if not inspect.isroutine(item)}

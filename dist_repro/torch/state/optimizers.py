@@ -133,7 +133,7 @@ class OptimizerEntry(Entry):
         assert match is not None
         group, key = self.target.param_groups[int(match[1])], match[2]
         if key == "lr" and override.then:  # the schedule keeps its shape
-            group["lr"] = override.now if group["lr"] == override.then else group["lr"] * override.now / override.then
+            group["lr"] = override.now if group["lr"] == override.then else group["lr"] * (override.now / override.then)
             key = "initial_lr"
         if key in group:
             group[key] = override.now

@@ -1,0 +1,126 @@
+"""A preemption takes steps after its save, for the resume to repeat."""
+
+import signal
+import threading
+import time
+
+import pytest
+import torch
+
+import dist_repro
+from dist_repro import ReproError, ReproWarning
+from dist_repro.run import check_steps
+from tests.harness import files
+from tests.torch.training import Job, bits
+
+
+def preempted(job, step, each_step=lambda step: None):
+    """The steps whose bodies ran."""
+    taken = []
+
+    def at(point, number):
+        if point == "step":
+            taken.append(number)
+            each_step(number)
+            if number == step:
+                signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit, match="75"):
+        job.train(at)
+    return taken
+
+
+@pytest.mark.parametrize(
+    ("options", "signalled", "saved", "last_taken"),
+    [
+        ({}, 5, 6, 7),
+        ({"save_every": 1, "keep": 1, "background": True}, 5, 6, 7),
+        ({"check_steps": 0}, 5, 6, 5),
+        ({"trace": False}, 5, 6, 5),
+        ({"check_steps": 99}, 5, 6, 9),  # never past the end of a pass
+        ({}, 4, 5, 6),  # after a pass's last batch, the save comes as the next step begins
+    ],
+)
+def test_they_are_taken_and_undone(tmp_path, options, signalled, saved, last_taken):
+    job = Job(tmp_path / "a", **options)
+    assert preempted(job, signalled)[-1] == last_taken
+    assert job.run.steps_done == saved and files.saved_steps(tmp_path / "a") == [saved]
+    assert bits(job.state) == bits(dist_repro.load(tmp_path / "a"))
+    assert Job(tmp_path / "a").train() == Job(tmp_path / "b").train()
+
+
+def test_a_script_that_catches_the_exit_can_save_and_go_on(tmp_path):
+    job = Job(tmp_path / "a")
+    preempted(job, 6)
+    job.run.save()
+    assert job.train() == Job(tmp_path / "b").train()
+
+
+def test_slow_steps_are_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(check_steps, "BUDGET", 0.01)
+    assert preempted(Job(tmp_path), 1, lambda step: time.sleep(0.02))[-1] == 1
+
+
+def test_a_mismatch_names_what_differed_and_the_suspects(tmp_path):
+    class Scale:
+        def __init__(self):
+            self.value = 1.0
+
+        def __float__(self):
+            return self.value
+
+    def build():
+        job = Job(tmp_path)
+        job.model.scale = Scale()
+        job.model.register_forward_hook(lambda model, x, y: y * float(model.scale))
+        return job
+
+    job = build()
+    preempted(job, 1, lambda step: setattr(job.model.scale, "value", 0.5))
+    with pytest.warns(ReproWarning, match=r"Step 2 differs .* gradients.* Suspects: state\['model'\].scale changed"):
+        build().train()
+
+
+def test_stop_on_one_ranks_thread_stops_all(launch, tmp_path):
+    def script(path, stop=False):
+        torch.distributed.init_process_group("gloo")
+        job = Job(path)
+
+        def at(point, step):
+            if stop and (point, step, torch.distributed.get_rank()) == ("step", 1, 1):
+                threading.Thread(target=job.run.stop).start()
+            time.sleep(0.05 * stop)
+
+        try:
+            return job.train(at)
+        except SystemExit as ending:
+            return ending.code, job.run.steps_done, bits(job.state)
+
+    stopped = [leg.value for leg in launch(3, script, tmp_path / "a", stop=True)]
+    (saved,) = files.saved_steps(tmp_path / "a")
+    for rank, (status, steps_done, state) in enumerate(stopped):
+        loaded = bits(dist_repro.load(tmp_path / "a", rank=rank))
+        assert (status, steps_done, state["optimizer"], state["loader"]) == (
+            75,
+            saved,
+            *map(loaded.get, ["optimizer", "loader"]),
+        )
+    assert launch(3, script, tmp_path / "a") == launch(3, script, tmp_path / "b")
+
+
+def test_a_script_that_ends_inside_them_still_exits_with_75(launch, tmp_path):
+    def script():
+        job = Job(tmp_path)
+        for x, y in job.loader:
+            with job.run.step():
+                job.update(x, y)
+                job.run.stop()
+            break
+
+    assert launch(1, script)[0].status == 75 and files.saved_steps(tmp_path) == [1]
+
+
+@pytest.mark.parametrize("count", [-1, 1.5, "two", None])
+def test_a_bad_count(tmp_path, count):
+    with pytest.raises(ReproError, match="check_steps"):
+        Job(tmp_path, check_steps=count)

@@ -1,0 +1,267 @@
+"""Where a loop goes on after a stop, and what it is told where its intent cannot be known."""
+
+from contextlib import suppress
+from itertools import chain, islice
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+import dist_repro
+from dist_repro import ReproError, ReproWarning, Run
+from dist_repro.torch import DataLoader
+from tests.harness import files
+from tests.torch.habits import endless, quiet_bar
+from tests.torch.training import Stop
+
+
+class Job:
+    """It trains nothing, and lists what its steps were given."""
+
+    def __init__(self, path, stop=None, **options):
+        dist_repro.init(1)
+        self.a, self.b = (DataLoader(range(size), shuffle=True, name=str(size)) for size in (7, 4))
+        self.optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 1)
+        self.optimizer.step()
+        self.seen, self.stop = [], stop
+        state = {name: getattr(self, name) for name in ("a", "b", "optimizer", "schedule", "seen")}
+        self.run = Run(path, state, **options)
+        self.run.resume()
+
+    def use(self, item):
+        """With `stop`, the job dies in that step, as of SIGKILL."""
+        if self.run.steps_done == self.stop:
+            raise Stop
+        self.seen.append(repr(item))
+
+
+def played(script, path, stop=None, **options):
+    job = Job(path, stop, **{"save_every": 1, **options})
+    with suppress(Stop):
+        script(job)
+    return job.seen
+
+
+WRAPPED = {
+    "enumerate": lambda a, b: enumerate(a, 1),
+    "islice": lambda a, b: islice(a, 5),
+    "islice with a stride": lambda a, b: islice(a, 1, 6, 2),
+    "islice of enumerate": lambda a, b: islice(enumerate(a), 4),
+    "zip with a range": lambda a, b: zip(range(4), a),
+    "zip with a list last": lambda a, b: zip(a, list("wxyz")),
+    "chain": lambda a, b: enumerate(chain(a, b)),
+    "chain of slices": lambda a, b: chain(islice(a, 3), islice(b, 2)),
+    "chain with a list": lambda a, b: chain(["first"], a, ["last"]),
+    "tqdm": lambda a, b: enumerate(quiet_bar(zip(a, b))),
+    "an iterator": lambda a, b: enumerate(iter(a)),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_a_wrapped_loader_goes_on_from_every_step(tmp_path, name):
+    def script(job):
+        for epoch in range(job.a.epoch, 2):
+            for item in job.run.steps(WRAPPED[name](job.a, job.b)):
+                job.use((epoch, item))
+            job.seen.append("end")
+
+    straight = played(script, tmp_path / "straight")
+    for stop in range(1, len(straight) - 2):  # one run that is stopped again and again, and one for each stop
+        played(script, tmp_path / "often", stop)
+        played(script, tmp_path / str(stop), stop)
+        assert played(script, tmp_path / str(stop)) == straight, stop
+    assert played(script, tmp_path / "often") == straight
+
+
+FLAT = {
+    "range": lambda job: range(3, 30, 3),
+    "list": lambda job: list("abcdefghi"),
+    "array": lambda job: np.arange(18.0).reshape(9, 2),
+    "tensor": lambda job: torch.arange(9),
+    "trange": lambda job: quiet_bar(range(9)),
+    "enumerate": lambda job: enumerate("a b c d e f g h i".split()),  # noqa: SIM905
+    "zip with a generator": lambda job: zip(range(9), endless(job.a)),
+    "islice of a generator": lambda job: islice(endless(job.a), 9),
+    "a range that the script moves on": lambda job: range(job.run.steps_done, 9),
+    "a list that the script moves on": lambda job: [0] * (9 - job.run.steps_done),
+    "a count that the script moves on": lambda job: enumerate(range(job.run.steps_done, 9), job.run.steps_done),
+    "a slice that the script moves on": lambda job: islice(endless(job.a), 9 - job.run.steps_done),
+}
+
+
+@pytest.mark.parametrize("name", FLAT)
+def test_a_loop_without_epochs_goes_on_from_every_step(tmp_path, name):
+    def script(job):
+        for item in job.run.steps(FLAT[name](job)):
+            job.use(item)
+
+    straight = played(script, tmp_path / "straight")
+    for stop in range(1, 9):
+        played(script, tmp_path / "often", stop)
+    assert played(script, tmp_path / "often") == straight and len(straight) == 9
+
+
+def epochs(job, after=lambda: None):
+    for _ in range(job.a.epoch, 3):
+        for batch in job.run.steps(job.a):
+            job.use(batch)
+        after()
+
+
+def test_evaluating_on_the_training_loader_changes_nothing(tmp_path):
+    def script(job):
+        list(job.a)
+        epochs(job, lambda: list(job.a))
+
+    played(script, tmp_path / "a", 10)
+    assert played(script, tmp_path / "a") == played(epochs, tmp_path / "b")
+
+
+def test_an_exception_between_steps_moves_nothing(tmp_path):
+    def script(job):
+        try:
+            for batch in job.a:
+                if job.run.steps_done == 3:
+                    raise Stop
+                with job.run.step():
+                    job.use(batch)
+        finally:
+            job.run.save()
+
+    played(script, tmp_path / "a", save_every=None)
+    assert played(epochs, tmp_path / "a") == played(epochs, tmp_path / "b")
+
+
+def limited(job):
+    for _ in range(job.a.epoch, 4):
+        for count, batch in enumerate(job.run.steps(job.a)):
+            job.use(batch)
+            if count == 3:
+                break
+
+
+def accumulating(job, flush=False):
+    for _ in range(job.a.epoch, 3):
+        for count, batch in enumerate(job.run.steps(job.a), 1):
+            job.use(batch)
+            if count % 3 == 0 or (flush and count == 7):
+                job.optimizer.step()
+
+
+def from_zero(job):
+    for _epoch in range(3):
+        for batch in job.run.steps(job.a):
+            job.use(batch)
+
+
+def in_turn(job):
+    for _ in range(job.a.epoch, 3):
+        for loader in job.a, job.b:
+            for batch in job.run.steps(loader):
+                job.use(batch)
+
+
+def scheduler_after_the_step(job):
+    for batch in job.a:
+        with job.run.step():
+            job.use(batch)
+        job.schedule.step()
+
+
+def scheduler_first(job):
+    for _ in range(job.a.epoch, 3):
+        job.schedule.step()
+        for batch in job.run.steps(job.a):
+            job.use(batch)
+
+
+@pytest.mark.parametrize(
+    ("script", "stop", "message"),
+    [
+        (limited, 2, "takes 4 batches .* but took 6"),
+        (limited, 6, "takes 4 batches .* but took 6"),
+        (accumulating, 1, "updates every 3 steps"),
+        (accumulating, 11, "updates every 3 steps"),
+        (lambda job: accumulating(job, flush=True), 10, "updates every 3 steps"),
+        (from_zero, 9, "resumed in epoch 1, but `_epoch` in from_zero"),
+        (in_turn, 9, "middle of a pass over loader '4'"),
+        (in_turn, 20, "middle of a pass over loader '4'"),
+        (scheduler_after_the_step, 1, r"'schedule'\] takes 1 step.* between two steps, but took 0"),
+        (scheduler_first, 10, r"'schedule'\] takes 0 step.* between two steps, but took 1"),
+    ],
+)
+def test_a_loop_that_miscounts_is_told_once_with_no_step_to_repeat(tmp_path, script, stop, message):
+    played(script, tmp_path, stop)
+    with pytest.warns(ReproWarning, match=message) as caught:
+        played(script, tmp_path)
+    assert [one.category for one in caught].count(ReproWarning) == 1
+
+
+@pytest.mark.parametrize(("script", "stop"), [(accumulating, 3), (accumulating, 7), (from_zero, 4), (in_turn, 14)])
+def test_the_same_loops_are_quiet_where_they_are_exact(tmp_path, script, stop):
+    played(script, tmp_path / "a", stop)
+    assert played(script, tmp_path / "a") == played(script, tmp_path / "b")
+
+
+def test_break_and_then_save_is_told_at_the_resume(tmp_path):
+    job = Job(tmp_path)
+    for _ in job.run.steps(job.a):
+        if job.run.steps_done == 2:
+            break
+    job.run.save()
+    job = Job(tmp_path)  # loading alone is no cause for a warning
+    with pytest.warns(ReproWarning, match=r"left epoch 0 of loader '7' after 3 batches.* run\.stop"):
+        epochs(job)
+
+
+def test_a_loader_that_starts_over_is_told(tmp_path):
+    def rebuilt(*, set_epoch):
+        run = Job(tmp_path / str(set_epoch)).run
+        for epoch in range(2):
+            loader = DataLoader(range(9), shuffle=True)
+            loader.set_epoch(epoch * set_epoch)
+            list(run.steps(loader))
+
+    rebuilt(set_epoch=True)
+    with pytest.warns(ReproWarning, match="has been built again"):
+        rebuilt(set_epoch=False)
+    job = Job(tmp_path)
+    with pytest.warns(ReproWarning, match="same batch every time"):
+        for _ in range(3):
+            next(iter(job.a))
+            with job.run.step():
+                pass
+
+
+def test_a_stock_loader_is_seen_inside_wrappers(tmp_path):
+    with pytest.warns(ReproWarning, match="stock DataLoader"):
+        Job(tmp_path).run.steps(enumerate(quiet_bar(data.DataLoader(range(3)))))
+
+
+def test_close_makes_the_save_that_is_due_and_frees_the_directory(tmp_path, launch):
+    def resumes_at():
+        return Job(tmp_path).run.steps_done
+
+    job = Job(tmp_path, save_every=7)
+    with job.run:
+        epochs(job, job.schedule.step)
+        assert files.saved_steps(tmp_path) == [7, 14] and "in use" in launch(1, resumes_at)[0].error
+    assert launch(1, resumes_at)[0].value == 21 and dist_repro.load(tmp_path)["schedule"]["last_epoch"] == 3
+    job.run.close()
+    with pytest.raises(ReproError, match="has been closed"):
+        job.run.save()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_without_close_it_is_made_as_the_process_ends(tmp_path, launch, size):
+    def script():
+        dist_repro.init(1)
+        loader = DataLoader(range(2 * size))
+        run = Run(tmp_path, {"loader": loader}, save_every=2)
+        for _ in range(2):
+            list(run.steps(loader))
+
+    assert all(leg.status == 0 and not leg.warnings for leg in launch(size, script))
+    assert files.saved_steps(tmp_path) == [2, 4]
