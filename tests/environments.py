@@ -19,7 +19,7 @@ class Environment(NamedTuple):
 _SLOW_TORCH = "torch/test_iterables.py torch/test_launches.py torch/test_virtual.py"
 
 
-#: That of `scripts/test` and of plain `pytest`. It leaves out tests marked `slow`, and the others cover all that it runs.
+#: That of `scripts/test` and of plain `pytest`. It leaves out tests marked `slow`. `--all` does not need it.
 QUICK = "quick"
 
 #: The longest first, so that those that run side by side end together.

@@ -32,6 +32,13 @@ loader = DataLoader(dataset, batch_size=8)
 run = dist_repro.Run("runs/a", dict(model=DistributedDataParallel(net), loader=loader))
 run.save(tag="best")
 """
+SCHEDULED = """
+import itertools
+
+model, loader = DistributedDataParallel(net), DataLoader(dataset, batch_size=4)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+run = dist_repro.Run("runs/a", dict(model=model, scheduler=scheduler, loader=loader), save_every=5)
+"""
 TRAINERS = """
 import transformers
 from lightning.pytorch import LightningModule, Trainer
@@ -61,6 +68,7 @@ HF_ARGUMENTS = "args = transformers.TrainingArguments('out', use_cpu=True, save_
 #: For each Python block of a page: the environment, what comes before it, and what must hold after it.
 BLOCKS = {
     "README": [("torch", TORCH, "dist_repro.load('runs/a')['loader']['epoch'] == 10 == run.steps_done")],
+    "loops": [("torch", TORCH + SCHEDULED, "run.steps_done == 12 and scheduler.last_epoch == 3")],
     "migrating": [
         ("torch", TORCH, "len(list(loader)) == 3 and job.world_size == 3"),
         ("torch", TORCH, "dist_repro.gather_rng_state() == checkpoint['rng']"),

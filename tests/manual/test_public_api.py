@@ -16,14 +16,16 @@ PUBLIC = {
         Job(seed, rank, world_size, local_rank, backend)
         ReproError
         ReproWarning
-        Run(path, state, *, save_every=None, keep=3, pin=True, per_rank=(), background=False, trace=True, stop_on=(SIGTERM, SIGUSR1))
+        Run(path, state, *, save_every=None, keep=3, pin=True, per_rank=(), background=False, trace=True, stop_on=(SIGTERM, SIGUSR1), check_steps=2, config=None)
+        Run.close()
         Run.log(**values)
         Run.path
-        Run.resume(*, source=None, step=None, tag=None, exact=True)
+        Run.resume(*, source=None, step=None, tag=None, exact=True, new_hyperparameters=False)
         Run.save(*, tag=None, background=False)
         Run.step(*, save=True)
         Run.steps(over)
         Run.steps_done
+        Run.stop()
         current()
         derive_seed(*path, bits=63)
         environment()

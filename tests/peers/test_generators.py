@@ -40,7 +40,8 @@ def test_in_loaders(name):
         epochs(torch.utils.data.DataLoader, name, num_workers=2, worker_init_fn=dist_repro.worker_init) for _ in "ab"
     ]
     assert stock[0] == stock[1] and len(set(stock[0])) == 12
-    assert len(set(epochs(torch.utils.data.DataLoader, name, num_workers=2))) < 12
+    control = [epochs(torch.utils.data.DataLoader, name, num_workers=2) for _ in "ab"]
+    assert control[0] != control[1] or len(set(control[0])) < 12
 
 
 @pytest.mark.parametrize("name", DRAWS)

@@ -11,7 +11,7 @@ import dist_repro
 from tests.harness import files
 from tests.harness.cli import diff
 from tests.harness.pool import Pool
-from tests.harness.processes import forked
+from tests.harness.processes import forked, torchrun
 from tests.torch.conftest import join_group
 from tests.torch.sharded import Sharded, loaded
 from tests.torch.test_faults import full_disk

@@ -114,7 +114,9 @@ def test_ddp_with_accumulation_and_unused_parameters_equals_virtual_ranks(three,
     assert three.run(case, False)[0] == case(True)
 
 
-@pytest.mark.parametrize("name", virtual.LOOPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "torch.compile")) for name in virtual.LOOPS]
+)
 def test_real_loops(two, five, tmp_path, name):
     alone = virtual.LOOPS[name](tmp_path / "1")
     assert two.run(lambda: virtual.LOOPS[name](tmp_path / "2")) == [alone] * 2
