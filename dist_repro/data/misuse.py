@@ -42,7 +42,9 @@ class MisuseDetector:
         self._first_step: int | None = None
         self._before_step = 0
         self._peeks = 0
-        self._rest_was_read = self._looked_for_cycle = False
+        self._rest_was_read = False
+        #: False once we have looked, or `run.steps` has seen what reads the loader. Looking scans the heap.
+        self.may_be_cycled = True
         #: Where the last two passes that began at the first batch ended, and where a resumed one began and ended.
         self.ends: list[int] = []
         self._resumed_pass: tuple[int, int] | None = None
@@ -83,8 +85,8 @@ class MisuseDetector:
 
     def ran_out(self, iterator: object) -> None:
         """After a resume a cycle goes wrong only here, long after the repeated steps. The first training pass tells."""
-        if self.ever_trained and not self._looked_for_cycle:
-            self._looked_for_cycle = True
+        if self.ever_trained and self.may_be_cycled:
+            self.may_be_cycled = False
             if _is_in_a_cycle(iterator):
                 warn(
                     f"itertools.cycle repeats the batches of loader {self._name!r} from memory, so a resume gets "

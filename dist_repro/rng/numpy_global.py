@@ -77,9 +77,9 @@ def rekey(key: bytes, devices: object) -> None:
 def capture(devices: object) -> Any:
     bits = _GENERATOR._bit_generator
     windows = _windows(bits)
-    return bits, (windows.twister.tobytes(), windows.spare.tobytes()) if windows else generator_types.NUMPY_LEGACY.get(
-        _GENERATOR
-    )
+    if windows is None:
+        return bits, generator_types.NUMPY_LEGACY.get(_GENERATOR)
+    return bits, (windows.twister.tobytes(), windows.spare.tobytes())
 
 
 def restore(snapshot: Any) -> None:

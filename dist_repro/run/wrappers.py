@@ -86,6 +86,7 @@ class LoaderPart(Part):
     def __init__(self, source: Any, reader: Reader) -> None:
         super().__init__(source)
         self.reader = reader
+        reader.position.misuse.may_be_cycled = False
         self._epoch = reader.position.next_start().epoch
 
     def settings(self) -> Any:

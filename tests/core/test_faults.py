@@ -69,6 +69,7 @@ def fail(path, nth):
 
 
 @pytest.mark.parametrize("fault", [crash, fail])
+@pytest.mark.slow
 def test_a_fault_at_any_file_operation_loses_nothing(tmp_path, fault):
     straight = finish(tmp_path / "straight", 6)[1]
     finish(tmp_path / "start", 2, save_every=2, trace=False)

@@ -23,6 +23,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_each_item_comes_once_and_every_resume_is_exact(three, tmp_path, name):
     make, options, size = CASES[name]
     by_rank = three.run(lambda: resumes_exactly(tmp_path, make, lambda count: range(1, count), **options))

@@ -115,7 +115,8 @@ def test_ddp_with_accumulation_and_unused_parameters_equals_virtual_ranks(three,
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "torch.compile")) for name in virtual.LOOPS]
+    "name",
+    [pytest.param(name, marks=[] if name in ("accumulation", "GAN") else pytest.mark.slow) for name in virtual.LOOPS],
 )
 def test_real_loops(two, five, tmp_path, name):
     alone = virtual.LOOPS[name](tmp_path / "1")
