@@ -13,7 +13,7 @@ from typing import Any
 from dist_repro.errors import warn
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run import wrappers
-from dist_repro.run.epoch_counters import EpochCounters
+from dist_repro.run.loop_counters import Counters
 from dist_repro.run.parts import Parts
 from dist_repro.run.schedule_gaps import ScheduleGaps
 from dist_repro.run.update_period import UpdatePeriod
@@ -28,7 +28,6 @@ class Loop:
         self._part: wrappers.Part | None = part
         self._description: wrappers.Description = {}
         self.positions = [one.reader.position for one in part.all_parts() if isinstance(one, wrappers.LoaderPart)]
-        self.restarts_silently = wrappers.restarts_silently(part)
         #: Its items that steps have used in this process.
         self.taken = 0
         #: Whether it goes on from a checkpoint, and whether it has ended.
@@ -36,6 +35,11 @@ class Loop:
 
     def describe(self) -> wrappers.Description:
         return self._part.describe() if self._part else self._description
+
+    def is_used_up(self, taken: int) -> bool:
+        """Whether so many items are all that is left of a loop that has no loader to say which epoch it is in."""
+        found = self.describe()
+        return not self.positions and found["length"] is not None and found["skipped"] + taken >= found["length"]
 
     def let_go(self) -> None:
         """Its parts hold the loaders' iterators, whose passes must close with the loop."""
@@ -58,7 +62,10 @@ class LoopPlace(Observer):
         self._announced = self._in_steps_loop = False
         #: Loops over no loader of ours that have begun. They stand for epochs.
         self._loops: int = saved.get("loops", 0)
-        self._counters = EpochCounters(saved.get("counters") if exact else None)
+        self._epochs, self._steps = (Counters(unit, saved.get(unit) if exact else None) for unit in ("epoch", "step"))
+        self._steps_begun = 0
+        #: In a loop that goes on in its middle: what training had changed in counters and metrics.
+        self._moved_on = self._parts.registry.moved_on() if exact and (saved.get("loop") or {}).get("taken") else []
         self._updates = UpdatePeriod(saved.get("updates", {}) if exact else {})
         #: Whether a step has ever passed over a loader that was in the middle of a pass.
         self._alternates: bool = saved.get("alternates", False)
@@ -85,7 +92,9 @@ class LoopPlace(Observer):
             items = iter(part.resumed(saved["parts"], saved["taken"]))
             wrappers.reopen_passes(part)
             return loop, items
-        if loop.restarts_silently and self._loops == 1 and loop.describe()["settings"] == saved["parts"]["settings"]:
+        # Released scripts begin a new epoch here. After only one loop, the job may just as well have finished.
+        alike = all(loop.describe()[key] == saved["parts"][key] for key in ("settings", "length"))
+        if self._loops == 1 and alike and part.length is not None and not loop.positions:
             self._saved["doubts"] = [
                 *self._saved.get("doubts", ()),
                 f"The saved run had ended its only run.steps() loop after {saved['taken']} items, and this one begins "
@@ -118,10 +127,30 @@ class LoopPlace(Observer):
         if self._doubted:
             self._doubted = False
             self._parts.tracer.note_continuation(step.number)
-        epochs = [position.epoch for position in self._parts.stepper.inbox.own if position.training]
-        if epochs or (loop is not None and not loop.positions):
-            self._counters.look(min(epochs) if epochs else self._loops - 1)
+        self._look_at_counters(step, loop)
+        if self._moved_on:
+            self._check_for_resets(loop)
         self.raise_saved_doubts()
+
+    def _look_at_counters(self, step: Step, loop: Loop | None) -> None:
+        self._steps_begun += 1
+        training = [position for position in self._parts.stepper.inbox.own if position.training]
+        if training or (loop is not None and not loop.positions):
+            self._epochs.look(min(position.epoch for position in training) if training else self._loops - 1)
+        # Only where an epoch begins can a count of steps be told from a count of batches, which may start again.
+        telling = any(position.began_anew() for position in training) if training else self._steps_begun == 2
+        if not self._in_steps_loop and (self._steps_begun == 1 or telling):
+            self._steps.look(step.number, quiet=self._epochs.found_any())
+
+    def _check_for_resets(self, loop: Loop | None) -> None:
+        moved_on, self._moved_on = self._moved_on, []
+        if loop is not None and loop.resumed:
+            still = self._parts.registry.moved_on()
+            if reset := [name for name in moved_on if name not in still]:
+                warn(
+                    f"The script has reset {', '.join(reset[:3])} since run.resume(), so the resumed epoch lacks the "
+                    "steps before the save. Reset it after the inner loop, and not before it."
+                )
 
     def raise_saved_doubts(self) -> None:
         """Not at the resume itself, because a script may only want the weights."""
@@ -164,6 +193,9 @@ class LoopPlace(Observer):
             for doubt in doubts:
                 warn(doubt)
 
+    def at_last_item(self) -> bool:
+        return self._loop is not None and self._loop.is_used_up(self._loop.taken)
+
     def goes_on(self) -> bool:
         """Whether we will learn of the loop's end, or else know of batches that it has yet to read."""
         return self._in_steps_loop or bool(self._reading)
@@ -174,7 +206,8 @@ class LoopPlace(Observer):
         stepper, loop = self._parts.stepper, self._loop
         found = {
             "loops": self._loops,
-            "counters": self._counters.record(),
+            "epoch": self._epochs.record(),
+            "step": self._steps.record(),
             "updates": self._updates.record(),
             "alternates": self._alternates,
             "reading": [p.name for p in stepper.inbox.own if p.name in self._reading and p.unfinished()],
@@ -184,7 +217,7 @@ class LoopPlace(Observer):
         }
         if loop is not None:
             taken = loop.taken + 1 if stepper.step else loop.taken
-            found["loop"] = {"parts": loop.describe(), "taken": taken, "ended": loop.ended}
+            found["loop"] = {"parts": loop.describe(), "taken": taken, "ended": loop.ended or loop.is_used_up(taken)}
         self._doubted = by_hand and not stepper.step
         return found
 

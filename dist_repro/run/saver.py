@@ -105,7 +105,13 @@ class Saver(Observer):
             self._exit()
         if self._check.running:
             return
-        if save := self._parts.policy.after_step(step):
+        save = self._parts.policy.after_step(step)
+        if save and self.place.at_last_item():
+            # This may be training's last step, so save now. If it was only an epoch's, a checkpoint from the start of
+            # the next step is better, because it leaves no doubt which epoch the script is in.
+            self._make(save._replace(stop=False), Moment.AFTER)
+            self._parts.policy.defer(save)
+        elif save:
             self._make(save, Moment.AFTER)
         elif self._parts.policy.deferred():
             last_save.add(self._checkpointer.store.path, self._parts.cluster, self._make_last, self._own_parts())

@@ -43,7 +43,7 @@ class Part:
     def __init__(self, source: Any, *inner: Part) -> None:
         self.source = source
         self.inner = list(inner)
-        #: How many items it gives from its beginning, if that is known.
+        #: The most items that it gives from its beginning, if that is known.
         self.length: int | None = None
         #: How many of those were passed over as this loop began.
         self.skipped = 0
@@ -229,7 +229,7 @@ class _Zip(Part):
             raise TypeError("it takes several items at a time from one iterator")
         super().__init__(source, *map(take_apart, inner))
         lengths = [part.length for part in self.inner if part.length is not None]
-        self.length = min(lengths) if len(lengths) == len(inner) > 0 else None
+        self.length = min(lengths, default=None)
 
     def resumed(self, saved: Description, taken: int) -> Any:
         self.skipped = saved["skipped"] + taken
@@ -320,9 +320,3 @@ def take_apart(value: Any) -> Part:
         return _WRAPPERS.get(cls, Part)(value)
     except TypeError:
         return _HiddenSlice(value) if cls is itertools.islice else Part(value)
-
-
-def restarts_silently(part: Part) -> bool:
-    """Whether it is a sequence with no loader of ours to say which epoch it is in."""
-    kinds = {one.kind for one in part.all_parts()}
-    return _Sequence.kind in kinds and LoaderPart.kind not in kinds

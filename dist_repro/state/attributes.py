@@ -37,6 +37,14 @@ class Slot(NamedTuple):
     managed: bool = False
 
 
+class Boundary(NamedTuple):
+    """By id, what is saved elsewhere."""
+
+    entries: set[int]
+    #: Modules whose weights an entry saves. Their other attributes are still followed.
+    covered: set[int]
+
+
 class Inspector(Protocol):
     """What a framework knows of its objects."""
 
@@ -51,6 +59,9 @@ class Inspector(Protocol):
 
     def slots(self, owner: Any) -> Iterable[tuple[str, Slot]] | None:
         """The attributes of a framework's object, without its machinery, by their step in a path. None for another."""
+
+    def weights(self, owner: Any) -> Iterable[tuple[str, Slot]]:
+        """A module's own parameters and persistent buffers, which `slots` leaves out."""
 
 
 def _inspectors() -> list[Inspector]:
@@ -68,7 +79,9 @@ def plain_slots(owner: Any, without: Collection[str] = ()) -> Iterator[tuple[str
 class _Walk:
     """Every attribute that some roots reach, nearest first."""
 
-    def __init__(self, roots: Mapping[str, Any], boundary: Collection[int], *, generators: bool) -> None:
+    def __init__(self, roots: Mapping[str, Any], boundary: Boundary | None, *, generators: bool) -> None:
+        elsewhere = boundary.entries if boundary else ()
+        self._covered = boundary.covered if boundary else ()
         self._inspectors = _inspectors()
         self._home = {packages.top(type(root).__module__) for root in roots.values()}
         self._followed: dict[type, bool] = {}
@@ -84,11 +97,11 @@ class _Walk:
             path, parent, owner = queue.popleft()
             self.objects[path] = owner
             for step, slot in self._slots_of(owner):
-                if id(slot.value) in boundary or (not generators and global_generators.kind_of(slot.value)):
+                if id(slot.value) in elsewhere or (not generators and global_generators.kind_of(slot.value)):
                     continue
                 self.slots[path + step], self.parents[path + step] = slot, parent
                 for place, child in self._objects_in(slot.value, path + step):
-                    if id(child) not in seen and id(child) not in boundary:
+                    if id(child) not in seen and id(child) not in elsewhere:
                         seen.add(id(child))
                         if any(inspector.saves_itself(child) for inspector in self._inspectors):
                             self.nested[place] = child
@@ -98,7 +111,7 @@ class _Walk:
     def _slots_of(self, owner: Any) -> Iterable[tuple[str, Slot]]:
         for inspector in self._inspectors:
             if (slots := inspector.slots(owner)) is not None:
-                return slots
+                return slots if id(owner) in self._covered else [*slots, *inspector.weights(owner)]
         return plain_slots(owner)
 
     def _objects_in(self, value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -145,6 +158,7 @@ class _First(NamedTuple):
     signature: object
     identity: int
     is_generator: bool
+    cls: type
 
 
 class Snapshot:
@@ -181,15 +195,20 @@ class Snapshot:
 
 
 class Attributes:
-    def __init__(self, roots: Mapping[str, Any], boundary: Collection[int] = (), *, generators: bool = True) -> None:
-        """`boundary` has the ids of objects saved elsewhere. A loader keys its generators, and saves none."""
+    def __init__(self, roots: Mapping[str, Any], boundary: Boundary, *, generators: bool = True) -> None:
+        """A loader keys its generators, and saves none."""
         self._roots, self._boundary, self._generators = roots, boundary, generators
         walk = self._walk()
         #: By path, the optimizers and the like that were found.
         self.nested = walk.nested
         signer = signatures.Signer(walk.is_followed)
         self._first = {
-            path: _First(signer.sign(slot.value), id(slot.value), global_generators.kind_of(slot.value) is not None)
+            path: _First(
+                signer.sign(slot.value),
+                id(slot.value),
+                global_generators.kind_of(slot.value) is not None,
+                type(slot.value),
+            )
             for path, slot in walk.slots.items()
         }
 
@@ -245,7 +264,9 @@ class Attributes:
 
 
 def _storable(value: Any, first: _First | None) -> Any:
-    """A generator that was there from the start is stored as its state."""
+    """A generator that was there from the start is stored as its state, and a member of an enum as its name."""
+    if isinstance(value, enum.Enum) and first and first.cls is type(value):
+        return value.name
     kind = global_generators.kind_of(value) if first and first.is_generator else None
     return kind.pack(kind.get(value)) if kind else value
 
@@ -272,7 +293,9 @@ def _write(slot: Slot, value: Any, *, in_place: bool) -> None:
     if kind := global_generators.kind_of(slot.value):
         kind.set(slot.value, kind.unpack(value))
         return
-    if in_place and type(value) not in signatures.SCALARS and not isinstance(value, (tuple, frozenset)):
+    if isinstance(slot.value, enum.Enum) and type(value) is str:
+        value = type(slot.value).__members__.get(value, value)
+    elif in_place and type(value) not in signatures.SCALARS and not isinstance(value, (tuple, frozenset)):
         value = aliases.written_into(slot.value, value)
     if value is not slot.value or value is None:
         _assign(slot, value)
@@ -284,10 +307,10 @@ def _assign(slot: Slot, value: Any) -> None:
 
 def signature_of(roots: Mapping[str, Any], *, quick: bool = False) -> dict[str, object]:
     """Equal at two times if nothing that the roots reach has changed in between, generators aside."""
-    walk = _Walk(roots, (), generators=False)
+    walk = _Walk(roots, None, generators=False)
     signer = signatures.Signer(walk.is_followed, quick=quick)
     return {path: signer.sign(slot.value) for path, slot in walk.slots.items()}
 
 
 def snapshot_of(roots: Mapping[str, Any]) -> Snapshot:
-    return Snapshot(lambda: _Walk(roots, (), generators=False))
+    return Snapshot(lambda: _Walk(roots, None, generators=False))

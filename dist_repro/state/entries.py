@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -19,7 +19,7 @@ from dist_repro.rng import global_generators
 from dist_repro.rng.generator_types import Kind
 from dist_repro.state import hyperparameters, signatures
 from dist_repro.state.aliases import Originals
-from dist_repro.state.attributes import Attributes, Changes
+from dist_repro.state.attributes import Attributes, Boundary, Changes
 from dist_repro.state.hyperparameters import Override, Settings
 
 
@@ -57,8 +57,11 @@ class Entry:
         """The objects whose attributes training may change, each under the start of their paths."""
         return {"": self.target} if type(self) is Entry else {}
 
-    def follow_attributes(self, boundary: Collection[int]) -> None:
-        """`boundary` holds the ids of all entries' objects."""
+    def covered(self) -> list[Any]:
+        """The objects whose weights are part of `state`."""
+        return []
+
+    def follow_attributes(self, boundary: Boundary) -> None:
         if roots := self.roots():
             self.attributes = Attributes(roots, boundary)
 
@@ -69,6 +72,16 @@ class Entry:
     def fingerprinted(self) -> Any:
         """What the steps after a save record of the object. It must hold no clock reading."""
         return list(_arrays_in(self.state())) if self.comparable else None
+
+    def moved_on(self) -> list[str]:
+        """If it is a meter or the like, the paths of the numbers in it that are not at their first values."""
+        values = self.attributes.changes().values if self.attributes and self.is_meter() else {}
+        return [
+            path for path, (value, _) in values.items() if type(value) in (int, float) or signatures.is_array(value)
+        ]
+
+    def is_meter(self) -> bool:
+        return type(self) is Entry
 
     def schedule_step(self) -> int | None:
         """If it is a scheduler, how often it has been stepped."""
@@ -156,6 +169,11 @@ class _Container(Entry):
         super().__init__(target)
         self.kind = "dict" if isinstance(target, dict) else "list"
         self._originals = Originals(target)
+        self._first = self.settings()
+
+    def moved_on(self) -> list[str]:
+        now = self.settings()
+        return [name for name, value in self._first.items() if now.get(name) != value]
 
     def state(self) -> Any:
         return self.target
@@ -228,7 +246,7 @@ class LoaderEntry(Entry):
     def fingerprinted(self) -> Any:
         return None
 
-    def follow_attributes(self, boundary: Collection[int]) -> None:
+    def follow_attributes(self, boundary: Boundary) -> None:
         self.attributes = Attributes(self.reader.user_objects(), boundary, generators=False)
 
     def expect_save(self) -> None:

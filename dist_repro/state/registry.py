@@ -14,6 +14,7 @@ from dist_repro.job import current
 from dist_repro.rng.portable import get_rng_state
 from dist_repro.startup.environments import environment
 from dist_repro.state import entries
+from dist_repro.state.attributes import Boundary
 from dist_repro.state.entries import Entry, LoaderEntry
 from dist_repro.trace import fingerprints
 
@@ -51,7 +52,10 @@ class Registry:
         self.meshes: list[Any] = []
         #: Optimizers and the like that were found inside an entry, by that entry's name and their path.
         self.nested: dict[str, Entry] = {}
-        boundary = {id(item) for entry in self.entries.values() for item in (entry.target, entry.given)}
+        boundary = Boundary(
+            {id(item) for entry in self.entries.values() for item in (entry.target, entry.given)},
+            {id(item) for entry in self.entries.values() for item in entry.covered()},
+        )
         for name, entry in self.entries.items():
             self._follow(name, entry, boundary)
         #: Each entry's hyperparameters as the script gave them to the run's first launch.
@@ -64,14 +68,14 @@ class Registry:
         self._check_loader_names()
         self.virtual_ranks = self._count_virtual_ranks()
 
-    def _follow(self, name: str, entry: Entry, boundary: set[int]) -> None:
+    def _follow(self, name: str, entry: Entry, boundary: Boundary) -> None:
         entry.follow_attributes(boundary)
         inner = entry.attributes.nested if entry.attributes else {}
         for place, item in inner.items():
             nested = entries.adapt(name + place, item)
-            if id(nested.target) not in boundary:
+            if id(nested.target) not in boundary.entries:
                 self.nested[name + place] = nested
-                boundary.add(id(nested.target))
+                boundary.entries.add(id(nested.target))
                 self._follow(name + place, nested, boundary)
 
     def all_entries(self) -> dict[str, Entry]:
@@ -80,6 +84,10 @@ class Registry:
     def contents(self) -> dict[str, str]:
         """A fingerprint of each loader's data, where one can be had."""
         return {name: content for name, loader in self.loaders.items() if (content := loader.reader.content())}
+
+    def moved_on(self) -> list[str]:
+        """The counters and sums in the state that are not at their first values."""
+        return [path(name) + place for name, entry in self.entries.items() for place in entry.moved_on()]
 
     def suspects(self) -> list[str]:
         """What may explain a resume that has been seen to differ."""

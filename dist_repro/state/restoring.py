@@ -92,7 +92,8 @@ class _Restoring:
                 decoder.to_device = True
                 attributes, settings = (decoder.decode(saved.get(part)) or {} for part in ("attributes", "settings"))
                 self._decoded[name] = _Decoded(state, notes, attributes, settings)
-                entry.check(state, exact=exact)
+                # A dataset's saved attributes may change its length, so such a loader is checked as it loads.
+                entry.check(state, exact=exact and not (attributes and name in registry.loaders))
                 entry.check_notes(notes)
 
     def _check_job(self) -> None:
@@ -169,12 +170,16 @@ class _Restoring:
         loaded = [name for name, entry in entries.items() if self._own_streams or not isinstance(entry, GeneratorEntry)]
         overrides = {name: self._overrides(name) for name in loaded}
         registry.lost = []
-        for name in loaded:
-            with self._blaming(name):
-                entries[name].load(self._decoded[name].state, self._decoded[name].notes, exact=self._exact)
-        for name in loaded:
-            with self._blaming(name):
-                self._load_attributes(name)
+        loaders = [name for name in loaded if name in registry.loaders]
+        others = [name for name in loaded if name not in registry.loaders]
+        for names, load in [
+            (loaders, self._load_attributes),
+            (loaded, self._load_state),
+            (others, self._load_attributes),
+        ]:
+            for name in names:
+                with self._blaming(name):
+                    load(name)
         for name in loaded:
             self._read_back(name)
         self._settle_hyperparameters(overrides)
@@ -189,6 +194,9 @@ class _Restoring:
                 f"from an unbroken run's: {'; '.join(changes)}. Change it back for an exact resume."
             )
         return self._warnings
+
+    def _load_state(self, name: str) -> None:
+        self._entries[name].load(self._decoded[name].state, self._decoded[name].notes, exact=self._exact)
 
     def _load_attributes(self, name: str) -> None:
         attributes, lost = self._entries[name].attributes, list(self._saved[name].get("suspects", ()))

@@ -18,8 +18,8 @@ class Rollback:
         self._rng = get_rng_state()
 
     def apply(self) -> None:
-        for entry, (state, notes) in zip(self._entries, self._copies):
-            entry.load(state, notes, exact=True)
         for snapshot in self._attributes:
             snapshot.undo_changes()
+        for entry, (state, notes) in zip(self._entries, self._copies):
+            entry.load(state, notes, exact=True)
         set_rng_state(self._rng)

@@ -144,9 +144,9 @@ def test_steps_wait_for_no_other_rank(ranks, backend, tmp_path):
     def case():
         run, state = new_run(tmp_path)
         run.resume()
-        meetings, meet = [], cluster().transport.meet
+        meetings, meet = [], cluster().transport.barrier
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(cluster().transport, "meet", lambda call: meetings.append(meet(call)))
+            patch.setattr(cluster().transport, "barrier", lambda call: meetings.append(meet(call)))
             train(run, state, 200)
         return len(meetings)
 

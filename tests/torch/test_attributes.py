@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import enum
 import io
 import threading
 import time
@@ -45,6 +46,9 @@ def decay(owner, name="value"):
     return getattr(owner, name)
 
 
+Phase = enum.Enum("Phase", "EARLY LATE")
+
+
 class Helper:
     __slots__ = ("value",)
 
@@ -63,6 +67,14 @@ HELD = {
     "a helper with slots": (set_value(lambda: [Helper()]), lambda net, step: decay(net[0].value[0])),
     "a deque": (set_value(collections.deque), lambda net, step: net[0].value.append(step) or len(net[0].value)),
     "a generator": (set_value(lambda: np.random.default_rng(0)), lambda net, step: net[0].value.random()),
+    "an enum": (
+        set_value(lambda: Phase.EARLY),
+        lambda net, step: (step == 1 and setattr(net[0], "value", Phase.LATE), net[0].value.value)[1],
+    ),
+    "a model that is no layer": (
+        set_value(lambda: [nn.Linear(1, 1).requires_grad_(False)]),
+        lambda net, step: net[0].value[0].bias.mul_(0.9),
+    ),
     "a dropout rate": (lambda net: None, lambda net, step: decay(net[1], "p")),
     "eval mode": (lambda net: None, lambda net, step: (step == 1 and net[1].eval(), 1)[1]),
     "freezing": (lambda net: None, lambda net, step: (step == 1 and net[0].requires_grad_(False), 1)[1]),
@@ -213,6 +225,21 @@ def test_a_dataset_a_sampler_and_a_collator(tmp_path, save_at, counting):
         return {"loader": loader, "seen": seen}, update
 
     check_resume(tmp_path, build, steps=save_at * 2 - 1, save_at=save_at)
+
+
+def test_a_dataset_that_grows(tmp_path):
+    def build():
+        loader, seen = DataLoader(data.Subset(range(9), [0, 1]), shuffle=True), []
+        batches = endless(loader)
+
+        def update(step):
+            seen.append(int(next(batches)))
+            if step == 1:
+                loader.dataset.indices += [2, 3, 4, 5]
+
+        return {"loader": loader, "seen": seen}, update
+
+    check_resume(tmp_path, build)
 
 
 def test_an_inexact_resume_gets_past_any_sampler(tmp_path):

@@ -25,8 +25,8 @@ class Job:
         self.optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
         self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 1)
         self.optimizer.step()
-        self.seen, self.stop = [], stop
-        state = {name: getattr(self, name) for name in ("a", "b", "optimizer", "schedule", "seen")}
+        self.seen, self.counts, self.stop = [], {"epoch": 0, "total": 0}, stop
+        state = {name: getattr(self, name) for name in ("a", "b", "optimizer", "schedule", "seen", "counts")}
         self.run = Run(path, state, **options)
         self.run.resume()
 
@@ -101,6 +101,28 @@ def test_a_loop_without_epochs_goes_on_from_every_step(tmp_path, name):
     assert played(script, tmp_path / "often") == straight and len(straight) == 9
 
 
+@pytest.mark.parametrize("spelling", ["from steps_done", "kept in state"])
+def test_epochs_over_a_list_go_on_from_every_step(tmp_path, spelling):
+    def script(job):
+        first = job.run.steps_done // 3 if spelling == "from steps_done" else job.counts["epoch"]
+        for job.counts["epoch"] in range(first, 3):
+            for item in job.run.steps(["a", "b", "c"]):
+                job.use((job.counts["epoch"], item))
+
+    for stop in range(1, 9):
+        played(script, tmp_path / "often", stop)
+    assert played(script, tmp_path / "often") == played(script, tmp_path / "straight")
+
+
+def test_a_finished_loop_that_begins_again_is_told(tmp_path):
+    def script(job):
+        list(job.run.steps(range(3)))
+
+    played(script, tmp_path)
+    with pytest.warns(ReproWarning, match="had ended its only run.steps"):
+        played(script, tmp_path)
+
+
 def epochs(job, after=lambda: None):
     for _ in range(job.a.epoch, 3):
         for batch in job.run.steps(job.a):
@@ -154,6 +176,31 @@ def from_zero(job):
             job.use(batch)
 
 
+def steps_from_zero(job, reads=False):
+    batches = endless(job.a)
+    for _step in range(12):
+        batch = next(batches) if reads else None
+        with job.run.step():
+            job.use(batch)
+
+
+def counting_for_a_log(job):
+    shown = 0
+    for _epoch in range(job.a.epoch, 3):
+        for batch in job.a:
+            with job.run.step():
+                job.use(batch)
+            shown += 1
+
+
+def resetting_first(job):
+    for _ in range(job.a.epoch, 3):
+        job.counts["total"] = 0
+        for batch in job.run.steps(job.a):
+            job.use(batch)
+            job.counts["total"] += 1
+
+
 def in_turn(job):
     for _ in range(job.a.epoch, 3):
         for loader in job.a, job.b:
@@ -184,6 +231,11 @@ def scheduler_first(job):
         (accumulating, 11, "updates every 3 steps"),
         (lambda job: accumulating(job, flush=True), 10, "updates every 3 steps"),
         (from_zero, 9, "resumed in epoch 1, but `_epoch` in from_zero"),
+        (steps_from_zero, 1, "resumed in step 1, but `_step` in steps_from_zero"),
+        (steps_from_zero, 5, "resumed in step 5"),
+        (lambda job: steps_from_zero(job, reads=True), 3, "resumed in step 3"),
+        (lambda job: steps_from_zero(job, reads=True), 9, "resumed in step 9"),
+        (resetting_first, 9, r"has reset state\['counts'\]\['total'\]"),
         (in_turn, 9, "middle of a pass over loader '4'"),
         (in_turn, 20, "middle of a pass over loader '4'"),
         (scheduler_after_the_step, 1, r"'schedule'\] takes 1 step.* between two steps, but took 0"),
@@ -197,7 +249,18 @@ def test_a_loop_that_miscounts_is_told_once_with_no_step_to_repeat(tmp_path, scr
     assert [one.category for one in caught].count(ReproWarning) == 1
 
 
-@pytest.mark.parametrize(("script", "stop"), [(accumulating, 3), (accumulating, 7), (from_zero, 4), (in_turn, 14)])
+@pytest.mark.parametrize(
+    ("script", "stop"),
+    [
+        (accumulating, 3),
+        (accumulating, 7),
+        (from_zero, 4),
+        (in_turn, 11),
+        (counting_for_a_log, 3),
+        (counting_for_a_log, 9),
+        (resetting_first, 7),
+    ],
+)
 def test_the_same_loops_are_quiet_where_they_are_exact(tmp_path, script, stop):
     played(script, tmp_path / "a", stop)
     assert played(script, tmp_path / "a") == played(script, tmp_path / "b")

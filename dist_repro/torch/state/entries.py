@@ -47,6 +47,12 @@ class _Module(Entry, Observer):
     def roots(self) -> dict[str, Any]:
         return {"": self.bare}
 
+    def is_meter(self) -> bool:
+        return next(self.bare.parameters(), None) is None
+
+    def covered(self) -> list[Any]:
+        return list(self.bare.modules())
+
     def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
         """Scripts often save between `eval()` and `train()`, and the second would not run after a resume."""
         changes = super().changed_attributes(hashed, by_hand=by_hand)

@@ -55,3 +55,13 @@ def _of_module(module: torch.nn.Module) -> Iterator[tuple[str, Slot]]:
     for name, child in private.submodules(module).items():
         if child is not None:
             yield f".{name}", Slot(module, name, child, managed=True)
+
+
+def weights(owner: Any) -> Iterator[tuple[str, Slot]]:
+    if isinstance(owner, torch.nn.Module):
+        module = bare(owner)
+        for name, parameter in private.own_parameters(module).items():
+            if type(parameter) is torch.nn.Parameter:
+                yield f".{name}.data", Slot(parameter, "data", parameter.data, managed=True)
+        for name in private.persistent_buffers(module):
+            yield f".{name}", Slot(module, name, private.buffer_table(module)[name], managed=True)
