@@ -38,6 +38,12 @@ def export(monkeypatch):
         ({**SRUN, **tf_config(chief=["c:1"], worker=["a:1", "b:1"])}, ("TF_CONFIG", 2, 3, None)),
         (tf_config("chief", 0, chief=["c:1"], worker=["a:1"]), ("TF_CONFIG", 0, 2, None)),
         ({"TF_CONFIG": "{}"}, None),
+        ({"TF_CONFIG": '{"environment": "cloud"}'}, None),
+        (tf_config("master", 0, master=["a:1"]), None),
+        ({"PMI_RANK": 2, "PMI_SIZE": 4, **tf_config(index=0, worker=["a:1"])}, ("MPICH", 2, 4, None)),
+        ({**SRUN, **tf_config("evaluator", 0, worker=["a:1"], evaluator=["b:1"])}, ("TF_CONFIG", 0, 1, 0)),
+        ({**SRUN, "WORLD_SIZE": 2}, ("srun", 1, 2, 0)),
+        ({"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": -1}, ("torchrun", 1, 2, None)),
     ],
 )
 def test_the_innermost_launcher_counts(export, variables, expected):
@@ -54,12 +60,30 @@ def test_the_innermost_launcher_counts(export, variables, expected):
         (tf_config(worker="a:1,b:1"), "TF_CONFIG does not list host:port"),
         (tf_config(worker=["a:1"], ps=["b:1"]), "TF_CONFIG has the role 'ps'"),
         ({"PMI_SIZE": 2, "PMI_RANK": "-1"}, "PMI_RANK is '-1'"),
+        ({**SRUN, "WORLD_SIZE": 4}, "RANK is not set"),
+        ({"RANK": 0, "WORLD_SIZE": 1, "PMI_RANK": 2, "PMI_SIZE": 4}, "MPICH has started 4 ranks"),
         ({"SLURM_STEP_NUM_TASKS": 2}, "SLURM_PROCID is not set"),
     ],
 )
 def test_a_malformed_variable_is_named(export, variables, message):
     export(variables)
     with pytest.raises(ReproError, match=message):
+        dist_repro.init(1)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "host"),
+    [("gpu[07-09,12],cpu1", "gpu07"), ("a,b", "a"), ("r[1-2]n[03,05]", "r1n03"), ("alone", "127.0.0.1")],
+)
+def test_srun_says_where_rank_0_is(export, nodes, host):
+    export({"SLURM_STEP_NODELIST": nodes, "SLURM_JOB_ID": 1, "SLURM_STEP_ID": 2})
+    assert launchers.master() == (host, 25_033)
+
+
+def test_a_launcher_that_gives_no_size_is_not_taken_for_none(export, monkeypatch):
+    export({"PALS_RANKID": 0})
+    monkeypatch.setattr(selection, "_installed", lambda module: False)
+    with pytest.raises(ReproError, match="PALS_RANKID is set"):
         dist_repro.init(1)
 
 

@@ -46,6 +46,13 @@ def _live_groups() -> dict[str, Launch]:
 
 
 def _guess(launch: Launch) -> str:
+    if launch is _ALONE and (variable := launchers.rank_without_size()):
+        if _installed("mpi4py"):
+            return "mpi"
+        raise ReproError(
+            f"{variable} is set, but the launcher does not say how many ranks there are. Install mpi4py, or set RANK, "
+            "WORLD_SIZE, MASTER_ADDR and MASTER_PORT. If the processes are separate runs, pass init(backend='single')."
+        )
     if launch.world_size == 1:
         return "single"
     if fixed := {"torchrun": "torch", "TF_CONFIG": "tensorflow", "horovodrun": "horovod"}.get(launch.launcher):
@@ -53,6 +60,10 @@ def _guess(launch: Launch) -> str:
     # mpirun and srun start programs of any kind, so go by what this one has imported or prepared.
     over_mpi = _imported("mpi4py") or _imported("horovod")
     if not over_mpi and "MASTER_ADDR" in os.environ and _installed("torch"):
+        return "torch"
+    # srun connects MPI's ranks only with --mpi=..., which sets one of these variables.
+    connects_mpi = {"PMI_RANK", "PMIX_RANK"} & os.environ.keys() and (_installed("mpi4py") or _installed("horovod"))
+    if not (over_mpi or connects_mpi) and launch.launcher == "srun" and launchers.master()[0] and _installed("torch"):
         return "torch"
     # MPI comes before Horovod, so that hvd.init() and its arguments stay the user's.
     for name in ("mpi", "horovod"):

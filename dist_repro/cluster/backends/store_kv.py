@@ -15,7 +15,9 @@ def post(store: Any, key: str, text: str) -> None:
 
 
 def peek(store: Any, key: str) -> str | None:
-    return str(store.get(key).decode()) if store.add(f"{key}!", 0) else None
+    # Where there is a `check` it is used, because a FileStore appends to its file at every `add`.
+    posted = store.check([f"{key}!"]) if hasattr(store, "check") else store.add(f"{key}!", 0)
+    return str(store.get(key).decode()) if posted else None
 
 
 def erase(store: Any, key: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from concurrent.futures import TimeoutError
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ from dist_repro.process.polling import polls
 from dist_repro.torch import private
 
 _CHUNK = 1 << 26
+_OTHER_FILES = 768
 
 
 def _torchrun_owns_store() -> bool:
@@ -46,7 +48,7 @@ def _await_listener(host: str, port: int, timeout: float) -> None:
 def _open_store(place: Launch, timeout: float) -> Any:
     if dist.is_initialized():
         return private.default_store()
-    host, port = os.environ.get("MASTER_ADDR"), launchers.number("MASTER_PORT")
+    host, port = launchers.master()
     if not host or not port or port > 65535:
         raise ReproError(
             f"{place.launcher} announces {place.world_size} ranks, but MASTER_ADDR={host!r} and "
@@ -71,6 +73,29 @@ def _connection() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise lost(error) from error
+
+
+def broadcast_edges(rank: int, size: int) -> Iterator[tuple[int, int]]:
+    """The senders and receivers of a broadcast from rank 0 that concern one rank, in order.
+
+    The longest jumps come first. So where each host has 2, 4 or 8 neighbouring ranks, it receives one copy.
+    """
+    for span in (1 << bit for bit in reversed(range((size - 1).bit_length()))):
+        if rank % (2 * span) == span:
+            yield rank - span, rank
+        elif rank % (2 * span) == 0 and rank + span < size:
+            yield rank, rank + span
+
+
+def _allow_sockets(count: int) -> None:
+    """gloo connects every pair of ranks, and the usual soft limit is 1,024 open files."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count + _OTHER_FILES:
+            wanted = count + 2 * _OTHER_FILES
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 class _StoreSideChannel:
@@ -105,6 +130,7 @@ class TorchTransport:
         self._caller = Caller()
         #: Set once the store has stopped answering.
         self._failure: ReproError | None = None
+        _allow_sockets(3 * self.world_size)  # for the store, for our group, and for one of the user's
         store = dist.PrefixStore("dist_repro", _open_store(place, timeout))
         with _connection():
             self._barrier = StoreBarrier(store, self.rank, self.world_size, timeout)
@@ -114,7 +140,7 @@ class TorchTransport:
         except RuntimeError as error:
             raise ReproError(
                 f"The ranks met, but gloo cannot connect them ({error}). Set GLOO_SOCKET_IFNAME to the "
-                "network interface that joins the hosts."
+                "network interface that joins the hosts, and allow a few open files for each rank (ulimit -n)."
             ) from error
 
     def barrier(self, call: str) -> None:
@@ -135,14 +161,11 @@ class TorchTransport:
 
     def broadcast(self, data: Data, root: int) -> Data:
         """Along a binomial tree. gloo's own runs on threads that can abort the interpreter as it exits."""
-        me = (self.rank - root) % self.world_size
-        span = 1
-        while span < self.world_size:
-            if span <= me < 2 * span:
-                data = self._receive((self.rank - span) % self.world_size)
-            elif me < span and me + span < self.world_size:
-                self._send(data, (self.rank + span) % self.world_size)
-            span *= 2
+        for sender, receiver in broadcast_edges((self.rank - root) % self.world_size, self.world_size):
+            if (sender + root) % self.world_size == self.rank:
+                self._send(data, (receiver + root) % self.world_size)
+            else:
+                data = self._receive((sender + root) % self.world_size)
         return data
 
     def side_channel(self) -> _StoreSideChannel:
