@@ -131,7 +131,7 @@ class Writing:
                         f"The state holds {len(held):,} separate arrays or bytes values, more than a checkpoint can "
                         "list. Earlier checkpoints are unharmed. Join small values into a few large arrays."
                     )
-                folder.write(name, functools.partial(blobs.serialize, held))
+                folder.write(name, functools.partial(blobs.serialize, held), sum(b.size for b in held.values()))
 
     def _commit(self) -> None:
         if self._cluster.rank != 0:

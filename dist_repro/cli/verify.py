@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -31,6 +32,8 @@ def _counts(option: str, text: Optional[str], minimum: int) -> Counts:
 
 
 def _try(options: Options, scratch: Path) -> Result:
+    if sys.platform == "win32":
+        raise ReproError("`verify` kills and resumes a job with signals that Windows lacks. Run it under WSL.")
     with output.progress() as shown:
         task = shown.add_task("")
 

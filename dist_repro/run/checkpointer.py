@@ -13,10 +13,13 @@ from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import Once, ReproError, name_ranks, warn
 from dist_repro.job import current
+from dist_repro.process.polling import polls
 from dist_repro.state import agreement, restoring
 from dist_repro.state.registry import Capture, Digests, Registry, path
 from dist_repro.storage import paths
 from dist_repro.storage.folders import Location, PathLike
+
+_VISIBLE_WITHIN = 5.0
 
 
 class Resumed(NamedTuple):
@@ -124,7 +127,8 @@ class Checkpointer:
         staging = self._stage(call, 0)
 
         def look() -> None:
-            if not Path((self.store.root / staging).location).is_dir():
+            # An NFS client may remember for a while that the directory was not there.
+            if not any(staging in self.store.root.names() for _ in polls(_VISIBLE_WITHIN, 0.2)):
                 raise ReproError(
                     f"The state is sharded, but {self.store.path} is not the directory that rank 0 sees. Put the "
                     "run on a file system that all hosts share, or in an object store."

@@ -44,8 +44,8 @@ class Folder(Protocol):
 
     def lines(self, name: str) -> Iterator[bytes]: ...
 
-    def write(self, name: str, pieces: Pieces) -> None:
-        """The file appears durably and whole, or not at all."""
+    def write(self, name: str, pieces: Pieces, size: int = 0) -> None:
+        """The file appears durably and whole, or not at all. A very large one needs its `size`, roughly."""
 
     def remove(self, name: str) -> None:
         """It is no error if the file is gone already."""

@@ -68,7 +68,7 @@ class LocalFolder:
         with self._regular(name).open("rb", buffering=1 << 16) as file:
             yield from file
 
-    def write(self, name: str, pieces: Pieces) -> None:
+    def write(self, name: str, pieces: Pieces, size: int = 0) -> None:
         partial = self.location / f".{name}.partial"
         with partial.open("wb") as file:
             started = 0
@@ -80,7 +80,7 @@ class LocalFolder:
                     started = file.tell()
             file.flush()
             os.fsync(file.fileno())
-        os.rename(partial, self.location / name)
+        os.replace(partial, self.location / name)
 
     def remove(self, name: str) -> None:
         (self.location / name).unlink(missing_ok=True)
@@ -91,5 +91,8 @@ class LocalFolder:
             descriptor = os.open(self.location, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # SMB and others cannot do it
+                    raise
             finally:
                 os.close(descriptor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import logging
 import os
 import socket
 import sys
@@ -16,11 +17,15 @@ from dist_repro.process.polling import polls
 from dist_repro.process.shutdown import before_exit
 from dist_repro.storage.folders import Folder
 
+logger = logging.getLogger("dist_repro")
+
 NAME = "lock"
 #: Seconds that a job which was just killed gets to die.
 _DYING = 3.0
 #: Seconds between renewals of a lease. One that misses three is a dead job's.
 HEARTBEAT = 4.0
+#: On a disk, another host must miss so many, since a network file system may show its writes late.
+_MISSED_BEATS = 15
 
 
 def _me() -> str:
@@ -30,7 +35,8 @@ def _me() -> str:
 def _in_use(where: object, holder: str) -> ReproError:
     return ReproError(
         f"{where} is in use by another live job ({holder:.200}). Stop that job, or give this one its own directory. "
-        "To read its checkpoints, use dist_repro.load(path) or run.resume(source=path)."
+        "To read its checkpoints, use dist_repro.load(path) or run.resume(source=path). If that job's host has died, "
+        f"remove the file `{NAME}` there."
     )
 
 
@@ -66,23 +72,57 @@ class Lock:
 
 
 class _FileLock(Lock):
-    """A POSIX record lock. Unlike flock's, it ends with its process even if forked loader workers live on."""
+    """A POSIX record lock. Unlike flock's, it ends with its process even if forked loader workers live on.
+
+    A network file system may keep the lock of a host that has died. So the holder also keeps rewriting the file.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._descriptor = os.open(folder / NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._folder, self._writing = folder, threading.Lock()
         try:
-            self._take()
+            self._open()
+            try:
+                self._take()
+            except ReproError:
+                if not self._holder_is_dead():
+                    raise
+                self.release()
+                (folder / NAME).unlink(missing_ok=True)  # its lock stays with the old file
+                self._open()
+                self._take()
         except OSError as error:
+            if not hasattr(self, "_close"):
+                raise
             self.release()
             warn(f"{folder} is on a file system without locks ({error}). Make sure that no other job uses it.")
         except ReproError:
             self.release()
             raise
         else:
-            with suppress(OSError):  # the name only improves a message
-                os.pwrite(self._descriptor, _me().ljust(128).encode(), 0)
+            self.beat()
+            threading.Thread(target=_beat, args=[weakref.ref(self), self._released], daemon=True).start()
+
+    def _open(self) -> None:
+        self._descriptor = os.open(self._folder / NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_DSYNC, 0o666)
+        self._released = threading.Event()
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        weakref.finalize(self, self._released.set)
+
+    def beat(self) -> None:
+        with self._writing, suppress(OSError):
+            if self._close.alive:
+                os.pwrite(self._descriptor, f"{_me():128}\n{os.urandom(8).hex()}".encode(), 0)
+
+    def _holder_is_dead(self) -> bool:
+        """A holder on this host is alive, or the kernel would have let go. The first release's jobs have no beat."""
+        first = (self._folder / NAME).read_bytes()
+        holder, _, beat = first.decode(errors="replace").partition("\n")
+        if not beat or holder.rstrip().endswith(f" on {socket.gethostname()}"):
+            return False
+        seconds = _MISSED_BEATS * HEARTBEAT
+        logger.warning("dist_repro: waiting up to %g s for a sign of life from %s.", seconds, holder.strip())
+        # Opening the file anew makes NFS look at the server.
+        return all((self._folder / NAME).read_bytes() == first for _ in polls(seconds, HEARTBEAT / 4))
 
     def _take(self) -> None:
         import fcntl
@@ -94,7 +134,8 @@ class _FileLock(Lock):
             except OSError as error:
                 if error.errno not in (errno.EACCES, errno.EAGAIN):
                     raise
-        raise _in_use(self._folder, os.pread(self._descriptor, 256, 0).decode(errors="replace").strip())
+        holder = os.pread(self._descriptor, 256, 0).decode(errors="replace").partition("\n")[0].strip()
+        raise _in_use(self._folder, holder)
 
     def is_current(self) -> bool:
         """False if the directory was deleted since, as a notebook does to start over."""
@@ -110,7 +151,15 @@ class _FileLock(Lock):
             self._take()
 
     def release(self) -> None:
-        self._close()
+        self._released.set()
+        with self._writing:
+            self._close()
+
+
+def _beat(reference: weakref.ref[_FileLock], released: threading.Event) -> None:
+    while not released.wait(HEARTBEAT) and (lock := reference()):
+        lock.beat()
+        del lock  # it is held until the last reference to it is gone
 
 
 class _Lease(Lock):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import io
 import logging
+import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Callable, TypeVar
 
 import fsspec
+import fsspec.asyn
 
 from dist_repro.errors import ReproError, missing_extra
 from dist_repro.storage.folders import Pieces, Reader
@@ -21,6 +24,14 @@ logger = logging.getLogger("dist_repro")
 #: For how many seconds a failing request is tried again.
 PATIENCE = 120.0
 _FINAL = (FileNotFoundError, PermissionError, ReproError)
+#: Errors of the stores' own clients that no second try can cure.
+_HOPELESS = re.compile(r"Credentials|ParamValidation|NotImplementedError|TypeError|^OSError: Forbidden")
+#: An upload's parts have at least this size. S3 takes 10,000 of them, and some stores only equal ones.
+PART = 50 << 20
+_MAX_PARTS = 9000
+
+if hasattr(os, "register_at_fork"):  # before fsspec 2025.3.2, a forked worker would wait for its parent's thread
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 def _persist(request: Callable[[], T]) -> T:
@@ -32,8 +43,9 @@ def _persist(request: Callable[[], T]) -> T:
             raise
         except Exception as error:  # each store's client has exceptions of its own
             deadline = deadline or time.monotonic() + PATIENCE
-            if "Credentials" in type(error).__name__ or time.monotonic() > deadline:
-                raise OSError(f"{type(error).__name__}: {error}") from error
+            text, refused = f"{type(error).__name__}: {error}", getattr(error, "status_code", None) in (401, 403)
+            if refused or _HOPELESS.search(text) or time.monotonic() > deadline:
+                raise OSError(text) from error
             logger.warning("dist_repro: the object store failed (%r). Trying again in %g s.", error, pause)
             time.sleep(pause)
             pause = min(2 * pause, 8)
@@ -78,17 +90,23 @@ class RemoteFolder:
     def lines(self, name: str) -> Iterator[bytes]:
         yield from io.BytesIO(_persist(lambda: self._system.cat_file(self._path(name))))
 
-    def write(self, name: str, pieces: Pieces) -> None:
+    def write(self, name: str, pieces: Pieces, size: int = 0) -> None:
+        part = max(PART, -(-size // _MAX_PARTS))
+
         def upload() -> None:
-            file = self._system.open(self._path(name), "wb")
+            file = self._system.open(self._path(name), "wb", block_size=part)
             try:
                 for piece in pieces():
-                    file.write(piece)
+                    rest = memoryview(piece)
+                    while rest:  # the client sends its buffer once that is full, so fill it exactly
+                        rest = rest[file.write(rest[: part - file.tell() % part]) :]
                 file.close()
-            except BaseException:
+            except BaseException as error:
                 with suppress(Exception):
                     file.discard()
                 file.closed = True  # or collecting it would publish the part that was written
+                if isinstance(error, FileNotFoundError) and "upload" in str(error).lower():
+                    raise OSError(str(error)) from error  # a lost reply has ended this upload, so start another
                 raise
 
         _persist(upload)
@@ -105,7 +123,7 @@ def _connect(url: str) -> Any:
     protocol = url.partition("://")[0]
     try:
         # Other ranks change the store, so nothing that it said before can be trusted.
-        return fsspec.filesystem(protocol, use_listings_cache=False, skip_instance_cache=True)
+        return fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)[0]
     except ImportError as error:
         if protocol in ("s3", "s3a"):
             raise missing_extra(url, "s3fs", "s3") from error

@@ -15,6 +15,8 @@ from dist_repro.trace.lines import Record
 _MAX_HELD = 1 << 22
 _EVERY_STEP = frozenset(lines.EVERY_STEP)
 
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+
 
 def _append(descriptor: int, data: bytearray) -> None:
     while data:
@@ -62,7 +64,7 @@ class Writer:
                 if suffix not in self._descriptors:
                     os.makedirs(self._folder.location, exist_ok=True)
                     path = os.path.join(self._folder.location, f"{self._segment}.{suffix}")
-                    self._descriptors[suffix] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                    self._descriptors[suffix] = os.open(path, _APPEND, 0o666)
                 _append(self._descriptors[suffix], held)
         if not self._stay_open:
             _close(self._descriptors)

@@ -147,12 +147,12 @@ def slow_disk(monkeypatch):
     """Background writes wait until this is set, and then raise its `error` if it has one."""
     gate, write = threading.Event(), LocalFolder.write
 
-    def gated(folder, name, pieces):
+    def gated(folder, *arguments):
         if threading.current_thread() is not threading.main_thread():
             assert gate.wait(60)
             if hasattr(gate, "error"):
                 raise gate.error
-        write(folder, name, pieces)
+        write(folder, *arguments)
 
     monkeypatch.setattr(LocalFolder, "write", gated)
     yield gate

@@ -4,7 +4,10 @@ import itertools
 import threading
 from pathlib import Path
 
+import fsspec
 import pytest
+import s3fs
+from fsspec.implementations.memory import MemoryFileSystem
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning
@@ -133,6 +136,70 @@ def test_a_job_that_lost_its_lease_cannot_save(server, url):
     server.files.pipe(f"{url}/lock", b"a newcomer\n1")
     with pytest.raises(ReproError, match="a newcomer"):
         run.save()
+    server.files.rm_file(f"{url}/lock")  # the newcomer has ended
+    with pytest.raises(ReproError, match="saves there no more"):
+        run.save()
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Each call to the store: its name and its arguments."""
+    made, call = [], s3fs.S3FileSystem._call_s3
+
+    async def record(self, method, *args, **options):
+        if not options.get("Key", "").endswith("/lock"):
+            made.append((method, options))
+        return await call(self, method, *args, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", record)
+    return made
+
+
+def test_parts_are_equal_and_few_enough(url, requests, monkeypatch):
+    monkeypatch.setattr(remote, "PART", 5 << 20)
+    monkeypatch.setattr(remote, "_MAX_PARTS", 3)
+    weights = finish(url, 1, size=2_500_001, save_every=1, trace=False)[1]
+    *parts, last = [len(options["Body"]) for method, options in requests if method == "upload_part"]
+    assert len(set(parts)) == 1 and len(parts) <= 3 and last <= parts[0] > 5 << 20
+    assert dist_repro.load(url)["weights"].tobytes() == weights
+
+
+def test_an_upload_that_the_store_has_forgotten_is_made_again(url, monkeypatch):
+    commit, lost = s3fs.S3File.commit, []
+
+    def forgetful(file):
+        if "tensors" in file.path and not lost:
+            lost.append(file.path)
+            raise FileNotFoundError("The specified upload does not exist")
+        commit(file)
+
+    monkeypatch.setattr(s3fs.S3File, "commit", forgetful)
+    assert finish(url, 1, save_every=1)[1] == dist_repro.load(url)["weights"].tobytes() and lost
+
+
+@pytest.mark.parametrize("options", [{"keep": None}, {"keep": 1}])
+def test_a_saves_requests_do_not_grow_with_the_checkpoints(url, requests, monkeypatch, options):
+    names = remote.RemoteFolder.names
+    monkeypatch.setattr(remote.RemoteFolder, "names", lambda folder: requests.append("list") or names(folder))
+    (run, state), counts = new_run(url, trace=False, **options), []
+    for step in range(1, 8):
+        train(run, state, step)
+        requests.clear()
+        run.save(tag="kept")
+        counts.append(len(requests))
+    assert counts[2] == counts[-1]
+
+
+def test_a_url_keeps_its_account(monkeypatch):
+    class Account(MemoryFileSystem):
+        protocol = "account"
+
+        @staticmethod
+        def _get_kwargs_from_urls(url):
+            return {"account": url.split("@")[1].partition("/")[0]}
+
+    fsspec.register_implementation("account", Account, clobber=True)
+    assert remote.RemoteFolder("account://container@mine/run")._system.storage_options["account"] == "mine"
 
 
 def test_bad_urls_are_refused_at_the_start(server, monkeypatch):
@@ -140,6 +207,8 @@ def test_bad_urls_are_refused_at_the_start(server, monkeypatch):
         new_run(Path("s3://runs/a"))
     with pytest.raises(ReproError, match="Cannot use"):
         new_run("nonsense://runs/a")
+    with pytest.raises(ReproError, match="Invalid bucket name"):
+        new_run("s3://no spaces/a")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(ReproError, match="Cannot write in the run directory"):
         new_run("s3://runs/a")

@@ -15,7 +15,9 @@ import torch
 
 import dist_repro
 from dist_repro import ReproError
+from dist_repro.cluster.backends import store_kv
 from tests.harness import files
+from tests.harness.cli import diff
 from tests.harness.processes import ROOT, Process, by_hand, eventually, free_port, python, script, torchrun
 from tests.torch.training import Job
 
@@ -156,3 +158,22 @@ def test_a_frozen_rank_0_is_an_error_at_the_timeout(launch, tmp_path):
             return str(error)
 
     assert all("rank 0 did not arrive within 3 s" in leg.value for leg in launch(3, script)[1:])
+
+
+def test_workers_ignore_the_signals_of_stop_on(launch, tmp_path):
+    def script():
+        def at(point, step):
+            for process in [*psutil.Process().children(), psutil.Process()] if step == 1 else ():
+                process.send_signal(signal.SIGUSR2)
+
+        Job(tmp_path, workers=1, stop_on=[signal.SIGUSR2], check_steps=3).train(at)
+
+    assert launch(1, script)[0].status == 75 and diff(tmp_path, tmp_path)["steps"] == 5
+
+
+def test_polling_does_not_grow_a_file_store(tmp_path):
+    store = torch.distributed.PrefixStore("ours", torch.distributed.FileStore(str(tmp_path / "store"), 1))
+    store_kv.post(store, "there", "text")
+    size = (tmp_path / "store").stat().st_size
+    assert (store_kv.peek(store, "there"), store_kv.peek(store, "absent")) == ("text", None)
+    assert (tmp_path / "store").stat().st_size == size or not hasattr(store, "check")

@@ -38,6 +38,8 @@ class Store(abc.ABC):
         self.path = home.location
         self.root = home / "checkpoints"
         self._lock = locks.Lock()
+        #: The steps that pruning has found to be tagged, and need not read again.
+        self._tagged: set[int] = set()
 
     def folder(self, step: int) -> Folder:
         return self.root / step_name(step)
@@ -84,6 +86,7 @@ class Store(abc.ABC):
         """Write the manifest, and so make the staged files the step's checkpoint, in place of any other."""
         self._lock.confirm()
         self._settle_tags(manifest)
+        self._tagged.discard(manifest.step)
         (self.root / staging).write(manifests.NAME, lambda: [manifest.serialize()])
         self._publish(staging, manifest)
         target, needed = self.folder(manifest.step), {manifests.NAME, *(record.name for record in manifest.files)}
@@ -119,8 +122,12 @@ class Store(abc.ABC):
     def prune(self, keep: int, newest: int) -> None:
         """Keep that many up to the one just written, and any that is tagged, unreadable or holds a user's files."""
         for step in [step for step in self.steps() if step <= newest][:-keep]:
+            if step in self._tagged:
+                continue
             with suppress(ReproError):
-                if self.tags(step) == [] and all(map(is_ours, self.folder(step).names())):
+                if tags := self.tags(step):
+                    self._tagged.add(step)
+                elif tags == [] and all(map(is_ours, self.folder(step).names())):
                     self._remove(step)
 
     def set_aside(self, step: int, why: str) -> None:

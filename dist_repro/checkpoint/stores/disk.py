@@ -11,6 +11,7 @@ from pathlib import Path
 from dist_repro.checkpoint.format import manifest as manifests
 from dist_repro.checkpoint.format.manifest import Manifest
 from dist_repro.checkpoint.stores.base import Store, step_name
+from dist_repro.errors import ReproError
 from dist_repro.storage.folders import Folder
 from dist_repro.storage.local import LocalFolder
 
@@ -29,6 +30,25 @@ class DiskStore(Store):
         for made in missing:
             with suppress(OSError):  # a parent may be writable but not readable
                 LocalFolder(made.parent).sync()
+
+    def claim(self) -> None:
+        """Also try what a save does, since a mounted bucket may allow writing but not renaming."""
+        super().claim()
+        first, second = (Path(self.path) / self._scratch("trying") for _ in range(2))
+        try:
+            first.mkdir()
+            (first / "new").write_bytes(b"\n")
+            os.replace(first / "new", first / "file")
+            os.rename(first, second)
+        except OSError as error:
+            self.release()
+            raise ReproError(
+                f"Cannot write and rename in {self.path} ({error}), as every save must. Choose a writable directory. "
+                "If it is a mounted bucket, pass its URL instead, as in gs://bucket/run or s3://bucket/run."
+            ) from error
+        finally:
+            for folder in (first, second):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _scratch(self, purpose: str) -> str:
         return f".{purpose}-{os.urandom(8).hex()}"

@@ -18,12 +18,21 @@ class ObjectStore(Store):
 
     root: RemoteFolder
 
+    def __init__(self, home: Folder) -> None:
+        super().__init__(home)
+        #: So that a save's requests do not grow with the number of checkpoints.
+        self._seen_committed: set[int] = set()
+
     def _create(self, folder: Folder) -> None:
         """Folders exist only as the names of objects."""
 
     def _committed(self, step: int) -> bool:
-        names = self.folder(step).names()
-        return manifests.NAME in names or (UNFINISHED not in names and any(map(is_ours, names)))
+        if step not in self._seen_committed:
+            names = self.folder(step).names()
+            if manifests.NAME in names:
+                self._seen_committed.add(step)
+            return manifests.NAME in names or (UNFINISHED not in names and any(map(is_ours, names)))
+        return True
 
     def steps(self) -> list[int]:
         return list(filter(self._committed, super().steps()))
@@ -46,6 +55,7 @@ class ObjectStore(Store):
             folder.remove(name)
 
     def _remove(self, step: int) -> None:
+        self._seen_committed.discard(step)
         self.folder(step).write(UNFINISHED, lambda: [b"\n"])
         self._clear(self.folder(step))
 
