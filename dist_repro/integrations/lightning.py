@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ except ImportError as _error:
 from dist_repro.data import sharding
 from dist_repro.data.resumable import reader_of
 from dist_repro.integrations import private, versions
+from dist_repro.integrations.requeue import DelayedHandler
 from dist_repro.integrations.trainer_run import TrainerRun
 from dist_repro.process import verify_plan
 from dist_repro.startup import initialization
@@ -51,6 +53,7 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
         self._run: TrainerRun | None = None
         self._loaded: tuple[str, bytes | None] | None = None
         self._check_place = False
+        self._requeue: DelayedHandler | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if not isinstance(trainer.strategy, (pl.strategies.SingleDeviceStrategy, pl.strategies.DDPStrategy)) or (
@@ -90,6 +93,8 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
             run.resume_from(_CALL, *self._loaded, exact=self._exact)
             _warn_of_skipped_hooks(trainer, pl_module)
         self._check_place = self._exact
+        number = _requeue_signal(trainer)
+        self._requeue = None if number is None else DelayedHandler(number, _CALL, run.steps_done)
         loader.set_epoch(trainer.current_epoch)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -111,6 +116,8 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
         if isinstance(outputs, Mapping) and "loss" in outputs:
             self._run.log(loss=outputs["loss"])
         self._run.end_step(may_save=not trainer.is_last_batch)
+        if self._requeue is not None:
+            self._requeue.step_ended(self._run.steps_done, may_save=not trainer.is_last_batch)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         assert self._run is not None
@@ -125,6 +132,15 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
             self._run.close()
+
+
+def _requeue_signal(trainer: Any) -> int | None:
+    """The signal on which Lightning saves and requeues a SLURM job, if it has set a handler for that."""
+    environment = private.cluster_environment(trainer)
+    if not getattr(environment, "auto_requeue", False):
+        return None
+    number = int(environment.requeue_signal or signal.SIGUSR1)
+    return number if callable(signal.getsignal(number)) else None
 
 
 def _numbered(name: str, items: list[Any]) -> dict[str, Any]:

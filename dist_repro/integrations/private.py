@@ -37,6 +37,10 @@ def choose_checkpoint(trainer: Any, choose: Callable[[], Any]) -> None:
     connector._restore_modules_and_callbacks = lambda _, *args: restore(choose(), *args)
 
 
+def cluster_environment(trainer: Any) -> Any:
+    return need(trainer, "_accelerator_connector.cluster_environment")
+
+
 def is_accumulating(trainer: Any) -> bool:
     return bool(need(trainer, "fit_loop._should_accumulate")())
 

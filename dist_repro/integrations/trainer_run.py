@@ -104,6 +104,10 @@ class TrainerRun:
         self._left_out = Registry({"loader": state["loader"], "model": self._per_rank}, ())
         self._has_plateau = any(isinstance(item, ReduceLROnPlateau) for item in state.values())
 
+    @property
+    def steps_done(self) -> int:
+        return self._stepper.steps_done
+
     def start(self, call: str, steps_done: int = 0) -> None:
         """Collective. A trainer that is asked to go on has taken steps already, whose streams must not come again."""
         agreement.require_same_run(cluster(), call, self._registry, weights=True)
@@ -136,12 +140,16 @@ class TrainerRun:
             )
         self._start(call, checkpoint.manifest.step, repeats=exact)
 
-    def _digests(self) -> dict[str, str]:
-        return {name: digest for name, digest in self._registry.digests().entries.items() if name != "loader"}
+    def _digests(self, *, with_devices: bool = False) -> dict[str, str]:
+        """A trainer moves its tensors between devices as it likes: Lightning does when `fit` ends."""
+        digests = self._registry.digests(with_devices=with_devices).entries
+        return {name: digest for name, digest in digests.items() if name != "loader"}
 
     def _check_loaded(self, where: PathLike) -> None:
         then, now = self._per_rank.digests, self._digests()
-        if changed := [path(name) for name in then if now.get(name) != then[name]]:
+        differing = [name for name in then if now.get(name) != then[name]]
+        as_released = self._digests(with_devices=True) if differing else {}  # the first release's included them
+        if changed := [path(name) for name in differing if as_released.get(name) != then[name]]:
             raise ReproError(
                 f"After loading {where}, {', '.join(changed)} is not what was saved: the checkpoint is damaged, or "
                 "the trainer does not restore all of it. Use an earlier checkpoint, or pass exact=False."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import atexit
+import logging
 import os
 import signal
 import sys
@@ -23,6 +24,8 @@ SIGNALS = tuple(signal.Signals[name] for name in ("SIGTERM", "SIGUSR1") if hasat
 IDLE_LIMIT = 60.0
 
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+#: The signals that loader workers ignore: the usual ones, and those of every run so far.
+_shielded = set(SIGNALS)
 _leaving_until = 0.0
 
 
@@ -62,6 +65,12 @@ class _Handler:
             self._running = True  # the user's handler may itself call the one that it replaced
             try:
                 self.previous(number, frame)
+            except SystemExit as request:
+                # submitit's handler requeues the job and exits. SIGTERM may leave no time, so its exit is not delayed.
+                if number == signal.SIGTERM or not listeners:
+                    raise
+                for listener in listeners:
+                    listener.hold(request)
             finally:
                 self._running = False
         elif not self._running and not listeners:
@@ -78,7 +87,10 @@ class Listener:
         #: Set during a step or a save, either of which may take long.
         self.busy = False
         self.steps_begun = 0
+        #: The exit that the signal's earlier handler asked for, which waits for the save.
+        self.held_exit: SystemExit | None = None
         self._listening = False
+        _shielded.update(signals)
         self._answered = threading.Event()
 
     def listen(self) -> None:
@@ -91,6 +103,11 @@ class Listener:
         if not self._listening:
             self._listening = True
             _listeners.add(self)
+            if self.signals and threading.current_thread() is not threading.main_thread():
+                logging.getLogger("dist_repro").warning(
+                    "dist_repro: training is not on the main thread, so a signal ends it without a save. Call "
+                    "run.stop() when the job must end, and pass Run(..., stop_on=()) to silence this."
+                )
 
     def hear(self, number: int, *, insist: bool) -> None:
         if insist and self.heard is None:
@@ -101,12 +118,16 @@ class Listener:
         if hasattr(signal, "SIGCHLD") and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "")[:6] == "torch.":
             signal.signal(signal.SIGCHLD, _ignore)
 
+    def hold(self, request: SystemExit) -> None:
+        self.held_exit = request
+        threading.Thread(target=self._end_if_idle, daemon=True).start()
+
     def _end_if_idle(self) -> None:
         """Training may be over, and a process must not become deaf to SIGTERM."""
         begun = self.steps_begun
         while not self._answered.wait(IDLE_LIMIT):
             if begun == self.steps_begun and not self.busy:
-                print("dist_repro: no step followed SIGTERM, so nothing new was saved.", file=sys.stderr, flush=True)
+                print("dist_repro: no step followed the signal, so nothing new was saved.", file=sys.stderr, flush=True)
                 os._exit(128 + signal.SIGTERM)
             begun = self.steps_begun
 
@@ -143,7 +164,7 @@ def starting_workers(method: str) -> Iterator[None]:
     if method == "forkserver" or not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _shielded)
     try:
         yield
     finally:
@@ -152,7 +173,11 @@ def starting_workers(method: str) -> Iterator[None]:
 
 def shield_worker() -> None:
     """Schedulers signal a job's every process, and the rank needs batches until it has saved."""
-    for number in SIGNALS:
+    can_block = hasattr(signal, "pthread_sigmask")
+    # A spawned worker learns the run's signals from the mask that it has inherited.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ()) if can_block else set()
+    numbers = {*_shielded, *(number for number in blocked if isinstance(number, signal.Signals))}
+    for number in numbers:
         signal.signal(number, _ignore)
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    if can_block:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)

@@ -9,13 +9,13 @@ from typing import Callable
 
 from dist_repro.cluster import sync_point
 from dist_repro.cluster.group import Cluster
-from dist_repro.process.signals import Listener
+from dist_repro.process.signals import STATUS, Listener
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run.save_interval import SaveInterval
 from dist_repro.run.save_policy import SavePolicy
 
 #: The reasons for the ranks to meet.
-_STOP, _TIME, _FAILED_SAVE = "stop", "time", "failed save"
+_SIGNAL, _STOP, _TIME, _FAILED_SAVE = "signal", "stop", "time", "failed save"
 
 
 class _Requests:
@@ -49,6 +49,8 @@ class Preemption(Observer):
         #: For the thread of a background save to call.
         self.on_failed_save = self._requests.report_failed_save
         self._time_announced = False
+        #: Whether the request to stop came from a signal, on any rank.
+        self.signalled = False
 
     def start(self, call: str, steps_done: int) -> None:
         """Collective."""
@@ -71,6 +73,7 @@ class Preemption(Observer):
             self._time_announced = True
             self._requests.meet()
         reasons = self._requests.sync_point.reached(step.steps_done, self._reasons)
+        self.signalled |= _SIGNAL in reasons
         if _STOP in reasons or _TIME in reasons:
             self._policy.request(stop=_STOP in reasons)
         if _FAILED_SAVE in reasons:
@@ -92,8 +95,13 @@ class Preemption(Observer):
 
     def stopped(self) -> None:
         """The request to stop has been met."""
-        self._requests.stop = False
+        self._requests.stop = self.signalled = False
         self._listener.answer()
+
+    def exit_request(self) -> SystemExit:
+        """What ends the process after the save."""
+        held, self._listener.held_exit = self._listener.held_exit, None
+        return held or SystemExit(STATUS)
 
     def close(self) -> None:
         self._listener.close()
@@ -108,4 +116,5 @@ class Preemption(Observer):
     def _reasons(self) -> list[str]:
         failed, self._requests.save_failed = self._requests.save_failed, False
         found = {_STOP: self._must_stop(), _TIME: self._time_announced, _FAILED_SAVE: failed}
+        found[_SIGNAL] = self._listener.heard is not None
         return [reason for reason, holds in found.items() if holds]

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 from dist_repro.checkpoint.format.contents import well_formed
 from dist_repro.errors import Once, ReproError
 from dist_repro.job import current
-from dist_repro.process import signals
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run import last_save
 from dist_repro.run.check_steps import CheckSteps
@@ -161,10 +160,11 @@ class Saver(Observer):
         place = self._save(save.tags, moment, background=self._background and not save.stop and not save.tags)
         if save.stop:
             self._parts.policy.saved(stopped=True)
+            done, why = self._parts.stepper.steps_done, "on a signal" if self._preemption.signalled else "as asked"
             self._preemption.stopped()
-            done = self._parts.stepper.steps_done
             if self._parts.job.rank == 0:
-                logger.warning("dist_repro: stopping. Step %d is saved in %s.", done, self._checkpointer.store.path)
+                path = self._checkpointer.store.path
+                logger.warning("dist_repro: stopping %s. Step %d is saved in %s.", why, done, path)
             if not self._check.begin(done, place):
                 self._exit()
 
@@ -212,7 +212,7 @@ class Saver(Observer):
             self.place.restart(place, exact=True)
             self._rolled_back = True
         stepper.inbox.interrupt()
-        raise SystemExit(signals.STATUS)
+        raise self._preemption.exit_request()
 
     def close(self, *, failed: bool) -> None:
         """With `failed` it is not collective, since an exception may have been raised on one rank only."""

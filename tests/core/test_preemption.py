@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -71,3 +73,23 @@ def test_sigterm_still_ends_a_process(tmp_path, name):
 def test_bad_signals(tmp_path, given):
     with pytest.raises(ReproError, match="signals that can be caught"):
         new_run(tmp_path, stop_on=given)
+
+
+def test_a_handler_that_exits_waits_for_the_save(tmp_path):
+    before = signal.signal(signal.SIGUSR2, lambda *_: sys.exit(3))
+    try:
+        with pytest.raises(SystemExit, match="3"):
+            finish(
+                tmp_path, 9, lambda step: step == 3 and signal.raise_signal(signal.SIGUSR2), stop_on=[signal.SIGUSR2]
+            )
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert files.saved_steps(tmp_path) == [4]
+
+
+def test_training_on_another_thread_is_told_that_signals_are_off(tmp_path, caplog):
+    with ThreadPoolExecutor() as threads:
+        threads.submit(finish, tmp_path, 2, stop_on=()).result()
+        assert not caplog.text
+        threads.submit(finish, tmp_path, 2).result()
+    assert caplog.text.count("not on the main thread") == 1

@@ -45,7 +45,17 @@ def start(ours):
 
 
 def lightning(
-    path, *, ours=True, workers=0, stop=None, ckpt_path=None, saving=(), plateau=False, hooked=False, **options
+    path,
+    *,
+    ours=True,
+    workers=0,
+    stop=None,
+    ckpt_path=None,
+    saving=(),
+    plateau=False,
+    hooked=False,
+    in_step=int,
+    **options,
 ):
     import lightning.pytorch as pl
 
@@ -59,6 +69,7 @@ def lightning(
         def training_step(self, batch):
             if self.trainer.fit_loop.total_batch_idx == stop:
                 raise Stop
+            in_step(self.trainer.fit_loop.total_batch_idx)
             return self.net(**batch)["loss"]
 
         def validation_step(self, batch):

@@ -1,6 +1,8 @@
 import re
 import sys
 
+import pytest
+
 from tests.harness.processes import ROOT, eventually, free_port, script
 
 # One string, because torchrun unbuffers output and the ranks' words would interleave.
@@ -17,10 +19,9 @@ def test_a_batch_script_without_srun_is_one_rank(slurm, tmp_path):
     assert places((tmp_path / "log").read_text()) == [("0", "1", "single")]
 
 
-def test_srun_alone(slurm):
-    output = slurm(
-        "srun", "--ntasks=3", "env", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={free_port()}", "python", "-c", WHO
-    )
+@pytest.mark.parametrize("exported", ["MASTER_ADDR=127.0.0.1 MASTER_PORT={}", "WORLD_SIZE=3 MASTER_ADDR=127.0.0.1", ""])
+def test_srun_alone(slurm, exported):
+    output = slurm("srun", "--ntasks=3", "env", *exported.format(free_port()).split(), "python", "-c", WHO)
     assert places(output) == [(str(rank), "3", "torch") for rank in range(3)]
 
 
@@ -55,3 +56,27 @@ def test_requeued_and_signalled_jobs_save_and_end_on_straights_bits(slurm, tmp_p
         assert weights(name) == weights("straight")
         (saved,) = re.findall(r"stopping on a signal. Step (\d+)", log(name))
         assert f"resumed at step {saved}:" in log(name)
+
+
+#: How each recipe is submitted, and the options of `scancel` that send the warning that it asks for.
+RECIPES = {
+    "torchrun": ("sbatch --export=ALL,RANKS=3,MASTER_ADDR=127.0.0.1 launch/slurm_torchrun.sbatch", "--batch -s USR1"),
+    "lightning": ("sbatch --ntasks-per-node=3 launch/slurm_lightning.sbatch", "-s USR1"),
+    "submitit": ("python launch/slurm_submitit.py {logs} 3", "-s USR2"),
+}
+
+
+@pytest.mark.parametrize("kind", RECIPES)
+def test_a_warned_job_saves_is_requeued_and_ends_on_straights_bits(slurm, tmp_path, kind):
+    def logs():
+        return "\n".join(path.read_text() for path in tmp_path.glob("*.out"))
+
+    def result(name, *warning):
+        program, *options = RECIPES[kind][0].format(logs=tmp_path).split()
+        options = [f"--output={tmp_path}/%j.out", *options] if program == "sbatch" else options
+        slurm(program, *options, "tests/slurm/jobs.py", kind, tmp_path / name, *warning)
+        eventually((tmp_path / f"{name}.result").exists, logs)
+        return (tmp_path / f"{name}.result").read_text().split(" ", 1)
+
+    start, resumed = result("warned", *RECIPES[kind][1].split())
+    assert int(start) > 2 and resumed == result("straight")[1], logs()

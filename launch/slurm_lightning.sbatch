@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 launch/slurm_lightning.sbatch train.py ARGS...
+# On SIGUSR1, Lightning saves and requeues the job by itself. ReproCallback has it wait for the end of a batch.
+#SBATCH --requeue
+#SBATCH --signal=USR1@120
+#SBATCH --open-mode=append
+exec srun python "$@"
