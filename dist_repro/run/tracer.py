@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import os
 import re
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -230,6 +231,11 @@ class Tracer(Observer):
     def flush(self) -> None:
         if not self._unconfirmed and self._cluster.pid == os.getpid():
             self.write(wait=True)
+
+    def __del__(self) -> None:
+        """On a GPU the last steps are still on their way when a script drops its run."""
+        if (recorder := getattr(self, "_recorder", None)) and recorder.is_waiting() and not sys.is_finalizing():
+            self.flush()
 
     def close(self) -> None:
         self.flush()

@@ -142,10 +142,10 @@ class Registry:
         found = {name: entry.fingerprinted() for name, entry in self.entries.items()}
         return {name: fingerprints.of(value) for name, value in found.items() if value}
 
-    def digests(self) -> Digests:
+    def digests(self, *, with_devices: bool = True) -> Digests:
         encoder = Encoder()
         states = {name: encoder.encode(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}
-        return self._digests(states, encoder)
+        return self._digests(states if with_devices else tree_diff.on_host(states), encoder)
 
     def _digests(self, states: Mapping[str, Any], encoder: Encoder) -> Digests:
         comparable = {name: tree_diff.digest(tree) for name, tree in states.items() if self.entries[name].comparable}

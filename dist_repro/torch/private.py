@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -169,6 +169,10 @@ def divides_by_active_ranks(ddp: Any) -> bool:
 
 def is_in_backward() -> bool:
     return bool(need(torch, "_C._current_graph_task_id")() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    need(torch, "autograd.Variable._execution_engine.queue_callback")(callback)
 
 
 def compiler_config() -> Any:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
 from dist_repro.errors import warn
+from dist_repro.process import verify_plan
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES, assign
 from dist_repro.torch import private
 
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+#: From this release on, torch is deterministic without that variable.
+_NEEDS_NO_WORKSPACE = "2.10"
 
 #: Each shape gets a graph of its own, and shapes past these limits run uncompiled, so they are raised.
 _COMPILE_LIMITS = {"cache_size_limit": 256, "accumulated_cache_size_limit": 4096}
+_ATTENTION = ("flash", "mem_efficient", "cudnn", "math")
 #: The functions that torch hands to MKL's vector math on the CPU.
 _VECTOR_MATH = "sqrt exp log log2 log10 erf erfc erfinv tanh trunc sin cos tan asin acos atan"
 
@@ -35,6 +40,9 @@ def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
     torch.use_deterministic_algorithms(True, warn_only=not strict)
     assign(undo, torch.backends.cudnn, "benchmark", False)  # it picks algorithms by timing
     assign(undo, torch.backends.cudnn, "deterministic", True)
+    if hasattr(torch.utils, "deterministic"):
+        # Filling new tensors with NaN costs 12 to 15% on a GPU. It only exposes reads of unwritten memory.
+        assign(undo, torch.utils.deterministic, "fill_uninitialized_memory", verify_plan.current() is not None)
     _size_cublas_workspace(undo)
     _pin_compilation(undo)
     _warm_up_vector_math()
@@ -51,14 +59,14 @@ def _warm_up_vector_math() -> None:
 
 def _size_cublas_workspace(undo: ExitStack) -> None:
     value = os.environ.get(_CUBLAS)
-    if value is None and not torch.cuda.is_initialized():
+    if value is None:  # it is read at the first matrix product, and not as CUDA starts
         os.environ[_CUBLAS] = CUBLAS_WORKSPACES[0]
         undo.callback(_unset_cublas_workspace)
-    elif value is None:
-        warn(
-            f"CUDA has already started, so it is too late to set {_CUBLAS}. Call dist_repro.init() before "
-            f"any CUDA call, or export {_CUBLAS}={CUBLAS_WORKSPACES[0]}."
-        )
+        if torch.cuda.is_initialized() and torch.__version__ < _NEEDS_NO_WORKSPACE:
+            warn(
+                f"CUDA has already started, so it may be too late to set {_CUBLAS}. Call dist_repro.init() before "
+                f"any CUDA call, or export {_CUBLAS}={CUBLAS_WORKSPACES[0]}."
+            )
     elif value not in CUBLAS_WORKSPACES:
         warn(
             f"{_CUBLAS} is {value!r}, with which cuBLAS may not be deterministic. Unset it, or use "
@@ -106,6 +114,10 @@ def environment() -> dict[str, Any]:
         "cuda.matmul.tf32": _tf32(matmul, matmul),
         "cuda.matmul.fp16_reduction": matmul.allow_fp16_reduced_precision_reduction,
         "cuda.matmul.bf16_reduction": matmul.allow_bf16_reduced_precision_reduction,
+        "cuda.matmul.fp16_accumulation": getattr(matmul, "allow_fp16_accumulation", False),
+        "cuda.attention": " ".join(
+            name for name in _ATTENTION if getattr(torch.backends.cuda, f"{name}_sdp_enabled", bool)()
+        ),
         "cudnn.enabled": cudnn.enabled,
         "cudnn.benchmark": cudnn.benchmark,
         "cudnn.deterministic": cudnn.deterministic,
@@ -116,5 +128,8 @@ def environment() -> dict[str, Any]:
         device = torch.cuda.get_device_properties(torch.cuda.current_device())
         # Random kernels size their grid by the multiprocessor count.
         found["gpu"] = f"{device.name}, {device.multi_processor_count} multiprocessors"
-        found["cudnn"] = cudnn.version()
+        with suppress(RuntimeError):  # a mismatched cuDNN, which the model may never use
+            found["cudnn"] = cudnn.version()
+        with suppress(AttributeError):  # a build without it
+            found["nccl"] = str(importlib.import_module("torch.cuda.nccl").version())
     return found

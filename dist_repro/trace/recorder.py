@@ -112,6 +112,9 @@ class Recorder:
         if self.detailed:
             self.add("backward", name, Fingerprint([part]))
 
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def saw_gradients(self) -> bool:
         return any((self._gradients or {}).values())
 

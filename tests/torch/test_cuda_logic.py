@@ -1,6 +1,7 @@
 """The CUDA logic against a fake. test_gpu.py makes the same claims on a real device."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -117,11 +118,11 @@ def test_loading_data_leaves_cuda_alone(new_process):
     assert rows(DataLoader(Draws(3), num_workers=1, worker_init_fn=forked, multiprocessing_context="fork")) == alone
 
 
-def test_a_setting_that_comes_too_late_is_named_and_not_made(new_process):
+def test_the_workspace_is_set_after_set_device_too(new_process):
     new_process().init()
-    with pytest.warns(ReproWarning, match="too late to set CUBLAS_WORKSPACE_CONFIG"):
+    with pytest.warns(ReproWarning, match="may be too late") if torch.__version__ < "2.10" else nullcontext():
         dist_repro.init(1)
-    assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ
+    assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
 
 
 def test_the_workspace_never_changes_under_a_running_cuda(new_process):

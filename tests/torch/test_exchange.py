@@ -9,7 +9,7 @@ from dist_repro.cluster import reduction_tree
 from dist_repro.torch.reduction import all_reduce
 from dist_repro.torch.reduction.p2p import Channel
 
-ELEMENTS = 768
+ELEMENTS = 32 * 384
 
 
 class MemoryChannel(Channel):
@@ -17,6 +17,7 @@ class MemoryChannel(Channel):
         self.rank, self.size, self.mail, self.sent = rank, size, mail, []
 
     def _start(self, sends, receives):
+        assert all(tensor.data_ptr() % 16 == 0 for _, tensor in (*sends, *receives))
         for peer, tensor in sends:
             self.mail[self.rank, peer].append(tensor.clone())
             self.sent.append(tensor.numel())
@@ -40,7 +41,7 @@ def mean_on(processes, leaves):
     return {result.numpy().tobytes() for result in results}, channels
 
 
-@pytest.mark.parametrize("elements", [1, 37])
+@pytest.mark.parametrize("elements", [1, 1037])
 @pytest.mark.parametrize("count", [7, 24, 32])
 def test_every_process_count_gives_the_trees_mean(count, elements):
     leaves = torch.randn(count, elements, generator=torch.Generator().manual_seed(0))

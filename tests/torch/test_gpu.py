@@ -64,9 +64,11 @@ def test_a_state_restores_before_cuda_has_started(tmp_path):
     assert saved == loaded != control
 
 
-def test_a_late_init_names_the_workspace():
-    code = "import torch, dist_repro; torch.cuda.init(); dist_repro.init(1)"
-    assert "too late to set CUBLAS_WORKSPACE_CONFIG" in python(code, env={"CUBLAS_WORKSPACE_CONFIG": None}).finish()
+def test_a_late_init_still_allows_matrix_products():
+    code = (
+        "import torch, dist_repro; torch.cuda.set_device(0); dist_repro.init(1); x = torch.eye(9).cuda(); print(x @ x)"
+    )
+    assert "device='cuda:0'" in python(code, env={"CUBLAS_WORKSPACE_CONFIG": None}).finish()
 
 
 class Layers(nn.Module):

@@ -1,4 +1,4 @@
-"""Compares encoded values. The order of a mapping does not count."""
+"""Compares encoded values. The order of a mapping does not count, and in `differences` nor does a tensor's device."""
 
 from __future__ import annotations
 
@@ -14,6 +14,15 @@ def _is_mapping(node: Any) -> bool:
     return isinstance(node, dict) and node.get("$") in MAPPING_TAGS
 
 
+def on_host(node: Any) -> Any:
+    """The same values, with every tensor on the CPU."""
+    if isinstance(node, list):
+        return [on_host(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    return {name: "cpu" if name == "device" and "$" in node else on_host(item) for name, item in node.items()}
+
+
 def differences(left: Any, right: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
     """The key path and both nodes of each value that differs. A missing one is `...`."""
     if isinstance(left, list) and isinstance(right, list) and len(left) == len(right):
@@ -23,7 +32,7 @@ def differences(left: Any, right: Any, path: str) -> Iterator[tuple[str, Any, An
         ours, theirs = ({repr(name): item for name, item in side["items"]} for side in (left, right))
         for name in {**ours, **theirs}:
             yield from differences(ours.get(name, ...), theirs.get(name, ...), f"{path}[{name}]")
-    elif repr(left) != repr(right):
+    elif repr(left) != repr(right) and repr(on_host(left)) != repr(on_host(right)):
         yield path, left, right
 
 

@@ -25,6 +25,10 @@ GROUP = 8
 _PIECE = 1 << 20
 #: Pieces on their way while one is being added.
 _AHEAD = 2
+#: On a device, a bucket is cut into pieces of this size if it has more than four. DDP's first holds all gradients.
+_DEVICE_PIECE = 16 << 20
+#: Slices begin at multiples of so many bytes. NCCL copies byte by byte from an address that is not aligned.
+_ALIGNMENT = 128
 
 #: Adds its second argument into its first. It must be commutative.
 Combine = Callable[[torch.Tensor, torch.Tensor], object]
@@ -45,6 +49,16 @@ def prescale(leaf: torch.Tensor, count: int) -> None:
 def postscale(total: torch.Tensor, count: int) -> None:
     if total.dtype != torch.float16:
         total.div_(count)
+
+
+def _aligned(count: int, like: torch.Tensor) -> int:
+    unit = _ALIGNMENT // like.element_size()
+    return -(-count // unit) * unit
+
+
+def split(values: torch.Tensor, count: int) -> Sequence[torch.Tensor]:
+    """So many slices of nearly one size, each of which is aligned if `values` is. Some may be empty."""
+    return values.tensor_split([_aligned(len(values) * index // count, values) for index in range(1, count)])
 
 
 class Level(NamedTuple):
@@ -76,16 +90,28 @@ def levels(process: int, processes: int, leaves: int) -> list[Level]:
 
 
 class Scratch:
-    """Buffers for reuse, because deterministic mode fills each new tensor."""
+    """Buffers for reuse, because fresh memory is slow."""
 
     def __init__(self) -> None:
         self._free: list[torch.Tensor] = []
+        self._largest_need = 0
 
-    def take(self, count: int, like: torch.Tensor) -> tuple[torch.Tensor, Callable[[], None]]:
-        """`count` elements of the dtype and device of `like`, and a function that gives them back."""
+    def trim(self) -> None:
+        """Between backward passes: drop the blocks that are far larger than the last one needed."""
+        self._free = [block for block in self._free if block.numel() <= 2 * self._largest_need]
+        self._largest_need = 0
+
+    def take_rows(self, rows: int, like: torch.Tensor) -> tuple[Sequence[torch.Tensor], Callable[[], None]]:
+        """So many aligned tensors like this flat one, and a function that gives them back."""
+        width = _aligned(like.numel(), like)
+        block, give_back = self._take(rows * width, like)
+        return block.view(rows, width)[:, : like.numel()].unbind(), give_back
+
+    def _take(self, count: int, like: torch.Tensor) -> tuple[torch.Tensor, Callable[[], None]]:
         if count == 0:
             return like[:0], lambda: None
         size = count * like.element_size()
+        self._largest_need = max(self._largest_need, size)
         fitting = [i for i, block in enumerate(self._free) if block.device == like.device and block.numel() >= size]
         if fitting:
             block = self._free.pop(min(fitting, key=lambda index: self._free[index].numel()))
@@ -114,8 +140,9 @@ class Exchange:
     def average(self, values: torch.Tensor) -> Stages:
         """With one leaf for each process: these values become their mean."""
         prescale(values, self.divisor)
-        count = math.ceil(values.nbytes / (_PIECE * self.leaves**2)) if values.is_cpu else 1
-        return self._streamed(values.tensor_split(count)) if count > 1 and self._levels else self.mean([values])
+        count = math.ceil(values.nbytes / (_PIECE * self.leaves**2 if values.is_cpu else _DEVICE_PIECE))
+        count = count if values.is_cpu or count > 4 else 1
+        return self._streamed(split(values, count)) if count > 1 and self._levels else self.mean([values])
 
     def _streamed(self, pieces: Sequence[torch.Tensor]) -> Stages:
         """One long stage, in which the channel is never left idle: no piece's way back is waited for until the end."""
@@ -148,7 +175,7 @@ class Exchange:
         me = self._channel.rank
         way_back = []
         for level in self._levels:
-            sliced = [dict(zip(level.members, row.tensor_split(len(level.members)))) for row in rows]
+            sliced = [dict(zip(level.members, split(row, len(level.members)))) for row in rows]
             yield from self._collect(level, sliced, combine)
             way_back.append(sliced[-1])
             rows = [sliced[-1][me]]
@@ -161,8 +188,8 @@ class Exchange:
         me = self._channel.rank
         result = sliced[-1][me]
         senders = [peer for peer, nodes in zip(level.members, level.nodes) if peer != me for _ in nodes]
-        landing, give_back = self.scratch.take(len(senders) * result.numel(), result)
-        receives = list(zip(senders, landing.view(len(senders), result.numel())))
+        landing, give_back = self.scratch.take_rows(len(senders), result)
+        receives = list(zip(senders, landing))
         yield self._start([(peer, row[peer]) for peer in level.members if peer != me for row in sliced], receives)
 
         def add(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

@@ -18,6 +18,9 @@ from dist_repro.torch.reduction.all_reduce import Exchange, has_sparse_gradients
 from dist_repro.torch.reduction.p2p import GroupChannel
 from dist_repro.torch.wrappers import uncompiled
 
+#: The widest load of CUDA's reductions.
+_VECTOR_BYTES = 32
+
 _pinned: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
@@ -31,6 +34,7 @@ class _Reducer:
         self._pipeline = self._exchange.pipeline(on_host=self._on_host)
         self._pending: list[tuple[Any, torch.Tensor]] = []
         self._ddp = weakref.ref(ddp)
+        self._bucket_views = ddp.gradient_as_bucket_view
 
     def __reduce__(self) -> Any:
         """DDP lists its hooks, but a copy of it gets a new reducer that has none, and so needs none of this."""
@@ -45,12 +49,22 @@ class _Reducer:
         torch.distributed.all_reduce(count, group=ddp.process_group)
         return int(count)
 
+    def _align_gradients(self) -> None:
+        """CUDA adds up a norm in an order that depends on the address, and a view's changes when DDP regroups."""
+        for parameter in ddp.parameters() if (ddp := self._ddp()) is not None else ():
+            if parameter.grad is not None and parameter.grad.data_ptr() % _VECTOR_BYTES:
+                parameter.grad = parameter.grad.clone()
+
     def reduce(self, bucket: Any) -> Any:
         buffer = bucket.buffer()
         if buffer.is_sparse:
             raise _sparse()
         if bucket.index() == 0:  # a backward pass that raised may have left some
             self._pipeline, self._pending = self._exchange.pipeline(on_host=self._on_host), []
+            self._exchange.scratch.trim()
+            if self._bucket_views and private.is_in_backward():
+                # DDP points the gradients at their buckets in a callback that it has yet to queue, so wait two turns.
+                private.after_backward(lambda: private.after_backward(self._align_gradients))
             self._exchange.divisor = self._active_ranks(buffer.device) or self._exchange.leaves
         future: Any = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
         self._pending.append((future, buffer))

@@ -63,12 +63,16 @@ class GroupChannel(Channel):
     def start(self, sends: Transfers, receives: Transfers) -> Wait:
         if self._gloo or all(tensor.is_cpu for _, tensor in (*sends, *receives)):
             return super().start(sends, receives)
+        transfers: list[tuple[Any, int, torch.Tensor]] = [(dist.isend, *transfer) for transfer in sends]
+        transfers += [(dist.irecv, *transfer) for transfer in receives]
+        # Pair by pair, with the lower rank sending first, so that it also ends if torch runs them one at a time.
+        transfers.sort(key=lambda one: (one[1], (one[0] is dist.isend) != (self.rank < one[1])))
         operations = [
             dist.P2POp(operation, tensor, dist.get_global_rank(self._group, peer), self._group)
-            for operation, transfers in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, tensor in transfers
+            for operation, peer, tensor in transfers
         ]
-        return self._waiter(dist.batch_isend_irecv(operations))
+        with torch.cuda.device_of(transfers[0][2]):  # the script may never have called set_device
+            return self._waiter(dist.batch_isend_irecv(operations))
 
     def _start(self, sends: Transfers, receives: Transfers) -> Wait:
         try:

@@ -73,11 +73,15 @@ class Updates(Observer):
             saved = gradients.get(index)
             if saved is not None and saved.is_sparse:
                 parameter.grad = saved.to(parameter.device)
+            elif index not in gradients:
+                parameter.grad = None
+            elif parameter.grad is None or parameter.grad.is_sparse:
+                parameter.grad = torch.zeros_like(parameter)
             else:
-                parameter.grad = torch.zeros_like(parameter) if index in gradients else None
+                parameter.grad.detach().zero_()  # in place, since a CUDA graph may have captured it
             if (gradient := parameter.grad) is not None:
                 if saved is not None and not saved.is_sparse:
-                    gradient.copy_(saved)
+                    gradient.detach().copy_(saved)
                 self._seen[id(parameter)] = _AtUpdate(
                     weakref.ref(gradient), private.version(gradient), saved is not None
                 )

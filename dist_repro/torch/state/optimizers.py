@@ -52,7 +52,16 @@ class OptimizerEntry(Entry):
             "names": self._labels(),
             "parameters": [parameter.detach() for parameter in loose],
             "gradients": self.updates.capture(loose),
+            "on host": self._on_host(),
         }
+
+    def _on_host(self) -> list[str]:
+        """The names of state that stays on the CPU beside a parameter on a device, as NAdam's `mu_product` does."""
+        states = (self.target.state.get(parameter, {}) for parameter in self._parameters() if not parameter.is_cpu)
+        return sorted({name for state in states for name, v in state.items() if torch.is_tensor(v) and v.is_cpu})
+
+    def _tables(self) -> list[dict[Any, Any]]:
+        return [*self.target.param_groups, *(self.target.state.get(parameter, {}) for parameter in self._parameters())]
 
     def fingerprinted(self) -> Any:
         rates = [group.get("lr") for group in self.target.param_groups]
@@ -91,16 +100,20 @@ class OptimizerEntry(Entry):
         self.stable = notes is None or notes["names"] == self._labels()
         if not self.stable:
             state = self._in_our_order(state, notes["names"])
+        before, on_host = [dict(table) for table in self._tables()], notes["on host"] if notes else ()
         self._load_in_place(state)
         # torch has cast each floating tensor to its parameter's dtype, which rounds float32 moments.
         for saved_group, group in zip(state["param_groups"], self.target.param_groups):
             for index, parameter in zip(saved_group["params"], group["params"]):
                 for name, saved in state["state"].get(index, {}).items():
                     loaded = self.target.state[parameter].get(name)
-                    if torch.is_tensor(saved) and torch.is_tensor(loaded) and saved.dtype != loaded.dtype:
+                    if name in on_host and torch.is_tensor(saved):
+                        self.target.state[parameter][name] = saved
+                    elif torch.is_tensor(saved) and torch.is_tensor(loaded) and saved.dtype != loaded.dtype:
                         self.target.state[parameter][name] = saved.to(loaded.device)
                     elif isinstance(saved, str):
                         self.target.state[parameter][name] = saved
+        _reuse_memory(before, self._tables())
         if notes is not None:
             for parameter, saved in zip(self._loose(), notes["parameters"]):
                 parameter.detach().copy_(saved)
@@ -137,6 +150,30 @@ class OptimizerEntry(Entry):
             key = "initial_lr"
         if key in group:
             group[key] = override.now
+
+
+def _reuse_memory(before: list[dict[Any, Any]], loaded: list[dict[Any, Any]]) -> None:
+    """Write into the tensors that were there, which a CUDA graph may have captured: moments, or a learning rate."""
+    slots: dict[int, list[tuple[torch.Tensor, dict[Any, Any], Any]]] = {}
+    for then, now in zip(before, loaded):
+        for name, old in then.items():
+            if _is_dense(old) and _is_dense(now.get(name)) and _form(old) == _form(now[name]):
+                slots.setdefault(old.data_ptr() or id(old), []).append((old, now, name))
+    for sharing in slots.values():
+        # Groups may share one learning rate. Memory that is shared can hold only one saved value.
+        first, *others = [table[name] for _, table, name in sharing]
+        if all(torch.equal(first, other) for other in others):
+            for old, table, name in sharing:
+                old.detach().copy_(table[name])
+                table[name] = old
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout == torch.strided
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.stride()
 
 
 def _refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:

@@ -109,7 +109,16 @@ class Gradients:
             self.used[index] |= gradient is not None and _version(gradient) != self._versions[index]
         self._given = []
         if rank != self._ranks[-1]:
-            self._push(rank, gradients)
+            self._push(rank, list(gradients))
+            self._own_what_is_held(gradients)
+
+    def _own_what_is_held(self, gradients: Sum) -> None:
+        """A CUDA graph hands out the same memory in each turn, so a gradient that the tree still holds is copied."""
+        _, held = self._adder.stack[-1]
+        for index, parameter in enumerate(self._parameters):
+            gradient, gradients[index] = gradients[index], None
+            if gradient is not None and held[index] is gradient:
+                parameter.grad, held[index] = None, gradient.clone()
 
     def _push(self, rank: int, gradients: Sum) -> None:
         for gradient in gradients:
@@ -184,8 +193,7 @@ class Gradients:
         expected = self._earlier_subtrees
         zeros: Sum = [None] * len(self._parameters)
         earlier = (earlier + [zeros] * expected)[:expected]
-        block, give_back = self._exchange.scratch.take(expected * bucket.flat.numel(), bucket.flat)
-        rows = block.view(expected, bucket.flat.numel()).unbind()
+        rows, give_back = self._exchange.scratch.take_rows(expected, bucket.flat)
         for row, subtree in zip(rows, earlier):
             _fill(bucket.shape(row), [subtree[index] for index in bucket.indices])
         stages = self._exchange.mean([*rows, bucket.flat])
