@@ -14,6 +14,7 @@ import dist_repro
 from dist_repro.checkpoint import gathering, reading, writing
 from dist_repro.checkpoint.format import blobs, patches
 from dist_repro.checkpoint.format.contents import compact
+from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.checkpoint.format.manifest import Manifest
 from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.cluster.group import Cluster
@@ -39,7 +40,7 @@ def main():
     count = parser.parse_args().ranks
     dist_repro.init(0)
     registry = Registry({"model": torch.nn.Linear(8, 8)}, ())
-    first = registry.capture()
+    first = registry.complete(registry.encode(encoder := Encoder()), encoder)
     by_rank = [b"[]"]
     for rank in range(1, count):
         global_generators.rekey(keys.key(0, "step", 0, rank))

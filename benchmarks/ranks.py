@@ -14,7 +14,7 @@ import dist_repro
 def arguments(description, rounds):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=rounds)
-    parser.add_argument("--device", default="cpu", help="with cuda, any ranks share the card over gloo")
+    parser.add_argument("--device", default="cpu", help="with cuda, ranks use NCCL if each has a card")
     return parser
 
 
@@ -30,8 +30,13 @@ def start(module, parser):
     args = parser.parse_args()
     if "RANK" not in os.environ:
         relaunch(module, args.ranks)
-    dist_repro.init(0)
-    dist.init_process_group("gloo")
+    job = dist_repro.init(0)
+    cards = torch.cuda.device_count() if args.device == "cuda" else 0
+    if cards:
+        torch.cuda.set_device(job.local_rank % cards)
+    dist.init_process_group("nccl" if cards >= args.ranks else "gloo")
+    if job.rank == 0 and 0 < cards < args.ranks:
+        print("The ranks share a card over gloo, so these figures say nothing of NCCL.")
     return args
 
 

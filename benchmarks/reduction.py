@@ -1,4 +1,4 @@
-"""The pinned mean of one float32 buffer, with no backward pass to hide behind, beside gloo's all-reduce of it.
+"""The pinned mean of one float32 buffer, with no backward pass to hide behind, beside an all-reduce of it.
 
 An all-reduce gives a sum, so it is also timed with the division that makes it a mean.
 """
@@ -18,7 +18,7 @@ def measure(args, megabytes):
 
     def ours():
         pipeline = exchange.pipeline(on_host=buffer.is_cpu)
-        pipeline.add(exchange.average(buffer))
+        pipeline.add(exchange.average(buffer), buffer.device)
         pipeline.finish()
 
     contenders = {
@@ -28,7 +28,7 @@ def measure(args, megabytes):
     }
     seconds = alternate(contenders, rounds=args.rounds, calls=max(1, 32 // megabytes), settle=settle)
     for theirs in ("sum", "mean") if dist.get_rank() == 0 else ():
-        report(f"{megabytes} MiB on {args.ranks} ranks: ours / gloo's {theirs}", seconds["ours"], seconds[theirs])
+        report(f"{megabytes} MiB on {args.ranks} ranks: ours / all-reduce {theirs}", seconds["ours"], seconds[theirs])
 
 
 if __name__ == "__main__":

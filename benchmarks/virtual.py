@@ -37,7 +37,9 @@ def measure(args, local):
     with tempfile.TemporaryDirectory() as path:
         run = dist_repro.Run(path, {"model": net})
         contenders = {"ours": virtual, "stock": stock}
-        seconds = alternate(contenders, rounds=args.rounds // local, settle=settle, prepare=models.choose_kernels)
+        seconds = alternate(
+            contenders, rounds=max(2, args.rounds // local), settle=settle, prepare=models.choose_kernels
+        )
     if job.rank == 0:
         report(
             f"{local} virtual rank(s) on each of {job.world_size} processes / DDP", seconds["ours"], seconds["stock"]

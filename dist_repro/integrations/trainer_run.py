@@ -8,7 +8,9 @@ from typing import Any, Callable
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from dist_repro.checkpoint import embedded, gathering
+from dist_repro.checkpoint import embedded, gathering, offloading
+from dist_repro.checkpoint.format import tree_diff
+from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.checkpoint.format.manifest import Manifest
 from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.errors import ReproError, warn
@@ -77,8 +79,13 @@ class _AskTrainerToSave(Observer):
         self._save()
 
 
+def _digest(state: Any) -> str:
+    """A trainer moves its tensors between devices as it likes: Lightning does when `fit` ends."""
+    return tree_diff.digest(tree_diff.on_host(state))
+
+
 class TrainerRun:
-    """A stepper whose checkpoint travels inside the trainer's own. Signals stay the trainer's business."""
+    """A stepper whose checkpoint travels inside the trainer's own."""
 
     def __init__(
         self, home: PathLike, state: Mapping[str, Any], *, trace: bool | range, save: Callable[[], None]
@@ -132,7 +139,8 @@ class TrainerRun:
         restoring.restore(cluster(), call, self._left_out, checkpoint, exact=exact)
         agreement.require_same_run(cluster(), call, self._registry, weights=True)
         if exact:
-            cluster().together(call, lambda: self._check_loaded(where))
+            states = self._states(call)
+            cluster().together(call, lambda: self._check_loaded(where, states))
         if self._has_plateau:
             warn(
                 "The trainer does not save the metric that ReduceLROnPlateau is about to get, so the resume is exact "
@@ -140,16 +148,19 @@ class TrainerRun:
             )
         self._start(call, checkpoint.manifest.step, repeats=exact)
 
-    def _digests(self, *, with_devices: bool = False) -> dict[str, str]:
-        """A trainer moves its tensors between devices as it likes: Lightning does when `fit` ends."""
-        digests = self._registry.digests(with_devices=with_devices).entries
-        return {name: digest for name, digest in digests.items() if name != "loader"}
+    def _states(self, call: str) -> dict[str, Any]:
+        """Collective. Only one of the ranks that have a tensor reads it from its device."""
+        encoder = Encoder(leave_on_device=True)
+        states = cluster().together(call, lambda: self._registry.comparable_states(encoder))
+        states.pop("loader", None)
+        return dict(offloading.offload(cluster(), call, encoder, states, None))
 
-    def _check_loaded(self, where: PathLike) -> None:
-        then, now = self._per_rank.digests, self._digests()
-        differing = [name for name in then if now.get(name) != then[name]]
-        as_released = self._digests(with_devices=True) if differing else {}  # the first release's included them
-        if changed := [path(name) for name in differing if as_released.get(name) != then[name]]:
+    def _check_loaded(self, where: PathLike, states: Mapping[str, Any]) -> None:
+        def matches(name: str, digest: str) -> bool:
+            """The first release's digests included the devices."""
+            return name in states and digest in (_digest(states[name]), tree_diff.digest(states[name]))
+
+        if changed := [path(name) for name, digest in self._per_rank.digests.items() if not matches(name, digest)]:
             raise ReproError(
                 f"After loading {where}, {', '.join(changed)} is not what was saved: the checkpoint is damaged, or "
                 "the trainer does not restore all of it. Use an earlier checkpoint, or pass exact=False."
@@ -157,11 +168,12 @@ class TrainerRun:
 
     def export(self, call: str, *, accumulating: bool) -> bytes:
         """Collective: the bytes that `resume_from` needs, on all ranks."""
-        ranks = cluster()
+        ranks, states = cluster(), self._states(call)
+        self._per_rank.accumulating = accumulating
+        self._per_rank.digests = {name: _digest(state) for name, state in states.items()}
 
         def capture() -> Any:
-            self._per_rank.accumulating, self._per_rank.digests = accumulating, self._digests()
-            return self._left_out.capture()
+            return self._left_out.complete(self._left_out.encode(encoder := Encoder()), encoder)
 
         own = ranks.together(call, capture)
         share = gathering.gather(ranks, call, own.tree, own.blobs, ())

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
-from dist_repro.checkpoint import finding, gathering, writing
+from dist_repro.checkpoint import finding, gathering, offloading, writing
+from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.checkpoint.format.manifest import Manifest
 from dist_repro.checkpoint.snapshot import Snapshot
 from dist_repro.checkpoint.stores.base import Store
@@ -57,7 +58,7 @@ class Checkpointer:
         self._once = Once()
         #: After going back or elsewhere, the run's own checkpoints from this step on are of another history.
         self._superseded_from: int | None = None
-        self._snapshot = Snapshot()
+        self._snapshot, self._offloaded = Snapshot(), Snapshot()
         self._in_flight: tuple[str, writing.Writing] | None = None
         #: Whether this rank changes the directory's listing. Each host may have its own, but not in an object store.
         self._tidies = cluster.rank == 0 or not store.home.remote
@@ -178,7 +179,7 @@ class Checkpointer:
             self._supersede(call, self._superseded_from)
         share = gathering.gather(cluster, call, {**capture.tree, "loop": place}, capture.blobs, capture.sharded)
         if in_background is not None:
-            share = share._replace(tensors=cluster.together(call, lambda: self._snapshot.take(share.tensors)))
+            share = share._replace(tensors=cluster.together(call, lambda: self._snapshot.take_files(share.tensors)))
         virtual_ranks, environment = self._registry.virtual_ranks, capture.tree["environment"]
         manifest = Manifest(step, self._seed, cluster.world_size, virtual_ranks, environment, tags, inside_step)
         keep = None if inside_step else self._keep
@@ -206,10 +207,13 @@ class Checkpointer:
             )
 
     def _capture(self, call: str, step: int, *, by_hand: bool) -> Capture:
+        encoder = Encoder(leave_on_device=True)
+        draft = self._cluster.together(call, lambda: self._registry.encode(encoder, by_hand=by_hand))
+        tree = offloading.offload(self._cluster, call, encoder, draft, self._offloaded)
         captures: list[Capture] = []
 
         def weights() -> object:
-            captures.append(self._registry.capture(by_hand=by_hand))
+            captures.append(self._registry.complete(tree, encoder))
             return {} if self._registry.virtual_ranks else captures[0].digests.weights
 
         for name, ranks in self._cluster.agree(call, weights, agreement.drifted).items():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dist_repro import frameworks
+from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.cluster.group import Cluster
 from dist_repro.data.inbox import Inbox
 from dist_repro.job import current
@@ -45,7 +46,7 @@ class Parts:
         self._of_frameworks: list[Observer] = []
         for framework in frameworks.active():
             self._of_frameworks += framework.state.prepare(registry.all_entries(), pin=pin)
-        registry.capture()  # what cannot be stored fails now, and not at the first save
+        registry.encode(Encoder(leave_on_device=True))  # what cannot be stored fails now, and not at the first save
         registry.provenance = provenance.record(config, home, registry.contents(), with_git=cluster.rank == 0)
         self.tracer = Tracer(cluster, home, registry, detailed, check_steps)
         inbox = Inbox((loader.reader.position for loader in registry.loaders.values()), traced=self.tracer.enabled)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ class Registry:
         self.loaders = {name: entry for name, entry in self.entries.items() if isinstance(entry, LoaderEntry)}
         #: What sharded state was laid out on at the last capture.
         self.meshes: list[Any] = []
+        self._devices: dict[str, dict[str, Any]] = {}
         #: Optimizers and the like that were found inside an entry, by that entry's name and their path.
         self.nested: dict[str, Entry] = {}
         boundary = Boundary(
@@ -142,20 +144,21 @@ class Registry:
         found = {name: entry.fingerprinted() for name, entry in self.entries.items()}
         return {name: fingerprints.of(value) for name, value in found.items() if value}
 
-    def digests(self, *, with_devices: bool = True) -> Digests:
-        encoder = Encoder()
-        states = {name: encoder.encode(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}
-        return self._digests(states if with_devices else tree_diff.on_host(states), encoder)
+    def comparable_states(self, encoder: Encoder) -> dict[str, Any]:
+        return {name: encoder.encode(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}
+
+    def digests(self) -> Digests:
+        return self._digests(self.comparable_states(encoder := Encoder()), encoder)
 
     def _digests(self, states: Mapping[str, Any], encoder: Encoder) -> Digests:
         comparable = {name: tree_diff.digest(tree) for name, tree in states.items() if self.entries[name].comparable}
         return Digests(comparable, self.weights(encoder) if current().world_size > 1 else {})
 
-    def capture(self, *, by_hand: bool = False) -> Capture:
-        encoder = Encoder()
+    def encode(self, encoder: Encoder, *, by_hand: bool = False) -> dict[str, Any]:
+        """Every entry, as a checkpoint holds it."""
 
         def encode(name: str, entry: Entry) -> dict[str, Any]:
-            where = path(name)
+            where, encoder.devices = path(name), {}
             found = {
                 "kind": entry.kind,
                 "state": encoder.encode(entry.state(), where),
@@ -163,13 +166,23 @@ class Registry:
                 "settings": encoder.encode(self.settings[name], where),
             }
             changes = entry.changed_attributes(encoder, by_hand=by_hand)
+            self._devices[name] = encoder.devices
             return {**found, "attributes": encoder.encode(changes.values, where), "suspects": changes.suspects[:16]}
 
-        tree: dict[str, Any] = {
+        tree = {
             "entries": {name: encode(name, entry) for name, entry in self.entries.items()},
             "nested": {name: encode(name, entry) for name, entry in self.nested.items()},
         }
+        encoder.devices = {}
         self.meshes, self.size = encoder.meshes, sum(blob.size for blob in encoder.blobs.values())
+        return tree
+
+    def devices(self, name: str) -> dict[str, Any]:
+        """By type, where an entry's tensors were at the last capture, or else another entry's."""
+        return dict(ChainMap(self._devices.get(name, {}), *self._devices.values()))
+
+    def complete(self, tree: Mapping[str, Any], encoder: Encoder) -> Capture:
+        """From what `encode` returned."""
         digests = self._digests({name: saved["state"] for name, saved in tree["entries"].items()}, encoder)
-        tree = {"rng": get_rng_state(), "environment": self.environment(), "provenance": self.provenance, **tree}
-        return Capture(tree, encoder.blobs, encoder.sharded, digests)
+        whole = {"rng": get_rng_state(), "environment": self.environment(), "provenance": self.provenance, **tree}
+        return Capture(whole, encoder.blobs, encoder.sharded, digests)

@@ -87,7 +87,7 @@ class _Restoring:
                 if saved["kind"] != entry.kind:
                     raise ReproError(f"it was a {saved['kind']} and is a {entry.kind}. Pass what the saved run passed.")
                 self._check_meshes(name, saved)
-                decoder.to_device = entry.to_device
+                decoder.to_device, decoder.devices = entry.to_device, registry.devices(name)
                 state, notes = decoder.decode(saved["state"]), decoder.decode(saved["notes"])
                 decoder.to_device = True
                 attributes, settings = (decoder.decode(saved.get(part)) or {} for part in ("attributes", "settings"))

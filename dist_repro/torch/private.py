@@ -54,6 +54,17 @@ is_functorch_wrapped = need(torch, "_C._functorch.is_functorch_wrapped_tensor")
 need(torch.Tensor, "_version")
 #: A counter that each change in place advances.
 version = operator.attrgetter("_version")
+foreach_copy, foreach_add = need(torch, "_foreach_copy_"), need(torch, "_foreach_add_")
+need(torch.Tensor, "_base")
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def with_local_tensor(dtensor: Any, local: torch.Tensor) -> Any:
+    """`DTensor.from_local` would move it to the mesh's device."""
+    return type(dtensor)(local, need(dtensor, "_spec"), requires_grad=False)
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
@@ -167,8 +178,12 @@ def divides_by_active_ranks(ddp: Any) -> bool:
     return bool(need(ddp, "_join_config").enable and not getattr(ddp, "_divide_by_initial_world_size", True))
 
 
+#: A number for the backward pass in progress, or -1.
+backward_id: Callable[[], int] = need(torch, "_C._current_graph_task_id")
+
+
 def is_in_backward() -> bool:
-    return bool(need(torch, "_C._current_graph_task_id")() != -1)
+    return backward_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:

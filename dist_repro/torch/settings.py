@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import importlib
 import os
+import threading
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from dist_repro.errors import warn
 from dist_repro.process import verify_plan
-from dist_repro.startup.determinism import CUBLAS_WORKSPACES, assign
+from dist_repro.startup.determinism import CUBLAS_WORKSPACES, assign, mode
 from dist_repro.torch import private
 
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
@@ -24,6 +26,9 @@ _ATTENTION = ("flash", "mem_efficient", "cudnn", "math")
 #: The functions that torch hands to MKL's vector math on the CPU.
 _VECTOR_MATH = "sqrt exp log log2 log10 erf erfc erfinv tanh trunc sin cos tan asin acos atan"
 
+_nccl_came_first: bool | None = None
+_pinned_on: threading.Thread | None = None
+
 
 def set_threads(undo: ExitStack, count: int) -> None:
     undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -31,6 +36,7 @@ def set_threads(undo: ExitStack, count: int) -> None:
 
 
 def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
+    _note_groups()
     undo.callback(
         torch.use_deterministic_algorithms,
         torch.are_deterministic_algorithms_enabled(),
@@ -46,6 +52,24 @@ def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
     _size_cublas_workspace(undo)
     _pin_compilation(undo)
     _warm_up_vector_math()
+
+
+def _note_groups() -> None:
+    """torch keeps NCCL off the NVLink switch only if deterministic mode is on as the group is made."""
+    global _nccl_came_first
+    if _nccl_came_first is None:
+        has_nccl = dist.is_available() and dist.is_initialized() and "nccl" in dist.get_backend()
+        _nccl_came_first = has_nccl and not torch.are_deterministic_algorithms_enabled()
+
+
+def nccl_came_first() -> bool:
+    return bool(_nccl_came_first) and "NCCL_ALGO" not in os.environ and os.environ.get("NCCL_NVLS_ENABLE") != "0"
+
+
+def pin_this_thread() -> None:
+    """Newer torch keeps the compiler's settings for each thread, and Ray trains on another one than `init`'s."""
+    if mode() and threading.current_thread() is not _pinned_on:
+        _pin_compilation(ExitStack())
 
 
 def _warm_up_vector_math() -> None:
@@ -81,7 +105,8 @@ def _unset_cublas_workspace() -> None:
 
 
 def _pin_compilation(undo: ExitStack) -> None:
-    config = private.compiler_config()
+    global _pinned_on
+    config, _pinned_on = private.compiler_config(), threading.current_thread()
     # Or a shape's kernels would depend on the shapes seen before it, which a resume forgets.
     assign(undo, config, "automatic_dynamic_shapes", False)
     for name, limit in _COMPILE_LIMITS.items():
@@ -114,7 +139,7 @@ def environment() -> dict[str, Any]:
         "cuda.matmul.tf32": _tf32(matmul, matmul),
         "cuda.matmul.fp16_reduction": matmul.allow_fp16_reduced_precision_reduction,
         "cuda.matmul.bf16_reduction": matmul.allow_bf16_reduced_precision_reduction,
-        "cuda.matmul.fp16_accumulation": getattr(matmul, "allow_fp16_accumulation", False),
+        "cuda.matmul.fp16_accumulation": False,
         "cuda.attention": " ".join(
             name for name in _ATTENTION if getattr(torch.backends.cuda, f"{name}_sdp_enabled", bool)()
         ),
@@ -124,6 +149,8 @@ def environment() -> dict[str, Any]:
         "cudnn.conv.tf32": _tf32(cudnn, getattr(cudnn, "conv", None)),
         "cudnn.rnn.tf32": _tf32(cudnn, getattr(cudnn, "rnn", None)),
     }
+    with suppress(AssertionError, AttributeError):  # older torch has no such switch
+        found["cuda.matmul.fp16_accumulation"] = matmul.allow_fp16_accumulation
     if torch.cuda.is_initialized():
         device = torch.cuda.get_device_properties(torch.cuda.current_device())
         # Random kernels size their grid by the multiprocessor count.

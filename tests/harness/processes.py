@@ -15,7 +15,9 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 DEADLINE = int(os.environ.get("TEST_DEADLINE", 240))
-_PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "harness" / "startup")])
+_PYTHONPATH = os.pathsep.join(
+    filter(None, [str(ROOT), str(ROOT / "tests" / "harness" / "startup"), os.environ.get("PYTHONPATH")])
+)
 
 
 def free_port():

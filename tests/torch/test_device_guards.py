@@ -1,7 +1,9 @@
 """Faults that only a GPU would show, each reproduced with what a CPU has."""
 
 import gc
+import threading
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,12 +12,17 @@ from torch import nn, optim
 import dist_repro
 from dist_repro import Run
 from dist_repro.checkpoint.format import tree_diff
-from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint.format.encoding import Decoder, Encoder
+from dist_repro.cluster.backends import torch_distributed
 from dist_repro.cluster.backends.torch_distributed import broadcast_edges
 from dist_repro.state.entries import adapt
+from dist_repro.state.registry import Registry
+from dist_repro.torch import settings
 from dist_repro.torch.reduction import all_reduce, p2p
+from dist_repro.torch.state import tensors
 from dist_repro.trace import fingerprints
 from tests.harness.cli import diff
+from tests.torch import virtual
 from tests.torch.training import bits
 
 
@@ -88,7 +95,7 @@ def test_transfers_of_a_device_end_even_one_at_a_time(three):
             [(peer, torch.full((4,), value).as_subclass(OnDevice)) for peer in range(3) if peer != rank]
             for value in (rank, -1)
         )
-        channel._gloo = False
+        channel.direct = True
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(dist, "batch_isend_irecv", one_at_a_time)
             channel.start(sends, receives)()
@@ -192,3 +199,62 @@ def test_new_memory_is_filled_only_under_verify(monkeypatch):
     monkeypatch.setattr("dist_repro.process.verify_plan.current", object)
     dist_repro.set_deterministic(True)
     assert torch.utils.deterministic.fill_uninitialized_memory
+
+
+def test_a_restore_goes_to_the_device_that_the_state_is_on(tmp_path, monkeypatch):
+    """Saved tensors are labelled as on a GPU, and `meta` stands in for the one that the model is on."""
+    encode = tensors.encode
+
+    def labelled(value, encoder, path):
+        node = encode(value, encoder, path)
+        encoder.devices["cuda"] = torch.device("meta")
+        return node and {**node, "device": "cuda"}
+
+    monkeypatch.setattr(tensors, "encode", labelled)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    dist_repro.init(1)
+    registry = Registry({"model": nn.Linear(1, 1), "averages": {}}, ())
+    registry.encode(Encoder())
+    node = (encoder := Encoder()).encode(torch.ones(2), "")
+    decoder = Decoder(encoder.blobs)
+    decoder.to_device, decoder.devices = True, registry.devices("averages")
+    assert decoder.decode(node).is_meta
+
+
+@pytest.mark.only_in("torch", "newest-torch")
+@pytest.mark.slow
+def test_a_large_job_connects_only_the_pairs_that_it_uses(launch, tmp_path):
+    def job(lazy_from, dies=None):
+        torch_distributed.LAZY_FROM = lazy_from
+        rank = dist_repro.init(1, timeout=20).rank
+        sockets = len(psutil.Process().net_connections("tcp"))
+        return sockets, virtual.plain(tmp_path / f"{lazy_from}{dies}", 5, kill=3 if rank == dies else None)
+
+    eager, lazy = ([leg.value for leg in launch(5, job, lazy_from)] for lazy_from in (6, 5))
+    assert [result for _, result in lazy] == [result for _, result in eager] and lazy[3][0] < eager[3][0]
+    assert all("ReproError" in leg.error for leg in launch(5, job, 5, 4)[:4])
+
+
+def test_a_group_of_nccl_that_came_before_init_is_noted(launch):
+    def job(early):
+        if not early:
+            dist_repro.init(1)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dist, "is_initialized", lambda: True)
+            patch.setattr(dist, "get_backend", lambda: "cpu:gloo,cuda:nccl")
+            dist_repro.set_deterministic(True)
+        return settings.nccl_came_first()
+
+    assert [launch(1, job, early)[0].value for early in (True, False)] == [True, False]
+
+
+def test_a_run_on_another_thread_pins_the_compiler_there(tmp_path):
+    def train():
+        Run(tmp_path, {}, stop_on=())
+        seen.append(torch._dynamo.config.automatic_dynamic_shapes)
+
+    dist_repro.init(1)
+    seen, thread = [], threading.Thread(target=train)
+    thread.start()
+    thread.join()
+    assert seen == [False]

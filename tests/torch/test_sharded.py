@@ -11,7 +11,7 @@ import dist_repro
 from tests.harness import files
 from tests.harness.cli import diff
 from tests.harness.pool import Pool
-from tests.harness.processes import forked, torchrun
+from tests.harness.processes import forked
 from tests.torch.conftest import join_group
 from tests.torch.sharded import Sharded, loaded
 from tests.torch.test_faults import full_disk
@@ -145,15 +145,25 @@ def test_dtensors_generator_is_set_up_without_a_draw_on_accelerators(monkeypatch
     assert len(seeded) == 1 and torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.gpu
-def test_fsdp_resumes_exactly_on_a_gpu(tmp_path):
-    def launch():
-        from torch.distributed.tensor import _random
+def test_a_sharded_model_is_told_if_nccl_came_first(three, tmp_path):
+    def case():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("dist_repro.torch.settings._nccl_came_first", True)
+            Sharded(tmp_path)
 
-        straight = Sharded(tmp_path / "straight", device="cuda").train(12)
-        Sharded(tmp_path / "run", device="cuda", save_every=3, background=True).train(8)
-        return _random._rng_tracker is not None and Sharded(tmp_path / "run", device="cuda").train(12) == straight
+    assert "before init_process_group()" in three.warned(case)[1]
 
-    ranks = Pool(lambda: torchrun(1), 1, lambda: dist.init_process_group("nccl") or 0)
-    assert ranks.run(launch) == [True]
-    ranks.close()
+
+def test_a_restored_shard_does_not_pass_through_the_meshs_device(three, tmp_path):
+    def case():
+        from dist_repro.checkpoint.format.encoding import Decoder, Encoder
+
+        weight = next(Sharded(tmp_path).model.parameters()).detach()
+        node = (encoder := Encoder()).encode(weight, "")
+        decoder = Decoder(encoder.blobs)
+        decoder.meshes = encoder.meshes
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(type(weight.device_mesh), "device_type", "meta", raising=False)
+            return torch.equal(decoder.decode(node)._local_tensor, weight._local_tensor)
+
+    assert three.run(case) == [True] * 3

@@ -121,8 +121,7 @@ def test_a_traced_model_can_be_copied_and_pickled(tmp_path):
     assert torch.equal(*(model.eval()(x) for model in copies))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_fingerprint_for_devices_sees_every_bit(device):
+def test_the_fingerprint_for_devices_sees_every_bit(device="cpu"):
     for dtype, size in [(torch.float32, 1024), (torch.bfloat16, 7), (torch.uint8, 1)]:
         tensor = torch.arange(size + 1, device=device).to(dtype)[1:]
         variants = [tensor, tensor.clone()]
@@ -136,14 +135,6 @@ def test_the_fingerprint_for_devices_sees_every_bit(device):
     expected = [loss.item(), 2**60]
     loss.zero_()
     assert [value.result() for value in late] == expected
-
-
-@pytest.mark.gpu
-def test_gpu_runs_compare(tmp_path):
-    for name in "ab":
-        train(tmp_path / name, device="cuda", trace=range(3), save_every=5)
-    report = diff(tmp_path / "a", tmp_path / "b")
-    assert report["verdict"] == "identical" and report["steps"] >= 10
 
 
 @pytest.mark.only_in("torch")

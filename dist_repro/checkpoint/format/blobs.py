@@ -16,7 +16,7 @@ import xxhash
 from dist_repro.errors import ReproError
 from dist_repro.process.memory import Data
 
-#: Safetensors' name and size for each type it has. Any other is stored as flat bytes.
+#: The types that keep their safetensors name, and their sizes. Any other is stored as flat bytes. It is frozen.
 _TYPES = {
     "float64": ("F64", 8),
     "float32": ("F32", 4),
@@ -41,8 +41,11 @@ class Blob(NamedTuple):
     dtype: str
     shape: Sequence[int]
     size: int
-    #: Called when the bytes are needed, so that a device's tensors pass through the host one by one.
     read: Callable[[], Data]
+    #: For bytes on a device: copies them into the host's memory that it is given.
+    copy_to: Callable[[memoryview], None] | None = None
+    #: Whether the bytes are a copy already, which training cannot change.
+    copied: bool = False
 
 
 class Span(NamedTuple):

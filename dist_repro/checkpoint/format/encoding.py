@@ -57,8 +57,14 @@ def chunked_nodes(tree: Any) -> Iterator[Node]:
 
 
 class Encoder:
-    def __init__(self, earlier: Encoder | None = None) -> None:
-        """With `earlier`, memory that it has hashed is not hashed again."""
+    def __init__(self, earlier: Encoder | None = None, *, leave_on_device: bool = False) -> None:
+        """With `earlier`, memory that it has hashed is not hashed again.
+
+        With `leave_on_device`, bytes on a device go by a signature until `rename` gives them their checksum.
+        """
+        self.leaves_on_device: bool = earlier.leaves_on_device if earlier else leave_on_device
+        #: The device of the latest tensor of each type of device.
+        self.devices: dict[str, Any] = {}
         #: The bytes that the trees refer to. Equal bytes are kept once.
         self.blobs: dict[str, Blob] = {}
         #: The names of those that are shards, which do not pass through rank 0.
@@ -78,6 +84,31 @@ class Encoder:
                 self.hashed[memory] = name, blob
         self.blobs.setdefault(name, blob)
         return name
+
+    def add_on_device(self, blob: Blob, signature: Callable[[], str], memory: Hashable) -> str:
+        if memory not in self.hashed:
+            self.hashed[memory] = signature(), blob
+        name, blob = self.hashed[memory]
+        self.blobs.setdefault(name, blob)
+        return name
+
+    def rename(self, tree: Any, checksums: Mapping[str, str], copies: Mapping[str, Blob]) -> Any:
+        """Put checksums in the place of signatures, here and in a tree. `copies` take the place of their blobs."""
+
+        def renamed(node: Any) -> Any:
+            if isinstance(node, list):
+                return [renamed(item) for item in node]
+            if not isinstance(node, dict):
+                return node
+            if "$" not in node or "data" not in node:
+                return {key: renamed(item) for key, item in node.items()}
+            return {**node, "data": checksums.get(node["data"], node["data"])}
+
+        self.leaves_on_device = False
+        self.blobs = {checksums.get(name, name): copies.get(name, blob) for name, blob in self.blobs.items()}
+        self.sharded = {checksums.get(name, name) for name in self.sharded}
+        self.hashed = {memory: (checksums.get(name, name), blob) for memory, (name, blob) in self.hashed.items()}
+        return renamed(tree) if checksums else tree
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
         cls = type(value)
@@ -180,6 +211,8 @@ class Decoder:
         self.chunks = chunks
         #: Whether a tensor saved from an accelerator goes to this rank's, or stays on the host.
         self.to_device = False
+        #: By type of device, the one that it then goes to. Otherwise it is the current one.
+        self.devices: Mapping[str, Any] = {}
         #: What sharded arrays are to be laid out on. With nothing here, they come back whole.
         self.meshes: Sequence[Any] = ()
 
@@ -231,7 +264,7 @@ def copy_of(value: Any, meshes: Sequence[Any] = (), *, to_device: bool = True) -
     encoder = Encoder()
     tree = encoder.encode(value, "")
     decoder = Decoder(encoder.blobs)
-    decoder.meshes, decoder.to_device = meshes, to_device
+    decoder.meshes, decoder.to_device, decoder.devices = meshes, to_device, encoder.devices
     return decoder.decode(tree)
 
 

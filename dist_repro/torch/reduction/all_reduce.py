@@ -27,6 +27,8 @@ _PIECE = 1 << 20
 _AHEAD = 2
 #: On a device, a bucket is cut into pieces of this size if it has more than four. DDP's first holds all gradients.
 _DEVICE_PIECE = 16 << 20
+#: The bytes of the exchange that makes NCCL connect.
+_WARM_UP = 4 * _DEVICE_PIECE
 #: Slices begin at multiples of so many bytes. NCCL copies byte by byte from an address that is not aligned.
 _ALIGNMENT = 128
 
@@ -132,6 +134,21 @@ class Exchange:
 
     def pipeline(self, *, on_host: bool) -> Pipeline:
         return Pipeline(background=on_host and self._channel.thread_safe)
+
+    def warm_up(self, device: torch.device) -> None:
+        """Collective. NCCL allocates gigabytes at a pair's first large transfer. In a backward pass, torch's cache may
+        have left it none."""
+        if device.type == "cpu" or not self._channel.direct:
+            return
+        pipeline, values = self.pipeline(on_host=False), torch.zeros(_WARM_UP, dtype=torch.uint8, device=device)
+        pipeline.add(self._greetings(values), device)
+        pipeline.finish()
+
+    def _greetings(self, values: torch.Tensor) -> Stages:
+        for level in self._levels:
+            slices = dict(zip(level.members, split(values, len(level.members))))
+            own = slices.pop(self._channel.rank)
+            yield self._start([(peer, own) for peer in slices], list(slices.items()))
 
     def mean(self, rows: Sequence[torch.Tensor]) -> Stages:
         """`rows` are the sums of this process's subtrees. The last one becomes the mean of all leaves."""

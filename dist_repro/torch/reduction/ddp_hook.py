@@ -21,7 +21,7 @@ from dist_repro.torch.wrappers import uncompiled
 #: The widest load of CUDA's reductions.
 _VECTOR_BYTES = 32
 
-_pinned: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_pinned: weakref.WeakKeyDictionary[DistributedDataParallel, _Reducer] = weakref.WeakKeyDictionary()
 
 
 class _Reducer:
@@ -35,6 +35,12 @@ class _Reducer:
         self._pending: list[tuple[Any, torch.Tensor]] = []
         self._ddp = weakref.ref(ddp)
         self._bucket_views = ddp.gradient_as_bucket_view
+        self._warm = False
+
+    def warm_up(self, device: torch.device) -> None:
+        if not self._warm:
+            self._warm = True
+            self._exchange.warm_up(device)
 
     def __reduce__(self) -> Any:
         """DDP lists its hooks, but a copy of it gets a new reducer that has none, and so needs none of this."""
@@ -68,7 +74,7 @@ class _Reducer:
             self._exchange.divisor = self._active_ranks(buffer.device) or self._exchange.leaves
         future: Any = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
         self._pending.append((future, buffer))
-        self._pipeline.add(self._exchange.average(buffer))
+        self._pipeline.add(self._exchange.average(buffer), buffer.device)
         if bucket.is_last() or not self._overlap:
             self._pipeline.finish()
             while self._pending:
@@ -100,6 +106,18 @@ def pin_reduction(ddp: torch.nn.Module) -> None:
         raise ReproError(
             f"pin_reduction got a {type(ddp).__name__}. Pass the model after wrapping it in DistributedDataParallel."
         )
+    pin(ddp)
+    warm_up(ddp)
+
+
+def warm_up(ddp: DistributedDataParallel) -> None:
+    """Collective, the first time."""
+    if is_pinned(ddp):
+        _pinned[ddp].warm_up(next(ddp.parameters()).device)
+
+
+def pin(ddp: DistributedDataParallel) -> None:
+    """Not collective, so that a failure on another rank can still be heard."""
     if is_pinned(ddp):
         return
     if private.has_comm_hook(ddp):
@@ -109,5 +127,5 @@ def pin_reduction(ddp: torch.nn.Module) -> None:
         )
     if has_sparse_gradients(ddp):
         raise _sparse()
-    ddp.register_comm_hook(_Reducer(ddp), _pinned_reduction)
-    _pinned.add(ddp)
+    ddp.register_comm_hook(reducer := _Reducer(ddp), _pinned_reduction)
+    _pinned[ddp] = reducer

@@ -31,6 +31,8 @@ class Channel:
     rank = 0
     size = 1
     thread_safe = False
+    #: Whether a device's tensors travel without passing through the host.
+    direct = False
 
     def start(self, sends: Transfers, receives: Transfers) -> Wait:
         """Tensors on a device pass through the host, unless a subclass knows better."""
@@ -58,10 +60,10 @@ class GroupChannel(Channel):
         self._group = group
         self._timeout = timeout
         self.rank, self.size = group.rank(), group.size()
-        self._gloo = timeout is not None or dist.get_backend(group) == "gloo"
+        self.direct = timeout is None and dist.get_backend(group) != "gloo"
 
     def start(self, sends: Transfers, receives: Transfers) -> Wait:
-        if self._gloo or all(tensor.is_cpu for _, tensor in (*sends, *receives)):
+        if not self.direct or all(tensor.is_cpu for _, tensor in (*sends, *receives)):
             return super().start(sends, receives)
         transfers: list[tuple[Any, int, torch.Tensor]] = [(dist.isend, *transfer) for transfer in sends]
         transfers += [(dist.irecv, *transfer) for transfer in receives]

@@ -20,6 +20,7 @@ from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node
 from dist_repro.errors import ReproError
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.torch import private
+from dist_repro.torch.state import tensors
 
 
 def _describe_mesh(mesh: Any) -> dict[str, Any]:
@@ -99,13 +100,14 @@ def decode(node: Node, decoder: Decoder) -> torch.Tensor:
     mesh = _choose_mesh(node["mesh"], decoder.meshes)
     placements = [_placement(*description) for description in node["placements"]]
 
-    def wrap(local: torch.Tensor) -> DTensor:
-        return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=stride)
-
-    wanted, own = _own_chunk(wrap(torch.empty(0, device="meta"))), node["chunk"]
-    if (list(wanted.offsets), list(wanted.sizes)) == (own["offsets"], own["tensor"]["shape"]):
-        return wrap(decoder.decode(own["tensor"]))
-    return wrap(_assemble(node, decoder, wanted))
+    empty = torch.empty(0, device="meta", dtype=tensors.dtype_named(node["chunk"]["tensor"]["dtype"]))
+    layout = DTensor.from_local(empty, mesh, placements, run_check=False, shape=shape, stride=stride)
+    wanted, own = _own_chunk(layout), node["chunk"]
+    is_own = (list(wanted.offsets), list(wanted.sizes)) == (own["offsets"], own["tensor"]["shape"])
+    # A shard that has been offloaded to the host must not pass through the device, where it may not fit.
+    local = decoder.decode(own["tensor"]) if is_own else _assemble(node, decoder, wanted)
+    sharded: DTensor = private.with_local_tensor(layout, local)
+    return sharded
 
 
 def _assemble(node: Node, decoder: Decoder, wanted: ChunkStorageMetadata) -> torch.Tensor:

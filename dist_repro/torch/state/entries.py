@@ -15,7 +15,7 @@ from dist_repro.job import current
 from dist_repro.process.steps import Observer, Step
 from dist_repro.state.attributes import Changes
 from dist_repro.state.entries import ArrayEntry, Entry, check_shapes, only_a_snapshot
-from dist_repro.torch import private
+from dist_repro.torch import private, settings
 from dist_repro.torch.reduction import ddp_hook
 from dist_repro.torch.state import third_party
 from dist_repro.torch.state.gradients import Updates
@@ -40,6 +40,10 @@ class _Module(Entry, Observer):
         self.updates = Updates()
         self.bare = bare(target)
         self._training_in_steps = self.bare.training
+
+    def before_step(self, step: Step) -> None:
+        for wrapper in self.wrappers:
+            ddp_hook.warm_up(wrapper)
 
     def after_step(self, step: Step) -> None:
         self._training_in_steps = self.bare.training
@@ -196,6 +200,7 @@ def check_iterable(iterable: Any) -> None:
 def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     modules = [entry for entry in entries.values() if isinstance(entry, _Module)]
     third_party.check(entries)
+    settings.pin_this_thread()
     shard = next((p for entry in modules for p in entry.named().values() if is_sharded(p)), None)
     _pin(modules, pin=pin, sharded=shard is not None)
     if shard is not None:
@@ -242,10 +247,17 @@ def _pin(modules: list[_Module], *, pin: bool, sharded: bool) -> None:
     wrappers = [wrapper for entry in modules for wrapper in entry.wrappers]
     for wrapper in wrappers:
         if pin and not private.has_comm_hook(wrapper):
-            ddp_hook.pin_reduction(wrapper)
+            ddp_hook.pin(wrapper)
     # Two numbers have one sum, whatever the order.
     if current().world_size < 3 or any(entry.virtual_ranks for entry in modules):
         return
+    if sharded and settings.nccl_came_first():
+        warn(
+            "NCCL was started before dist_repro.init(), so it may add the sharded model's gradients in the NVLink "
+            "switch, in an order that changes from run to run. Call dist_repro.init() before init_process_group(), or "
+            "export NCCL_NVLS_ENABLE=0.",
+            suspect="NCCL's order",
+        )
     trains = any(parameter.requires_grad for entry in modules for parameter in entry.bare.parameters())
     if not all(map(ddp_hook.is_pinned, wrappers)):
         cause = "a DDP model has a communication hook of its own" if pin else "pin=False was passed"

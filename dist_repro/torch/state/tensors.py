@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
-from dist_repro.checkpoint.format.blobs import PIECE
+from dist_repro.checkpoint.format.blobs import PIECE, describe
 from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node, inverse, memory_order
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
 from dist_repro.process.memory import Data
-from dist_repro.torch import private
+from dist_repro.torch import checksums, devices, private
 
 
 def raw_bytes(tensor: torch.Tensor) -> Data:
@@ -22,11 +23,24 @@ def raw_bytes(tensor: torch.Tensor) -> Data:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
+def _copy_to(tensor: torch.Tensor, place: memoryview) -> None:
+    target = torch.frombuffer(place, dtype=torch.uint8).view(tensor.dtype).view(tensor.shape)
+    target.copy_(tensor)
+
+
+def _add(stored: torch.Tensor, encoder: Encoder, memory: Hashable) -> str:
+    dtype, shape, read = _name(stored.dtype), list(stored.shape), lambda: raw_bytes(stored)
+    if not (encoder.leaves_on_device and devices.is_gpu(stored) and stored.numel()):
+        return encoder.add(dtype, shape, read, memory)
+    blob = describe(dtype, shape, stored.nbytes, read)._replace(copy_to=lambda place: _copy_to(stored, place))
+    return encoder.add_on_device(blob, lambda: checksums.signature(stored), memory)
+
+
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _dtype(name: str) -> torch.dtype:
+def dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise ReproError(f"torch {torch.__version__} has no dtype {name!r}. Use the torch that saved it.")
@@ -59,19 +73,20 @@ def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
     order = list(range(value.ndim)) if value.is_contiguous() else memory_order(value.stride())
     stored = value.detach().permute(order)
     memory = value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+    encoder.devices[value.device.type] = value.device
     return {
         "$": "torch.Tensor",
         "dtype": _name(value.dtype),
         "shape": list(value.shape),
         "order": order,
         "device": value.device.type,
-        "data": encoder.add(_name(value.dtype), list(stored.shape), lambda: raw_bytes(stored), memory),
+        "data": _add(stored, encoder, memory),
     }
 
 
 def decode(node: Node, decoder: Decoder) -> Any:
     if node["$"] == "torch.dtype":
-        return _dtype(node["name"])
+        return dtype_named(node["name"])
     if node["$"] == "torch.device":
         return torch.device(node["name"])
     if node["$"] == "torch.Size":
@@ -84,12 +99,12 @@ def decode(node: Node, decoder: Decoder) -> Any:
         from dist_repro.torch.state import dtensor
 
         return dtensor.decode(node, decoder)
-    dtype, data = _dtype(node["dtype"]), decoder.own(node)
+    dtype, data = dtype_named(node["dtype"]), decoder.own(node)
     flat = torch.from_numpy(data).view(dtype) if data.size else torch.zeros(0, dtype=dtype, device="cpu")
     if data.size <= PIECE:
         flat = flat.clone()  # torch can resize only memory of its own
     tensor = flat.view([node["shape"][axis] for axis in node["order"]]).permute(inverse(node["order"]))
     device = node["device"]
     if decoder.to_device and device != "cpu" and getattr(torch, torch.device(device).type).is_available():
-        return tensor.to(device)
+        return tensor.to(decoder.devices.get(device, device))
     return tensor

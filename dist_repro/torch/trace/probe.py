@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Callable
 
 import torch
 
-from dist_repro.torch import hooks
-from dist_repro.torch.trace.tensor_fingerprints import part, readable
-from dist_repro.torch.wrappers import bare, is_compiled, plain_name
+from dist_repro.job import current
+from dist_repro.torch import devices, hooks, private
+from dist_repro.torch.trace.tensor_fingerprints import Group, is_plain, part, readable
+from dist_repro.torch.virtual import trainable
+from dist_repro.torch.wrappers import bare, ddp_in, is_compiled, plain_name
 from dist_repro.trace import fingerprints
 from dist_repro.trace.recorder import Recorder
 
@@ -28,6 +31,9 @@ class _Probe:
         self._recorder: Recorder | None = None
         self._lasting: list[Any] = []
         self._for_this_step: list[Any] = []
+        #: The gradients that are fingerprinted as a backward pass ends, and the passes that will see to it.
+        self._group, self._passes = Group(), set[int]()
+        self._lock = threading.Lock()  # each GPU has its own thread in a backward pass
         weakref.finalize(self, hooks.remove, self._lasting)
 
     def begin(self, recorder: Recorder) -> None:
@@ -40,15 +46,18 @@ class _Probe:
 
     def end(self) -> None:
         self._recorder = None
+        if self._passes:
+            self._close_group()  # of a backward pass that raised
         hooks.remove(self._for_this_step)
 
     def _hook_parameters(self) -> None:
         """Frozen ones too: one that thaws inside a step must count there, in a resumed run as in an unbroken one."""
+        can_wait = _left_alone_in_backward(self._models, self._unhooked)
         for index, (parameter, name) in enumerate(self._unhooked.items()):
             trains = parameter.requires_grad
             with suppress(RuntimeError):  # one that can never have a gradient, such as an integer tensor
                 parameter.requires_grad_()
-                hook = _Hook(self._on_gradient, index, name)
+                hook = _Hook(self._on_gradient, index, name, parameter in can_wait)
                 self._lasting.append(parameter.register_post_accumulate_grad_hook(hook))
             parameter.requires_grad_(trains)
         self._unhooked = {}
@@ -62,9 +71,28 @@ class _Probe:
                 if not isinstance(module, torch.jit.ScriptModule):
                     yield f"{key} ({type(module).__name__})", module
 
-    def _on_gradient(self, index: int, name: str, parameter: torch.Tensor) -> None:
-        if self._recorder is not None and (found := part(parameter.grad)) is not None:
+    def _on_gradient(self, index: int, name: str, can_wait: bool, parameter: torch.Tensor) -> None:
+        if self._recorder is None or (gradient := parameter.grad) is None:
+            return
+        can_wait = can_wait and devices.is_gpu(gradient) and self._expect_end_of_backward()
+        # A view may lie in a bucket that is about to be reduced in place.
+        if can_wait and is_plain(gradient) and not private.is_view(gradient):
+            with self._lock:
+                self._recorder.add_gradient(index, name, self._group.add(gradient))
+        elif (found := part(gradient)) is not None:
             self._recorder.add_gradient(index, name, found)
+
+    def _expect_end_of_backward(self) -> bool:
+        """DDP puts the means in place as the innermost pass ends, in a callback that it queues later than this."""
+        if (backward := private.backward_id()) != -1 and backward not in self._passes:
+            self._passes.add(backward)
+            private.after_backward(self._close_group)
+        return backward != -1
+
+    def _close_group(self) -> None:
+        with self._lock:
+            group, self._group, self._passes = self._group, Group(), set()
+        group.close()
 
     def _on_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         if self._recorder is not None:
@@ -76,6 +104,17 @@ class _Probe:
     def _on_output_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
         if self._recorder is not None:
             self._recorder.add("backward", f"the output of {name}", fingerprints.of(gradient))
+
+
+def _left_alone_in_backward(
+    models: Mapping[str, torch.nn.Module], parameters: Iterable[torch.Tensor]
+) -> set[torch.Tensor]:
+    """Those whose gradient stays local until the backward pass ends. Horovod, for one, reduces it in place earlier."""
+    if current().world_size == 1:
+        return set(parameters)
+    owners: list[torch.nn.Module] = [ddp for model in models.values() for ddp in ddp_in(model) if not ddp.static_graph]
+    owners += [model for model in models.values() if bare(model) in trainable.counts]
+    return {parameter for owner in owners for parameter in owner.parameters()}
 
 
 def _is_compiling() -> bool:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
+import functools
+from collections.abc import Sequence
 from typing import Any, Callable
 
+import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 
 from dist_repro.process import memory
-from dist_repro.torch import private
+from dist_repro.torch import checksums, devices, private
 from dist_repro.torch.state.tensors import is_sharded, raw_bytes
 from dist_repro.trace.fingerprints import Part, Pending
 
-#: On a device, a tensor's 64-bit words are added up in this many columns. Only a change that cancels in each
-#: is missed.
-_COLUMNS = 256
+_UNREAD = b"tensor"
 
 
 class _Transfer:
@@ -36,21 +37,24 @@ class _Transfer:
 
     def arrived(self) -> bool:
         self.send()
-        return self._event is None or bool(self._event.query())
+        if self._event is not None and self._event.query():
+            self._event = None
+        return self._event is None
 
-    def contents(self) -> torch.Tensor:
+    @functools.cached_property
+    def contents(self) -> NDArray[np.int64]:
         self.send()
-        if self._event is not None:
+        if not self.arrived():
             self._event.synchronize()
         assert self.host is not None
-        return self.host
+        return self.host.numpy()
 
 
 _loading: dict[torch.device, _Transfer] = {}
 
 
 class _FromDevice:
-    def __init__(self, vector: torch.Tensor, read: Callable[[torch.Tensor], Any]) -> None:
+    def __init__(self, vector: torch.Tensor, read: Callable[[NDArray[np.int64]], Any]) -> None:
         transfer = _loading.get(vector.device)
         if transfer is None or transfer.host is not None:
             transfer = _loading[vector.device] = _Transfer()
@@ -63,21 +67,55 @@ class _FromDevice:
         return self._transfer.arrived()
 
     def result(self) -> Any:
-        return self._read(self._transfer.contents()[self._place])
-
-
-def _digest(vector: torch.Tensor) -> bytes:
-    return xxhash.xxh3_64_digest(raw_bytes(vector))
+        return self._read(self._transfer.contents[self._place])
 
 
 def on_device(tensor: torch.Tensor) -> Pending:
-    """Integer sums wrap around and do not depend on their order, so any kernel gives the same."""
-    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
-    data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-    if len(data) % 8 or data.storage_offset() % 8:
-        data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-    words = data.view(torch.int64)
-    return _FromDevice(words.view(-1, math.gcd(len(words), _COLUMNS)).sum(0), _digest)
+    return _FromDevice(checksums.column_sums(tensor), functools.partial(checksums.digest, size=tensor.nbytes))
+
+
+def _digests(sums: NDArray[np.int64], sizes: Sequence[int]) -> list[bytes]:
+    return list(map(checksums.digest, sums.reshape(len(sizes), -1), sizes))
+
+
+class Group:
+    """Tensors on a GPU that are fingerprinted together, in a few launches. They must not change until `close`."""
+
+    def __init__(self) -> None:
+        self._tensors: list[torch.Tensor] = []
+        self._batches: list[tuple[list[int], Pending]] = []
+        self._ready = False
+
+    def add(self, tensor: torch.Tensor) -> Pending:
+        self._tensors.append(tensor)
+        return _Member(self, len(self._tensors) - 1)
+
+    @torch.no_grad()
+    def close(self) -> None:
+        tensors, self._tensors = self._tensors, []
+        if tensors and not devices.is_capturing(tensors[0]):
+            for places, sums in checksums.many_column_sums(tensors):
+                read = functools.partial(_digests, sizes=[tensors[place].nbytes for place in places])
+                self._batches.append((places, _FromDevice(sums, read)))
+
+    def ready(self) -> bool:
+        self._ready = self._ready or all([batch.ready() for _, batch in self._batches])  # noqa: C419
+        return self._ready
+
+    @functools.cached_property
+    def digests(self) -> dict[int, bytes]:
+        return {place: one for places, batch in self._batches for place, one in zip(places, batch.result())}
+
+
+class _Member:
+    def __init__(self, group: Group, place: int) -> None:
+        self._group, self._place = group, place
+
+    def ready(self) -> bool:
+        return self._group.ready()
+
+    def result(self) -> bytes:
+        return self._group.digests.get(self._place, _UNREAD)
 
 
 def readable(value: torch.Tensor) -> torch.Tensor | None:
@@ -94,41 +132,36 @@ def readable(value: torch.Tensor) -> torch.Tensor | None:
     return None if unreadable or private.is_functorch_wrapped(tensor) else tensor
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its values are the bytes at its address on the host."""
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it has values, and they are in its own memory as they are."""
     return (
         type(tensor) is torch.Tensor
-        and tensor.is_cpu
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and not private.is_functorch_wrapped(tensor)
-        and tensor.is_contiguous()
         and tensor.numel() > 0
     )
-
-
-def _capturing(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def part(value: Any) -> Part | None:
     if not isinstance(value, torch.Tensor):
         return None
-    if _is_plain(value) and (address := value.data_ptr()):  # the usual case, without eight calls into torch
-        return xxhash.xxh3_64_digest(memory.window(address, value.nbytes))
+    on_host = value.is_cpu and not devices.is_gpu(value)
+    if on_host and is_plain(value) and value.is_contiguous() and (address := value.data_ptr()):
+        return xxhash.xxh3_64_digest(memory.window(address, value.nbytes))  # without eight calls into torch
     tensor = readable(value)
-    if tensor is None or not tensor.numel() or _capturing(tensor):
-        return b"tensor"
-    return on_device(tensor) if tensor.is_cuda else _digest(tensor)
+    if tensor is None or not tensor.numel() or devices.is_capturing(tensor):
+        return _UNREAD
+    return on_device(tensor) if devices.is_gpu(tensor) else xxhash.xxh3_64_digest(raw_bytes(tensor))
 
 
 def scalar(value: Any) -> bool | int | float | Pending | None:
     tensor = readable(value) if isinstance(value, torch.Tensor) else None
-    if tensor is None or tensor.numel() != 1 or tensor.is_complex() or _capturing(tensor):
+    if tensor is None or tensor.numel() != 1 or tensor.is_complex() or devices.is_capturing(tensor):
         return None
-    return late_scalar(tensor) if tensor.is_cuda else tensor.item()
+    return late_scalar(tensor) if devices.is_gpu(tensor) else tensor.item()
 
 
 def late_scalar(tensor: torch.Tensor) -> Pending:
-    dtype = torch.float64 if tensor.is_floating_point() else torch.int64
-    return _FromDevice(tensor.reshape(1).to(dtype, copy=True).view(torch.int64), lambda word: word.view(dtype).item())
+    dtype, name = (torch.float64, "float64") if tensor.is_floating_point() else (torch.int64, "int64")
+    return _FromDevice(tensor.reshape(1).to(dtype, copy=True).view(torch.int64), lambda word: word.view(name).item())

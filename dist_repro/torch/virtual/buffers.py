@@ -2,23 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 
-from dist_repro.torch import private
-from dist_repro.torch.state.tensors import raw_bytes
+from dist_repro.torch import foreach, private
+
+_PIECE = 16 << 20
+
+
+def _pieces(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Groups that go to or from a device in one copy. Wide types come first, which keeps all of them aligned."""
+    ordered = sorted((one.data for one in tensors if one.numel()), key=lambda one: -one.element_size())
+    for _, alike in itertools.groupby(ordered, key=lambda one: (one.dtype, one.device)):
+        piece: list[torch.Tensor] = []
+        size = 0
+        for tensor in alike:
+            if piece and size + tensor.nbytes > _PIECE:
+                yield piece
+                piece, size = [], 0
+            piece.append(tensor)
+            size += tensor.nbytes
+        yield piece
+
+
+def _places(data: torch.Tensor, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
+    pieces = list(_pieces(tensors))
+    for place, piece in zip(data.split([sum(tensor.nbytes for tensor in piece) for piece in pieces]), pieces):
+        yield place.view(piece[0].dtype), piece
 
 
 def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(bytearray().join(map(raw_bytes, tensors)), np.uint8))
+    """Their bytes, on the host."""
+    data = torch.empty(sum(tensor.nbytes for tensor in tensors), dtype=torch.uint8, device="cpu")
+    for place, piece in _places(data, tensors):
+        place.copy_(torch.cat([tensor.reshape(-1) for tensor in piece]) if len(piece) > 1 else piece[0].reshape(-1))
+    return data
 
 
 def unpack(data: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
-    for tensor, part in zip(tensors, data.split([t.numel() * t.element_size() for t in tensors])):
-        if tensor.numel():
-            tensor.data.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
+    for place, piece in _places(data, tensors):
+        parts = place.to(piece[0].device).split([tensor.numel() for tensor in piece])
+        foreach.copy((tensor, part.view(tensor.shape)) for tensor, part in zip(piece, parts))
 
 
 class Buffers:
@@ -56,5 +82,4 @@ class Buffers:
 
     def _write(self, values: Sequence[torch.Tensor]) -> None:
         # Through .data, so that a graph kept for a later loop does not count it as a change.
-        for buffer, value in zip(self.tensors, values):
-            buffer.data.copy_(value)
+        foreach.copy((buffer.data, value) for buffer, value in zip(self.tensors, values))

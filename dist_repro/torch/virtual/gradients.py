@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Optional
 import torch
 
 from dist_repro.cluster import reduction_tree
-from dist_repro.torch import private
+from dist_repro.torch import checksums, devices, foreach, private
 from dist_repro.torch.reduction.all_reduce import Exchange, postscale, prescale
 from dist_repro.torch.reduction.overlap import Pipeline, Stages
 from dist_repro.torch.virtual.buckets import Bucket
@@ -17,11 +17,14 @@ from dist_repro.torch.virtual.buckets import Bucket
 Sum = list[Optional[torch.Tensor]]
 
 
-def _add(into: torch.Tensor | None, other: torch.Tensor | None) -> torch.Tensor | None:
-    if into is None:
-        into, other = other, None
-    # Adding zeros is not nothing: it turns -0.0 into 0.0, as it would in DDP's buckets.
-    return None if into is None else into.add_(0 if other is None else other)
+def _add(left: Sum, right: Sum) -> Sum:
+    """In the memory of the left, where it has any."""
+    sums = [other if one is None else one for one, other in zip(left, right)]
+    foreach.add((one, other) for one, other in zip(left, right) if one is not None and other is not None)
+    for total, one, other in zip(sums, left, right):
+        if total is not None and (one is None or other is None):
+            total.add_(0)  # it turns -0.0 into 0.0, as the zeros in DDP's buckets would
+    return sums
 
 
 def _version(gradient: torch.Tensor | None) -> Any:
@@ -58,9 +61,7 @@ class Gradients:
         on_host = all(parameter.is_cpu for parameter in parameters)
         self.pipeline = exchange.pipeline(on_host=on_host) if exchange else Pipeline(background=False)
         self._before: Sum = [parameter.grad for parameter in parameters]
-        self._adder: reduction_tree.Adder[Sum] = reduction_tree.Adder(
-            count, lambda left, right: list(map(_add, left, right))
-        )
+        self._adder: reduction_tree.Adder[Sum] = reduction_tree.Adder(count, _add)
         self._earlier_subtrees = len(reduction_tree.subtrees(ranks, count)) - 1
         self.used = [False] * len(parameters)
         self._passes = [0] * len(parameters)
@@ -136,10 +137,15 @@ class Gradients:
     def send_forecast(self) -> list[bool]:
         """Send the rest of what the other processes expect. Returns which buckets have changed since being sent."""
         stale = [False] * len(self._buckets)
+        same_sums = {}
         for number, (_, versions, probe) in self._sent.items():
             bucket = self._buckets[number]
             now = [self._parameters[member].grad for member in bucket.indices]
-            stale[number] = versions != list(map(_version, now)) or not torch.equal(probe, _probe(now, bucket))
+            stale[number] = versions != list(map(_version, now))
+            if not stale[number]:
+                same_sums[number] = (probe == _probe(now, bucket)).all().to(self._buckets[0].flat.device)
+        for number, same in zip(same_sums, torch.stack(list(same_sums.values())).tolist() if same_sums else ()):
+            stale[number] = not same
         while self._unsent:
             self._send(self._unsent.pop(0))
         self._rewritten = any(stale) and self._passes == self._forecast.passes
@@ -156,13 +162,8 @@ class Gradients:
             if stale[number] or number not in self._forecast.buckets:
                 self._send(number)
         self.pipeline.finish()
-        for number in needed:
-            for index, mean in zip(self._buckets[number].indices, self._buckets[number].views):
-                parameter = self._parameters[index]
-                if used[index]:
-                    if parameter.grad is None:
-                        parameter.grad = torch.zeros_like(parameter)
-                    parameter.grad.copy_(mean)
+        means = [pair for n in needed for pair in zip(self._buckets[n].indices, self._buckets[n].views)]
+        foreach.copy((_gradient_of(self._parameters[index]), mean) for index, mean in means if used[index])
         # A body that edits its gradients after the backward pass would have everything sent twice.
         edits = self._rewritten or (self._forecast.passes is None and bool(self._forecast.buckets))
         return Forecast(tuple(needed), None if edits else self._passes)
@@ -183,9 +184,8 @@ class Gradients:
         _fill(bucket.views, [self._parameters[index].grad for index in bucket.indices])
         prescale(bucket.flat, self._count)
         for partner in reversed(sums[whole:]):
-            for view, index in zip(bucket.views, bucket.indices):
-                _add(view, partner[index])
-        self.pipeline.add(self._stages(bucket, sums[:whole]))
+            _add(list(bucket.views), [partner[index] for index in bucket.indices])
+        self.pipeline.add(self._stages(bucket, sums[:whole]), bucket.flat.device)
 
     def _stages(self, bucket: Bucket, earlier: list[Sum]) -> Stages:
         assert self._exchange is not None
@@ -204,16 +204,26 @@ class Gradients:
         yield from stages
 
 
+def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
 def _fill(views: Sequence[torch.Tensor], gradients: Sum) -> None:
+    pairs = []
     for view, gradient in zip(views, gradients):
         if gradient is None or gradient.is_sparse:  # sparse ones are refused when the turn ends
             view.zero_()
         else:
-            view.copy_(gradient.detach())
+            pairs.append((view, gradient))
+    foreach.copy(pairs)
 
 
 @torch.no_grad()
 def _probe(gradients: Sum, bucket: Bucket) -> torch.Tensor:
     """Edits through `.data` leave a tensor's version alone, but they change its sum."""
-    sums = [gradient.sum() for gradient in gradients if gradient is not None and not gradient.is_sparse]
-    return torch.stack([bucket.flat.new_zeros(()), *sums]).view(torch.uint8)
+    dense = [one for one in gradients if one is not None and not one.is_sparse and one.numel()]
+    if dense and devices.is_gpu(bucket.flat):
+        return torch.cat([sums for _, sums in checksums.many_column_sums(dense)])
+    return torch.stack([bucket.flat.new_zeros(()), *(gradient.sum() for gradient in dense)]).view(torch.uint8)

@@ -111,11 +111,12 @@ class Loop:
         The other processes send zero bytes for their buffers, so the maximum is process 0's.
         """
         report = torch.tensor(numbers, dtype=torch.int32, device="cpu")
-        self.gradients.pipeline.add(self._reports.combine(report, _larger))
+        self.gradients.pipeline.add(self._reports.combine(report, _larger), report.device)
         tensors = self._buffers.tensors
         if tensors:
-            packed = buffers.pack(tensors)
-            self.gradients.pipeline.add(self._reports.combine(packed.mul_(self._cluster.rank == 0), _larger))
+            size = sum(tensor.nbytes for tensor in tensors)
+            packed = buffers.pack(tensors) if self._cluster.rank == 0 else report.new_zeros(size, dtype=torch.uint8)
+            self.gradients.pipeline.add(self._reports.combine(packed, _larger), packed.device)
         self.gradients.pipeline.finish()
         if tensors and self._cluster.rank != 0:
             buffers.unpack(packed, tensors)

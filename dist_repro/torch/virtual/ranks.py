@@ -169,8 +169,10 @@ class VirtualRanks:
         for index, parameter in enumerate(trained):
             self._hooks.append(parameter.register_post_accumulate_grad_hook(functools.partial(on_backward, index)))
         devices = {parameter.device for parameter in trained}
-        direct = p2p.device_channel(self._cluster, devices.pop()) if len(devices) == 1 else None
+        direct = p2p.device_channel(self._cluster, *devices) if len(devices) == 1 else None
         self._exchange = Exchange(direct or self._channel, self._count) if self._cluster.world_size > 1 else None
+        if direct and self._exchange:
+            self._exchange.warm_up(*devices)
 
     def _open(self) -> Loop:
         if not self._checked:  # DDP may have been added since

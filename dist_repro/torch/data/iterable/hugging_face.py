@@ -22,6 +22,8 @@ def _steps(iterable: Any) -> Iterator[Any]:
 class HuggingFaceSplitter(Splitter):
     def _examine(self) -> str:
         dataset = self._dataset
+        if not hasattr(dataset, "num_shards"):
+            raise ReproError("This release of Hugging Face `datasets` cannot shard a stream. Install 3.1 or later.")
         if private.is_split_by_node(dataset):
             raise ReproError("This dataset has been through split_dataset_by_node. Drop that: the loader splits it.")
         # Cut into shards, skip(n) and take(n) would mean other items.

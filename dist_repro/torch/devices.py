@@ -1,0 +1,28 @@
+"""What takes another path on a GPU. Tests send the CPU down those paths by replacing these functions."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+
+def is_gpu(tensor: torch.Tensor) -> bool:
+    """Whether reading it would make the host wait, and each operation on it costs a kernel launch."""
+    return tensor.is_cuda
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def current_stream(device: torch.device) -> Any:
+    """None on a device without CUDA streams."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+@functools.cache
+def side_stream(device: torch.device) -> Any:
+    """Its short kernels go ahead of the backward pass's, since other ranks are waiting for them."""
+    return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
