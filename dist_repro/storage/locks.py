@@ -11,11 +11,15 @@ import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from dist_repro.errors import ReproError, warn
 from dist_repro.process.polling import polls
 from dist_repro.process.shutdown import before_exit
 from dist_repro.storage.folders import Folder
+
+if TYPE_CHECKING:  # it imports fsspec, which a local run does without
+    from dist_repro.storage.remote import RemoteFolder
 
 logger = logging.getLogger("dist_repro")
 
@@ -165,7 +169,7 @@ def _beat(reference: weakref.ref[_FileLock], released: threading.Event) -> None:
 class _Lease(Lock):
     """An object store has no locks, so the holder keeps rewriting an object, and a newcomer watches it."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: RemoteFolder) -> None:
         self._folder = folder
         self._name = f"{_me()}, {os.urandom(4).hex()}"
         if first := _lease_text(folder):
@@ -174,7 +178,10 @@ class _Lease(Lock):
                     break
             if now and now != first:
                 raise _in_use(folder.location, now.partition("\n")[0])
-        _renew(folder, self._name)
+        if first:
+            _renew(folder, self._name)
+        else:  # of two jobs that start together, `confirm` then refuses one
+            folder.create(NAME, f"{self._name}\n".encode())
         self._released = threading.Event()
         self._thread = threading.Thread(target=_keep, args=(folder, self._name, self._released), daemon=True)
         self._thread.start()
@@ -228,7 +235,7 @@ def acquire(folder: Folder) -> Lock:
         if isinstance(location, Path):
             lock = Lock() if sys.platform == "win32" else _FileLock(location)
         else:
-            lock = _Lease(folder)
+            lock = _Lease(cast("RemoteFolder", folder))
         _held[key] = lock
         before_exit("locks", release_all)
     lock.confirm()

@@ -111,6 +111,14 @@ class RemoteFolder:
 
         _persist(upload)
 
+    def create(self, name: str, data: bytes) -> None:
+        """Write a small object unless there is one. Where the store or its client cannot promise that, just write."""
+        try:
+            self._system.pipe_file(self._path(name), data, mode="create")
+        except Exception:  # clients and stores each report a taken name, and a lack of this feature, in their own way
+            if name not in self.names():
+                self.write(name, lambda: [data])
+
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             _persist(lambda: self._system.rm_file(self._path(name)))

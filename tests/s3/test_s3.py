@@ -141,6 +141,18 @@ def test_a_job_that_lost_its_lease_cannot_save(server, url):
         run.save()
 
 
+def test_of_two_jobs_that_start_together_one_is_refused(server, url, monkeypatch):
+    create = remote.RemoteFolder.create
+
+    def overtaken(folder, name, data):
+        server.files.pipe(f"{url}/lock", b"the other job\n1")
+        create(folder, name, data)
+
+    monkeypatch.setattr(remote.RemoteFolder, "create", overtaken)
+    with pytest.raises(ReproError, match="the other job"):
+        new_run(url)
+
+
 @pytest.fixture
 def requests(monkeypatch):
     """Each call to the store: its name and its arguments."""
@@ -152,6 +164,7 @@ def requests(monkeypatch):
         return await call(self, method, *args, **options)
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", record)
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", fsspec.asyn.sync_wrapper(record))  # an open file uses this one
     return made
 
 

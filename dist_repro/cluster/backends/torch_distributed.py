@@ -28,6 +28,8 @@ from dist_repro.torch import private
 
 _CHUNK = 1 << 26
 _OTHER_FILES = 768
+#: Connecting all pairs takes minutes near 1,000 ranks. Older torch ignores the variable.
+LAZY_FROM, _LAZY = 256, "TORCH_GLOO_LAZY_INIT"
 
 
 def _torchrun_owns_store() -> bool:
@@ -98,6 +100,17 @@ def _allow_sockets(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
+def _gloo_group(store: Any, rank: int, size: int, timeout: float) -> Any:
+    """A large job connects only the pairs that it uses. A small one learns at once if some cannot connect."""
+    lazy = size >= LAZY_FROM and _LAZY not in os.environ
+    os.environ.update({_LAZY: "1"} if lazy else {})
+    try:
+        return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+    finally:
+        if lazy:
+            del os.environ[_LAZY]
+
+
 class _StoreSideChannel:
     """Two numbered logs: one that rank 0 writes, and one that it reads."""
 
@@ -136,7 +149,7 @@ class TorchTransport:
             self._barrier = StoreBarrier(store, self.rank, self.world_size, timeout)
         try:
             self._store = dist.PrefixStore(f"{self._barrier.attempt}/gloo", store)
-            self.group: Any = dist.ProcessGroupGloo(self._store, self.rank, self.world_size, timedelta(seconds=timeout))
+            self.group: Any = _gloo_group(self._store, self.rank, self.world_size, timeout)
         except RuntimeError as error:
             raise ReproError(
                 f"The ranks met, but gloo cannot connect them ({error}). Set GLOO_SOCKET_IFNAME to the "
