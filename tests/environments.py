@@ -37,6 +37,7 @@ ENVIRONMENTS = {
     "tensorflow": Environment("tensorflow", ".venv-tensorflow", "tensorflow backends launch manual"),
     "peers": Environment("development", ".venv", "peers manual"),
     "oldest": Environment("oldest", ".venv-oldest", "core torch", "micromamba", _SLOW_TORCH),
+    "gpu-script": Environment("development", ".venv", "gpu_script"),
     "slurm": Environment("development", ".venv", "slurm", "slurmctld"),
     "newest-torch": Environment(
         "newest_torch", ".venv-newest-torch", "torch", "micromamba", f"{_SLOW_TORCH} torch/test_faults.py"

@@ -1,4 +1,4 @@
-"""Real CUDA, on one card or more. CUDA starts only in child processes, so that other tests can still fork."""
+"""Exact runs on three ranks."""
 
 import pytest
 import torch
@@ -7,68 +7,11 @@ from torch import nn
 
 import dist_repro
 from dist_repro.torch import DataLoader
-from tests.harness.pool import Pool
-from tests.harness.processes import python, torchrun
-from tests.torch import test_reduction, test_state, virtual
+from tests.harness.cli import diff
+from tests.harness.device import DEVICE
+from tests.torch import test_reduction, virtual
 from tests.torch.datasets import Draws, rows
-from tests.torch.training import Job, network
-
-pytestmark = pytest.mark.gpu
-
-
-def gpu_pool(backend, size):
-    def set_up():
-        job = dist_repro.init(0)
-        torch.cuda.set_device(job.local_rank % torch.cuda.device_count())
-        dist.init_process_group(backend)
-        return job.rank
-
-    return Pool(lambda: torchrun(size), size, set_up)
-
-
-@pytest.fixture(scope="module", params=["gloo", "nccl"])
-def gpus(request):
-    """gloo lets 3 ranks share a card. NCCL needs one for each."""
-    pool = gpu_pool(request.param, 3 if request.param == "gloo" else min(3, torch.cuda.device_count()))
-    yield pool
-    pool.close()
-
-
-def test_the_lazy_start():
-    python("""
-        import torch, dist_repro
-        def draw(): return torch.rand(4, device="cuda").tolist()
-        dist_repro.init(1)
-        with dist_repro.isolate_rng():
-            dist_repro.gather_rng_state()
-        assert not torch.cuda.is_initialized()
-        with dist_repro.shared("setup"):
-            inner = draw()
-        outer = draw()
-        dist_repro.init(1)
-        with dist_repro.shared("setup"):
-            assert draw() == inner
-        assert draw() == outer != inner
-        assert not any(map(torch._C._cuda_hasPrimaryContext, range(1, torch.cuda.device_count())))
-    """).finish()
-
-
-def test_a_state_restores_before_cuda_has_started(tmp_path):
-    start = "import sys, torch, dist_repro; dist_repro.init(1)\n"
-    save = "torch.rand(9, device='cuda'); torch.save(dist_repro.gather_rng_state(), sys.argv[1])\n"
-    load = "dist_repro.restore_rng_state(torch.load(sys.argv[1], weights_only=True, map_location='cuda'))\n"
-    draw = "print(torch.rand(4, device='cuda').tolist())"
-    saved, loaded, control = (
-        python(start + middle + draw, tmp_path / "rng.pt").finish().splitlines()[-1] for middle in (save, load, "")
-    )
-    assert saved == loaded != control
-
-
-def test_a_late_init_still_allows_matrix_products():
-    code = (
-        "import torch, dist_repro; torch.cuda.set_device(0); dist_repro.init(1); x = torch.eye(9).cuda(); print(x @ x)"
-    )
-    assert "device='cuda:0'" in python(code, env={"CUBLAS_WORKSPACE_CONFIG": None}).finish()
+from tests.torch.training import Job, bits
 
 
 class Layers(nn.Module):
@@ -85,16 +28,16 @@ class Layers(nn.Module):
 
 
 def test_a_resume_equals_straight(gpus, tmp_path):
-    straight = gpus.run(lambda: Job(tmp_path / "a", device="cuda", net=Layers).train())
-    gpus.run(lambda: Job(tmp_path / "b", device="cuda", net=Layers, save_every=7).train_until("step", 8))
-    assert gpus.run(lambda: Job(tmp_path / "b", device="cuda", net=Layers, workers=2).train()) == straight
+    straight = gpus.run(lambda: Job(tmp_path / "a", device=DEVICE, net=Layers).train())
+    gpus.run(lambda: Job(tmp_path / "b", device=DEVICE, net=Layers, save_every=7).train_until("step", 8))
+    assert gpus.run(lambda: Job(tmp_path / "b", device=DEVICE, net=Layers, workers=2).train()) == straight
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_the_pinned_reduction(gpus, dtype):
     def case():
-        expected = [test_reduction.expected(dist.get_world_size(), dtype, "cuda")] * 3
-        return all(test_reduction.reduced(dtype, size, device="cuda") == expected for size in (1e-6, 25))
+        expected = [test_reduction.expected(dist.get_world_size(), dtype, DEVICE)] * 3
+        return all(test_reduction.reduced(dtype, size, device=DEVICE) == expected for size in (1e-6, 25))
 
     assert all(gpus.run(case))
 
@@ -102,9 +45,9 @@ def test_the_pinned_reduction(gpus, dtype):
 def test_masks_differ_by_rank_and_forked_workers_pin_memory(gpus):
     def case():
         dist_repro.init(1)
-        mask = tuple(nn.functional.dropout(torch.ones(64, device="cuda")).tolist())
-        batches = list(DataLoader(Draws(6), num_workers=2, pin_memory=True, multiprocessing_context="fork"))
-        assert all(batch.is_pinned() for batch in batches)
+        mask = tuple(nn.functional.dropout(torch.ones(64, device=DEVICE)).tolist())
+        batches = list(DataLoader(Draws(6), num_workers=2, pin_memory=DEVICE != "cpu", multiprocessing_context="fork"))
+        assert all(batch.is_pinned() or DEVICE == "cpu" for batch in batches)
         assert rows(batches) == rows(DataLoader(Draws(6)))
         return mask
 
@@ -112,25 +55,34 @@ def test_masks_differ_by_rank_and_forked_workers_pin_memory(gpus):
     assert len(set(masks)) == len(masks)
 
 
-def test_virtual_ranks(gpus, tmp_path):
-    alone = gpu_pool("gloo", 1)
-    (expected,) = alone.run(lambda: virtual.plain(tmp_path / "alone", device="cuda"))
-    alone.close()
-    assert all(result == expected for result in gpus.run(lambda: virtual.plain(tmp_path / "all", device="cuda")))
+def test_virtual_ranks(gpus, alone, tmp_path):
+    (expected,) = alone.run(lambda: virtual.plain(tmp_path / "alone", device=DEVICE))
+    assert gpus.run(lambda: virtual.plain(tmp_path / "all", device=DEVICE)) == [expected] * 3
+    assert diff(tmp_path / "alone", tmp_path / "all")["verdict"] == "identical"
 
 
-def test_a_grad_scaler(tmp_path):
-    pool = gpu_pool("gloo", 1)
-    (final,) = pool.run(lambda: test_state.check_resume(tmp_path, lambda: test_state.scaled_training("cuda")))
-    pool.close()
-    assert final["scaler"]["scale"] == "32768.0"
+def test_whole_traces_compare(gpus, tmp_path):
+    for name in "ab":
+        gpus.run(lambda: Job(tmp_path / name, device=DEVICE, trace=range(3), save_every=5).train())  # noqa: B023
+    assert [diff(tmp_path / "a", tmp_path / "b")[name] for name in ("verdict", "steps")] == ["identical", 15]
 
 
-def test_a_compiled_model_resumes(gpus, tmp_path):
-    def job(name, **options):
-        torch.compiler.reset()  # as in a new process
-        return Job(tmp_path / name, device="cuda", net=lambda: torch.compile(network()), **options)
+def test_bucket_views_with_clipping_resume_from_every_step(gpus, tmp_path):
+    def train(path, total):
+        dist_repro.init(1)
+        net = nn.Sequential(nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 10)).to(DEVICE)
+        model = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        run = dist_repro.Run(path, {"model": model, "optimizer": optimizer}, save_every=1)
+        run.resume()
+        for _ in run.steps(total):
+            optimizer.zero_grad()
+            model(torch.randn(8, 64, device=DEVICE)).square().sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return bits(model)
 
-    straight = gpus.run(lambda: job("a").train())
-    gpus.run(lambda: job("b", save_every=4).train_until("step", 6))  # its first batch will be the short one
-    assert gpus.run(lambda: job("b").train()) == straight
+    def case():
+        return [train(tmp_path / "resumed", total) for total in range(1, 21)][-1] == train(tmp_path / "straight", 20)
+
+    assert all(gpus.run(case))

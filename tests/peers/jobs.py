@@ -55,6 +55,7 @@ def lightning(
     plateau=False,
     hooked=False,
     in_step=int,
+    after_fit=id,
     **options,
 ):
     import lightning.pytorch as pl
@@ -88,10 +89,10 @@ def lightning(
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     options = {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", "accumulate_grad_batches": 2, **options}
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = pl.Trainer(
-        accelerator="cpu", max_epochs=3, callbacks=[saver, *[ReproCallback()] * ours], **quiet, **options
-    )
+    options = {"accelerator": "cpu", "max_epochs": 3, **quiet, **options}
+    trainer = pl.Trainer(callbacks=[saver, *[ReproCallback()] * ours], **options)
     trainer.fit(module, loader, torch.utils.data.DataLoader(Data(), batch_size=35), ckpt_path=ckpt_path)
+    after_fit(trainer)
     return bits([module, *trainer.optimizers]), module.net.draws
 
 

@@ -1,0 +1,94 @@
+"""Runs tests and benchmarks on this host's cards, in parts that each end within 8 minutes, the most important first.
+
+It installs nothing. It needs torch, Lightning, transformers, accelerate, pytest, hypothesis, cloudpickle and the
+packages that dist_repro itself needs.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.harness.processes import Process
+
+#: Seconds for a part, after which it is stopped and reported as it stands.
+LIMIT = 450
+_ABOUT = """
+import platform, torch
+cards = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+print(", ".join(cards) or "no card", "with torch", torch.__version__, "and Python", platform.python_version())
+"""
+
+
+class Part(NamedTuple):
+    tests: str = ""
+    benchmarks: str = ""
+    backend: str = "gloo"
+
+
+PARTS = {
+    "exact": Part("gpu/test_exact.py gpu/test_start.py torch/test_device_costs.py"),
+    "nccl": Part("gpu/test_exact.py", backend="nccl"),
+    "features": Part("gpu/test_features.py gpu/test_trainers.py"),
+    "costs": Part(benchmarks="checkpoint step epoch kernels"),
+    "scaling": Part(benchmarks="ddp virtual reduction"),
+}
+#: Enough to see that a benchmark runs.
+_BRIEF = {"checkpoint": ["--megabytes", "8"], "reduction": ["--megabytes", "1"]}
+
+
+def commands(part, device, brief):
+    if part.tests:
+        files = [f"tests/{name}" for name in part.tests.split()]
+        yield ["pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *files]
+    for name in part.benchmarks.split():
+        yield [f"benchmarks.{name}", "--device", device, *(["--rounds", "2", *_BRIEF.get(name, [])] if brief else [])]
+
+
+def run(command, variables, deadline):
+    """Its verdict and its output."""
+    process = Process([sys.executable, "-u", "-m", *command], variables)
+    try:
+        status = process.popen.wait(max(0, deadline - time.monotonic()))
+    except subprocess.TimeoutExpired:
+        status = None
+    finally:
+        process.kill()
+    verdict = {0: "passed", None: "stopped at the time limit"}.get(status, "failed")
+    return verdict + ", but not all is covered" * (" SKIPPED" in process.output), process.output
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/gpu", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of: {' '.join(PARTS)} (default: all)")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu checks this script itself")
+    parser.add_argument("--report", type=Path, default=Path("gpu-report.md"), help="each part is added to this file")
+    parser.add_argument("--brief", action="store_true", help="run the benchmarks too briefly to measure anything")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - PARTS.keys():
+        parser.error(f"There is no part {min(unknown)}. Choose from: {' '.join(PARTS)}.")
+    about = subprocess.run([sys.executable, "-c", _ABOUT], stdout=subprocess.PIPE, text=True).stdout.strip()
+    if not about or (args.device == "cuda" and about.startswith("no card")):
+        parser.error(f"{sys.executable} has no torch that sees a CUDA device. Set PYTHON to one that has.")
+
+    verdicts = []
+    for name in args.parts or PARTS:
+        part, deadline = PARTS[name], time.monotonic() + LIMIT
+        variables = {"TEST_DEVICE": args.device, "TEST_BACKEND": part.backend, "TEST_ENVIRONMENT": "torch"}
+        for command in commands(part, args.device, args.brief):
+            began = time.monotonic()
+            verdict, output = run(command, {**variables, "TEST_DEADLINE": 150}, deadline)
+            title = f"{name}, {command[0]}: {verdict} after {time.monotonic() - began:.0f} s"
+            section = f"## {title}\n\nOn {args.device}: {about}.\n\n```\n{output}\n```\n\n"
+            with args.report.open("a", encoding="utf-8") as report:
+                report.write(section)
+            print(section, flush=True)
+            verdicts.append((title, verdict.startswith("passed")))
+    print(*(title for title, _ in verdicts), f"The report is in {args.report}.", sep="\n")
+    return not all(passed for _, passed in verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

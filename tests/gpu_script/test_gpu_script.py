@@ -1,0 +1,30 @@
+"""scripts/gpu with the CPU as its device, so that it still works when a card comes."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.gpu.parts import PARTS
+from tests.harness.processes import ROOT, variables
+
+
+def gpu(folder, *arguments):
+    for absent in ("albumentations", "s3fs", "submitit", "webdataset"):  # as on a bare host
+        (folder / f"{absent}.py").write_text("raise ImportError('not on this host')")
+    command = [ROOT / "scripts" / "gpu", "--report", folder / "report.md", *arguments]
+    changes = {"PYTHON": sys.executable, "PYTHONPATH": folder, "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, env=variables(changes), capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_a_part_passes_and_is_reported(tmp_path, name):
+    result = gpu(tmp_path, "--device", "cpu", "--brief", name)
+    assert result.returncode == 0, result.stdout + result.stderr
+    count = len(PARTS[name].benchmarks.split()) or 1
+    assert (tmp_path / "report.md").read_text().count(f"## {name}, ") == count
+
+
+def test_without_a_card_it_says_so(tmp_path):
+    result = gpu(tmp_path)
+    assert result.returncode == 2 and "no torch that sees a CUDA device" in result.stderr
