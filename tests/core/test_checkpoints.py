@@ -93,7 +93,7 @@ def test_saving_a_step_again_replaces_it_or_leaves_it_whole(tmp_path, monkeypatc
     replace, calls = os.replace, iter(range(9))
 
     def unreliable(source, target):
-        if next(calls) == failing:
+        if "step-" in str(target) and next(calls) == failing:
             raise OSError(28, "No space left on device")
         replace(source, target)
 

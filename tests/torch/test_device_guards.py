@@ -18,7 +18,7 @@ from dist_repro.cluster.backends.torch_distributed import broadcast_edges
 from dist_repro.state.entries import adapt
 from dist_repro.state.registry import Registry
 from dist_repro.torch import settings
-from dist_repro.torch.reduction import all_reduce, p2p
+from dist_repro.torch.reduction import all_reduce, ddp_hook, p2p
 from dist_repro.torch.state import tensors
 from dist_repro.trace import fingerprints
 from tests.harness.cli import diff
@@ -56,7 +56,7 @@ def test_scratch_shrinks_to_two_buckets(three):
         net = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(64)))
         model = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.25)
         dist_repro.torch.pin_reduction(model)
-        scratch, sizes = model._comm_hooks[0][1]._exchange.scratch, []
+        scratch, sizes = ddp_hook._pinned[model]._exchange.scratch, []
         for _ in range(3):
             model(torch.ones(128)).sum().backward()
             sizes.append(sum(block.numel() for block in scratch._free))
