@@ -8,7 +8,7 @@ except ModuleNotFoundError as _error:
 
     raise missing_extra("dist_repro.tensorflow", "tensorflow", "tensorflow") from _error
 
-from dist_repro.tensorflow.batches import Batches
+from dist_repro.tensorflow.data.batches import Batches
 from dist_repro.tensorflow.fitting import fit
 from dist_repro.tensorflow.seed_variables import track
 

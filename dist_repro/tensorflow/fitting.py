@@ -12,7 +12,7 @@ from dist_repro.process.steps import Outcome, Step
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.run.run import Run, parts_of
 from dist_repro.tensorflow import private, variables
-from dist_repro.tensorflow.batches import ArrayReader, Batches
+from dist_repro.tensorflow.data.batches import ArrayReader, Batches
 from dist_repro.tensorflow.callback_state import CallbackState
 from dist_repro.tensorflow.state import ModelEntry
 
