@@ -29,6 +29,7 @@ NAMES = ("torch", "tensorflow")
 _WATCHED = {"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow", "tf_keras": "tensorflow"}
 #: Libraries that need nothing but a seed.
 _SEEDED = ("cv2", "numba")
+NO_JAX = "belongs to JAX, which is not supported. dist_repro works with PyTorch and TensorFlow."
 
 
 class Framework(NamedTuple):
@@ -69,6 +70,16 @@ def active() -> list[Framework]:
 def is_instance(value: Any, module: str, name: str) -> bool:
     """`isinstance` without the import: a program that has such an object has imported its module."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def packages_of(value: Any) -> set[str]:
+    return {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+
+
+def is_jax(value: Any) -> bool:
+    """Optax keeps an optimizer's state in a plain tuple."""
+    parts = value[:16] if type(value) is tuple else (value,)
+    return any(packages_of(part) & {"jax", "jaxlib", "flax", "optax", "equinox"} for part in parts)
 
 
 class _ImportWatcher:

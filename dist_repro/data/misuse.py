@@ -26,7 +26,7 @@ def _is_in_a_cycle(iterator: object) -> bool:
 
 class MisuseDetector:
     def __init__(self, name: str, *, shuffled: bool) -> None:
-        self._name = name
+        self.name = name
         self.shuffled = shuffled
         self.ever_trained = False
         self.ever_exhausted = False
@@ -53,7 +53,7 @@ class MisuseDetector:
     def check_thread(self, stepping_threads: Collection[int]) -> None:
         if stepping_threads and threading.get_ident() not in stepping_threads:
             raise ReproError(
-                f"Loader {self._name!r} is being read by a background thread, as a prefetching wrapper does, "
+                f"Loader {self.name!r} is being read by a background thread, as a prefetching wrapper does, "
                 f"so its position and its random draws would depend on timing. {_PREFETCH_SAFELY}"
             )
 
@@ -79,7 +79,7 @@ class MisuseDetector:
         self.just_exhausted = self.peeked = False
         if self._peeks == _PEEKS:
             self._once.warn(
-                f"Each step follows a new `next(iter(loader))` on loader {self._name!r}. Such a look moves nothing, so "
+                f"Each step follows a new `next(iter(loader))` on loader {self.name!r}. Such a look moves nothing, so "
                 "it gives the same batch every time. Keep one iterator, or loop with `for batch in run.steps(loader)`."
             )
 
@@ -89,7 +89,7 @@ class MisuseDetector:
             self.may_be_cycled = False
             if _is_in_a_cycle(iterator):
                 warn(
-                    f"itertools.cycle repeats the batches of loader {self._name!r} from memory, so a resume gets "
+                    f"itertools.cycle repeats the batches of loader {self.name!r} from memory, so a resume gets "
                     "others. Write a generator with `while True: yield from loader`."
                 )
 
@@ -104,7 +104,7 @@ class MisuseDetector:
             cut_short = self.ends == [limit, limit] and start <= limit < end == length <= start + limit
             if cut_short or (start <= limit and end == start + limit < length):
                 self._once.warn(
-                    f"This loop takes {limit} batches of loader {self._name!r} in an epoch, but took {end} in the "
+                    f"This loop takes {limit} batches of loader {self.name!r} in an epoch, but took {end} in the "
                     "resumed one, so the resume is not exact. Count inside run.steps(), as in "
                     "`run.steps(itertools.islice(loader, limit))`, or with loader.position."
                 )
@@ -113,7 +113,7 @@ class MisuseDetector:
 
     def read_ahead(self) -> str:
         return (
-            f"Loader {self._name!r} gave more batches to the first step of a pass than to the second. If a wrapper "
+            f"Loader {self.name!r} gave more batches to the first step of a pass than to the second. If a wrapper "
             f"prefetches batches ahead of the step, a resume skips those. {_PREFETCH_SAFELY}"
         )
 
@@ -122,13 +122,13 @@ class MisuseDetector:
         stuck, self._rest_was_read = self._rest_was_read and not known_habit, True
         if stuck:
             warn(
-                f"The rest of the resumed epoch of loader {self._name!r} was read without any step, twice, so "
+                f"The rest of the resumed epoch of loader {self.name!r} was read without any step, twice, so "
                 "training skips it. Read the data for other purposes before resume(), or with another loader."
             )
         return stuck
 
     def resumed_epoch_dropped(self, wanted: int, resumed: int) -> None:
         warn(
-            f"set_epoch({wanted}) drops the resumed position of loader {self._name!r} in epoch {resumed}, "
+            f"set_epoch({wanted}) drops the resumed position of loader {self.name!r} in epoch {resumed}, "
             "so data repeats. Loop with `for epoch in range(loader.epoch, epochs)`."
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -69,6 +70,16 @@ class ResumableLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         reader_of(self).load(state)
+
+
+class FirstBatches:
+    """Base of what stands for `itertools.islice(loader, limit)`."""
+
+    loader: ResumableLoader
+    limit: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(PassIterator(reader_of(self.loader)), self.limit)
 
 
 def reader_of(loader: ResumableLoader) -> Reader:

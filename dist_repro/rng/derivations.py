@@ -77,6 +77,31 @@ def pipeline_stage(of_epoch: bytes, stage: int, shard: int | None) -> bytes:
     return key(of_epoch, stage, NONE if shard is None else shard)
 
 
+# A user's own tf.data pipeline or PyDataset
+
+
+def tf_data_epoch(epoch: int, segment: int) -> bytes:
+    """A pipeline that ends in `repeat()` is read in segments. Any other has one for each epoch."""
+    return key("pipeline", epoch, segment)
+
+
+def tf_data_op(of_epoch: bytes, seeds: tuple[int, ...], rank: int) -> bytes:
+    """The op's own two seeds come from the stream that the pipeline was built in."""
+    return key(of_epoch, "own", rank, *seeds)
+
+
+def tf_data_op_before_shard(of_epoch: bytes, seed: int, number: int) -> bytes:
+    return key(of_epoch, "shared", seed, number)
+
+
+def tf_data_layer(of_epoch: bytes, seed: int, rank: int, number: int) -> bytes:
+    return key(of_epoch, "layer", seed, rank, number)
+
+
+def py_dataset(stream: bytes, purpose: str) -> bytes:
+    return key(stream, purpose)
+
+
 # The generators on one stream
 
 

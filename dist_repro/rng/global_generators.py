@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional, Protocol
 
 from dist_repro import frameworks
-from dist_repro.rng import derivations, numpy_global, other_libraries, python_global
+from dist_repro.rng import derivations, keras_seeds, numpy_global, other_libraries, python_global
 from dist_repro.rng.generator_types import Kind
 
 #: Which accelerators to cover. None is all of them, and an empty list none.
@@ -60,7 +60,7 @@ def libraries() -> list[Library]:
 
 
 def keyables() -> list[Keyable]:
-    return [*other_libraries.imported(), *libraries()]
+    return [*other_libraries.imported(), *([keras_seeds] if keras_seeds.is_keyed() else []), *libraries()]
 
 
 def all_kinds() -> list[Kind]:
@@ -74,6 +74,7 @@ def kind_of(value: Any) -> Kind | None:
 
 
 def reset() -> None:
+    keras_seeds.reset()
     for library in libraries():
         library.reset()
 

@@ -13,6 +13,7 @@ from dist_repro.data.inbox import Inbox
 from dist_repro.job import current
 from dist_repro.process import steps, verify_plan
 from dist_repro.process.steps import Observer
+from dist_repro.rng import keras_seeds
 from dist_repro.run.rekeying import Rekeyer
 from dist_repro.run.save_policy import SavePolicy
 from dist_repro.run.stepper import Stepper
@@ -43,6 +44,7 @@ class Parts:
     ) -> None:
         self.cluster, self.policy, self.job = cluster, policy, current()
         self.registry = registry = Registry(state, per_rank)
+        keras_seeds.track(registry.keras_generators())
         self._of_frameworks: list[Observer] = []
         for framework in frameworks.active():
             self._of_frameworks += framework.state.prepare(registry.all_entries(), pin=pin)

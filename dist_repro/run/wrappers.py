@@ -18,7 +18,7 @@ from types import GeneratorType
 from typing import Any, ClassVar
 
 from dist_repro.data.reader import Reader
-from dist_repro.data.resumable import PassIterator, ResumableLoader, reader_of
+from dist_repro.data.resumable import FirstBatches, PassIterator, ResumableLoader, reader_of
 from dist_repro.errors import warn
 from dist_repro.frameworks import is_instance
 from dist_repro.trace import fingerprints
@@ -306,6 +306,7 @@ _WRAPPERS: dict[type, type[Part]] = {
 
 def take_apart(value: Any) -> Part:
     """Nothing is read from it."""
+    value = FirstBatches.__iter__(value) if isinstance(value, FirstBatches) else value
     cls = type(value)
     if isinstance(value, (ResumableLoader, PassIterator)):
         return LoaderPart(value, value.reader if isinstance(value, PassIterator) else reader_of(value))

@@ -66,8 +66,9 @@ def environment() -> dict[str, Any]:
         **{name: os.environ.get(name) for name in VARIABLES},
         "PYTHONHASHSEED": users_hash_seed(),
     }
-    if horovod := sys.modules.get("horovod"):
-        found["horovod"] = getattr(horovod, "__version__", None)
+    for name in ("horovod", "jax", "keras"):
+        if module := sys.modules.get(name):
+            found[name] = getattr(module, "__version__", None)
     if mpi := sys.modules.get("mpi4py.MPI"):
         found["mpi"] = "{} {}.{}.{}".format(mpi.get_vendor()[0], *mpi.get_vendor()[1])
     for framework in frameworks.active():

@@ -89,18 +89,17 @@ def _about_data(registry: Registry) -> list[Claim]:
     ]
 
 
-def _about_weights(registry: Registry) -> list[Claim]:
+def about_weights(name: str, digests: Mapping[str, str]) -> list[Claim]:
+    """`digests` are by shard."""
+    subject, remedy = f"the initial weights of {path(name)}", _USE_SHARED.format("build the model", name)
     return [
-        Claim(
-            f"{_SHARD} {shard} of the initial weights of {path(name)}"
-            if shard
-            else f"the initial weights of {path(name)}",
-            digest,
-            _USE_SHARED.format("build the model", name),
-        )
-        for name, shards in registry.weights().items()
-        for shard, digest in shards.items()
+        Claim(f"{_SHARD} {shard} of {subject}" if shard else subject, one, remedy) for shard, one in digests.items()
     ]
+
+
+def _about_weights(registry: Registry) -> list[Claim]:
+    now = {name: digests for name, digests in registry.weights().items() if not registry.entries[name].broadcast_later}
+    return [claim for name, digests in now.items() for claim in about_weights(name, digests)]
 
 
 def drifted(by_rank: Sequence[Mapping[str, Mapping[str, str]]]) -> dict[str, list[int]]:

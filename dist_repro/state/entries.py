@@ -17,7 +17,7 @@ from dist_repro.errors import ReproError
 from dist_repro.process.steps import Observer
 from dist_repro.rng import global_generators
 from dist_repro.rng.generator_types import Kind
-from dist_repro.state import hyperparameters, signatures
+from dist_repro.state import hyperparameters, signatures, unsupported
 from dist_repro.state.aliases import Originals
 from dist_repro.state.attributes import Attributes, Boundary, Changes
 from dist_repro.state.hyperparameters import Override, Settings
@@ -38,6 +38,10 @@ class Entry:
     comparable = True
     #: How many virtual ranks train the object, if any do.
     virtual_ranks: int | None = None
+    #: Whether the user has said that it differs between ranks on purpose.
+    per_rank = False
+    #: Whether the script may make the ranks' weights equal during its first step, as Horovod's examples do.
+    broadcast_later = False
     #: What follows the attributes that `state` leaves out.
     attributes: Attributes | None = None
 
@@ -289,6 +293,8 @@ def adapt(name: str, target: Any) -> Entry:
         return GeneratorEntry(target, kind)
     if isinstance(target, type):
         raise ReproError(f"state[{name!r}] is the class {target.__name__}. Pass an instance of it.")
+    if not hasattr(type(target), "state_dict") and not isinstance(target, (dict, list)):
+        unsupported.refuse(name, target)
     for framework in frameworks.active():
         try:
             if entry := framework.state.adapt(target):

@@ -12,6 +12,7 @@ from dist_repro.checkpoint.format.blobs import Blob
 from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.errors import ReproError
 from dist_repro.job import current
+from dist_repro.rng import keras_seeds
 from dist_repro.rng.portable import get_rng_state
 from dist_repro.startup.environments import environment
 from dist_repro.state import entries
@@ -59,6 +60,7 @@ class Registry:
             {id(item) for entry in self.entries.values() for item in entry.covered()},
         )
         for name, entry in self.entries.items():
+            entry.per_rank = name in self.per_rank
             self._follow(name, entry, boundary)
         #: Each entry's hyperparameters as the script gave them to the run's first launch.
         self.settings = {name: entry.settings() for name, entry in self.all_entries().items()}
@@ -86,6 +88,11 @@ class Registry:
     def contents(self) -> dict[str, str]:
         """A fingerprint of each loader's data, where one can be had."""
         return {name: content for name, loader in self.loaders.items() if (content := loader.reader.content())}
+
+    def keras_generators(self) -> dict[str, list[Any]]:
+        """Those of layers on torch, where ranks must draw apart. One rank's just count on, as part of its weights."""
+        apart = current().world_size > 1 or self.virtual_ranks
+        return {name: list(keras_seeds.of_layers(entry.covered())) for name, entry in self.entries.items() if apart}
 
     def moved_on(self) -> list[str]:
         """The counters and sums in the state that are not at their first values."""

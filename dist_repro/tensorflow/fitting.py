@@ -3,50 +3,48 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Callable, cast
+from collections.abc import Generator
+from typing import Any, Callable
 
-from dist_repro.data.position import Ending, Pass
-from dist_repro.data.resumable import reader_of
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.run.run import Run, parts_of
-from dist_repro.tensorflow import private, variables
-from dist_repro.tensorflow.data.batches import ArrayReader, Batches
+from dist_repro.tensorflow import fit_checks, private, replicas, variables
 from dist_repro.tensorflow.callback_state import CallbackState
-from dist_repro.tensorflow.state import ModelEntry
+from dist_repro.tensorflow.data.batches import Batches
+from dist_repro.tensorflow.data.feed import UNKNOWN, Feed
+from dist_repro.tensorflow.data.py_datasets import PyDatasetReader
 
-_DECIDED_BY_DATA = (
-    "x",
-    "y",
-    "batch_size",
-    "shuffle",
-    "sample_weight",
-    "validation_split",
-    "initial_epoch",
-    "steps_per_epoch",
+#: Keras's count of an epoch's steps. We end each epoch ourselves.
+_NO_LIMIT = 2**31 - 1
+_FORCED = (
+    "The checkpoint was forced between an epoch's last batch and its end, where fit() cannot go on. "
+    "Take an earlier one with run.resume(step=...)."
 )
 
 
 def fit(
     run: Run,
     model: Any,
-    data: Batches,
+    data: Any,
     *,
     epochs: int = 1,
+    steps_per_epoch: int | None = None,
     callbacks: Any = None,
     verbose: Any = "auto",
     **options: Any,
 ) -> Any:
     """`model.fit(data, ...)` up to epoch `epochs`, from wherever the run was resumed. Returns the `History`.
 
-    The model, its optimizer and the data must be in the run's `state`. Metrics and callbacks are saved with the model.
+    The data is a `Batches`, a `tf.data.Dataset` or a `PyDataset`. It must be in the run's `state`, as must the model
+    and its optimizers. Metrics and callbacks are saved with the model.
     """
     epochs = check_integer("epochs", epochs, 0)
-    entry = _check(run, model, data, options)
-    keras = private.keras_of(model)
+    steps = None if steps_per_epoch is None else check_integer("steps_per_epoch", steps_per_epoch, 1)
+    call = _Fit(run, model, feed := _feed(run, data, steps, options), epochs, steps)
+    keras, strategy = private.keras_of(model), model.distribute_strategy
     verbose = 1 if verbose == "auto" else verbose
-    call = _Fit(run, entry, data, epochs)
 
     class Driver(keras.callbacks.CallbackList):  # type: ignore[misc,name-defined]
         """Keras takes a ready list as it is, which lets us decide what each callback sees, and when."""
@@ -62,13 +60,14 @@ def fit(
             super().on_train_batch_begin(call.begin_batch(), logs)
 
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-            super().on_train_batch_end(data.position - 1, logs)
+            super().on_train_batch_end(call.batch - 1, logs)
             run.log(**(logs or {}))
             call.end_batch()
 
         def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
             call.end_epoch(lambda: super(Driver, self).on_epoch_end(epoch, logs))
 
+    length = steps or feed.length()
     driver = Driver(
         callbacks,
         add_history=True,
@@ -76,90 +75,86 @@ def fit(
         model=model,
         verbose=verbose,
         epochs=epochs,
-        steps=len(data),
+        steps=None if length == UNKNOWN else length,
     )
+    fit_checks.check_arguments(model, driver.callbacks, options)
     private.dispatch_in_order(driver)
     history = next(callback for callback in driver.callbacks if isinstance(callback, keras.callbacks.History))
     if isinstance(options.get("validation_data"), Batches):
-        options["validation_data"] = _per_worker(model, options["validation_data"].as_dataset(), options)
-    if call.prepare(driver.callbacks, history):
+        options["validation_data"] = held_out = options["validation_data"].as_dataset()
+        if replicas.has_several_workers(strategy):  # it is this worker's share already
+            options.setdefault("validation_steps", max(1, len(held_out) // replicas.local_count(strategy)))
+            options["validation_data"] = replicas.as_they_are(strategy, held_out)
+    prepare = _preparation(model, feed, options.pop("class_weight", None))
+    # Keras only builds the model from this. One call serves all epochs: a second would begin and end training twice.
+    example = replicas.as_they_are(strategy, feed.preview().repeat())
+    if call.prepare(driver.callbacks, history, example):
         try:
-            # One endless dataset in one call: a second call would begin and end training twice.
-            with private.one_trace_for_all_batch_sizes(model):
-                dataset = _per_worker(model, call.reader.endless())
-                options.update(epochs=epochs, initial_epoch=data.epoch, steps_per_epoch=len(data), shuffle=False)
-                model.fit(dataset, callbacks=driver, verbose=verbose, **options)
+            with private.fed_by(model, call.fetch, feed.spec(), prepare):
+                options.update(epochs=epochs, initial_epoch=call.epoch, steps_per_epoch=_NO_LIMIT, shuffle=False)
+                model.fit(example, callbacks=driver, verbose=verbose, **options)
         finally:
             call.finish()
     return history
 
 
-def _per_worker(model: Any, dataset: Any, validation_options: dict[str, Any] | None = None) -> Any:
-    """Keep a strategy from sharding and rebatching what is already this worker's share."""
-    strategy = model.distribute_strategy
-    if strategy.num_replicas_in_sync == 1:
-        return dataset
-    if validation_options is not None:
-        validation_options.setdefault("validation_steps", len(dataset))
-    return strategy.distribute_datasets_from_function(lambda _: dataset)
+def _feed(run: Run, data: Any, steps: int | None, options: dict[str, Any]) -> Feed:
+    feed = fit_checks.feed_of(parts_of(run).registry.entries, data)
+    if feed.endless and steps is None:
+        raise ReproError("The data repeats for ever, so fit() cannot see an epoch end. Pass steps_per_epoch.")
+    if isinstance(data, Batches) and "shuffle" in options:
+        raise ReproError("fit() does not take shuffle: the Batches decide that. Leave it out.")
+    if isinstance(feed, PyDatasetReader):
+        feed.shuffles_batches = bool(options.get("shuffle", True))
+    return feed
 
 
-def _check(run: Run, model: Any, data: Any, options: dict[str, Any]) -> ModelEntry:
-    if not isinstance(data, Batches) or len(data) == 0:
-        raise ReproError("fit() needs a dist_repro.tensorflow.Batches with at least one batch. Pass Batches((x, y)).")
-    if refused := [name for name in _DECIDED_BY_DATA if name in options]:
-        raise ReproError(f"fit() does not take {', '.join(refused)}: the Batches decide that. Leave it out.")
-    if getattr(model, "optimizer", None) is None:
-        raise ReproError("The model has no optimizer. Call model.compile(...) before making the Run.")
-    entries = {id(entry.target): entry for entry in parts_of(run).registry.entries.values()}
-    for name, part in (("model", model), ("model.optimizer", model.optimizer), ("data", data)):
-        if id(part) not in entries:
-            raise ReproError(
-                f"{name} is not in the run's `state`, so a resume would lose it. Make the Run with "
-                "dict(model=model, optimizer=model.optimizer, data=data)."
-            )
-    if private.steps_per_execution(model) != 1:
-        raise ReproError("Each batch must be a step of its own. Compile the model with steps_per_execution=1.")
-    strategy = model.distribute_strategy
-    if strategy.num_replicas_in_sync > 1 and len(strategy.extended.worker_devices) > 1:
-        raise ReproError("fit() takes one replica for each process. Start one worker for each GPU.")
-    entry = entries[id(model)]
-    assert isinstance(entry, ModelEntry)
-    return entry
+def _preparation(model: Any, feed: Feed, class_weight: Any) -> Callable[[Any], Any]:
+    """What Keras would do to a batch on its way from the dataset."""
+    strategy, weigh = model.distribute_strategy, class_weight and private.class_weigher(model, class_weight)
+    if weigh and feed.distributed:
+        raise ReproError("class_weight does not apply to a distributed dataset. Give its batches sample weights.")
+
+    def prepare(batch: Any) -> Any:
+        return batch if feed.distributed else replicas.split(strategy, weigh(*batch) if weigh else batch)
+
+    return prepare
 
 
 class _Fit:
-    """One call of `fit`."""
+    """One call of `fit`. Without `steps`, an epoch is a pass over the data. With it, passes run on across epochs."""
 
-    def __init__(self, run: Run, entry: ModelEntry, data: Batches, epochs: int) -> None:
-        self._entry, self._model, self._data, self._epochs = entry, entry.target, data, epochs
-        self.reader = cast(ArrayReader, reader_of(data))
-        self._stepper = parts_of(run).stepper
+    def __init__(self, run: Run, model: Any, feed: Feed, epochs: int, steps: int | None) -> None:
+        self._entries, self._stepper = parts_of(run).registry.entries, parts_of(run).stepper
+        self._entry = fit_checks.entry_of(self._entries, model)
+        self._model, self._feed, self._epochs, self._steps = model, feed, epochs, steps
         self._step: Step | None = None
-        saved = entry.fit_state()
-        self._saved = saved if saved and saved.get("resumed") else None
-        self._pass: Pass | None = None
-        self._stopped = False
+        saved = self._entry.fit_state() or {}
+        self._saved = saved if saved.get("resumed") else None
+        place = feed.position.next_start()
+        #: The epoch, and how many of its batches have been begun.
+        self.epoch: int = saved.get("epoch", 0) if steps else place.epoch
+        self.batch: int = saved.get("batch", 0) if steps else place.position
+        self._pass: Generator[Any, None, None] | None = None
+        self._in_epoch = self._stopped = False
 
-    def prepare(self, callbacks: list[Any], history: Any) -> bool:
+    def prepare(self, callbacks: list[Any], history: Any, example: Any) -> bool:
         """False if this call had finished before the checkpoint, and so has nothing to do."""
         saved = self._saved
         same_call = saved is not None and saved["epochs"] == self._epochs
-        if self._data.epoch >= self._epochs or (saved and same_call and saved["stopped"]):
+        if self.epoch >= self._epochs or (saved and same_call and saved["stopped"]):
             if saved and same_call:
                 CallbackState([history]).restore(saved["callbacks"])
                 self._entry.fit_state = lambda: {**saved, "resumed": False}  # a later call starts afresh
             return False
-        if self._data.position == len(self._data):
-            raise ReproError(
-                "The checkpoint was forced between an epoch's last batch and its end, where fit() cannot go on. "
-                "Take an earlier one with run.resume(step=...)."
-            )
+        if self.batch >= (self._steps or self._feed.length()):
+            raise ReproError(_FORCED)
         self._callbacks = CallbackState(callbacks)
         if saved and len(saved["metrics"]) != len(self._metric_variables()):
             with isolate_rng():  # Keras makes a model's metrics when it first sees a batch
-                self._model.evaluate(_per_worker(self._model, self.reader.endless()), steps=1, verbose=0)
+                self._model.evaluate(example, steps=1, verbose=0)
             self._model.make_test_function(force=True)  # validation must trace as it did in the unbroken run
+        self._optimizers = fit_checks.OptimizerCheck(self._entries, self._model)
         return True
 
     def _metric_variables(self) -> list[Any]:
@@ -168,9 +163,12 @@ class _Fit:
     def _capture(self) -> dict[str, Any]:
         return {
             "epochs": self._epochs,
-            "in_epoch": self._pass is not None,
+            "epoch": self.epoch,
+            "batch": self.batch,
+            "in_epoch": self._in_epoch,
             "stopped": self._stopped,
             "metrics": variables.read(self._metric_variables()),
+            "metric replicas": variables.read_replicas(self._metric_variables()),
             "callbacks": self._callbacks.capture(),
         }
 
@@ -181,38 +179,57 @@ class _Fit:
             self._callbacks.restore(copy.deepcopy(self._saved["callbacks"]))
 
     def begin_epoch(self, notify: Callable[[], None]) -> None:
-        self._pass, _ = self.reader.open()  # Keras fetches the batches itself
+        self._in_epoch = True
         saved, self._saved = self._saved, None
         if not (saved and saved["in_epoch"]):
             notify()
             return
         # Callbacks need this call to get ready, but what it does to training was done before the checkpoint.
-        changeable = [*self._model.weights, *private.optimizer_variables(self._model.optimizer)]
-        before = variables.read(changeable)
+        optimizers = [entry.target for entry in self._entries.values() if private.is_optimizer(entry.target)]
+        changeable = [*self._model.weights, *(v for one in optimizers for v in private.optimizer_variables(one))]
+        before, replicas_before = variables.read(changeable), variables.read_replicas(changeable)
         with isolate_rng():
             notify()
         variables.write(changeable, before)
+        variables.write_replicas(changeable, replicas_before)
         variables.write(self._metric_variables(), saved["metrics"])
+        variables.write_replicas(self._metric_variables(), saved.get("metric replicas", {}))
         self._callbacks.restore(saved["callbacks"])
 
     def begin_batch(self) -> int:
-        assert self._pass is not None
-        self.reader.position.take(self._pass, {})
+        if self._pass is not None and self._feed.position.at_end():
+            self._end_pass()
         self._step = self._stepper.begin()
-        return self._pass.taken - 1
+        self.batch += 1
+        return self.batch - 1
+
+    def fetch(self) -> Any:
+        for _ in range(2 if self._steps else 1):  # a pass may have been saved at its very end
+            self._pass = self._pass or self._feed.read()
+            for batch in self._pass:
+                return self._feed.as_tensors(batch)
+            self._pass = None
+        raise ReproError(_FORCED if self.batch > 1 and not self._steps else "fit() got data with no batches. Check it.")
 
     def end_batch(self) -> None:
-        assert self._pass is not None
+        self._optimizers.after_step()
         self._stopped = bool(self._model.stop_training)
-        last = self._stopped or self._pass.taken == self._pass.length
+        last = self._stopped or (self.batch == self._steps if self._steps else self._feed.position.at_end())
         self._stepper.end(Outcome.FINISHED, defer_save=last)
-        # A resumed epoch is shorter than Keras thinks. This flag is the one way to end it early.
-        self._model.stop_training = last
+        self._model.stop_training = last  # the one way to end an epoch early
+
+    def _end_pass(self) -> None:
+        batches, self._pass = self._pass, None
+        assert batches is not None
+        if self._feed.position.at_end():
+            next(batches, None)
+        self._feed.position.loop_ran_out()
+        batches.close()
 
     def end_epoch(self, notify: Callable[[], None]) -> None:
-        assert self._pass is not None
-        self.reader.position.close(self._pass, Ending.EXHAUSTED)
-        self._pass = None
+        if not self._steps or self._feed.position.at_end():
+            self._end_pass()
+        self.epoch, self.batch, self._in_epoch = self.epoch + 1, 0, False
         self._model.stop_training = self._stopped
         notify()
         self._stopped = bool(self._model.stop_training)
@@ -220,8 +237,10 @@ class _Fit:
     def finish(self) -> None:
         if self._step is not None and self._step is self._stepper.step:
             self._stepper.end(Outcome.RAISED)
+            self.batch -= 1
         if self._entry.fit_state == self._capture:  # or a preemption has put back the state that it saved
             final = self._capture()
             self._entry.fit_state = lambda: final
         if self._pass is not None:
-            self.reader.position.close(self._pass, Ending.RAISED)
+            self._feed.position.interrupt()  # the data stays where it is
+            self._pass.close()

@@ -9,6 +9,7 @@ import tensorflow as tf
 from dist_repro.errors import ReproError
 from dist_repro.rng.global_generators import HOST, Devices
 from dist_repro.tensorflow import eager_seeds, private, seed_variables
+from dist_repro.tensorflow.data import shard_check
 
 NAME = "tensorflow"
 KINDS = ()
@@ -29,6 +30,7 @@ def rekey(key: bytes, devices: Devices) -> None:
     private.forget_keras2_seed()
     if devices is not HOST:  # TensorFlow cannot run ops in a forked loader worker
         seed_variables.rekey(key)
+        shard_check.keyed(key)
 
 
 def capture(devices: Devices) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,6 +11,7 @@ import tensorflow as tf
 from dist_repro.errors import warn
 from dist_repro.process.steps import Observer, Step
 from dist_repro.tensorflow import private, seed_variables, variables
+from dist_repro.tensorflow.data import shard_check
 
 #: Ops that keep a counter inside their kernel.
 _STATEFUL = re.compile(
@@ -24,7 +24,7 @@ def stateful_random_ops(nodes: Iterable[Any]) -> set[str]:
     return {f"{node.op} ({node.name})" for node in nodes if _STATEFUL.fullmatch(node.op)}
 
 
-def _callees(nodes: Iterable[Any]) -> Iterator[str]:
+def callees(nodes: Iterable[Any]) -> Iterator[str]:
     for node in nodes:
         for attribute in node.attr.values():
             yield from filter(None, (function.name for function in (attribute.func, *attribute.list.func)))
@@ -53,7 +53,7 @@ class StepWatcher(Observer):
                     nodes = private.function_def(function).node_def
                 except tf.errors.NotFoundError:  # collected in the meantime
                     return found
-                found.update(stateful_random_ops(nodes), *map(self._ops_of, _callees(nodes)))
+                found.update(stateful_random_ops(nodes), *map(self._ops_of, callees(nodes)))
         return self._ops[function]
 
     def _note_call(self, name: Any, *args: Any, **kwargs: Any) -> None:
@@ -70,6 +70,7 @@ class StepWatcher(Observer):
         if self._watching:
             private.watch_calls(self._note_call, on=True)
         if self._steps == 2:  # the first step has made whatever is made lazily
+            shard_check.stop()
             self._untracked = [(generator, _state(generator)) for generator in _untracked_generators()]
 
     def after_step(self, step: Step) -> None:
@@ -101,13 +102,4 @@ def _state(generator: Any) -> list[Any]:
 
 def _untracked_generators() -> list[Any]:
     known = {id(generator) for generators in seed_variables.owners(create=True).values() for generator in generators}
-    kinds = (tf.random.Generator, *(k.random.SeedGenerator for k in private.keras_modules() if private.is_keras3(k)))
-    everything = (value for value in gc.get_objects() if issubclass(type(value), kinds))
-    return [
-        value for value in everything if id(value) not in known and "pending" not in vars(value) and _is_eager(value)
-    ]
-
-
-def _is_eager(generator: Any) -> bool:
-    """Keras 3 also keeps generators of other backends."""
-    return isinstance(variables.copies(generator.state)[0], tf.Variable)
+    return [generator for generator in seed_variables.all_generators() if id(generator) not in known]

@@ -7,12 +7,14 @@ import importlib
 import operator
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Callable
 
 import tensorflow as tf
 
+from dist_repro import frameworks
 from dist_repro.errors import ReproError
+from dist_repro.tensorflow import replicas
 
 
 def _unsupported(name: str) -> ReproError:
@@ -101,7 +103,8 @@ def function_def(name: str) -> Any:
 def watch_calls(callback: Any, *, on: bool) -> None:
     """The callback gets the name of each eager op and traced function that runs on this thread."""
     callbacks = _module("tensorflow.python.framework.op_callbacks")
-    need(callbacks, "add_op_callback" if on else "remove_op_callback")(callback)
+    with suppress(KeyError):  # it was added on another thread
+        need(callbacks, "add_op_callback" if on else "remove_op_callback")(callback)
 
 
 def op_determinism() -> bool:
@@ -121,6 +124,71 @@ def global_generator() -> Any:
     return need(_module("tensorflow.python.ops.stateful_random_ops"), "global_generator")
 
 
+# tf.data and strategies
+
+
+def graph_of(dataset: Any) -> Any:
+    stateful_ops_are_fine = 1
+    variant = tf.data.experimental.to_variant(dataset)
+    data = tf.raw_ops.DatasetToGraphV2(
+        input_dataset=variant, external_state_policy=stateful_ops_are_fine, strip_device_assignment=True
+    )
+    return tf.compat.v1.GraphDef.FromString(data.numpy())
+
+
+def iterator_records(iterator: Any) -> list[bytes]:
+    """The state of each of its stages."""
+    records = tf.raw_ops.SerializeIterator(resource_handle=need(iterator, "_iterator_resource"))
+    return [tf.io.serialize_tensor(record).numpy() for record in tf.unstack(records)]
+
+
+def tensor_id(tensor: Any) -> int | None:
+    """Of an eager tensor. No later one has the same."""
+    return tensor._id if isinstance(tensor, tf.__internal__.EagerTensor) else None
+
+
+def variables_read_by(dataset: Any) -> Iterator[Any]:
+    for function in need(dataset, "_functions")():
+        yield from need(function, "function.variables")
+    for source in need(dataset, "_inputs")():
+        yield from variables_read_by(source)
+
+
+def undistributed(data: Any) -> tuple[Any, Callable[[Any], Any] | None, bool]:
+    """The dataset inside a distributed one, what distributes another alike, and whether that shards it by worker."""
+    if isinstance(data, tf.data.Dataset):
+        return data, None, False
+    strategy, options = need(data, "_strategy"), need(data, "_options")
+    if hasattr(data, "_original_dataset"):
+        several = replicas.has_several_workers(strategy)
+        return data._original_dataset, lambda one: strategy.experimental_distribute_dataset(one, options), several
+    dataset, *others = need(data, "_datasets")
+    if others:
+        raise ReproError("is distributed with a pipeline for each replica. Use InputReplicationMode.PER_WORKER.")
+    return dataset, lambda one: strategy.distribute_datasets_from_function(lambda _: one, options), False
+
+
+def reduction_of(variable: Any) -> str | None:
+    """How the replicas of a mirrored variable add their gradients."""
+    strategy = getattr(backing_variable(variable), "distribute_strategy", None)
+    if strategy is None or strategy.num_replicas_in_sync == 1:
+        return None
+    ops = getattr(strategy.extended, "_cross_device_ops", None)
+    options = getattr(ops, "_options", None)
+    details = [
+        getattr(ops, "_num_packs", None),
+        *(getattr(options, n, None) for n in ("implementation", "bytes_per_pack")),
+    ]
+    how = " ".join(map(str, [type(ops).__name__, *(detail for detail in details if detail is not None)]))
+    return f"{strategy.num_replicas_in_sync} replicas, {how}"
+
+
+def is_accumulating(optimizer: Any) -> bool:
+    """Whether Horovod holds gradients of `backward_passes_per_step` that it has yet to apply."""
+    helper = vars(optimizer).get("_agg_helper")
+    return helper is not None and int(need(helper, "counter")) != 0
+
+
 # Keras
 
 
@@ -136,7 +204,7 @@ def is_keras3(keras: Any) -> bool:
 
 def keras_of(value: Any) -> Any:
     """The Keras that a layer, optimizer or callback belongs to, or None for any other value."""
-    packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+    packages = frameworks.packages_of(value)
     return next((keras for keras in keras_modules() if keras.__name__ in packages), None)
 
 
@@ -151,7 +219,12 @@ def is_metric(value: Any) -> bool:
 
 
 def is_optimizer(value: Any) -> bool:
-    return keras_of(value) is not None and hasattr(value, "apply_gradients")
+    return keras_of(value) is not None and hasattr(value, "apply_gradients") and not isinstance(value, type)
+
+
+def is_py_dataset(value: Any) -> bool:
+    keras = keras_of(value)
+    return keras is not None and isinstance(value, keras.utils.Sequence)
 
 
 def is_seed_generator(value: Any) -> bool:
@@ -280,19 +353,37 @@ def counts_in_python(optimizer: Any) -> bool:
 
 
 @contextmanager
-def one_trace_for_all_batch_sizes(model: Any) -> Iterator[None]:
-    """Keras 3 traces for the first batch size it meets and generalises for the next, and the two graphs can
-    round differently. A resume may meet the sizes in another order, so fetch inside the graph, as Keras 2 does."""
-    if not is_keras3(keras_of(model)) or model.run_eagerly:
-        yield
-        return
+def fed_by(model: Any, fetch: Callable[[], Any], spec: Any, prepare: Callable[[Any], Any]) -> Iterator[None]:
+    """Have `model.fit` train on what `fetch` returns, after `prepare`, and leave its own iterator alone.
+
+    There is one trace for all batch sizes. Keras 3 would trace for the first size and generalise for the next, the two
+    graphs can round differently, and a resume may meet the sizes in another order.
+    """
     model.make_train_function()
     stock = need(model, "train_function")
-    model.train_function = tf.function(lambda iterator: stock([next(iterator)]), autograph=False)
+    keras3 = is_keras3(keras_of(model))
+    inner = stock if keras3 or model.run_eagerly else need(stock, "python_function")
+
+    def train(batch: Any) -> Any:
+        return inner(iter([prepare(batch)]))
+
+    step = train if model.run_eagerly else tf.function(train, input_signature=[spec], autograph=not keras3)
+    model.train_function = lambda iterator: step(fetch())
     try:
         yield
     finally:
         model.train_function = stock
+
+
+def class_weigher(model: Any, class_weight: Any) -> Callable[..., Any]:
+    """Keras's function that adds sample weights to `x, y`."""
+    keras = keras_of(model)
+    if is_keras3(keras):
+        make = need(_module("keras.src.trainers.data_adapters.tf_dataset_adapter"), "make_class_weight_map_fn")
+    else:
+        make = need(_module(f"{keras.__name__}.src.engine.data_adapter"), "_make_class_weight_map_fn")
+    weigh: Callable[..., Any] = tf.function(lambda *batch: make(class_weight)(*batch))
+    return weigh
 
 
 def steps_per_execution(model: Any) -> int:

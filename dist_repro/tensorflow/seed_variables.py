@@ -5,6 +5,7 @@ A traced function reads them when it runs, so assigning to them keys it without 
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import weakref
 from collections.abc import Iterator, Mapping
@@ -61,6 +62,13 @@ def generators_of(target: Any) -> Iterator[Any]:
         for part in tf.train.TrackableView(target).descendants()[1:]:
             if _is_generator(part) or private.is_layer(part):
                 yield from generators_of(part)
+
+
+def all_generators() -> list[Any]:
+    """Those on the whole heap that have a TensorFlow variable. Keras 3 also keeps generators of other backends."""
+    kinds = (tf.random.Generator, *(k.random.SeedGenerator for k in private.keras_modules() if private.is_keras3(k)))
+    found = (value for value in gc.get_objects() if issubclass(type(value), kinds) and "pending" not in vars(value))
+    return [value for value in found if isinstance(variables.copies(value.state)[0], tf.Variable)]
 
 
 class _Waiting(tf.random.Generator):  # type: ignore[misc]

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from dist_repro.data.resumable import ResumableLoader
 from dist_repro.errors import ReproError, warn
-from dist_repro.process.steps import Observer
-from dist_repro.state.entries import Entry, check_shapes
-from dist_repro.tensorflow import private, seed_variables, variables
+from dist_repro.process.steps import Observer, Step
+from dist_repro.state.entries import Entry, LoaderEntry, check_shapes
+from dist_repro.tensorflow import horovod, private, seed_variables, variables
+from dist_repro.tensorflow.data import pipelines
+from dist_repro.tensorflow.data.iterators import PASS_THE_DATASET, IteratorEntry
+from dist_repro.tensorflow.data.overlap import OverlapCheck, Source
+from dist_repro.tensorflow.data.py_datasets import PyDatasetLoader, PyDatasetReader
 from dist_repro.tensorflow.graphs import StepWatcher
+
+_DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
 
 
 class _Variables(Entry):
@@ -43,6 +48,11 @@ class _Variables(Entry):
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         variables.write(self.variables(), state)
+        variables.write_replicas(self.variables(), (notes or {}).get("replicas", {}))
+
+    def notes(self) -> Any:
+        replicas = variables.read_replicas(self.variables())
+        return {"replicas": replicas} if replicas else None
 
 
 def _is_variable(value: Any) -> bool:
@@ -51,6 +61,10 @@ def _is_variable(value: Any) -> bool:
 
 class _Module(_Variables):
     replicated = True
+
+    def facts(self) -> Mapping[str, Any]:
+        reduction = next(map(private.reduction_of, self.variables()), None)
+        return {"reduction": reduction} if reduction else {}
 
     def weights(self) -> Mapping[str, Any]:
         return {"": variables.read(variable for variable in self.variables() if variable.trainable)}
@@ -74,11 +88,12 @@ class ModelEntry(_Module):
         return private.weights_of(self.target)
 
     def notes(self) -> Any:
-        return self.fit_state()
+        return {**(self.fit_state() or {}), **(super().notes() or {})} or None
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         super().load(state, notes, exact=exact)
-        resumed = notes and {**notes, "resumed": True}
+        of_fit = {name: value for name, value in (notes or {}).items() if name != "replicas"}
+        resumed = {**of_fit, "resumed": True} if of_fit else None
         self.fit_state = lambda: resumed
 
 
@@ -136,34 +151,6 @@ class _Generator(Entry):
         """See `state`."""
 
 
-class _Iterator(Entry):
-    """TensorFlow serialises an iterator only into files."""
-
-    kind = "tf.data.Iterator"
-    stable = comparable = False  # it prefetches
-
-    def state(self) -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                tf.train.Checkpoint(iterator=self.target).write(f"{folder}/it")
-            except tf.errors.OpError as error:
-                raise ReproError(
-                    f"A tf.data iterator in `state` cannot be saved ({error.message.splitlines()[0]:.300}). Use "
-                    "only stateless ops and no Python generator in its pipeline, or dist_repro.tensorflow.Batches."
-                ) from error
-            return [path.read_bytes() for path in _iterator_files(folder)]
-
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            for path, data in zip(_iterator_files(folder), state):
-                path.write_bytes(data)
-            tf.train.Checkpoint(iterator=self.target).read(f"{folder}/it").assert_consumed()
-
-
-def _iterator_files(folder: str) -> list[Path]:
-    return [Path(folder, "it.index"), Path(folder, "it.data-00000-of-00001")]
-
-
 def adapt(target: Any) -> Entry | None:
     if isinstance(target, tf.random.Generator) or private.is_seed_generator(target):
         return _Generator(target)
@@ -172,11 +159,13 @@ def adapt(target: Any) -> Entry | None:
     if private.is_optimizer(target):
         return _Optimizer(target)
     if isinstance(target, tf.data.Iterator):
-        return _Iterator(target)
-    if isinstance(target, tf.data.Dataset):
-        raise ReproError(
-            "is a tf.data.Dataset, which has no position. Pass iter(dataset), or use dist_repro.tensorflow.Batches."
-        )
+        return IteratorEntry(target)
+    if isinstance(target, tf.distribute.DistributedIterator):
+        raise ReproError(f"is the iterator of a distributed dataset, which cannot be saved. {PASS_THE_DATASET}")
+    if isinstance(target, _DATASETS):
+        return LoaderEntry(pipelines.adopt(target))
+    if private.is_py_dataset(target):
+        return LoaderEntry(PyDatasetLoader(target))
     if private.is_metric(target):
         return _Variables(target)
     if isinstance(target, tf.Module) or _is_variable(target):
@@ -185,18 +174,48 @@ def adapt(target: Any) -> Entry | None:
 
 
 def check_iterable(iterable: Any) -> None:
-    if isinstance(iterable, tf.data.Dataset):
+    if isinstance(iterable, ResumableLoader):
+        return
+    if isinstance(iterable, (*_DATASETS, tf.data.Iterator)) or private.is_py_dataset(iterable):
         warn(
-            "run.steps() was given a tf.data.Dataset, which a resume starts again. Loop over an iterator "
-            "that is in `state`, or use dist_repro.tensorflow.Batches."
+            f"run.steps() was given a {type(iterable).__name__.lstrip('_')} that is not in `state`, so a resume starts "
+            "it again. Put the finished tf.data.Dataset or PyDataset into `state`, and pass that very object."
         )
 
 
 def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     owners = {name: entry for name, entry in entries.items() if isinstance(entry, _Module)}
+    sources: dict[str, Source] = {}
     for name, entry in entries.items():
         if isinstance(entry, _Optimizer):
             entry.owners = owners
         elif isinstance(entry, (_Module, _Generator)) and not _is_variable(entry.target):
             seed_variables.track(**{name: entry.target})
-    return [StepWatcher()] if private.started() and tf.executing_eagerly() else []
+        elif isinstance(entry, IteratorEntry):
+            sources[name] = entry
+        elif isinstance(entry, LoaderEntry) and isinstance(entry.reader, (pipelines.PipelineReader, PyDatasetReader)):
+            entry.reader.rename(name)
+            sources[name] = entry.reader
+    if not (private.started() and tf.executing_eagerly()) and not sources:
+        return []
+    shared = {name: source for name, source in sources.items() if not entries[name].per_rank}
+    observers: list[Observer] = [OverlapCheck(shared)]
+    observers += [entry for entry in entries.values() if isinstance(entry, IteratorEntry)]
+    optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
+    return [*observers, _UnreadCheck(entries, sources), *horovod.observers(owners, optimizers), StepWatcher()]
+
+
+class _UnreadCheck(Observer):
+    def __init__(self, entries: Mapping[str, Entry], sources: Mapping[str, Source]) -> None:
+        self._positions = [entry.reader.position for entry in entries.values() if isinstance(entry, LoaderEntry)]
+        self._names = [] if any(isinstance(one, IteratorEntry) for one in sources.values()) else list(sources)
+        self._steps = 0
+
+    def after_step(self, step: Step) -> None:
+        self._steps += 1
+        if self._steps == 2 and self._names and not any(one.misuse.ever_trained for one in self._positions):
+            warn(
+                f"The steps are not reading state[{self._names[0]!r}] itself, so a resume would start their data "
+                "again. Loop with `for batch in run.steps(dataset)` over the very object that is in `state`, outside "
+                "any tf.function and without as_numpy_iterator()."
+            )

@@ -22,6 +22,8 @@ def _array(value: Any) -> Any:
 
 def part(value: Any) -> Part | None:
     if isinstance(value, tf.distribute.DistributedValues):
+        if len(value.values) > 1 and not isinstance(value, tf.Variable):
+            return fingerprints.of(list(value.values)).result().encode()
         value = value.values[0]
     if isinstance(value, (tf.RaggedTensor, tf.SparseTensor)):
         return fingerprints.of(tf.nest.flatten(value, expand_composites=True)).result().encode()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,3 +30,14 @@ def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
     for variable, value in zip(variables, values):
         for copy in copies(variable):
             copy.assign(value)
+
+
+def read_replicas(variables: Iterable[Any]) -> dict[int, list[Any]]:
+    """By index, every copy of the variables whose local replicas differ, as a metric's or a moving average's may."""
+    values = {index: read(all_of) for index, one in enumerate(variables) if len(all_of := copies(one)) > 1}
+    return {i: of for i, of in values.items() if len({np.asarray(value).tobytes() for value in of}) > 1}
+
+
+def write_replicas(variables: Sequence[Any], values: Mapping[int, Sequence[Any]]) -> None:
+    for index, by_replica in values.items():
+        write(copies(variables[index]), by_replica)

@@ -3,13 +3,16 @@
 import importlib
 import random
 import time
+from pathlib import Path
 
 import pytest
 
 import dist_repro
+from tests.harness.cli import verify
 from tests.harness.pool import Pool
 from tests.harness.processes import Process, mpirun, script
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 RING = {"MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": "ring", "HOROVOD_FUSION_THRESHOLD": None}
 
 
@@ -121,6 +124,82 @@ def test_keras_fit(ranks, tmp_path):
         return job.start, job.fit(callbacks=callbacks)
 
     check(ranks, tmp_path, train)
+
+
+@with_tensorflow
+@pytest.mark.parametrize("legacy", [False, True])
+def test_keras_fit_as_horovods_example_has_it(ranks, tmp_path, legacy):
+    """Unequal first weights, a repeated pipeline with no shard, and a save that is due inside an accumulation."""
+
+    def train():
+        import horovod.tensorflow.keras as hvd
+        from tensorflow import keras
+
+        from tests.tensorflow.training import digest, network, samples
+
+        dist_repro.init(3)
+        model, data = network(), samples().repeat()
+        adam = (keras.optimizers.legacy if legacy else keras.optimizers).Adam(0.01)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(hvd.DistributedOptimizer(adam, backward_passes_per_step=3), loss)
+        callbacks = [
+            hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+            hvd.callbacks.MetricAverageCallback(),
+            hvd.callbacks.LearningRateWarmupCallback(0.01, warmup_epochs=3),
+        ]
+        run = dist_repro.Run(tmp_path, {"model": model, "optimizer": model.optimizer, "data": data}, save_every=8)
+        start = run.resume()
+        dist_repro.tensorflow.fit(run, model, data, epochs=3, steps_per_epoch=5, callbacks=callbacks, verbose=0)
+        return start, digest(model.trainable_weights)
+
+    ((_, straight),) = set(ranks.run(train))
+    assert ranks.run(train) == [(9, straight)] * 3
+
+
+@with_tensorflow
+def test_unequal_weights_that_no_broadcast_mends_are_refused(ranks, tmp_path):
+    def train():
+        from tests.tensorflow.training import network
+
+        dist_repro.init(3)
+        model = network()
+        list(dist_repro.Run(tmp_path, {"model": model}).steps(3))
+
+    assert "the initial weights of state['model']" in ranks.refusal(train)
+
+
+@with_tensorflow
+def test_the_elastic_loop_at_a_fixed_size(ranks, tmp_path):
+    def train(path, failures):
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+        from horovod.common.elastic import run_fn
+        from horovod.common.exceptions import HorovodInternalError
+
+        from tests.tensorflow.training import Job
+
+        job = Job(path, save_every=4)
+        update = tf.function(lambda x, y: job.update(x, y, hvd.DistributedGradientTape))
+
+        def step(x, y):
+            if job.run.steps_done in failures:
+                failures.remove(job.run.steps_done)
+                raise HorovodInternalError
+            update(x, y)
+
+        def attempt(state):
+            job.run.resume()
+            return job.loop(step)
+
+        state = hvd.elastic.TensorFlowKerasState(job.model, job.optimizer)
+        return run_fn(attempt, lambda: None)(state)  # hvd.elastic.run, but MPI cannot be started a second time
+
+    assert ranks.run(train, tmp_path / "a", [6, 13]) == ranks.run(train, tmp_path / "b", [])
+
+
+def test_verify_on_the_example_that_reads_records(tmp_path):
+    report = verify("--", *mpirun(3), EXAMPLES / "horovod_records.py", tmp_path / "run")
+    assert report["verdict"] == "exact"
 
 
 def test_init_starts_horovod_itself_where_there_is_no_mpi4py(tmp_path):

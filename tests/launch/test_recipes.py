@@ -23,6 +23,7 @@ def weights(output):
         pytest.param(None, "tensorflow_loop.py", marks=pytest.mark.only_in("tensorflow")),
         pytest.param("horovodrun.sh", "horovod_torch.py", marks=pytest.mark.only_in("horovod")),
         pytest.param("horovodrun.sh", "horovod_keras.py", marks=pytest.mark.only_in("horovod")),
+        pytest.param("horovodrun.sh", "horovod_records.py", marks=pytest.mark.only_in("horovod")),
     ],
 )
 def test_an_example_resumes_in_new_processes(tmp_path, recipe, example):

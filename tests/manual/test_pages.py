@@ -56,12 +56,19 @@ module, scheduler = Module(), torch.optim.lr_scheduler.StepLR(optimizer, 5)
 """
 RECORDS = "model, dataset = module, [{'x': x, 'labels': y} for x, y in dataset]\n"
 KERAS = """
-import numpy as np, dist_repro, horovod.tensorflow.keras as hvd
+import numpy as np, tensorflow as tf, dist_repro, horovod.tensorflow.keras as hvd
 from tensorflow import keras
 
 def build(): return keras.Sequential([keras.Input((4,)), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
 
 x, y, loss = np.eye(96, 4, dtype="float32"), np.ones((96, 1), "float32"), "mse"
+"""
+COMPILED = """
+job = dist_repro.init(1)
+with dist_repro.shared("page"):
+    model = build()
+model.compile(optimizer := hvd.DistributedOptimizer(keras.optimizers.Adam()), loss)
+train_step = model.train_on_batch
 """
 HF_ARGUMENTS = "args = transformers.TrainingArguments('out', use_cpu=True, save_steps=9, max_steps=9)\n"
 
@@ -79,7 +86,10 @@ BLOCKS = {
     ],
     "streams": [("torch", TORCH, "getattr(FixedNoise, dist_repro.rng.dataset_generators.EXEMPT) == ('rng',)")],
     "virtual-ranks": [("torch", TORCH, "mean_loss > 0 and net[0].bias.tolist() != untrained")],
-    "tensorflow": [("horovod", KERAS, "dist_repro.load('runs/a')['data']['epoch'] == 10 == run.steps_done")],
+    "tensorflow": [
+        ("horovod", KERAS, "dist_repro.load('runs/a')['data']['epoch'] == 10 == run.steps_done"),
+        ("horovod", KERAS + COMPILED, "data.epoch == 10 == run.steps_done"),
+    ],
     "trainers": [
         ("peers", TORCH + TRAINERS + RECORDS, "trainer.global_step == 30"),
         ("peers", TORCH + TRAINERS + RECORDS + HF_ARGUMENTS, "os.path.exists('out/checkpoint-9/dist_repro.bin')"),

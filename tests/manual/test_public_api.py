@@ -63,7 +63,7 @@ PUBLIC = {
         Batches.position
         Batches.set_epoch(epoch)
         Batches.state_dict()
-        fit(run, model, data, *, epochs=1, callbacks=None, verbose='auto', **options)
+        fit(run, model, data, *, epochs=1, steps_per_epoch=None, callbacks=None, verbose='auto', **options)
         track(**objects)
     """,  # noqa: E501
     "dist_repro.integrations.lightning": "ReproCallback(*, trace=True, exact=True)",

@@ -49,7 +49,7 @@ def test_each_sample_comes_once_and_each_batch_has_a_seed_of_its_own():
         ),
         (lambda: np.ones(3), lambda x, seed: tf.random.get_global_generator().normal([]), "RngReadAndSkip"),
         (lambda: (np.ones(3), np.ones(4)), None, "one row for every sample"),
-        (lambda: tf.data.Dataset.range(3), None, "put its iterator in `state`"),
+        (lambda: tf.data.Dataset.range(3), None, "put it into `state` as it is"),
     ],
 )
 def test_bad_batches(arrays, transform, message):
@@ -59,7 +59,7 @@ def test_bad_batches(arrays, transform, message):
 
 def test_a_random_keras_layer_in_map_is_refused():
     layer = keras.layers.Dropout(0.5)
-    with pytest.raises(ReproError, match="put random Keras layers in the model"):
+    with pytest.raises(ReproError, match=r"or a tf.data.Dataset"):
         Batches(np.ones((3, 2), np.float32), map=lambda x, seed: layer(x, training=True))
 
 
@@ -81,7 +81,5 @@ def test_a_users_reshuffling_pipeline_goes_on_in_a_new_process(tmp_path):
 
 def test_a_pipeline_that_cannot_be_saved_is_refused_at_the_start(tmp_path):
     dataset = tf.data.Dataset.range(3)
-    with pytest.raises(ReproError, match=r"Pass iter\(dataset\)"):
-        Run(tmp_path, {"data": dataset})
-    with pytest.raises(ReproError, match="only stateless ops"):
+    with pytest.raises(ReproError, match="Put the dataset itself into `state`"):
         Run(tmp_path, {"data": iter(dataset.map(lambda x: tf.random.uniform([])))})

@@ -30,6 +30,13 @@ def noisy(batch, seed):
     return x + tf.random.stateless_normal(tf.shape(x), seed), y
 
 
+def samples(size=14, batch_size=4):
+    """A user's own pipeline for `network`."""
+    rng = np.random.default_rng(0)
+    data = tf.data.Dataset.from_tensor_slices((rng.normal(size=(size, 8)).astype("f"), rng.integers(4, size=size)))
+    return data.shuffle(size).map(lambda x, y: (x + tf.random.normal([8]), y)).batch(batch_size).prefetch(2)
+
+
 class Job:
     """Epochs of 5 steps, on any number of ranks."""
 

@@ -123,6 +123,8 @@ class Encoder:
         node = self._container(value, path, depth + 1)
         if node is None:
             node = self._leaf(value, path)
+        if node is None and frameworks.is_jax(value):
+            raise ReproError(f"{path} {frameworks.NO_JAX}")
         if node is None:
             raise ReproError(
                 f"{path} is a {cls.__module__}.{cls.__qualname__} that a checkpoint cannot store. Use numbers, "

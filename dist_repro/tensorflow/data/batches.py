@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
@@ -19,6 +18,7 @@ from dist_repro.rng import derivations
 from dist_repro.rng.permutation import Permutation
 from dist_repro.startup.initialization import check_rank
 from dist_repro.tensorflow import graphs
+from dist_repro.tensorflow.data.feed import Feed
 from dist_repro.trace import fingerprints
 
 #: Reading a variable is harmless. Changing one from a prefetching thread is a race.
@@ -61,7 +61,7 @@ class Batches(ResumableLoader):
         return self._reader.pipeline([Place(self.epoch)]).apply(tf.data.experimental.assert_cardinality(len(self)))
 
 
-class ArrayReader(reader.Reader):
+class ArrayReader(Feed):
     def __init__(
         self,
         name: str,
@@ -100,9 +100,11 @@ class ArrayReader(reader.Reader):
         for batch in self.pipeline([start]):
             yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.position.traced else {})
 
-    def endless(self) -> Any:
-        """A dataset that goes on from the position through all later epochs. Reading it moves nothing."""
-        return self.pipeline(_Onward(self.position.next_start()))
+    def spec(self) -> Any:
+        return self.pipeline(()).element_spec
+
+    def preview(self) -> Any:
+        return self.pipeline([Place(0)]).take(1)
 
     def pipeline(self, passes: Iterable[Place]) -> Any:
         rank, world_size = self.sharding.rank, self.sharding.world_size
@@ -136,17 +138,6 @@ class ArrayReader(reader.Reader):
         }
 
 
-class _Onward:
-    """Iterable many times, because Keras may start a dataset once just to look at it."""
-
-    def __init__(self, first: Place) -> None:
-        self._first = first
-
-    def __iter__(self) -> Iterator[Place]:
-        yield self._first
-        yield from map(Place, itertools.count(self._first.epoch + 1))
-
-
 def _as_tensors(arrays: Any) -> tuple[Any, int]:
     def convert(value: Any) -> Any:
         if isinstance(value, dict):
@@ -163,7 +154,7 @@ def _as_tensors(arrays: Any) -> tuple[Any, int]:
     except (TypeError, ValueError) as error:
         raise ReproError(
             f"Batches cannot take a {type(arrays).__name__} ({error!s:.200}). Pass arrays, as in Batches((x, y)). "
-            "For a pipeline of your own, put its iterator in `state`."
+            "A tf.data.Dataset or a PyDataset needs no Batches: put it into `state` as it is."
         ) from error
     lengths: set[Any] = {tensor.shape[0] if tensor.shape else None for tensor in tf.nest.flatten(tensors)}
     if len(lengths) != 1 or None in lengths:
@@ -177,5 +168,5 @@ def _refuse_state(graph: Any) -> None:
     if ops:
         raise ReproError(
             f"`map` runs the stateful op {', '.join(sorted(ops)[:5])}, so a batch would depend on those before it. "
-            "Use tf.random.stateless_* with the seed that it is given, and put random Keras layers in the model."
+            "Use tf.random.stateless_* with the seed that it is given, or a tf.data.Dataset, whose map() may draw."
         )

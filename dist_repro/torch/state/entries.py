@@ -13,6 +13,7 @@ from dist_repro.data.resumable import ResumableLoader
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.process.steps import Observer, Step
+from dist_repro.rng import keras_seeds
 from dist_repro.state.attributes import Changes
 from dist_repro.state.entries import ArrayEntry, Entry, check_shapes, only_a_snapshot
 from dist_repro.torch import private, settings
@@ -79,7 +80,8 @@ class _Module(Entry, Observer):
         return {plain_name(name): value for name, value in self.bare.state_dict().items()}
 
     def weights(self) -> Mapping[str, Any]:
-        return _by_shard(value for value in self.named().values() if isinstance(value, torch.nn.Parameter))
+        seeds = keras_seeds.keyed_states()
+        return _by_shard(v for v in self.named().values() if isinstance(v, torch.nn.Parameter) and id(v) not in seeds)
 
     def notes(self) -> Any:
         return {"sync_buffers": buffer_syncs(self.wrappers), "gradients": self.updates.capture(self.bare.parameters())}

@@ -1,0 +1,31 @@
+"""What `fit` needs of its data, beyond the batches."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+from dist_repro.data.reader import Reader
+
+#: The length of a pass whose end has not been seen.
+UNKNOWN = 1 << 62
+
+
+class Feed(Reader):
+    #: Whether a pass never ends, and whether its batches are divided among a strategy's replicas already.
+    endless = distributed = False
+
+    @abc.abstractmethod
+    def spec(self) -> Any:
+        """The types and shapes of every batch."""
+
+    @abc.abstractmethod
+    def preview(self) -> Any:
+        """A dataset of one batch, for Keras to build the model from. Reading it moves nothing."""
+
+    def as_tensors(self, batch: Any) -> Any:
+        return batch
+
+    def rename(self, name: str) -> None:
+        """A user's own dataset goes by its name in `state`."""
+        self.name = self.position.name = self.position.misuse.name = name

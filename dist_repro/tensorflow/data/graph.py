@@ -1,0 +1,309 @@
+"""A user's tf.data pipeline as a graph, from which a copy with seeds of its own is built for each epoch.
+
+The dataset itself keeps counts of its iterations in hidden resources, which no resume can set. A copy has none, so
+its elements depend only on the seeds that it is given.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import xxhash
+
+from dist_repro.errors import ReproError
+from dist_repro.rng import derivations, keys
+from dist_repro.tensorflow import graphs, private, seed_variables, variables
+
+#: For each op that draws an order, the place of its two seeds among its inputs.
+_SEEDS_AT = {
+    **dict.fromkeys(["ShuffleDataset", "ShuffleDatasetV3", "ShuffleAndRepeatDataset", "ShuffleAndRepeatDatasetV2"], 2),
+    "RandomDataset": 0,
+    "RandomDatasetV2": 0,
+    "GlobalShuffleDataset": 1,
+    "SamplingDataset": 2,
+}
+_PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+#: Ops that only decide how fast elements come.
+_TUNING = {"PrefetchDataset", "OptionsDataset"}
+_ELEMENTWISE = {*_TUNING, "MapDataset", "ParallelMapDatasetV2"}
+#: Ops whose numbers decide which elements come.
+_COUNTING = ("Batch", "ParallelBatch", "PaddedBatch", "Range", "Repeat", "Shard", "Shuffle", "Skip", "Take")
+#: Ops whose state TensorFlow's iterator checkpoint has been seen to hold in full.
+_CHECKPOINTED = {
+    *_ELEMENTWISE,
+    *(f"{name}Dataset" for name in ("Filter", "FlatMap", "Interleave", "Range", "Repeat", "Shard", "Zip")),
+    *(f"{name}Dataset" for name in ("Tensor", "TensorSlice", "TFRecord")),
+    "BatchDatasetV2",
+    "ParallelInterleaveDatasetV4",
+    "ShuffleDatasetV3",
+}
+#: TensorFlow would choose the number of processor cores, and the order would change with the host.
+_CYCLE_LENGTH = 16
+#: A larger constant is kept in a variable, so that it is not copied for each epoch.
+_LARGE = 1 << 20
+#: Building a copy takes some milliseconds, so a short dataset is repeated up to so many elements in each.
+_SEGMENT = 1000
+
+
+def _array(node: Any) -> Any:
+    return tf.make_ndarray(node.attr["value"].tensor)
+
+
+def _set(node: Any, value: Any) -> None:
+    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, node.attr["dtype"].type))
+
+
+def _become(node: Any, op: str) -> None:
+    node.op = op
+    node.ClearField("attr")
+
+
+def _seeds(stream: bytes) -> list[int]:
+    return [keys.integer(keys.key(stream, index), 30) + 1 for index in range(2)]
+
+
+class _Graph:
+    def __init__(self, definition: Any) -> None:
+        self.definition = definition
+        self.nodes = {node.name: node for node in definition.node}
+        self.functions = {function.signature.name: function for function in definition.library.function}
+        self.last = self.inputs(next(node for node in definition.node if node.op == "_Retval"))[0]
+
+    def inputs(self, node: Any) -> list[Any]:
+        return [self.nodes[name.lstrip("^").partition(":")[0]] for name in node.input]
+
+    def of_kind(self, *prefixes: str) -> list[Any]:
+        return [node for node in self.nodes.values() if node.op.startswith(prefixes)]
+
+    def upstream(self, nodes: Iterable[Any]) -> dict[str, Any]:
+        """By name, these nodes and all that they read."""
+        found, stack = {}, list(nodes)
+        while stack:
+            if (node := stack.pop()).name not in found:
+                found[node.name] = node
+                stack += self.inputs(node)
+        return found
+
+    def before(self, *prefixes: str) -> dict[str, Any]:
+        return self.upstream(self.inputs(node)[0] for node in self.of_kind(*prefixes))
+
+    def called(self, nodes: Iterable[Any]) -> dict[str, Any]:
+        """By name, the functions that these nodes run."""
+        found, stack = {}, list(graphs.callees(nodes))
+        while stack:
+            if (name := stack.pop()) not in found and name in self.functions:
+                found[name] = self.functions[name]
+                stack += graphs.callees(found[name].node_def)
+        return found
+
+    def in_functions(self, nodes: Iterable[Any]) -> list[Any]:
+        return [node for function in self.called(nodes).values() for node in function.node_def]
+
+    def final_repeat(self) -> Any:
+        """The count of an endless `repeat` after which elements only pass through, if there is one."""
+        node = self.last
+        while node.op in _ELEMENTWISE:
+            node = self.inputs(node)[0]
+        return self.inputs(node)[1] if node.op == "RepeatDataset" and _array(self.inputs(node)[1]) < 0 else None
+
+
+class Pipeline:
+    def __init__(self, dataset: Any, *, sharded_later: bool) -> None:
+        """With `sharded_later`, a strategy divides its elements among the workers."""
+        self._dataset, self._sharded_later = dataset, sharded_later
+        held = {id(variable): variable for variable in private.variables_read_by(dataset)}
+        states = {id(variables.copies(one.state)[0]) for one in seed_variables.all_generators()} if held else set()
+        self._states = [variable for key, variable in held.items() if key in states]
+        self._others = [variable for key, variable in held.items() if key not in states]
+        # Layers that were given one seed, as for an image and its mask, go on drawing alike.
+        values = [value.tobytes() for value in variables.read(self._states)]
+        self._twins = [values.index(value) for value in values]
+        self._serialize()
+        graph = self._graph
+        inner = {node.op for node in graph.in_functions(graph.nodes.values())}
+        self.runs_python = bool(inner & _PYTHON)
+        self.endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY) or any(
+            _array(graph.inputs(node)[1]) < 0 and node.name not in graph.before("Take", "Zip")
+            for node in graph.of_kind("RepeatDataset")
+        )
+        #: How often each copy repeats the data, if the pipeline ends in `repeat()`. The copies then follow each other.
+        self.repeats: int | None = None
+        if graph.final_repeat() is not None:
+            self.repeats = 1
+            self.repeats = math.ceil(_SEGMENT / size) if (size := int(self.build(0, 0, 0, 0).cardinality())) > 0 else 1
+
+    # Reading the dataset
+
+    def _values_of_others(self) -> list[bytes]:
+        return [np.asarray(value).tobytes() for value in variables.read(self._others)]
+
+    def variables_changed(self) -> bool:
+        """Whether a variable that it reads has another value than in the latest copy."""
+        return bool(self._others) and self._values_of_others() != self._values
+
+    def _serialize(self) -> None:
+        """The graph holds variables by value. Those of generators are known by a value that they have just for this."""
+        own = variables.read(self._states)
+        labels = [np.frombuffer(keys.key("state", i), one.dtype, one.size) for i, one in enumerate(own)]
+        variables.write(self._states, labels)
+        try:
+            self._graph = _Graph(private.graph_of(self._dataset))
+        except tf.errors.OpError as error:
+            raise ReproError(
+                f"is a pipeline that TensorFlow cannot copy ({error.message.splitlines()[0]:.300}). If it holds "
+                "arrays of over 2 GB, pass those as dist_repro.tensorflow.Batches((x, y)). Otherwise read the data in "
+                "a keras.utils.PyDataset."
+            ) from error
+        finally:
+            variables.write(self._states, own)
+        self._values, graph = self._values_of_others(), self._graph
+        twins = {label.tobytes(): twin for label, twin in zip(labels, self._twins)}
+        assigned = [graph.inputs(node)[1] for node in graph.of_kind("AssignVariableOp")]
+        self._state_nodes = {n.name: twins[data] for n in assigned if (data := _array(n).tobytes()) in twins}
+        self._stash: dict[str, bytes] = {}
+        for node in graph.of_kind("Const"):
+            if node.attr["dtype"].type != tf.resource and node.ByteSize() > _LARGE:
+                self._stash[node.name] = _content(node)
+                self._keep_in_variable(node)
+        for node in graph.of_kind("InterleaveDataset", "ParallelInterleaveDatasetV4"):
+            inputs = graph.inputs(node)[1 + len(node.attr["Targuments"].list.type) :]
+            if _array(inputs[0]) < 0:
+                calls = int(_array(inputs[-1])) if node.op.startswith("Parallel") else 0
+                _set(inputs[0], calls if calls > 0 else _CYCLE_LENGTH)
+
+    def _keep_in_variable(self, node: Any) -> None:
+        dtype, name = node.attr["dtype"].type, f"dist_repro_{os.urandom(8).hex()}"
+        with tf.device("CPU:0"):
+            handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=None, shared_name=name)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(_array(node), dtype))
+        weakref.finalize(self._graph, lambda: tf.raw_ops.DestroyResourceOp(resource=handle)).atexit = False
+        variable = self._graph.nodes[name] = self._graph.definition.node.add(name=name, op="VarHandleOp")
+        variable.attr["shared_name"].s, variable.attr["shape"].shape.unknown_rank = name.encode(), True
+        _become(node, "ReadVariableOp")
+        node.input.append(name)
+        node.attr["dtype"].type = variable.attr["dtype"].type = dtype
+
+    # Copies
+
+    def build(self, seed: int, rank: int, epoch: int, segment: int) -> Any:
+        if self.variables_changed():
+            self._serialize()
+        definition = type(self._graph.definition)()
+        definition.CopyFrom(self._graph.definition)
+        graph = _Graph(definition)
+        self._reseed(graph, seed, rank, derivations.tf_data_epoch(epoch, segment))
+        if self.repeats:
+            _set(graph.final_repeat(), self.repeats)
+        with tf.device("CPU:0"):
+            variant = tf.raw_ops.DatasetFromGraph(graph_def=definition.SerializeToString())
+            return tf.data.experimental.from_variant(variant, self._dataset.element_spec)
+
+    def _before_shard(self, graph: _Graph) -> dict[str, Any]:
+        return graph.nodes if self._sharded_later else graph.before("ShardDataset")
+
+    def _reseeded_orders(self, graph: _Graph) -> Iterator[Any]:
+        """An order that is drawn only once may also define a split, which another dataset shares. It stays."""
+        cached = graph.before("CacheDataset")
+        for node in graph.of_kind(*_SEEDS_AT):
+            once = "reshuffle_each_iteration" in node.attr and not node.attr["reshuffle_each_iteration"].b
+            if not once and node.name not in cached:
+                yield node
+
+    def _reseed(self, graph: _Graph, seed: int, rank: int, epoch: bytes) -> None:
+        """Equal seeds stay equal. Before a `shard` all ranks get the same ones, so that the shards make up the data."""
+        shared, cached = self._before_shard(graph), graph.before("CacheDataset")
+        numbers: dict[tuple[int, ...], int] = {}
+
+        def renewed(old: tuple[int, ...], *, is_shared: bool, of_rank: int) -> list[int]:
+            if is_shared:
+                return _seeds(derivations.tf_data_op_before_shard(epoch, seed, numbers.setdefault(old, len(numbers))))
+            return _seeds(derivations.tf_data_op(epoch, old, of_rank))
+
+        for node in self._reseeded_orders(graph):
+            constants = graph.inputs(node)[_SEEDS_AT[node.op] :][:2]
+            old = tuple(int(_array(constant)) for constant in constants)
+            for constant, new in zip(constants, renewed(old, is_shared=node.name in shared, of_rank=0)):
+                _set(constant, new)
+        for node in graph.of_kind(*_SEEDS_AT):
+            if (last := graph.inputs(node)[-1]).attr["dtype"].type == tf.resource:
+                _become(last, "DummySeedGenerator")  # it was the original's count of iterations
+        of_shared, of_cached = graph.called(shared.values()), graph.called(cached.values())
+        for name, function in graph.called(graph.nodes.values()).items():
+            for node in function.node_def if name not in of_cached else ():
+                if "seed" in node.attr and "seed2" in node.attr:
+                    old = node.attr["seed"].i, node.attr["seed2"].i
+                    node.attr["seed"].i, node.attr["seed2"].i = renewed(old, is_shared=name in of_shared, of_rank=rank)
+        for name, twin in self._state_nodes.items():
+            stream = derivations.tf_data_layer(
+                b"" if name in cached else epoch, seed, 0 if name in shared else rank, twin
+            )
+            label = _array(graph.nodes[name])
+            _set(graph.nodes[name], np.frombuffer(stream, label.dtype, label.size))
+
+    def can_be_checkpointed(self) -> bool:
+        """TensorFlow's checkpoint leaves out a stage that has run out, and so the epoch of a shuffle before it."""
+        graph = self._graph
+        stages = {node.op for node in graph.nodes.values() if "Dataset" in node.op}
+        for repeat in graph.of_kind("RepeatDataset"):
+            first = graph.inputs(repeat)[0]
+            if any(node.op in _SEEDS_AT and node is not first for node in graph.upstream([first]).values()):
+                return False
+        inner = graph.in_functions(graph.nodes.values())
+        draws = self._states or self.runs_python or any("seed2" in node.attr for node in inner)
+        return stages | {node.op for node in inner if "Dataset" in node.op} <= _CHECKPOINTED and not draws
+
+    # Digests
+
+    def stages(self) -> str:
+        """Its ops, with their sizes and seeds."""
+        graph, found = self._graph, xxhash.xxh3_64()
+        for node in graph.upstream([graph.last]).values():
+            if "Dataset" in node.op and node.op not in _TUNING:
+                found.update(node.op.removeprefix("Parallel").partition("Dataset")[0].encode())
+                for constant in graph.inputs(node) if node.op.startswith(_COUNTING) else ():
+                    found.update(_content(constant) if constant.op == "Const" else b"")
+        return found.hexdigest()
+
+    def sources(self) -> str:
+        """The arrays and the names of the files that it begins with."""
+        return self._digest(self._graph.upstream(self._graph.of_kind("TensorSlice", "TensorDataset", "TFRecord")))
+
+    def samples(self) -> str | None:
+        """Equal on two ranks only if they read the same samples in the same order."""
+        return None if self.runs_python or self._sharded_later else self._digest(self._graph.nodes)
+
+    def before_shard(self, ranks: int) -> str | None:
+        """Of what it divides among all ranks, which must be the same on each."""
+        graph = self._graph
+        shards = [node for node in graph.of_kind("ShardDataset") if _array(graph.inputs(node)[1]) == ranks]
+        if not shards and not self._sharded_later:
+            return None
+        nodes = graph.upstream([graph.inputs(node)[0] for node in shards] or [graph.last])
+        for node in self._reseeded_orders(graph):
+            for constant in graph.inputs(node)[_SEEDS_AT[node.op] :][:2]:
+                nodes.pop(constant.name, None)
+        return self._digest(nodes)
+
+    def _digest(self, nodes: dict[str, Any]) -> str:
+        graph = self._graph
+        # A table's items come in another order in each process.
+        left_out = {one.name for node in graph.of_kind("LookupTableImport") for one in graph.inputs(node)}
+        constants = [node for name, node in nodes.items() if name not in left_out] + graph.in_functions(nodes.values())
+        contents = [_content(node) if node.op == "Const" else self._stash.get(node.name, b"") for node in constants]
+        return xxhash.xxh3_64_hexdigest(b"".join(contents))
+
+
+def _content(constant: Any) -> bytes:
+    """Of a path only the last part counts, since each host may keep the data somewhere else."""
+    tensor = constant.attr["value"].tensor
+    if tensor.dtype in (tf.resource, tf.variant):
+        return b""
+    if tensor.dtype == tf.string:
+        return xxhash.xxh3_64_digest(b"\0".join(text.rpartition(b"/")[2] for text in tensor.string_val))
+    return xxhash.xxh3_64_digest(tensor.SerializeToString())

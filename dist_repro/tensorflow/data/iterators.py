@@ -1,0 +1,83 @@
+"""A tf.data iterator in TensorFlow's own checkpoint format, which it writes only into files."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+import xxhash
+
+from dist_repro.errors import ReproError, warn
+from dist_repro.process.steps import Observer, Step
+from dist_repro.state.entries import Entry
+from dist_repro.tensorflow import private
+from dist_repro.tensorflow.data.overlap import Reading
+
+PASS_THE_DATASET = "Put the dataset itself into `state`, and loop over that."
+#: The checkpoint names each stage by the path to it from the last one.
+_STAGE = re.compile(rb"Iterator::[\w:\[\]]+(?=@@)")
+
+
+def _files(folder: str) -> list[Path]:
+    return [Path(folder, "it.index"), Path(folder, "it.data-00000-of-00001")]
+
+
+def save(iterator: Any) -> list[bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        tf.train.Checkpoint(iterator=iterator).write(f"{folder}/it")
+        return [path.read_bytes() for path in _files(folder)]
+
+
+def restore(iterator: Any, saved: list[bytes]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for path, data in zip(_files(folder), saved):
+            path.write_bytes(data)
+        tf.train.Checkpoint(iterator=iterator).read(f"{folder}/it").assert_consumed()
+
+
+class IteratorEntry(Entry, Observer):
+    """Its pipeline is out of reach, except for what its checkpoint shows."""
+
+    kind = "tf.data.Iterator"
+    stable = comparable = False  # it prefetches
+    _told = _looked = False
+
+    def after_step(self, step: Step) -> None:
+        """A stage shows only from its first element to its last, so the saves alone might miss it."""
+        if not self._looked:
+            self._looked = True
+            self._check_repeat(b"".join(private.iterator_records(self.target)))
+
+    def state(self) -> Any:
+        try:
+            saved = save(self.target)
+        except tf.errors.OpError as error:
+            raise ReproError(
+                f"A tf.data iterator in `state` cannot be saved ({error.message.splitlines()[0]:.300}). "
+                + PASS_THE_DATASET
+            ) from error
+        self._check_repeat(saved[1])
+        return saved
+
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        restore(self.target, state)
+
+    def _check_repeat(self, data: bytes) -> None:
+        if not self._told and any(re.search(rb"Repeat\[\d+\].*::Shuffle", stage) for stage in _STAGE.findall(data)):
+            self._told = True
+            warn(
+                "A tf.data iterator in `state` has other stages between its shuffle() and its repeat(). Near an "
+                "epoch's end TensorFlow's checkpoint then loses the shuffle's epoch, and a resume reads other data. "
+                + PASS_THE_DATASET,
+                suspect="iterator",
+            )
+
+    def reading(self, ranks: int) -> Reading:
+        """Only a shuffle's state holds samples or seeds."""
+        data = b"".join(sorted(private.iterator_records(self.target)))
+        stages = b" ".join(_STAGE.findall(data))
+        telling = b"::Shuffle" in stages and b"::Shard" not in stages
+        return Reading(samples=xxhash.xxh3_64_hexdigest(data) if telling else None)

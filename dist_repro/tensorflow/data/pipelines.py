@@ -1,0 +1,249 @@
+"""A user's own tf.data.Dataset in `state`, which then keeps its epoch and position as our loaders do."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import rich.console
+import rich.markup
+import rich.progress
+import tensorflow as tf
+
+from dist_repro.data import reader, sharding
+from dist_repro.data.position import Pass
+from dist_repro.data.resumable import FirstBatches, ResumableLoader
+from dist_repro.errors import ReproError, warn
+from dist_repro.job import current
+from dist_repro.rng import dataset_generators, global_generators
+from dist_repro.tensorflow import private
+from dist_repro.tensorflow.data import iterators
+from dist_repro.tensorflow.data.feed import UNKNOWN, Feed
+from dist_repro.tensorflow.data.graph import Pipeline
+from dist_repro.tensorflow.data.overlap import Reading
+from dist_repro.trace import fingerprints
+
+#: A larger checkpoint of an iterator, which holds its shuffle buffer, is not kept.
+MAX_CHECKPOINT = 256 << 20
+#: Seconds of replay after which a progress bar appears.
+QUIET = 2.0
+_FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
+
+
+class _Spot(NamedTuple):
+    """Where a pass stands: in which copy of the pipeline, and after how many of its elements."""
+
+    segment: int = 0
+    offset: int = 0
+
+
+class PipelineReader(Feed):
+    def __init__(self, given: Any) -> None:
+        dataset, self._distribute, sharded_later = private.undistributed(given)
+        self._pipeline = Pipeline(dataset, sharded_later=sharded_later)
+        super().__init__("data", sharding.choose(shard=False), shuffled=False)
+        self._dataset, self._spec, self.endless = dataset, given.element_spec, self._pipeline.endless
+        self.distributed = self._distribute is not None
+        self._size = int(dataset.cardinality())
+        self._layout = {"pipeline": self._pipeline.stages(), "batch_size": None, "world_size": 1}
+        self._checkpoints = self.endless and not (self._pipeline.repeats or self.distributed)
+        self._checkpoints &= self._pipeline.can_be_checkpointed()
+        #: Of the pass that is being trained on: its iterator, and the latest batches with the places after them.
+        self._iterator: Any = None
+        self._latest: deque[tuple[list[int], Any]] = deque(maxlen=2)
+        #: A fingerprint of the batch before a place, and the iterator's checkpoint at or before it.
+        self._notes: dict[str, Any] = {}
+        if self._pipeline.runs_python:
+            self._refuse_python_draws()
+
+    def _refuse_python_draws(self) -> None:
+        with dataset_generators.preserved([]):
+            before = global_generators.host_positions()
+            next(iter(self._pipeline.build(0, 0, 0, 0)), None)
+            draws = before != global_generators.host_positions()
+        if draws:
+            raise ReproError(
+                "is a pipeline whose Python code draws from `random` or `np.random`, on a thread that runs ahead of "
+                "the steps. Draw with tf.random in a map(), or read the data in a keras.utils.PyDataset."
+            )
+
+    def layout(self) -> dict[str, Any]:
+        return self._layout
+
+    def content(self) -> str | None:
+        return self._pipeline.sources()
+
+    def length(self) -> int:
+        return self._size if self._size >= 0 and not self.distributed else UNKNOWN
+
+    def spec(self) -> Any:
+        return self._spec
+
+    def preview(self) -> Any:
+        return self._pipeline.build(0, 0, 0, 0).take(1)
+
+    def reading(self, ranks: int) -> Reading:
+        batch = fingerprints.of(self._latest[-1][1]).result() if self._latest else None
+        return Reading(self._pipeline.samples() if batch else None, batch, self._pipeline.before_shard(ranks))
+
+    def open(self) -> tuple[Pass, reader.Batches]:
+        current_pass = self.position.open(UNKNOWN, self.position.next_start().order)
+        return current_pass, self._batches(current_pass)
+
+    def _batches(self, current_pass: Pass) -> reader.Batches:
+        """A finite pass reads one batch ahead, to know its last."""
+        epoch, elements = current_pass.start.epoch, self._elements(current_pass)
+        element = next(elements, None)
+        while element is not None:
+            (spot, batch, iterator), element = element, None if self.endless else next(elements, None)
+            if element is None and not self.endless:
+                current_pass.length = current_pass.taken + 1
+            current_pass.order = list(spot) if self._pipeline.repeats else None
+            if current_pass.taken != current_pass.start.position or not self.position.training:
+                self._latest.append(([epoch, current_pass.taken + 1], batch))
+                self._iterator = iterator if self._checkpoints else None
+            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.position.traced else {})
+            if self.endless:
+                element = next(elements, None)
+
+    def _elements(self, current_pass: Pass) -> Iterator[tuple[_Spot, Any, Any]]:
+        epoch, position, order = current_pass.start
+        first = _Spot(*order) if order else _Spot(0, position)
+        for segment in itertools.count(first.segment) if self._pipeline.repeats else [0]:
+            dataset = self._pipeline.build(self.seed, current().rank, epoch, segment)
+            iterator, offset = iter(self._distribute(dataset) if self._distribute else dataset), 0
+            if segment == first.segment and first.offset:
+                iterator = self._catch_up(dataset, iterator, [epoch, position], offset := first.offset)
+            for offset, batch in enumerate(iterator, offset + 1):  # noqa: B020
+                yield _Spot(segment, offset), batch, iterator
+            if not offset:
+                return
+
+    def _catch_up(self, dataset: Any, iterator: Any, place: list[int], count: int) -> Any:
+        """An iterator after so many elements."""
+        (epoch, done), saved = self._notes.get("checkpoint") or ((None, 0), [])
+        if self._checkpoints and epoch == place[0] and done <= count:
+            with suppress(tf.errors.OpError):  # as from another release of TensorFlow
+                iterators.restore(restored := iter(dataset), saved)
+                iterator, count = restored, count - done
+        last = _replay(iterator, count, f"Replaying {self.name!r} up to the checkpoint")
+        expected = self._notes.get("last")
+        if count and expected and expected[0] == place and fingerprints.of(last).result() != expected[1]:
+            warn(
+                f"The pipeline of state[{self.name!r}] gave another batch {place[1]} of epoch {place[0]} than before "
+                "the resume, so this resume is not exact. Its files have changed, or it reads a variable or a Python "
+                "object that training changes.",
+                suspect="data",
+            )
+        return iterator
+
+    def notes(self) -> dict[str, Any]:
+        place = list(self.position.state()[:2])
+        for after, batch in self._latest:
+            if after == place:
+                self._notes["last"] = [place, fingerprints.of(batch).result()]
+        if self._iterator is not None and self._latest[-1][0] == place:
+            self._checkpoint(place)
+        if self.endless and place[1] and self._pipeline.variables_changed():
+            self._once.warn(
+                f"The pipeline of state[{self.name!r}] reads a variable that training has changed. A pass keeps the "
+                "value that it began with, so a resume differs. Drop repeat(), and change the variable between epochs."
+            )
+        return {**super().notes(), **self._notes}
+
+    def _checkpoint(self, place: list[int]) -> None:
+        self._checkpoints = False
+        with suppress(tf.errors.OpError):
+            saved = iterators.save(self._iterator)
+            if sum(map(len, saved)) <= MAX_CHECKPOINT:
+                self._notes["checkpoint"], self._checkpoints = [place, saved], True
+
+    def load_notes(self, notes: Mapping[str, Any], *, same_layout: bool) -> None:
+        super().load_notes(notes, same_layout=same_layout)
+        self._notes = {name: notes[name] for name in ("last", "checkpoint") if same_layout and name in notes}
+        self._iterator = None
+        self._latest.clear()
+
+
+def _replay(iterator: Any, count: int, title: str) -> Any:
+    """Read so many elements, and return the last."""
+    last, began = None, time.monotonic()
+    bar = rich.progress.Progress(console=rich.console.Console(stderr=True), redirect_stdout=False)
+    task = bar.add_task(rich.markup.escape(title), total=count)
+    try:
+        for last in itertools.islice(iterator, count):  # noqa: B007
+            bar.advance(task)
+            if not bar.live.is_started and time.monotonic() - began > QUIET and current().rank == 0:
+                bar.start()
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+    return last
+
+
+def _is_for_the_framework() -> bool:
+    """TensorFlow and Keras need an iterator of their own kind, as `model.evaluate(dataset)` does."""
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    return caller.partition(".")[0] in _FRAMEWORKS or not tf.executing_eagerly()
+
+
+class _Resumable(ResumableLoader):
+    """Joins the class of a dataset that is in `state`, so that any loop over that one object is counted."""
+
+    _dist_repro_reader: PipelineReader
+    _dist_repro_class: Any
+
+    def _current_reader(self) -> PipelineReader:
+        return self._dist_repro_reader
+
+    def __len__(self) -> int:
+        if not hasattr(self._dist_repro_class, "__len__"):
+            raise TypeError("A distributed dataset has no length.")
+        return int(self._dist_repro_class.__len__(self))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Any:
+        return self._dist_repro_class.__iter__(self) if _is_for_the_framework() else ResumableLoader.__iter__(self)
+
+    def take(self, count: Any, name: str | None = None) -> Any:
+        taken = self._dist_repro_class.take(self, count, name)
+        if tf.executing_eagerly() and int(count) >= 0:
+            vars(taken).update(loader=self, limit=int(count))
+            _join(_Taken, taken)
+        return taken
+
+
+class _Taken(FirstBatches):
+    _dist_repro_class: Any
+
+    def __iter__(self) -> Any:
+        return self._dist_repro_class.__iter__(self) if _is_for_the_framework() else FirstBatches.__iter__(self)
+
+
+@functools.cache
+def _joined(ours: type, stock: Any) -> type:
+    """Python lets an object change to a subclass only if its own class is the first base."""
+    stock = getattr(stock, "_dist_repro_class", stock)
+    methods = {name: value for name, value in vars(ours).items() if callable(value)}
+    members = {**methods, "_dist_repro_class": stock, "__module__": __name__}
+    joined: type = type(stock)(stock.__name__, (stock, ours), members)
+    return joined
+
+
+def _join(ours: type, dataset: Any) -> None:
+    dataset.__class__ = _joined(ours, dataset.__class__)
+
+
+def adopt(dataset: Any) -> ResumableLoader:
+    vars(dataset)["_dist_repro_reader"] = PipelineReader(dataset)
+    _join(_Resumable, dataset)
+    adopted: ResumableLoader = dataset
+    return adopted

@@ -1,0 +1,134 @@
+"""A `keras.utils.PyDataset`, or Keras 2's `Sequence`, in `state`. Each batch is fetched under a stream of its own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Generator
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow as tf
+
+from dist_repro.data import reader, sharding
+from dist_repro.data.position import Pass, Place
+from dist_repro.data.resumable import ResumableLoader
+from dist_repro.errors import ReproError
+from dist_repro.job import current
+from dist_repro.rng import dataset_generators, derivations, keys
+from dist_repro.rng.permutation import Permutation
+from dist_repro.tensorflow.data.feed import UNKNOWN, Feed
+from dist_repro.tensorflow.data.overlap import Reading
+from dist_repro.trace import fingerprints
+
+
+class PyDatasetLoader(ResumableLoader):
+    def __init__(self, dataset: Any) -> None:
+        self._reader = PyDatasetReader(dataset)
+
+    def _current_reader(self) -> PyDatasetReader:
+        return self._reader
+
+
+class PyDatasetReader(Feed):
+    draws_here = True
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__("data", sharding.choose(shard=False), shuffled=False)
+        self._dataset = dataset
+        self.endless = self.length() == UNKNOWN
+        #: Whether its batches come in another order in each epoch, as they do in Keras's `fit`.
+        self.shuffles_batches = False
+        self._latest: tuple[int, Any] | None = None
+        self._shows_epoch = not hasattr(dataset, "epoch")
+        self._show_epoch()
+
+    def _show_epoch(self) -> None:
+        if self._shows_epoch:
+            self._dataset.epoch = self.position.epoch
+
+    def length(self) -> int:
+        count = self._dataset.num_batches if hasattr(type(self._dataset), "num_batches") else len(self._dataset)
+        return UNKNOWN if count is None else int(count)
+
+    def layout(self) -> dict[str, Any]:
+        return {"batches": self.length(), "batch_size": None, "world_size": 1}
+
+    def user_objects(self) -> dict[str, Any]:
+        return {"dataset": self._dataset}
+
+    def read(self, *, reopened: bool = False) -> Generator[Any, None, None]:
+        try:
+            yield from super().read(reopened=reopened)
+        finally:
+            self._show_epoch()
+
+    def open(self) -> tuple[Pass, reader.Batches]:
+        current_pass = self.position.open(self.length(), "shuffled" if self.shuffles_batches else None)
+        return current_pass, self._batches(current_pass.start, current_pass.length)
+
+    def _keyed(self, stream: bytes, call: Callable[[], Any], held: list[Any] | None = None) -> Any:
+        held = dataset_generators.find(dataset=self._dataset) if held is None else held
+        with dataset_generators.preserved(held):
+            dataset_generators.rekey(held, stream)
+            return call()
+
+    def _batches(self, start: Place, length: int) -> reader.Batches:
+        """The hooks draw alike on all ranks, since a dataset may shuffle all samples there and then take its share."""
+        dataset, common = self._dataset, derivations.order(self.seed, self.name, start.epoch)
+        own = derivations.batches(self.seed, self.name, start.epoch, current().rank)
+        order = None
+        if start.order and not self.endless:
+            order = Permutation(derivations.py_dataset(own, "order"), length).at(np.arange(length))
+        if not start.position and hasattr(dataset, "on_epoch_begin"):
+            self._keyed(derivations.py_dataset(common, "begin"), dataset.on_epoch_begin)
+        held = dataset_generators.find(dataset=dataset)
+        for position in range(start.position, length):
+            index = position if order is None else int(order[position])
+            batch = self._keyed(derivations.batch(own, position), functools.partial(dataset.__getitem__, index), held)
+            self._latest = index, batch
+            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.position.traced else {})
+        self._keyed(derivations.py_dataset(common, "end"), dataset.on_epoch_end)
+
+    def _sample(self, index: int) -> Any:
+        return self._keyed(keys.key("sample"), lambda: self._dataset[index])
+
+    def reading(self, ranks: int) -> Reading:
+        """Fetched again under one stream, so that augmentation hides nothing."""
+        if self._latest is None or self.shuffles_batches:
+            return Reading()
+        return Reading(batch=fingerprints.of(self._sample(self._latest[0])).result())
+
+    def as_tensors(self, batch: Any) -> Any:
+        if isinstance(batch, dict):
+            return {name: self.as_tensors(item) for name, item in batch.items()}
+        if isinstance(batch, (list, tuple)) and not all(map(np.isscalar, batch)):
+            return tuple(self.as_tensors(item) for item in batch if item is not None)
+        return batch if tf.is_tensor(batch) else tf.convert_to_tensor(batch)
+
+    @functools.cached_property
+    def _samples(self) -> list[Any]:
+        if not self.length():
+            raise ReproError(f"state[{self.name!r}] has no batches. Check its __len__.")
+        last = 1 if self.endless else self.length() - 1
+        return [self.as_tensors(self._sample(index)) for index in sorted({0, min(1, last), last})]
+
+    def spec(self) -> Any:
+        """As in Keras, a size is taken to be fixed if it is the same in the batches that were looked at."""
+
+        def common(*tensors: Any) -> Any:
+            sizes = [set(along) for along in zip(*(tensor.shape for tensor in tensors))]
+            shape = [along.pop() if len(along) == 1 and axis else None for axis, along in enumerate(sizes)]
+            return tf.TensorSpec(shape, tensors[0].dtype)
+
+        return tf.nest.map_structure(common, *self._samples)
+
+    def preview(self) -> Any:
+        def relaxed(*_: Any) -> Any:
+            return tf.nest.map_structure(
+                lambda tensor, spec: tf.compat.v1.placeholder_with_default(tensor, spec.shape),
+                self._samples[0],
+                self.spec(),
+            )
+
+        self.spec()  # fetches outside the graph
+        return tf.data.Dataset.range(1).map(relaxed)

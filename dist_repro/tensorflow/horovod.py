@@ -1,0 +1,46 @@
+"""Lets Horovod's idioms for TensorFlow stand as they are."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dist_repro.checkpoint.format import tree_diff
+from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.process.steps import Observer, Step
+from dist_repro.startup.initialization import cluster
+from dist_repro.state import agreement
+from dist_repro.state.entries import Entry
+from dist_repro.tensorflow import private
+
+
+class _Accumulation(Observer):
+    """With `backward_passes_per_step`, no checkpoint sees the sum that Horovod holds, so saves wait for the update."""
+
+    def __init__(self, optimizers: Sequence[Any]) -> None:
+        self._optimizers = optimizers
+
+    def after_step(self, step: Step) -> None:
+        step.may_save = step.may_save and not any(map(private.is_accumulating, self._optimizers))
+
+
+class _Broadcast(Observer):
+    """Horovod's scripts start from unequal weights, and broadcast rank 0's after their first batch."""
+
+    def __init__(self, models: Mapping[str, Entry]) -> None:
+        self._models = {name: entry for name, entry in models.items() if not entry.per_rank}
+        for entry in self._models.values():
+            entry.broadcast_later = True
+
+    def before_step(self, step: Step) -> None:
+        if step.number == 1 and cluster().world_size > 1:
+            agreement.require(cluster(), "the second step", self._claims)
+
+    def _claims(self) -> list[agreement.Claim]:
+        digests = {name: tree_diff.digest(Encoder().encode(e.weights(), name)) for name, e in self._models.items()}
+        return [claim for name, digest in digests.items() for claim in agreement.about_weights(name, {"": digest})]
+
+
+def observers(models: Mapping[str, Entry], optimizers: Sequence[Any]) -> list[Observer]:
+    return [_Broadcast(models), _Accumulation(optimizers)] if "horovod.tensorflow" in sys.modules else []
