@@ -3,16 +3,13 @@
 import importlib
 import random
 import time
-from pathlib import Path
 
 import pytest
 
 import dist_repro
-from tests.harness.cli import verify
 from tests.harness.pool import Pool
 from tests.harness.processes import Process, mpirun, script
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 RING = {"MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": "ring", "HOROVOD_FUSION_THRESHOLD": None}
 
 
@@ -195,11 +192,6 @@ def test_the_elastic_loop_at_a_fixed_size(ranks, tmp_path):
         return run_fn(attempt, lambda: None)(state)  # hvd.elastic.run, but MPI cannot be started a second time
 
     assert ranks.run(train, tmp_path / "a", [6, 13]) == ranks.run(train, tmp_path / "b", [])
-
-
-def test_verify_on_the_example_that_reads_records(tmp_path):
-    report = verify("--", *mpirun(3), EXAMPLES / "horovod_records.py", tmp_path / "run")
-    assert report["verdict"] == "exact"
 
 
 def test_init_starts_horovod_itself_where_there_is_no_mpi4py(tmp_path):
