@@ -1,4 +1,4 @@
-"""An epoch of a user's TFRecord pipeline through `run.steps`, beside the same pipeline under op determinism alone."""
+"""An epoch of a user's TFRecord pipeline in `state`, and with empty steps, beside it under op determinism alone."""
 
 import tempfile
 
@@ -35,8 +35,10 @@ def main(folder):
                 writer.write(jpeg)
     plain, ours = pipeline(folder), pipeline(folder)
     run = dist_repro.Run(f"{folder}/run", {"data": ours})
-    seconds = alternate({"plain": lambda: drain(plain), "ours": lambda: drain(run.steps(ours))}, rounds=20)
-    report("an epoch through run.steps / plain", seconds["ours"], seconds["plain"])
+    sides = {"plain": lambda: drain(plain), "in state": lambda: drain(ours), "in steps": lambda: drain(run.steps(ours))}
+    seconds = alternate(sides, rounds=16)
+    for name in ("in state", "in steps"):
+        report(f"an epoch {name} / plain", seconds[name], seconds["plain"])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Callable, Literal, NamedTuple
@@ -82,20 +82,15 @@ def is_jax(value: Any) -> bool:
     return any(packages_of(part) & {"jax", "jaxlib", "flax", "optax", "equinox"} for part in parts)
 
 
-class _ImportWatcher:
-    """An import hook that lets the usual machinery load a framework, and then calls back.
+class _ImportHook:
+    """Lets the usual machinery load some modules, and hands their execution to a function."""
 
-    Ready-made hooks call back for each module. TensorFlow and Keras import each other, so we must wait for both.
-    """
-
-    def __init__(self) -> None:
-        self.callbacks: dict[str, Callable[[str], None]] = {}
-        #: Imports that have begun, or have ended inside one that is still running.
-        self.arriving: list[str] = []
+    def __init__(self, names: Collection[str], execute: Callable[[Any, ModuleType], None]) -> None:
+        self._names, self._execute = names, execute
         self._searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if (name not in _WATCHED and name not in _SEEDED) or self._searching:
+        if name not in self._names or self._searching:
             return None
         self._searching = True
         try:
@@ -103,46 +98,67 @@ class _ImportWatcher:
         finally:
             self._searching = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _Notifying(spec.loader, self)  # type: ignore[assignment]
+            spec.loader = _StandIn(spec.loader, self._execute)  # type: ignore[assignment]
         return spec
 
 
-class _Notifying:
-    """A loader's stand-in for the length of one import."""
+class _StandIn:
+    """Takes a loader's place for the length of one import."""
 
-    def __init__(self, loader: Any, watcher: _ImportWatcher) -> None:
-        self._loader = loader
-        self._watcher = watcher
+    def __init__(self, loader: Any, execute: Callable[[Any, ModuleType], None]) -> None:
+        self._loader, self._execute = loader, execute
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
-        name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
-        arriving = self._watcher.arriving
-        outermost = not arriving
-        arriving.append(name)
-        try:
-            self._loader.exec_module(module)
-            arrived = list(arriving) if outermost else []
-        finally:
-            if outermost:
-                arriving.clear()
-        for framework in imported():
-            if framework in map(_WATCHED.get, arrived):
-                self._watcher.callbacks["settings"](framework)
-        for library in (*NAMES, *_SEEDED):
-            if library in arrived and "seed" in self._watcher.callbacks:
-                self._watcher.callbacks["seed"](library)
+        self._execute(self._loader, module)
 
 
-_watcher = _ImportWatcher()
+def after_imports(names: Collection[str], callback: Callable[[str], None]) -> None:
+    """Call back as soon as each of these modules has been executed."""
+
+    def execute(loader: Any, module: ModuleType) -> None:
+        name = module.__name__
+        loader.exec_module(module)
+        callback(name)
+
+    sys.meta_path.insert(0, _ImportHook(names, execute))
+    for name in names:
+        if name in sys.modules:
+            callback(name)
+
+
+_callbacks: dict[str, Callable[[str], None]] = {}
+#: Imports that have begun, or have ended inside one that is still running.
+_arriving: list[str] = []
+
+
+def _execute_framework(loader: Any, module: ModuleType) -> None:
+    """TensorFlow and Keras import each other, so we must wait for both."""
+    outermost = not _arriving
+    _arriving.append(module.__name__)
+    try:
+        loader.exec_module(module)
+        arrived = list(_arriving) if outermost else []
+    finally:
+        if outermost:
+            _arriving.clear()
+    for framework in imported():
+        if framework in map(_WATCHED.get, arrived):
+            _callbacks["settings"](framework)
+    for library in (*NAMES, *_SEEDED):
+        if library in arrived and "seed" in _callbacks:
+            _callbacks["seed"](library)
+
+
+_hook = _ImportHook({*_WATCHED, *_SEEDED}, _execute_framework)
 
 
 def on_import(purpose: Literal["settings", "seed"], callback: Callable[[str], None]) -> None:
     """Call back with the name of each framework imported from now on. Settings are renewed for Keras too."""
-    _watcher.callbacks[purpose] = callback
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
+    _callbacks[purpose] = callback
+    if _hook not in sys.meta_path:
+        sys.meta_path.insert(0, _hook)

@@ -1,12 +1,13 @@
 """The subcommands, and what they share."""
 
+import sys
 import traceback
 from typing import Annotated
 
 import typer
 
 from dist_repro import __version__
-from dist_repro.cli import diff, doctor, inspect, output, run, verify
+from dist_repro.cli import diff, doctor, export, inspect, output, replay, run, verify
 
 app = typer.Typer(
     help="Prove that a training run repeats and resumes to the bit, or find where it does not.",
@@ -21,6 +22,8 @@ _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 app.command(context_settings=_TAKES_A_COMMAND)(verify.verify)
 app.command()(diff.diff)
+app.command()(replay.replay)
+app.command()(export.export)
 app.command()(inspect.inspect)
 app.command()(doctor.doctor)
 app.command(context_settings=_TAKES_A_COMMAND)(run.run)
@@ -40,6 +43,7 @@ def _options(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="dist-repro")
     except Exception:

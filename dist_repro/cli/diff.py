@@ -11,6 +11,7 @@ from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.cli import output
 from dist_repro.diff import html_page, runs
 from dist_repro.diff.checkpoints import compare_checkpoints
+from dist_repro.diff.plain_files import compare_files
 from dist_repro.diff.report import Report
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.storage.paths import folder_at
@@ -20,9 +21,17 @@ _VALUES_SHOWN = 20
 
 def _compare(a: str, b: str) -> Report:
     homes = folder_at(a), folder_at(b)
+    files = [Path(home.location) for home in homes if not home.remote and Path(home.location).is_file()]
+    if len(files) == 2:
+        return compare_files(*files)
+    if files:
+        raise ReproError(
+            f"Only {files[0]} is a file. Pass two files, two run directories or two checkpoints. `dist-repro export` "
+            "makes a file of a checkpoint."
+        )
     for home in homes:
         if not home.names():
-            raise ReproError(f"{home.location} does not exist, or is empty. Pass a run's directory or a checkpoint.")
+            raise ReproError(f"{home.location} does not exist, or is empty. Pass a run, a checkpoint or a file.")
     single = [finding.is_checkpoint(home) for home in homes]
     if single[0] != single[1]:
         raise ReproError("One is a checkpoint and the other is not. Pass two run directories, or two checkpoints.")
@@ -47,11 +56,9 @@ def _compare(a: str, b: str) -> Report:
 
 def show(report: Report) -> None:
     scope = f"{report.steps:,} shared steps" if report.compared == "traces" else "the checkpoints' state"
-    output.say(
-        f"{report.verdict.capitalize()}: {scope} on {name_ranks(report.ranks)}.",
-        "bold red" if report.first_difference else "bold green",
-    )
-    if report.first_difference:
+    scope = "the files' values" if report.compared == "files" else f"{scope} on {name_ranks(report.ranks)}"
+    output.say(f"{report.verdict.capitalize()}: {scope}.", "bold red" if report.first_difference else "bold green")
+    if report.first_difference and report.compared != "files":
         output.say()
         output.difference(report.first_difference)
     if report.values:
@@ -70,14 +77,14 @@ def show(report: Report) -> None:
 
 
 def diff(
-    a: Annotated[str, typer.Argument(help="A run's directory, or one checkpoint.")],
+    a: Annotated[str, typer.Argument(help="A run's directory, one checkpoint, or a .pt or .safetensors file.")],
     b: Annotated[str, typer.Argument(help="Another of the same sort.")],
     html: Annotated[Optional[Path], typer.Option(metavar="FILE", help="Also write the report as one web page.")] = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Find the first step at which two runs differ, on which ranks, in what, and why.
 
-    Runs are compared over the steps that they share, and checkpoints tensor by tensor.
+    Runs are compared over the steps that they share, and checkpoints and files tensor by tensor.
     Exit status: 0 identical, 1 different, 2 unusable.
     """
     with output.refusals(as_json):

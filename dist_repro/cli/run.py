@@ -1,13 +1,17 @@
 """`dist-repro run`."""
 
 import os
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Optional
 
 import typer
 
 from dist_repro.cli import output
+from dist_repro.errors import ReproError
 from dist_repro.process import verify_plan
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES
+from dist_repro.trace import lines
+from dist_repro.watch import entry
 
 #: What Python or a library may read before `init` has had its turn.
 _VARIABLES = {
@@ -18,7 +22,12 @@ _VARIABLES = {
 }
 
 
-def run(command: Annotated[list[str], typer.Argument(help="What to execute, after `--`.")]) -> None:
+def run(
+    command: Annotated[list[str], typer.Argument(help="What to execute, after `--`.")],
+    trace: Annotated[
+        Optional[Path], typer.Option(metavar="DIR", help="Trace each update of the unchanged script, for `diff`.")
+    ] = None,
+) -> None:
     """Set what must be set before Python starts, then execute a command.
 
     That is PYTHONHASHSEED=0, and the deterministic values of CUBLAS_WORKSPACE_CONFIG, HOROVOD_FUSION_THRESHOLD,
@@ -27,6 +36,12 @@ def run(command: Annotated[list[str], typer.Argument(help="What to execute, afte
     variables = {**_VARIABLES, **os.environ}
     if verify_plan.users_hash_seed() in (None, "", "random"):
         variables["PYTHONHASHSEED"] = "0"
+    if trace is not None:
+        with output.refusals(as_json=False):
+            if (trace / lines.FOLDER).exists():
+                raise ReproError(f"{trace} holds a trace already. Name a new directory.")
+            trace.mkdir(parents=True, exist_ok=True)
+        variables.update({**entry.variables(), entry.TRACE: str(trace.absolute())})
     try:
         os.execvpe(command[0], command, variables)
     except (OSError, ValueError) as error:

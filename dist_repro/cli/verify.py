@@ -1,49 +1,72 @@
 """`dist-repro verify`."""
 
 import re
+import shlex
 import shutil
 import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Callable, Optional
+from typing import Annotated, Callable, NoReturn, Optional
 
 import typer
 
 from dist_repro.cli import output
 from dist_repro.errors import ReproError
-from dist_repro.verify import driver
+from dist_repro.verify import driver, stops
 from dist_repro.verify.driver import Counts, Driver, Options, Result
+from dist_repro.verify.user_files import NotRestored
 
-_STEPS = 40
 _MAX_COUNT = 1024
 _STYLES = {driver.EXACT: "green", driver.NOT_EXACT: "red", driver.UNDECIDED: "yellow", driver.NOT_RUN: "dim"}
 _STATUS = {driver.EXACT: output.GOOD, driver.NOT_EXACT: output.BAD, driver.UNDECIDED: output.UNUSABLE}
 
 
-def _counts(option: str, text: Optional[str], minimum: int) -> Counts:
+def counts(option: str, text: Optional[str], minimum: int) -> Counts:
     if text is None:
         return Counts()
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?", text)
-    counts = [int(match[1]), int(match[2] or match[1])] if match else [-1]
-    if not all(minimum <= count <= _MAX_COUNT for count in counts):
+    found = [int(match[1]), int(match[2] or match[1])] if match else [-1]
+    if not all(minimum <= count <= _MAX_COUNT for count in found):
         raise ReproError(f"{option} {text!r} is not valid. Pass N or N:M, each from {minimum} to {_MAX_COUNT}.")
-    return Counts(*counts)
+    return Counts(*found)
 
 
-def _try(options: Options, scratch: Path) -> Result:
+Command = Annotated[list[str], typer.Argument(help="What you would run to train, after `--`.")]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=1, help="Give up after so long without a step.")]
+Scratch = Annotated[
+    Optional[Path],
+    typer.Option(metavar="DIR", help="Work in a new folder in here, and keep it. All hosts must see it."),
+]
+
+
+def in_scratch(scratch: Optional[Path], work: Callable[[Path, driver.Announce], Result]) -> Result:
+    """With a progress bar."""
     if sys.platform == "win32":
-        raise ReproError("`verify` kills and resumes a job with signals that Windows lacks. Run it under WSL.")
-    with output.progress() as shown:
-        task = shown.add_task("")
+        raise ReproError("This command stops a job with signals that Windows lacks. Run it under WSL.")
+    if scratch is not None:
+        scratch.mkdir(parents=True, exist_ok=True)
+    folder, keep = Path(tempfile.mkdtemp(prefix="dist-repro-verify-", dir=scratch)).absolute(), scratch is not None
+    try:
+        with output.progress() as shown:
+            task = shown.add_task("")
 
-        def announce(title: str, steps: int) -> Callable[[int], None]:
-            shown.reset(task, description=title, total=steps)
-            if shown.disable:
-                output.say(f"{title} ...", stderr=True)
-            return lambda done: shown.update(task, completed=done)
+            def announce(title: str, steps: int) -> Callable[[int], None]:
+                shown.reset(task, description=title, total=steps)
+                if shown.disable:
+                    output.say(f"{title} ...", stderr=True)
+                return lambda done: shown.update(task, completed=done)
 
-        return Driver(options, scratch, announce).run()
+            result = work(folder, announce)
+    except NotRestored:
+        keep = True
+        raise
+    finally:
+        if not keep:
+            shutil.rmtree(folder, ignore_errors=True)
+    if keep:
+        result.notes.append(f"The runs and their output are in {folder}.")
+    return result
 
 
 def _show(result: Result) -> None:
@@ -54,14 +77,35 @@ def _show(result: Result) -> None:
         output.difference(result.first_difference)
         if result.forgotten:
             output.say(f"\nNot in `state`: {', '.join(result.forgotten)}")
+    for label, items in (("Covered", result.covered), ("Not covered", result.not_covered)):
+        if items and result.verdict == driver.EXACT:
+            output.say(f"\n{label}: {'; '.join(items).rstrip('.')}.")
+    for finding in result.findings:
+        output.say(f"\nWarning: {finding['explanation']}", "bold yellow")
     for note in result.notes:
         output.say(f"\nNote: {note}", "yellow")
     summary = f"{result.verdict.capitalize()}{f': {result.reason}' if result.reason else '.'}"
     output.say(f"\n{summary}", f"bold {_STYLES[result.verdict]}")
 
 
+def conclude(result: Result, as_json: bool) -> NoReturn:
+    if as_json:
+        first = result.first_difference
+        output.print_json({"verdict": result.verdict, "first_difference": first and asdict(first), **asdict(result)})
+    else:
+        _show(result)
+    raise typer.Exit(_STATUS[result.verdict])
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise ReproError(f"--resume-with {text!r} is not valid ({error}). Quote it as for a shell.") from None
+
+
 def verify(
-    command: Annotated[list[str], typer.Argument(help="What you would run to train, after `--`.")],
+    command: Command,
     ranks: Annotated[
         Optional[str],
         typer.Option(metavar="N[:M]", help="Start `python train.py` under torchrun on N processes, and resume on M."),
@@ -70,48 +114,36 @@ def verify(
         Optional[str], typer.Option(metavar="N[:M]", help="Give the loaders N workers, and M after the kill.")
     ] = None,
     kill_at: Annotated[
-        Optional[int], typer.Option(metavar="STEP", min=1, help="Kill the job as this step begins.")
+        Optional[int], typer.Option(metavar="STEP", min=1, help="Kill the job only once, as this step begins.")
     ] = None,
     steps: Annotated[
         Optional[int],
-        typer.Option(metavar="N", min=2, help=f"Stop after N steps. Default: {_STEPS}, or past the kill."),
+        typer.Option(
+            metavar="N", min=2, help=f"Stop after N steps. Default: {stops.STEPS}, or more to get past an epoch."
+        ),
     ] = None,
-    timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", min=1, help="Give up after so long without a step.")
-    ] = 900,
-    scratch: Annotated[
-        Optional[Path],
-        typer.Option(metavar="DIR", help="Work in a new folder in here, and keep it. All hosts must see it."),
-    ] = None,
+    resume_with: Annotated[
+        str, typer.Option(metavar="ARGS", help="Add these arguments to the command when it is to resume.")
+    ] = "",
+    timeout: Timeout = 900,
+    scratch: Scratch = None,
     as_json: output.AsJson = False,
 ) -> None:
-    """Run a training command straight, again, and killed with SIGKILL and resumed, and compare the bits.
+    """Run a training command straight, again, and stopped and resumed at several points, and compare the bits.
 
-    The script must use dist_repro.Run, and needs no change. Its run directory is replaced by a scratch one.
-    Exit status: 0 exact, 1 not exact, 2 could not tell.
+    The script needs no change, and need not use dist_repro. If it writes its own checkpoints, put {dir} into the
+    command where it names their folder. Exit status: 0 exact, 1 not exact, 2 could not tell.
 
-    Example: `dist-repro verify --ranks 3 --workers 2:0 -- python train.py`
+    Files that the script overwrites or deletes are put back. That covers Python's own file functions, torch.save,
+    safetensors and h5py. It does not cover shell commands, TensorFlow's writers, databases or anything remote. The
+    script sees DIST_REPRO_VERIFY=1, and can turn its trackers off.
+
+    Example: `dist-repro verify --resume-with=--resume -- torchrun --nproc-per-node 3 train.py --out {dir}`
     """
     with output.refusals(as_json, driver.UNDECIDED):
-        steps = steps or max(_STEPS, (kill_at or 0) + 10)
-        if kill_at is not None and kill_at >= steps:
+        if kill_at is not None and steps is not None and kill_at >= steps:
             raise ReproError(f"--kill-at {kill_at} is not before --steps {steps}. Leave a step to compare after it.")
-        options = Options(
-            command, _counts("--ranks", ranks, 1), _counts("--workers", workers, 0), steps, kill_at, timeout
-        )
-        if scratch is not None:
-            scratch.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix="dist-repro-verify-", dir=scratch)).absolute()
-        try:
-            result = _try(options, folder)
-        finally:
-            if scratch is None:
-                shutil.rmtree(folder, ignore_errors=True)
-    if scratch is not None:
-        result.notes.append(f"The runs and their output are in {folder}.")
-    if as_json:
-        first = result.first_difference
-        output.print_json({"verdict": result.verdict, "first_difference": first and asdict(first), **asdict(result)})
-    else:
-        _show(result)
-    raise typer.Exit(_STATUS[result.verdict])
+        sizes = counts("--ranks", ranks, 1), counts("--workers", workers, 0)
+        options = Options(command, *sizes, steps, kill_at, timeout, _words(resume_with))
+        result = in_scratch(scratch, lambda folder, announce: Driver(options, folder, announce).run())
+    conclude(result, as_json)

@@ -40,6 +40,12 @@ HASH_SEED = Cause(
     "Sort the set, or start the job with `dist-repro run -- COMMAND`.",
 )
 
+WEIGHTS = Cause(
+    "weights",
+    "The resumed run has weights that the unbroken run never had. Save all of the model's state_dict() in full "
+    "precision, and load it on every rank.",
+)
+
 _BY_KIND = {
     "batch": Cause(
         "data",
@@ -75,6 +81,14 @@ def drift(ranks: Sequence[int]) -> Cause:
         "drift",
         f"The weights on {name_ranks(ranks)} have drifted from the other replicas'. Reduce every gradient, and make "
         "any other change to the weights on all ranks alike.",
+    )
+
+
+def wiped(folder: object) -> Cause:
+    return Cause(
+        "wiped directory",
+        f"The script deletes {folder} as it starts, and its checkpoints with it, so it can never resume. Do that only "
+        "when it is asked to start afresh.",
     )
 
 

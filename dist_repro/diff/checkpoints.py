@@ -10,7 +10,7 @@ import numpy as np
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
 from dist_repro.checkpoint.format.encoding import chunked_nodes, inverse
-from dist_repro.diff import causes
+from dist_repro.diff import arrays, causes
 from dist_repro.diff.report import Difference, Report, Value
 from dist_repro.errors import ReproError
 from dist_repro.startup import environments, provenance
@@ -19,14 +19,8 @@ from dist_repro.state.registry import path
 
 def _elements(checkpoint: Checkpoint, node: dict[str, Any]) -> Any:
     """An array of the values, or None for a type that NumPy lacks."""
-    data = checkpoint.blobs[node["data"]].read()
-    if node["dtype"] == "bfloat16":
-        flat = (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
-    else:
-        try:
-            flat = np.frombuffer(data, node["dtype"])
-        except TypeError:
-            return None
+    if (flat := arrays.elements(checkpoint.blobs[node["data"]].read(), node["dtype"])) is None:
+        return None
     order = node.get("order", range(len(node["shape"])))
     return flat.reshape([node["shape"][axis] for axis in order]).transpose(inverse(order))
 
@@ -45,18 +39,7 @@ def _detail(a: Checkpoint, ours: Any, b: Checkpoint, theirs: Any) -> str:
     forms = [f"{name} {tuple(node['shape'])}" for name, node in zip(names, (ours, theirs))]
     if forms[0] != forms[1]:
         return " against ".join(forms)
-    left, right = _elements(a, ours), _elements(b, theirs)
-    if left is None:
-        return f"{forms[0]}, other bytes"
-    raw = f"V{left.dtype.itemsize}"
-    unequal = left.view(raw) != right.view(raw)
-    if not unequal.any():
-        return f"{forms[0]}, equal values in another memory layout or on another kind of device"
-    text = f"{forms[0]}, {int(unequal.sum()):,} of {left.size:,} elements"
-    if left.dtype.kind not in "iuf":
-        return text
-    with np.errstate(all="ignore"):
-        return f"{text}, by at most {np.abs(left[unequal].astype(float) - right[unequal]).max():.3g}"
+    return f"{forms[0]}, {arrays.difference(_elements(a, ours), _elements(b, theirs))}"
 
 
 def _differences(ours: Any, theirs: Any, *, generators: bool) -> Iterator[tuple[str, str, Any, Any]]:

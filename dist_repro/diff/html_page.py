@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import html
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Callable
 
 from dist_repro.diff.curves import Points, curves
 from dist_repro.diff.report import Report
@@ -105,10 +107,10 @@ def _grid(report: Report, chart: _Chart) -> Iterator[str]:
         yield f"<p>{len(ranks)} of {len(report.by_rank):,} ranks are shown.</p>"
 
 
-def _plot(name: str, sides: Sequence[Points], chart: _Chart) -> str:
+def _plot(name: str, sides: Sequence[Points], chart: _Chart, shown: Callable[[float], str] = "{:.4g}".format) -> str:
     values = [value / 2 for points in sides for _, value in points]  # halved, so that their range cannot overflow
     low, high = min(values), max(values)
-    shapes = [_label(f"{2 * high:.4g}", 14), _label(f"{2 * low:.4g}", _PLOT - 2)]
+    shapes = [_label(shown(2 * high), 14), _label(shown(2 * low), _PLOT - 2)]
     for style, points in zip("ab", sides):
         share = [(step, (value / 2 - low) / (high - low) if high > low else 0.5) for step, value in points]
         places = [(chart.x(step + 0.5), round(_PLOT - 6 - part * (_PLOT - 16), 1)) for step, part in share]
@@ -129,6 +131,10 @@ def _charts(report: Report) -> Iterator[str]:
     yield _legend(a="A", b="B, dashed") if any(sides) else "<p>None. <code>run.log(loss=loss)</code> adds a curve.</p>"
     for name in {**sides[0], **sides[1]}:
         yield _plot(name, [side.get(name, []) for side in sides], chart)
+        ours, theirs = (dict(side.get(name, [])) for side in sides)
+        gaps = [(step, abs(value / 2 - theirs[step] / 2)) for step, value in ours.items() if step in theirs]
+        if sizes := [(step, math.log10(gap) + math.log10(2)) for step, gap in gaps if gap]:
+            yield _plot(f"{name}: the size of the difference, on a log scale", [sizes], chart, "1e{:+.1f}".format)
 
 
 def render(report: Report) -> str:
@@ -136,6 +142,8 @@ def render(report: Report) -> str:
     title = f"The {'runs' if report.by_rank else 'checkpoints'} " + (
         f"differ at step {first.step:,}" if first else "are identical"
     )
+    if report.compared == "files":
+        title = f"The files {'differ' if first else 'are identical'}"
     scope = f"{report.steps:,} shared steps" if report.by_rank else "the state"
     facts = [("A", report.a), ("B", report.b), ("Compared", f"{scope} on {name_ranks(report.ranks)}")]
     if first:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from dist_repro.startup import provenance as provenances
-from dist_repro.trace.compare import RankOutcome
+from dist_repro.trace.compare import Mismatch, RankOutcome
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Value:
 class Report:
     a: str
     b: str
-    #: "traces" or "checkpoints".
+    #: "traces", "checkpoints" or "files".
     compared: str
     ranks: list[int]
     steps: int = 0
@@ -47,6 +47,7 @@ class Report:
     values: list[Value] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     by_rank: dict[int, RankOutcome] = field(default_factory=dict)
+    mismatch: Mismatch | None = None
 
     @property
     def verdict(self) -> str:
@@ -60,6 +61,6 @@ class Report:
         return {**({"seed": self.seeds} if self.seeds[0] != self.seeds[1] else {}), **inputs, **self.environment}
 
     def as_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "by_rank"}
+        fields = {name: value for name, value in vars(self).items() if name not in ("by_rank", "mismatch")}
         fields["first_difference"] = self.first_difference and asdict(self.first_difference)
         return {"verdict": self.verdict, **fields, "values": [asdict(value) for value in self.values]}

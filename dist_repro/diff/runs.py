@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable, NamedTuple
 
-from dist_repro.diff import causes
+from dist_repro.diff import causes, watched
 from dist_repro.diff.report import Difference, Report
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.startup import environments, provenance
@@ -27,6 +27,7 @@ def compare_traces(
     b: Folder,
     *,
     forgotten: Sequence[str] = (),
+    ignored: compare.Ignored = (),
     track: Callable[[list[int]], Iterable[int]] = iter,
 ) -> Report:
     """`track` may wrap the ranks to show progress."""
@@ -36,7 +37,8 @@ def compare_traces(
             raise ReproError(f"{home.location} holds no trace. Pass the directory of a run that has taken a step.")
         next(iter(found.values())).about(0)  # refuses a newer format
     outcomes = {
-        rank: compare.compare_rank(left[rank], right[rank]) for rank in track(sorted(left.keys() & right.keys()))
+        rank: compare.compare_rank(left[rank], right[rank], ignored)
+        for rank in track(sorted(left.keys() & right.keys()))
     }
     outcomes = {rank: outcome for rank, outcome in outcomes.items() if outcome.shared}
     if not outcomes:
@@ -56,7 +58,15 @@ def compare_traces(
     lowest = report.ranks[0]  # only rank 0 asks git
     report.provenance = provenance.changes(*(side[lowest].about(step).get("provenance", {}) for side in (left, right)))
     counts = then.get("ranks", 0), now.get("ranks", 0)
-    if first:
+    if bool(then.get("watched")) != bool(now.get("watched")):
+        raise ReproError(
+            "One trace is a Run's and the other is from `dist-repro run --trace`, and they record different things. "
+            "Trace both scripts with `dist-repro run --trace`."
+        )
+    report.mismatch = first
+    if first and then.get("watched"):
+        report.first_difference = watched.difference(first, ranks, left[rank], right[rank], report.environment)
+    elif first:
         starts = then.get("start", 0), now.get("start", 0)
         drifts = [drift.ranks for side in (left, right) if (drift := first_drift(side, step))]
         evidence = causes.Evidence(

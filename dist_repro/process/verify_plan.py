@@ -7,6 +7,10 @@ import os
 from typing import NamedTuple
 
 VARIABLE = "DIST_REPRO_VERIFY_PLAN"
+#: For scripts, which may then turn their trackers off.
+PUBLIC_VARIABLE = "DIST_REPRO_VERIFY"
+#: In a launch's scratch folder: the run directories that the script has named, a line of JSON each.
+RUNS = "runs.jsonl"
 
 
 class Plan(NamedTuple):
@@ -19,10 +23,17 @@ class Plan(NamedTuple):
     workers: int | None = None
     #: A PYTHONHASHSEED that stands for a random one, because the user has set none.
     hash_seed: str | None = None
+    #: The job is sent SIGTERM in this step.
+    terminate_at: int | None = None
+    #: For a script with no Run: what `{dir}` stands for, and the trace in which a resume finds its step.
+    folder: str | None = None
+    straight: str | None = None
+    #: The steps done before the kill that this launch resumes from.
+    killed_at: int = 0
 
     def as_variables(self) -> dict[str, str]:
         hashing = {} if self.hash_seed is None else {"PYTHONHASHSEED": self.hash_seed}
-        return {VARIABLE: json.dumps(self._asdict()), **hashing}
+        return {VARIABLE: json.dumps(self._asdict()), PUBLIC_VARIABLE: "1", **hashing}
 
 
 def current() -> Plan | None:

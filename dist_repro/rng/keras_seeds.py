@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,10 @@ def backend() -> str | None:
     return str(keras.backend.backend()) if keras and hasattr(keras, "ops") else None
 
 
-def of_layers(layers: Iterable[Any]) -> Iterator[Any]:
-    return (generator for layer in layers for generator in vars(layer).get("_seed_generators", ()))
+def of_layers(modules: Iterable[Any]) -> list[Any]:
+    """Of the Keras layers among torch's modules, and of the layers inside those, which torch does not list."""
+    layers = (layer for one in modules if hasattr(type(one), "_flatten_layers") for layer in one._flatten_layers())
+    return list({id(one): one for layer in layers for one in layer._seed_generators}.values())
 
 
 def track(by_model: Mapping[str, Iterable[Any]]) -> None:

@@ -57,8 +57,7 @@ class Parts:
         if plan := verify_plan.current():
             from dist_repro.verify import agent
 
-            self.agent = agent.Agent(plan, Path(home.location), registry, policy)
-            self.agent.before_kill.append(self.tracer.write_all)
+            self.agent = agent.Agent(plan, Path(home.location), registry, policy, self.tracer)
 
     def assemble(self, *saving: Observer) -> None:
         """Set the observers. `saving` comes first, so a save sees each step after everything else has."""

@@ -99,6 +99,7 @@ class Run:
             parts.assemble(self._saver, preemption)
             if parts.agent:
                 parts.agent.before_kill.append(checkpointer.finish)
+                parts.agent.describe(periodic=save_every is not None, stop_on=stop_signals)
             return [
                 agreement.Claim("virtual ranks", parts.registry.virtual_ranks),
                 agreement.Claim("save_every", str(asked)),

@@ -128,6 +128,8 @@ class Saver(Observer):
             all_tags = list(self._parts.policy.saved_inside_step(tags))
             place = self.place.record(by_hand=True)
             self._checkpointer.save(stepper.steps_done + 1, all_tags, place, by_hand=True, inside_step=True)
+            if self._parts.agent:
+                self._parts.agent.saved(stepper.steps_done + 1, by_hand=True)
             return stepper.steps_done + 1
         if self._failing():
             stepper.inbox.interrupt()
@@ -189,7 +191,7 @@ class Saver(Observer):
             digests = self._checkpointer.save(done, list(tags), place, by_hand=by_hand, in_background=on_failure)
         parts.policy.saved()
         if parts.agent:
-            parts.agent.saved(done)
+            parts.agent.saved(done, by_hand=by_hand)
         parts.tracer.saved(done, moment, tags, digests, committed=self._checkpointer.has_committed)
         return place
 

@@ -209,6 +209,11 @@ class Tracer(Observer):
         self._add_state(step, moment, digests, tags if moment is Moment.BY_HAND else ())
         self.write_all()
 
+    def record_end(self, steps_done: int) -> None:
+        """The state as the script ends."""
+        self._add_state(steps_done, Moment.BY_HAND, self._registry.digests(), ["end"])
+        self.write_all()
+
     @property
     def _records_state(self) -> bool:
         # With virtual ranks, only process 0 records the state. It is equal everywhere, and the other processes would

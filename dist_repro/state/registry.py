@@ -92,7 +92,7 @@ class Registry:
     def keras_generators(self) -> dict[str, list[Any]]:
         """Those of layers on torch, where ranks must draw apart. One rank's just count on, as part of its weights."""
         apart = current().world_size > 1 or self.virtual_ranks
-        return {name: list(keras_seeds.of_layers(entry.covered())) for name, entry in self.entries.items() if apart}
+        return {name: keras_seeds.of_layers(entry.covered()) for name, entry in self.entries.items() if apart}
 
     def moved_on(self) -> list[str]:
         """The counters and sums in the state that are not at their first values."""
@@ -150,6 +150,14 @@ class Registry:
         """Of the weights and the like. On a device they are computed there, and nothing waits for them."""
         found = {name: entry.fingerprinted() for name, entry in self.entries.items()}
         return {name: fingerprints.of(value) for name, value in found.items() if value}
+
+    def holders_of_weights(self) -> list[str]:
+        """The entries that training fills with tensors or arrays."""
+        return [
+            name
+            for name, entry in self.entries.items()
+            if entry.fingerprinted() or entry.replicated or "optimizer" in entry.kind.lower()
+        ]
 
     def comparable_states(self, encoder: Encoder) -> dict[str, Any]:
         return {name: encoder.encode(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}

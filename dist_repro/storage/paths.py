@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import urllib.parse
+from contextlib import suppress
 from pathlib import Path
 
 from dist_repro.errors import ReproError
@@ -39,6 +41,11 @@ def to_write(path: PathLike) -> Folder:
     folder, plan = folder_at(path), verify_plan.current()
     if plan is None or Path(plan.scratch) in Path(folder.location).parents:
         return folder
+    if not folder.remote and str(folder.location) not in _replaced:
+        with suppress(OSError):
+            os.makedirs(folder.location, exist_ok=True)  # the script may write files of its own there
+        with open(Path(plan.scratch, verify_plan.RUNS), "a") as file:
+            print(json.dumps(os.path.realpath(folder.location)), file=file)
     return LocalFolder(_replaced.setdefault(str(folder.location), Path(plan.scratch, str(len(_replaced)))))
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Optional, TypeVar
 
 from dist_repro.trace import lines
 from dist_repro.trace.lines import Record
@@ -35,7 +35,11 @@ def _phase(kind: str) -> int | None:
     return lines.COMPARED.index(name) if name in lines.COMPARED else None
 
 
-def mismatch(step: int, left: Record, right: Record) -> Mismatch | None:
+#: Kinds of record with a name in each, that a comparison leaves out. The name None stands for all.
+Ignored = Collection[tuple[str, Optional[str]]]
+
+
+def mismatch(step: int, left: Record, right: Record, ignored: Ignored = ()) -> Mismatch | None:
     """Only what both records hold is compared: runs may log, save and trace at different steps."""
     found = []
     for kind in left.keys() & right.keys():
@@ -43,7 +47,9 @@ def mismatch(step: int, left: Record, right: Record) -> Mismatch | None:
         # repr tells -0.0 from 0.0, and takes NaN for NaN.
         values = {n: (ours[n], theirs[n]) for n in ours if n in theirs and repr(ours[n]) != repr(theirs[n])}
         if values and (phase := _phase(kind)) is not None:
-            found.append(Mismatch(step, phase, values))
+            sort = lines.COMPARED[phase]
+            values = {n: pair for n, pair in values.items() if (sort, n) not in ignored and (sort, None) not in ignored}
+            found += [Mismatch(step, phase, values)] if values else []
     return earliest(*found)
 
 
@@ -77,7 +83,7 @@ class RankOutcome:
         return sum(end - start for start, end in self.shared)
 
 
-def compare_rank(left: History, right: History) -> RankOutcome:
+def compare_rank(left: History, right: History, ignored: Ignored = ()) -> RankOutcome:
     outcome = RankOutcome()
     expected, searching = -1, True
     for step, ours, theirs in _shared(left.steps(), right.steps()):
@@ -87,14 +93,14 @@ def compare_rank(left: History, right: History) -> RankOutcome:
             outcome.shared.append([step, step])
         expected = step + 1
         if ours != theirs and searching:
-            outcome.first = mismatch(step, lines.parse_step(step, ours), lines.parse_step(step, theirs))
+            outcome.first = mismatch(step, lines.parse_step(step, ours), lines.parse_step(step, theirs), ignored)
             searching = outcome.first is None
     if outcome.shared:
         outcome.shared[-1][1] = expected
     for step, our_events, their_events in _shared(left.events(), right.events()):
         if outcome.first is not None and step > outcome.first.step:
             break
-        outcome.first = earliest(outcome.first, mismatch(step, our_events, their_events))
+        outcome.first = earliest(outcome.first, mismatch(step, our_events, their_events, ignored))
     return outcome
 
 

@@ -1,93 +1,103 @@
-"""One rank under `dist-repro verify`: it reports each step, and waits to be killed where the plan says."""
+"""One rank of a Run under `dist-repro verify`: it reports each step, and stops where the plan says."""
 
 from __future__ import annotations
 
-import json
 import os
 import signal
-import time
-from dataclasses import asdict, dataclass, field
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Callable
 
 from dist_repro.job import current
+from dist_repro.process import verify_reports
+from dist_repro.process.shutdown import before_exit
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.process.verify_plan import Plan
+from dist_repro.process.verify_reports import Report, Sender
 from dist_repro.run.save_policy import SavePolicy
+from dist_repro.run.tracer import Tracer
 from dist_repro.state.registry import Registry
 from dist_repro.verify.untracked import Watch
-
-#: Seconds after which a waiting rank kills itself. It may be on a host that verify cannot reach.
-_WAIT = 60
-
-
-@dataclass
-class Report:
-    world_size: int
-    virtual_ranks: int | None
-    has_workers: bool
-    #: The steps done when this launch's first step began.
-    start: int | None = None
-    steps_done: int = 0
-    #: The counts of steps done at which a save is possible, and those at which a pass over a loader had ended.
-    savable: list[int] = field(default_factory=list)
-    pass_ends: list[int] = field(default_factory=list)
-    forgotten: list[str] = field(default_factory=list)
-    #: The steps done at the newest checkpoint.
-    saved: int | None = None
-    waiting: bool = False
-
-
-def read_reports(run: Path) -> list[Report]:
-    return [Report(**json.loads(path.read_bytes())) for path in sorted(run.glob("report-*.json"))]
+from dist_repro.watch import session, variables
 
 
 class Agent(Observer):
-    def __init__(self, plan: Plan, home: Path, registry: Registry, policy: SavePolicy) -> None:
+    def __init__(self, plan: Plan, home: Path, registry: Registry, policy: SavePolicy, tracer: Tracer) -> None:
+        session.current().stop()
         job = current()
-        self._plan, self._registry, self._policy = plan, registry, policy
+        self._plan, self._home, self._registry, self._policy, self._tracer = plan, home, registry, policy, tracer
         #: What must be finished before the kill, so that the checkpoint and the trace are as the plan expects.
-        self.before_kill: list[Callable[[], None]] = []
-        self._path = home / f"report-{job.rank:05d}.json"
+        self.before_kill: list[Callable[[], None]] = [tracer.write_all]
         has_workers = any(hasattr(loader.target, "num_workers") for loader in registry.loaders.values())
         self._report = Report(job.world_size, registry.virtual_ranks, has_workers)
+        self._sender, self._rank, self._pid = Sender(home, job.rank, self._report), job.rank, os.getpid()
         self._watch: Watch | None = None
-        self._send()
+        self._diagnosing = True
+        self._sender.send()
 
-    def _send(self) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self._path.with_suffix(".partial")
-        partial.write_text(json.dumps(asdict(self._report)))
-        os.replace(partial, self._path)
+    def describe(self, *, periodic: bool, stop_on: Collection[signal.Signals]) -> None:
+        """What the script has asked of its Run."""
+        self._report.periodic = periodic
+        self._report.handles_sigterm = signal.SIGTERM in stop_on
 
-    def saved(self, steps_done: int) -> None:
+    def saved(self, steps_done: int, *, by_hand: bool = False) -> None:
         self._report.saved = steps_done
+        self._report.own_saves += [steps_done] * by_hand
+        self._sender.send()
 
     def wait_to_be_killed(self) -> None:
         for finish in self.before_kill:
             finish()
-        self._report.waiting = True
-        self._send()
-        time.sleep(_WAIT)
-        os.kill(os.getpid(), signal.SIGKILL)
+        self._sender.wait_to_be_killed()
+
+    @contextmanager
+    def _diagnosis(self) -> Iterator[None]:
+        """Its failure must not look like the script's."""
+        try:
+            yield
+        except Exception:
+            self._diagnosing = False
+            verify_reports.report_error(self._plan.scratch, traceback.format_exc())
 
     def before_step(self, step: Step) -> None:
         if step.number >= self._plan.stop_at:
             self.wait_to_be_killed()
-        if self._watch is None:
-            self._report.start = step.number
+        if self._report.start is None:
+            self._begin(step.number)
+
+    def _begin(self, start: int) -> None:
+        self._report.start = start
+        Path(self._plan.scratch, verify_reports.TRAINING).touch()
+        before_exit("watcher", self._record_end)
+        with self._diagnosis():
             self._watch = Watch(self._registry)
+            self._report.weights = self._registry.holders_of_weights()
+        for loader in self._registry.loaders.values():
+            with suppress(TypeError):
+                self._report.epoch_length = self._report.epoch_length or loader.reader.length()
+
+    def _record_end(self) -> None:
+        """Code after the loop may change the state too."""
+        if os.getpid() == self._pid and not self._report.terminated:
+            with suppress(Exception):  # the script may have taken its process group down
+                self._tracer.record_end(self._report.steps_done)
 
     def after_step(self, step: Step) -> None:
         if step.outcome is Outcome.RAISED:
             return
-        report = self._report
-        report.steps_done = step.steps_done
-        if step.may_save and step.outcome is Outcome.FINISHED:
-            report.savable.append(step.steps_done)
-        if step.ends_pass:
-            report.pass_ends.append(step.steps_done)
-        report.forgotten = self._watch.changed() if self._watch else []
-        self._send()
-        if step.steps_done == self._plan.save_at:
+        report, done = self._report, step.steps_done
+        report.steps_done = done
+        report.savable += [done] * (step.may_save and step.outcome is Outcome.FINISHED)
+        report.pass_ends += [done] * step.ends_pass
+        report.updates += [done] * ("update" in step.work)
+        if self._watch and self._diagnosing:
+            with self._diagnosis():
+                report.forgotten = self._watch.changed()
+                variables.record(self._home, self._rank, step.number, list(variables.reachable(variables.live())))
+        self._sender.send()
+        if done == self._plan.save_at:
             self._policy.request()
+        if step.number == self._plan.terminate_at:
+            self._sender.terminate()

@@ -11,14 +11,22 @@ from typing import Any, Callable, NamedTuple
 
 from dist_repro.diff import causes, runs
 from dist_repro.diff.report import Difference
+from dist_repro.process import verify_plan
 from dist_repro.process.verify_plan import Plan
-from dist_repro.verify import commands, launches
+from dist_repro.verify import commands, findings, launches, stops, user_files
+from dist_repro.verify.comparison import Comparison
 from dist_repro.verify.launches import Outcome, Undecided
+from dist_repro.verify.stops import Stop
+from dist_repro.watch import file_guard
 
 EXACT, NOT_EXACT, UNDECIDED, NOT_RUN = "exact", "not exact", "could not tell", "not run"
 
 #: Stand-ins for two random values of PYTHONHASHSEED, so that a failure can be repeated with one of them.
 _HASH_SEEDS = ("20151", "20152")
+DIR = "{dir}"
+
+#: It is called before each launch with its title and steps, and what it returns with the steps done.
+Announce = Callable[[str, int], Callable[[int], None]]
 
 
 class Counts(NamedTuple):
@@ -32,9 +40,12 @@ class Options(NamedTuple):
     command: Sequence[str]
     ranks: Counts
     workers: Counts
-    steps: int
+    #: None lets the straight run decide.
+    steps: int | None
     kill_at: int | None
     timeout: float
+    #: Arguments that are added to the command after a kill.
+    resume_with: Sequence[str] = ()
 
 
 @dataclass
@@ -53,6 +64,10 @@ class Result:
     reason: str | None = None
     forgotten: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: What repeats exactly but is wrong, each with `cause` and `explanation`.
+    findings: list[dict[str, str]] = field(default_factory=list)
+    covered: list[str] = field(default_factory=list)
+    not_covered: list[str] = field(default_factory=list)
 
     @property
     def first_difference(self) -> Difference | None:
@@ -66,14 +81,15 @@ class Result:
 
 
 class Driver:
-    def __init__(self, options: Options, scratch: Path, announce: Callable[[str, int], Callable[[int], None]]) -> None:
-        """`announce(title, steps)` is called before each launch, and what it returns with the steps done."""
+    def __init__(self, options: Options, scratch: Path, announce: Announce) -> None:
         self._options, self._scratch, self._announce = options, scratch, announce
         commands.with_ranks(options.command, options.ranks.before)
         self._free_hashing = os.environ.get("PYTHONHASHSEED", "") in ("", "random")
         # A script that calls init() without a seed would draw another one in each launch.
         self._variables = {"DIST_REPRO_SEED": os.environ.get("DIST_REPRO_SEED", "0")}
-        self._killed: Outcome | None = None
+        self._steps = options.steps or max(stops.STEPS, (options.kill_at or 0) + 10)
+        self._folder = scratch / "dir" if any(DIR in word for word in options.command) else None
+        self._files = user_files.UserFiles(scratch, options.command)
         ranks, workers = options.ranks, options.workers
         self._checks: list[tuple[Check, Callable[[Check], None]]] = [
             (Check("replicas", "Replicas stay equal"), self._replicas),
@@ -84,130 +100,194 @@ class Driver:
             self._checks.append((Check("workers", f"Resumed with {workers.after} loader workers"), self._on_workers))
         if ranks.after != ranks.before:
             self._checks.append((Check("ranks", f"Resumed on {ranks.after} processes"), self._on_ranks))
+        self._result = Result([check for check, _ in self._checks])
 
     def run(self) -> Result:
         """It stops at the first check that does not hold: the later ones build on it."""
-        result = Result([check for check, _ in self._checks])
+        result = self._result
         check = result.checks[0]
         try:
-            self._straight = self._launch("The straight run", "straight")
-            result.forgotten = self._straight.forgotten
-            self._choose_points()
+            self._run_straight()
             for check, perform in self._checks:
                 perform(check)
                 check.verdict = NOT_EXACT if check.first_difference else EXACT
                 if check.first_difference:
                     break
+            result.notes += dict.fromkeys(self._comparison.notes)
         except Undecided as reason:
             check.verdict, result.reason = UNDECIDED, str(reason)
+        finally:
+            self._files.restore()
         if result.verdict == EXACT and result.forgotten:
             result.notes.append(
                 f"Training changes what is not in `state`: {', '.join(result.forgotten)}. That made no difference in "
                 "these steps, but a resume loses it."
             )
+        result.notes += self._files.notes()
         return result
 
-    def _launch(self, title: str, folder: str, *, ranks: int | None = None, **changes: Any) -> Outcome:
-        options = self._options
+    def _launch(self, title: str, name: str, *, resume: bool = False, ranks: int | None = None, **plan: Any) -> Outcome:
+        options, folder = self._options, str(self._folder) if self._folder else None
+        if not resume:
+            self._files.restore()
+            for stale in filter(None, (self._scratch / name, self._folder)):
+                shutil.rmtree(stale, ignore_errors=True)
+                stale.mkdir()
         hash_seed = _HASH_SEEDS[0] if self._free_hashing else None
-        plan = Plan(str(self._scratch / folder), options.steps, None, options.workers.before, hash_seed)._replace(
-            **changes
-        )
-        command = commands.with_ranks(options.command, ranks or options.ranks.before)
-        on_step = self._announce(title, plan.stop_at)
-        return launches.launch(title, command, plan, self._variables, options.timeout, on_step)
+        usual = Plan(str(self._scratch / name), self._steps, None, options.workers.before, hash_seed, folder=folder)
+        words = [word.replace(DIR, folder or DIR) for word in (*options.command, *list(options.resume_with) * resume)]
+        command, chosen = commands.with_ranks(words, ranks or options.ranks.before), usual._replace(**plan)
+        on_step = self._announce(title, chosen.stop_at)
+        return launches.launch(title, command, chosen, self._variables, options.timeout, on_step)
 
-    def _choose_points(self) -> None:
-        """Pending, and after a pass has ended if one does, so that state which changes only then has changed. The save
-        comes a little before the kill, so that the resume also has steps to repeat."""
-        report, wanted = self._straight.report, self._options.kill_at
-        start, done = report.start or 0, report.steps_done
-        kill_at = done - max(1, (done - start) // 4)
-        if report.pass_ends and report.pass_ends[0] + 3 < done:
-            kill_at = max(kill_at, report.pass_ends[0] + 3)
-        self._kill_at = kill_at if wanted is None else wanted
-        if self._kill_at >= done:
-            raise Undecided(
-                f"The command ended after {done} steps, before the kill point, step {self._kill_at}. Lower --kill-at."
+    def _run_straight(self) -> None:
+        result, options = self._result, self._options
+        straight = self._launch("The straight run", "straight")
+        report = straight.report
+        if report.waiting and report.steps_done >= self._steps and options.steps is None and options.kill_at is None:
+            wanted = stops.steps_wanted(report, needs_checkpoint=report.watched and self._folder is not None)
+            if wanted > self._steps:
+                self._steps = wanted
+                straight = self._launch("The straight run, for longer", "straight")
+        self._straight, self._comparison, result.forgotten = straight, Comparison(straight), straight.forgotten
+        if straight.error:
+            result.notes.append(f"dist_repro could not look for unsaved state, by its own fault: {straight.error}")
+        if not report.watched:
+            self._stops = stops.choose(straight.report, options.kill_at)
+            return
+        result.findings = [{"cause": name, "explanation": text} for name, text in findings.of(straight)]
+        if len(self._checks) > 3 or options.workers.before is not None:
+            raise Undecided("--workers and --ranks N:M need a script with a dist_repro.Run. Leave them out.")
+        if self._folder is None:
+            del self._checks[2:], result.checks[2:]
+            result.not_covered.append(
+                f"The resume was not checked. Put {DIR} into the command, where it names the folder for checkpoints."
             )
-        possible = [count for count in report.savable if count <= self._kill_at]
-        if not possible:
-            raise Undecided(
-                f"The command took {done - start} step(s), and no checkpoint can be saved before a kill at step "
-                f"{self._kill_at}. Let it train for longer."
-            )
-        self._save_at = max(possible, key=lambda n: (n < self._kill_at, n not in report.pass_ends, n))
 
-    def _compare(self, check: Check, other: Outcome) -> None:
-        straight = self._straight
-        report = runs.compare_traces(straight.home, other.home, forgotten=straight.forgotten)
-        check.first_difference = report.first_difference
+    def _compare(self, check: Check, other: Outcome, *, resumed: bool = False, whole: bool = True) -> None:
+        report = self._comparison.of(other, resumed=resumed)
         check.detail = check.detail or f"{report.steps} steps on {len(report.ranks)} rank(s)"
-        ours, theirs = straight.report.steps_done, other.report.steps_done
-        if report.first_difference is None and ours != theirs:
-            check.first_difference = Difference(
-                min(ours, theirs),
-                report.ranks,
-                "batch",
-                [],
-                f"the number of steps ({ours} against {theirs})",
-                "length",
-                "The end of training depends on the clock, or on a counter that is not in `state`. Loop with "
-                "run.steps(total), or with `for epoch in range(loader.epoch, epochs)`.",
-            )
-        expected = ours - (straight.report.start or 0)
-        complete = [outcome.steps == expected for outcome in report.by_rank.values()]
-        if check.first_difference is None and (report.notes or not all(complete)):
-            raise Undecided("The traces lack some steps or ranks. Make sure that the scratch directory has space.")
+        check.first_difference = report.first_difference
+        if whole and not check.first_difference:
+            check.first_difference = self._comparison.check_length(other, report)
 
     def _replicas(self, check: Check) -> None:
         report = self._straight.report
         check.detail = f"{report.world_size} process(es)"
-        if drift := runs.first_drift(runs.histories(self._straight.home)):
+        if report.watched:
+            check.first_difference = findings.drift(self._straight)
+        elif drift := runs.first_drift(runs.histories(self._straight.home)):
             step, name, ranks = drift
             where = f"the weights of state[{name!r}], between ranks"
             check.first_difference = Difference(step, ranks, "state", [name], where, *causes.drift(ranks))
 
     def _rerun(self, check: Check) -> None:
         hash_seed = _HASH_SEEDS[1] if self._free_hashing else None
-        self._compare(check, self._launch("The second run", "again", hash_seed=hash_seed))
+        self._comparison.again = self._launch("The second run", "again", hash_seed=hash_seed)
+        self._compare(check, self._comparison.again)
         found = check.first_difference
         if found and self._free_hashing and found.cause != "seed":
             probe = Check("", "")
             self._compare(probe, self._launch("A run with the first one's PYTHONHASHSEED", "probe"))
             if probe.first_difference is None:
                 found.cause, found.explanation = causes.HASH_SEED
+        self._result.covered.append(f"two runs of {self._straight.report.steps_done} steps")
 
-    def _resume(self, check: Check, *, ranks: int | None = None, **changes: Any) -> None:
-        if self._killed is None:
-            self._killed = self._launch("The run to be killed", "killed", stop_at=self._kill_at, save_at=self._save_at)
-            if not self._killed.report.waiting:
-                raise Undecided(f"The run to be killed ended before the kill point, step {self._kill_at}.")
-        saved = self._killed.report.saved
-        shutil.copytree(self._scratch / "killed", self._scratch / check.name)
-        resumed = self._launch("The resumed run", check.name, ranks=ranks, **changes)
-        if resumed.report.start != saved:
-            raise Undecided(
-                f"The resumed run began at step {resumed.report.start}, and not from its newest checkpoint. Call "
-                "run.resume() without arguments before training."
+    def _plan_of(self, stop: Stop | None) -> dict[str, Any]:
+        if stop is None:
+            return {}
+        return (
+            {"terminate_at": stop.step}
+            if stop.what == stops.SIGTERM
+            else {"stop_at": stop.step, "save_at": stop.save_at}
+        )
+
+    def _resume(self, check: Check) -> None:
+        """One job is stopped at each point in turn, and each launch is compared as far as it gets."""
+        straight = self._straight.report
+        due = stops.choose(straight, self._options.kill_at) if straight.watched else list(self._stops)
+        last = self._launch("The run to be killed", "killed", **self._plan_of(due[0]))
+        if not last.report.waiting:
+            raise Undecided(f"The run to be killed ended before the kill point, step {due[0].step}.")
+        made: list[Stop] = []
+        saved: int | None = None
+        for stop, following in zip(due, [*due[1:], None]):
+            saved = saved if last.report.saved is None else last.report.saved
+            if stop.main and len(self._checks) > 3:
+                self._main = stop, saved, shutil.copytree(self._scratch / "killed", self._scratch / "main")
+            made.append(stop)
+            last = self._go_on(check, stop, saved, last, "killed", self._plan_of(following))
+            stopped = following is not None and last.report.steps_done < straight.steps_done
+            if not check.first_difference and following is not None and following.what == stops.SIGTERM:
+                stopped = last.report.terminated and (last.report.saved or last.report.steps_done) < straight.steps_done
+            if not check.first_difference:
+                self._compare(
+                    check, last, resumed=True, whole=not stopped or not (last.report.waiting or last.report.terminated)
+                )
+            if check.first_difference or not stopped:
+                break
+        self._result.covered += [f"a resume from a save {stop.what} (step {stop.step})" for stop in made]
+        self._result.not_covered += [] if check.first_difference else stops.not_covered(straight, made)
+
+    def _go_on(self, check: Check, stop: Stop, saved: int | None, last: Outcome, name: str, plan: Any) -> Outcome:
+        """Start the job again, and see that it goes on from its checkpoint."""
+        watched, killed_at = last.report.watched, last.report.steps_done
+        if watched:  # each launch has a trace of its own, whose first step the weights decide
+            name, plan = (
+                f"resumed at {stop.step}",
+                {**plan, "straight": str(self._straight.path), "killed_at": killed_at},
             )
-        check.detail = f"killed at step {self._kill_at}, resumed at {saved}"
-        self._compare(check, resumed)
+        resumed = self._launch("The resumed run", name, resume=True, **plan)
+        start, how = resumed.report.start, "stopped by SIGTERM" if stop.what == stops.SIGTERM else "killed"
+        check.detail += f"{'; ' * bool(check.detail)}{how} at step {stop.step}, resumed at {max(0, start or 0)}"
+        ranks = list(range(resumed.report.world_size))
+        if wiped := self._wiped(resumed):
+            check.first_difference = Difference(stop.step, ranks, "state", [], "the checkpoint", *causes.wiped(wiped))
+        elif lost := [rank for rank, report in enumerate(resumed.reports) if report.start == -1]:
+            check.first_difference = Difference(stop.step, lost, "state", ["weights"], "the weights", *causes.WEIGHTS)
+        elif watched and not start:
+            raise Undecided(
+                "After the kill the script began again at step 0. Pass the arguments that make it resume, as in "
+                f"--resume-with='--resume {DIR}/last.pt'."
+            )
+        elif not watched and start != saved:
+            raise Undecided(
+                f"The resumed run began at step {start}, and not from its newest checkpoint. Call run.resume() "
+                "without arguments before training."
+            )
+        return resumed
+
+    def _wiped(self, resumed: Outcome) -> Path | None:
+        """The checkpoints' folder, if the script has removed it as it started."""
+        launch = resumed.path.parent
+        homes = user_files.paths_in(launch / verify_plan.RUNS)
+        if resumed.report.watched:
+            homes = [] if resumed.report.start or not self._folder else [self._folder.resolve()]
+        removed = user_files.paths_in(launch / file_guard.REMOVED)
+        inner = [home / "checkpoints" for home in homes]
+        return next((one for one in removed if any(one == path or one in path.parents for path in inner)), None)
+
+    def _resume_otherwise(self, check: Check, **changes: Any) -> None:
+        stop, saved, killed = self._main
+        shutil.copytree(killed, self._scratch / check.name)
+        resumed = self._go_on(check, stop, saved, self._straight, check.name, changes)
+        if not check.first_difference:
+            self._compare(check, resumed, resumed=True)
 
     def _on_workers(self, check: Check) -> None:
         if not self._straight.report.has_workers:
             raise Undecided(
                 "--workers sets those of a dist_repro.torch.DataLoader, and `state` holds none. Leave it out."
             )
-        self._resume(check, workers=self._options.workers.after)
+        self._resume_otherwise(check, workers=self._options.workers.after)
 
     def _on_ranks(self, check: Check) -> None:
         before, after = self._options.ranks
         if self._straight.report.virtual_ranks:
-            self._resume(check, ranks=after)
+            self._resume_otherwise(check, ranks=after)
         else:
             cause = causes.rank_count(before, after)
             check.detail = "no virtual ranks"
             check.first_difference = Difference(
-                self._save_at, list(range(after or 1)), "batch", [], "the ranks' shares", *cause
+                self._main[1] or 0, list(range(after or 1)), "batch", [], "the ranks' shares", *cause
             )

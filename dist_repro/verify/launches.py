@@ -11,9 +11,10 @@ from typing import Callable
 
 from dist_repro.errors import ReproError
 from dist_repro.process.verify_plan import Plan
+from dist_repro.process.verify_reports import ERRORS, Report, read_reports
 from dist_repro.storage.local import LocalFolder
 from dist_repro.verify import processes
-from dist_repro.verify.agent import Report, read_reports
+from dist_repro.watch import entry
 
 _TAIL = 15
 
@@ -26,10 +27,16 @@ class Undecided(ReproError):
 class Outcome:
     home: LocalFolder
     reports: list[Report]
+    #: The last line of an error in our own diagnostics.
+    error: str | None = None
 
     @property
     def report(self) -> Report:
         return self.reports[0]
+
+    @property
+    def path(self) -> Path:
+        return Path(self.home.location)
 
     @property
     def forgotten(self) -> list[str]:
@@ -58,10 +65,10 @@ def launch(
     """Run until the command ends, or until all ranks wait to be killed."""
     scratch = Path(plan.scratch)
     scratch.mkdir(exist_ok=True)
-    for stale in scratch.glob("*/report-*.json"):
+    for stale in [*scratch.glob("*/report-*.json"), *scratch.glob("*.jsonl"), *scratch.glob(ERRORS)]:
         stale.unlink()
     log = scratch / "output.log"
-    with processes.launched(command, {**variables, **plan.as_variables()}, log) as job:
+    with processes.launched(command, {**variables, **entry.variables(), **plan.as_variables()}, log) as job:
         seen, since = None, time.monotonic()
         while True:
             status = job.status()
@@ -79,13 +86,21 @@ def launch(
                     f"hosts, --scratch must name a directory that they share. Its output:{_excerpt(log)}"
                 )
             time.sleep(0.05)
-    if status and not waiting:
+    error = (scratch / ERRORS).read_text().strip().splitlines()[-1] if (scratch / ERRORS).exists() else None
+    every = [report for reports in runs.values() for report in reports]
+    if error and all(report.watched for report in every):
+        raise Undecided(f"dist_repro failed while it watched the script, which is not at fault: {error}")
+    if status and not waiting and not any(report.terminated for report in every):
         raise Undecided(f"{title} crashed with status {status}:{_excerpt(log)}")
     if not runs:
         raise Undecided(
-            f"{title} never made a dist_repro.Run, so there is nothing to compare. Its output:{_excerpt(log)}"
+            f"{title} never made a dist_repro.Run, stepped a torch optimizer or called Keras's fit(), so there is "
+            "nothing to compare. Its Python must have dist_repro installed, and must keep PYTHONPATH. Its output:"
+            + _excerpt(log)
         )
-    stepped = [Outcome(LocalFolder(home), reports) for home, reports in runs.items() if reports[0].start is not None]
+    if not all(report.watched for report in every):
+        runs = {home: reports for home, reports in runs.items() if not reports[0].watched}
+    stepped = [Outcome(LocalFolder(home), one, error) for home, one in runs.items() if one[0].start is not None]
     if not stepped:
         raise Undecided(f"{title} made a Run, but took no step. Put each update inside `with run.step():`.")
     if len(stepped) > 1:

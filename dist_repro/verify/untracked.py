@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import gc
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from types import FrameType
 from typing import Any, Callable, NamedTuple, Protocol
 
 from dist_repro import frameworks
-from dist_repro.errors import is_library_code
 from dist_repro.rng import dataset_generators, global_generators
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.state.registry import Registry
 from dist_repro.trace import fingerprints
+from dist_repro.watch.variables import live
 
 
 class Finder(Protocol):
@@ -25,17 +23,6 @@ class Finder(Protocol):
 class _Suspect(NamedTuple):
     name: str
     read: Callable[[], Any]
-
-
-def _variables() -> dict[str, Any]:
-    """Those of the user's functions that are running, and of their modules."""
-    found: dict[str, Any] = {}
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if not is_library_code(frame.f_code.co_filename):
-            found = {**frame.f_globals, **frame.f_locals, **found}
-        frame = frame.f_back
-    return {name: value for name, value in found.items() if not name.startswith("__")}
 
 
 def _names(variables: dict[str, Any]) -> dict[int, str]:
@@ -49,7 +36,7 @@ def _names(variables: dict[str, Any]) -> dict[int, str]:
 
 
 def _suspects(registry: Registry) -> Iterator[_Suspect]:
-    variables = _variables()
+    variables = {one.name: one.value for one in live()}
     names = _names(variables)
     targets = {name: entry.target for name, entry in registry.all_entries().items()}
     for framework in frameworks.active():
@@ -65,6 +52,14 @@ def _suspects(registry: Registry) -> Iterator[_Suspect]:
             yield _Suspect(f"{path} ({kind.name})", lambda kind=kind, generator=generator: kind.get(generator))  # type: ignore[misc]
 
 
+def _fingerprint(suspect: _Suspect) -> str:
+    """Some objects cannot be read at any time, as a ZeroRedundancyOptimizer cannot before it is consolidated."""
+    try:
+        return fingerprints.of(suspect.read()).result()
+    except (RuntimeError, AssertionError):
+        return ""
+
+
 class Watch:
     """Make it as the first step begins."""
 
@@ -78,7 +73,7 @@ class Watch:
             global_generators.rekey(
                 bytes(32), global_generators.HOST
             )  # so that the global generators, which are saved, look unchanged
-            return [fingerprints.of(suspect.read()).result() for suspect in self._unchanged]
+            return list(map(_fingerprint, self._unchanged))
 
     def changed(self) -> list[str]:
         states = list(zip(self._unchanged, self._before, self._read()))

@@ -12,7 +12,7 @@ import pytest
 
 from tests.harness import files
 from tests.harness.cli import COMMAND, NUMPY_JOB, cli, edited, here, verify
-from tests.harness.processes import Process, eventually, variables
+from tests.harness.processes import ROOT, Process, eventually, variables
 
 LOG = "    run.log(loss=weights.sum())\n"
 
@@ -117,6 +117,54 @@ def test_doctor_gives_each_finding_its_remedy():
     assert done.returncode == 1
 
 
-@pytest.mark.parametrize("command", ["verify", "diff", "inspect", "doctor", "run"])
+@pytest.mark.parametrize("command", ["verify", "diff", "inspect", "doctor", "run", "replay", "export"])
 def test_help(command):
     assert command in here("--help").output and "Usage" in here(command, "--help").output
+
+
+OWN_FILES = """
+import pathlib, shutil
+assert os.environ["DIST_REPRO_VERIFY"] == "1" and sys.customized
+os.chdir(os.path.dirname(__file__))
+assert not os.path.exists("result")
+open("log", "a").write("more")
+shutil.rmtree("old", ignore_errors=True)
+if os.path.exists("moved/model"):
+    os.rename("moved", "elsewhere")
+os.system("echo again >> by-the-shell")
+"""
+
+
+def test_the_users_files_and_sitecustomize_survive(tmp_path):
+    for name in ("log", "model", "old/deep/model", "moved/model", "by-the-shell"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("finished")
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.customized = True")
+    changes = [("weights = np", OWN_FILES + "weights = np"), (LOG, "    open('model', 'w').write('early')\n")]
+    train = edited(tmp_path, NUMPY_JOB, *changes, ("run.save()", "open('result', 'w').close()"))
+    before = files.contents(tmp_path)
+    env = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}", "PYTHONDONTWRITEBYTECODE": 1}
+    report = verify("--kill-at=9", "--", sys.executable, train, tmp_path, env=env)
+    assert report["verdict"] == "exact", report
+    assert "put back" in report["notes"][0] and "by-the-shell changed meanwhile" in report["notes"][1]
+    (tmp_path / "by-the-shell").write_text("finished")
+    assert files.contents(tmp_path) == before
+
+
+def test_replay_leaves_the_run_alone(tmp_path):
+    def replay(steps, *changes):
+        command = [sys.executable, edited(tmp_path, NUMPY_JOB, *changes), tmp_path / "run"]
+        done = cli("replay", tmp_path / "run", "--json", "--steps", steps, "--", *command)
+        return done.returncode, json.loads(done.stdout)
+
+    Process([sys.executable, edited(tmp_path, NUMPY_JOB), tmp_path / "run"]).finish()
+    before = files.contents(tmp_path / "run")
+    assert [replay(steps)[0] for steps in ("1:3", "7:12", "11:20", "5:5")] == [0, 0, 2, 2]
+    status, report = replay("6:9", (LOG, "    weights += run.steps_done == 7\n" + LOG))
+    assert (status, report["first_difference"]["step"]) == (1, 7)
+    assert files.contents(tmp_path / "run") == before
+
+
+def test_a_name_that_the_terminal_cannot_show(tmp_path):
+    Process([sys.executable, edited(tmp_path, NUMPY_JOB, ("run.save()", "run.save(tag='\\u6700')")), tmp_path]).finish()
+    assert cli("inspect", tmp_path, env={"PYTHONIOENCODING": "ascii"}).returncode == 0

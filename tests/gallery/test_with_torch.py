@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.harness.cli import diff, edited, found, verify
+from tests.harness.cli import diff, edited, found
 from tests.harness.processes import Process
 
 JOB = """
@@ -45,7 +45,7 @@ SCALER = [
     ("optimizer.step()", "scaler.step(optimizer); scaler.update()"),
 ]
 
-# With 12 steps in epochs of 5, verify saves after 8 and kills at 9. Then: ranks, changes, finding, names, forgotten.
+# With 12 steps in epochs of 5, verify saves after 5 and after 8. Then: ranks, changes, finding, names, forgotten.
 BROKEN = {
     "an unseeded default_rng() on one rank": (
         3,
@@ -64,21 +64,21 @@ BROKEN = {
     "a forgotten optimizer": (
         1,
         [("optimizer=optimizer, ", "")],
-        (8, [0], "state", "forgotten state"),
+        (5, [0], "state", "forgotten state"),
         ["model", "scheduler"],
         ["optimizer (AdamW)"],
     ),
     "a forgotten scheduler": (
         1,
         [("scheduler=scheduler, ", "")],
-        (8, [0], "state", "forgotten state"),
+        (5, [0], "state", "forgotten state"),
         ["optimizer"],
         ["scheduler (StepLR)"],
     ),
     "a forgotten scaler": (
         1,
         SCALER,
-        (8, [0], "gradients", "forgotten state"),
+        (5, [0], "gradients", "forgotten state"),
         ["the output of model.2 (Linear)"],
         ["scaler (GradScaler)"],
     ),
@@ -93,10 +93,10 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("name", BROKEN)
-def test_verify_catches(tmp_path, name):
+def test_verify_catches(preloaded, tmp_path, name):
     ranks, changes, expected, names, forgotten = BROKEN[name]
     options = ["--ranks", ranks] * (ranks > 1)
-    report = verify("--steps=12", *options, "--", sys.executable, edited(tmp_path, JOB, *changes), tmp_path / "run")
+    report = preloaded.verify(edited(tmp_path, JOB, *changes), "--steps=12", *options, arguments=["run"])
     assert (found(report), report["first_difference"]["names"], report["forgotten"]) == (expected, names, forgotten)
 
 
@@ -110,7 +110,7 @@ def test_diff_catches_another_thread_count(tmp_path):
     assert report["environment"] == {"torch.threads": [1, 2]}
 
 
-def test_a_sound_script_holds_on_other_worker_and_process_counts(tmp_path):
+def test_a_sound_script_holds_on_other_worker_and_process_counts(preloaded, tmp_path):
     train = edited(
         tmp_path,
         JOB,
@@ -125,8 +125,40 @@ def test_a_sound_script_holds_on_other_worker_and_process_counts(tmp_path):
         ("run.resume()", "ema = torch.optim.swa_utils.AveragedModel(model)\nrun.resume()"),
         (SCHEDULE, SCHEDULE + "            ema.update_parameters(model)\n"),
     )
-    # torchrun would take --virtual for an abbreviation of its own options.
-    report = verify("--ranks=3:2", "--workers=0:2", "--", sys.executable, train, tmp_path / "run", "--virtual")
+    report = preloaded.verify(train, "--ranks=3:2", "--workers=0:2", arguments=["run"])
     assert [check["verdict"] for check in report["checks"]] == ["exact"] * 5
     assert report["forgotten"] == ["ema (AveragedModel)"]
     assert "a resume loses it" in report["notes"][0]
+    assert report["not_covered"] == [] and len(report["covered"]) == 4
+
+    Process([sys.executable, train, tmp_path / "real"]).finish()
+    replay = preloaded.report(
+        tmp_path, "replay", "real", "--steps=3:6", "--ranks=2", "--", sys.executable, train, "real"
+    )
+    assert replay["verdict"] == "exact"
+
+
+def test_a_stop_inside_an_accumulation(preloaded, tmp_path):
+    update = "            optimizer.step()\n"
+    every_third = (
+        "            if {} % 3 == 2:\n                optimizer.step(), optimizer.zero_grad(), scheduler.step()\n"
+    )
+    changes = [(ZERO, ""), (update + SCHEDULE, every_third.format("run.steps_done"))]
+    report = preloaded.verify(edited(tmp_path, JOB, *changes), arguments=["run"])
+    assert report["verdict"] == "exact" and "inside an accumulation" in report["covered"][1]
+
+    counted = [("for x in loader:", "for i, x in enumerate(loader):"), ("run.steps_done % 3", "i % 3")]
+    report = preloaded.verify(edited(tmp_path, JOB, *changes, *counted), arguments=["run"])
+    assert "`i` at train.py:20 was 2 and is 0" in report["first_difference"]["explanation"]
+
+
+def test_a_script_that_saves_only_by_hand_is_resumed_from_its_own_saves(preloaded, tmp_path):
+    changes = [
+        ("dist_repro.torch.DataLoader(data, batch_size=4, shuffle=True)", "data.split(4)"),
+        (", loader=loader", ""),
+        ("range(loader.epoch, 3)", "range(run.steps_done // 5, 3)"),
+        ("\nrun.save()", "\n    run.save()"),
+    ]
+    report = preloaded.verify(edited(tmp_path, JOB, *changes), arguments=["run"])
+    assert (report["verdict"], report["checks"][2]["detail"]) == ("exact", "killed at step 7, resumed at 5")
+    assert report["not_covered"] == ["a resume from a save on SIGTERM"]

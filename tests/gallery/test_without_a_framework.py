@@ -33,7 +33,14 @@ BROKEN = {
         (8, [0], "logged", "forgotten state"),
     ),
     "data that starts again": ([("run.steps_done : 12", ": 12 - run.steps_done")], (8, [0], "batch", "data position")),
-    "a logged timing": ([("loss=weights.sum()", "now=time.time()")], (0, [0], "logged", "logged value")),
+    "a wiped directory": (
+        [("run = ", "import shutil\nshutil.rmtree(sys.argv[1], ignore_errors=True)\nrun = ")],
+        (9, [0], "state", "wiped directory"),
+    ),
+    "a draw after the last step": (
+        [("run.save()", "weights += time.time()")],
+        (12, [0], "state", "unseeded randomness"),
+    ),
 }
 
 
@@ -43,6 +50,8 @@ def test_verify_catches(tmp_path, name):
     report = verify("--", sys.executable, edited(tmp_path, NUMPY_JOB, *changes), tmp_path / "run")
     assert found(report) == expected
     assert report["forgotten"] == (["rng (numpy.random.Generator)"] if name == "a forgotten generator" else [])
+    if name == "a forgotten counter":
+        assert "`seen` at train.py:9 was 9 and is 1" in report["first_difference"]["explanation"]
     if name == "set order":
         assert "PYTHONHASHSEED" in report["first_difference"]["explanation"]
 
@@ -73,6 +82,7 @@ SOUND = {
     "reading its own best checkpoint": [
         ("run.save()", "run.save(tag='best')\nassert dist_repro.load(sys.argv[1], tag='best')['weights'].any()")
     ],
+    "writing a file into its directory": [("run.resume()", "run.resume()\nopen(sys.argv[1] + '/config', 'w').close()")],
     "in a directory named by the time": [("Run(sys.argv[1],", "Run(f'{sys.argv[1]}/{time.time()}',")],
 }
 
@@ -82,3 +92,15 @@ def test_a_sound_script_raises_no_alarm(tmp_path, name):
     report = verify("--", sys.executable, edited(tmp_path, NUMPY_JOB, *SOUND[name]), tmp_path / "run")
     assert (report["verdict"], report["forgotten"], report["notes"]) == ("exact", [], [])
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("loss=weights.sum()", "now=time.time()"),
+        ('"weights": weights', '"weights": weights, "clock": {"began": time.time()}'),
+    ],
+)
+def test_a_difference_that_leaves_the_weights_alone_is_a_note(tmp_path, change):
+    report = verify("--", sys.executable, edited(tmp_path, NUMPY_JOB, change), tmp_path / "run")
+    assert report["verdict"] == "exact" and "The weights agree" in report["notes"][0]

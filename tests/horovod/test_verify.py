@@ -5,5 +5,5 @@ from tests.harness.processes import ROOT, mpirun
 
 
 def test_the_example_that_reads_records_on_3_ranks(tmp_path):
-    report = verify("--", *mpirun(3), ROOT / "examples" / "horovod_records.py", tmp_path)
+    report = verify("--steps=6", "--kill-at=4", "--", *mpirun(3), ROOT / "examples" / "horovod_records.py", tmp_path)
     assert report["verdict"] == "exact"

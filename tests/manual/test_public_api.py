@@ -74,9 +74,21 @@ NEEDS = dict(zip(PUBLIC, ["torch", "torch", "tensorflow", "peers", "peers"]))
 COMMANDS = {
     "diff": ["--html", "--json", "a", "b"],
     "doctor": ["--json", "--timeout"],
+    "export": ["--entry", "--step", "--tag", "file", "run"],
     "inspect": ["--json", "path"],
-    "run": ["command"],
-    "verify": ["--json", "--kill-at", "--ranks", "--scratch", "--steps", "--timeout", "--workers", "command"],
+    "replay": ["--json", "--ranks", "--scratch", "--steps", "--timeout", "command", "run"],
+    "run": ["--trace", "command"],
+    "verify": [
+        "--json",
+        "--kill-at",
+        "--ranks",
+        "--resume-with",
+        "--scratch",
+        "--steps",
+        "--timeout",
+        "--workers",
+        "command",
+    ],
 }
 
 

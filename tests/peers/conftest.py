@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.harness.preloaded import Preloaded
 from tests.harness.processes import torchrun
 from tests.harness.release import released_ranks
 from tests.torch.conftest import join_group, three  # noqa: F401
@@ -14,3 +15,9 @@ def release():
     """Under torchrun, which the trainers recognise."""
     with released_ranks(lambda: torchrun(3), 3, join_group) as ranks:
         yield ranks
+
+
+@pytest.fixture(scope="package")
+def preloaded():
+    yield (server := Preloaded("lightning.pytorch", "transformers.trainer", "sklearn.datasets"))
+    server.close()

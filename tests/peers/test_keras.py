@@ -24,6 +24,7 @@ def on_torch():
 def noisy_model():
     import keras
 
+    keras.backend.clear_session()  # the names of weights count the layers that a process has made
     dist_repro.init(1)
     with dist_repro.shared("setup"):
         return keras.Sequential([keras.Input((4,)), keras.layers.GaussianNoise(1.0), keras.layers.Dense(1)])

@@ -11,7 +11,7 @@ from dist_repro import ReproError, ReproWarning
 from dist_repro.integrations import versions
 from tests.harness import files
 from tests.harness.cli import diff, verify
-from tests.harness.processes import ROOT, free_port
+from tests.harness.processes import ROOT
 from tests.peers import jobs
 from tests.torch.training import Stop
 
@@ -168,21 +168,20 @@ def test_deepspeed_is_refused(tmp_path):
         third_party.refuse_inexact_modes(type("State", (), {"distributed_type": DistributedType.DEEPSPEED}))
 
 
-def commands(path):
-    port = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    return {
-        # Lightning starts the other ranks itself, after the script has made its loader.
-        "lightning": [sys.executable, JOBS, "lightning", path, "devices=2, strategy='ddp'"],
-        "hugging_face": [sys.executable, JOBS, "hugging_face", path, "save_steps=4, resume=True"],
-        "accelerate": ["accelerate", "launch", "--multi_gpu", "--num_processes=2", *port, JOBS, "accelerate", path],
-    }
-
-
-@pytest.mark.parametrize("trainer", ["lightning", "hugging_face", "accelerate"])
-def test_verify_works_on(tmp_path, trainer):
-    report = verify("--steps=14", "--", *commands(tmp_path / "run")[trainer])
+@pytest.mark.parametrize(
+    ("trainer", "ranks", "options"),
+    [("lightning", 1, []), ("hugging_face", 1, ["save_steps=4, resume=True"]), ("accelerate", 3, [])],
+)
+def test_verify_works_on(preloaded, tmp_path, trainer, ranks, options):
+    command = [*["--ranks", ranks] * (ranks > 1), "--", sys.executable, JOBS, trainer, tmp_path / "run", *options]
+    report = preloaded.report(tmp_path, "verify", "--steps=14", *command)
     assert (report["verdict"], report["forgotten"]) == ("exact", []), report
     assert not (tmp_path / "run").exists()
+
+
+def test_verify_where_lightning_starts_the_other_ranks_after_the_loader_is_made(tmp_path):
+    command = [sys.executable, JOBS, "lightning", tmp_path / "run", "devices=2, strategy='ddp'"]
+    assert verify("--steps=7", "--kill-at=4", "--", *command)["verdict"] == "exact"
 
 
 def test_a_trainer_without_the_hook_that_we_override_is_refused(tmp_path, monkeypatch):

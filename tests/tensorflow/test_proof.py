@@ -50,3 +50,22 @@ def test_fit_logs_its_loss_by_itself(tmp_path):
         Job(tmp_path / rate, optimizer=lambda rate=rate: keras.optimizers.SGD(float(rate)), metrics=[]).fit(epochs=1)
     report = diff(tmp_path / "0.01", tmp_path / "0.02")
     assert (found(report)[:3], report["first_difference"]["names"]) == ((1, [0], "logged"), ["loss"])
+
+
+STOCK = """
+import sys
+import numpy as np
+from tensorflow import keras
+
+keras.utils.set_random_seed(0)
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dropout(0.5), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+x, backup = np.random.rand(12, 3), keras.callbacks.BackupAndRestore(sys.argv[1] + "/backup")
+model.fit(x, x[:, 0], batch_size=3, epochs=3, shuffle=False, callbacks=[backup], verbose=0)
+"""
+
+
+def test_verify_on_an_unchanged_fit_finds_that_its_backup_loses_the_dropout(tmp_path):
+    report = verify("--", sys.executable, edited(tmp_path, STOCK), "{dir}")
+    assert [check["verdict"] for check in report["checks"]] == ["exact", "exact", "not exact"]
+    assert found(report) == (4, [0], "generators", "generators")

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 import torch
 
-from dist_repro.job import current
+from dist_repro.job import current, started
 from dist_repro.torch import devices, hooks, private
 from dist_repro.torch.trace.tensor_fingerprints import Group, is_plain, part, readable
 from dist_repro.torch.virtual import trainable
@@ -110,6 +110,8 @@ def _left_alone_in_backward(
     models: Mapping[str, torch.nn.Module], parameters: Iterable[torch.Tensor]
 ) -> set[torch.Tensor]:
     """Those whose gradient stays local until the backward pass ends. Horovod, for one, reduces it in place earlier."""
+    if not started():  # a watched script, whose ranks we do not know
+        return set()
     if current().world_size == 1:
         return set(parameters)
     owners: list[torch.nn.Module] = [ddp for model in models.values() for ddp in ddp_in(model) if not ddp.static_graph]

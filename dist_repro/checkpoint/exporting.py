@@ -1,0 +1,81 @@
+"""Writes one entry of a checkpoint as an ordinary safetensors file."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.errors import ReproError
+
+SAFETENSORS_TYPES = {
+    **{f"{name}{bits}": f"{code}{bits}" for name, code in (("int", "I"), ("uint", "U")) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+_MODELS = ("torch.Module", "keras.Layer")
+
+
+def _choose(entries: Mapping[str, Any], name: str | None) -> str:
+    models = [one for one, entry in entries.items() if entry["kind"] in _MODELS] or list(entries)
+    if name is None and (len(models) == 1 or "model" in models):
+        return "model" if "model" in models else models[0]
+    if name is None or name not in entries:
+        raise ReproError(f"Choose one of the checkpoint's entries with --entry: {', '.join(entries)}.")
+    return name
+
+
+def _arrays(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (Mapping, list, tuple)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _arrays(item, f"{path}.{key}" if path else str(key))
+    elif hasattr(value, "shape"):
+        yield path, value
+
+
+def _stored(name: str, array: Any) -> tuple[str, Any]:
+    """Its type in the file, and its bytes in row-major order."""
+    array = array.contiguous() if hasattr(array, "is_sparse") and not array.is_sparse else array
+    array = array if hasattr(array, "is_sparse") else np.array(array, order="C")
+    dtype = str(array.dtype).removeprefix("torch.")
+    node = (encoder := Encoder()).encode(array, name)
+    if dtype not in SAFETENSORS_TYPES or "data" not in node:
+        raise ReproError(f"{name} is sparse or of type {dtype}, which safetensors cannot hold. Use dist_repro.load().")
+    return SAFETENSORS_TYPES[dtype], encoder.blobs[node["data"]]
+
+
+def export(checkpoint: Checkpoint, name: str | None, path: Path) -> tuple[str, int]:
+    """Returns the entry's name, and how many tensors it has."""
+    with well_formed(checkpoint.where):
+        entries = checkpoint.tree(0)["entries"]
+        name = _choose(entries, name)
+        arrays = {key or name: array for key, array in _arrays(checkpoint.decoder().decode(entries[name]["state"]), "")}
+    if not arrays:
+        raise ReproError(f"The entry {name!r} holds no tensors. Choose another with --entry: {', '.join(entries)}.")
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", "step": str(checkpoint.manifest.step)}}
+    blobs, end = [], 0
+    for key, array in sorted(arrays.items(), key=lambda item: -getattr(item[1].dtype, "itemsize", 1)):  # for alignment
+        dtype, blob = _stored(key, array)
+        header[key] = {"dtype": dtype, "shape": list(array.shape), "data_offsets": [end, end := end + blob.size]}
+        blobs.append(blob)
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.writelines(blob.read() for blob in blobs)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return name, len(arrays)

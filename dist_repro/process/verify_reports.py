@@ -1,0 +1,76 @@
+"""What each rank tells `dist-repro verify`, through a file in the launch's scratch folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+#: Seconds after which a waiting rank kills itself. It may be on a host that verify cannot reach.
+_WAIT = 60
+#: Files in a launch's folder: one that is made as training begins, and one for errors in our own code.
+TRAINING, ERRORS = "training", "errors.txt"
+
+
+@dataclass
+class Report:
+    """Its lists hold counts of steps done."""
+
+    world_size: int
+    virtual_ranks: int | None = None
+    has_workers: bool = False
+    #: Whether the script has no Run.
+    watched: bool = False
+    #: The steps done when this launch's first step began. -1 if a watched script went on with unknown weights.
+    start: int | None = None
+    steps_done: int = 0
+    savable: list[int] = field(default_factory=list)
+    pass_ends: list[int] = field(default_factory=list)
+    updates: list[int] = field(default_factory=list)
+    #: Where the script itself saved, and whether it has also asked for periodic saves.
+    own_saves: list[int] = field(default_factory=list)
+    periodic: bool = True
+    #: The batches in an epoch, or 0.
+    epoch_length: int = 0
+    #: The entries that hold arrays.
+    weights: list[str] = field(default_factory=list)
+    forgotten: list[str] = field(default_factory=list)
+    #: The steps done at the newest checkpoint.
+    saved: int | None = None
+    handles_sigterm: bool = False
+    terminated: bool = False
+    waiting: bool = False
+
+
+class Sender:
+    def __init__(self, home: Path, rank: int, report: Report) -> None:
+        self.report, self._path = report, home / f"report-{rank:05d}.json"
+        home.mkdir(parents=True, exist_ok=True)
+
+    def send(self) -> None:
+        partial = self._path.with_suffix(".partial")
+        partial.write_text(json.dumps(asdict(self.report)))
+        os.replace(partial, self._path)
+
+    def terminate(self) -> None:
+        self.report.terminated = True
+        self.send()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def wait_to_be_killed(self) -> None:
+        self.report.waiting = True
+        self.send()
+        time.sleep(_WAIT)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def read_reports(run: Path) -> list[Report]:
+    return [Report(**json.loads(path.read_bytes())) for path in sorted(run.glob("report-*.json"))]
+
+
+def report_error(launch: str, text: str) -> None:
+    with open(os.path.join(launch, ERRORS), "a", errors="replace") as file:
+        file.write(text)

@@ -1,0 +1,100 @@
+"""Compares a launch with the straight run, and names the script's variables that differ."""
+
+from __future__ import annotations
+
+from dist_repro.diff import runs
+from dist_repro.diff.report import Difference, Report
+from dist_repro.trace.compare import Mismatch
+from dist_repro.verify.launches import Outcome, Undecided
+from dist_repro.watch import variables
+
+_STATE = ("saved", "before", "after")
+_NAMED = 4
+
+
+class Comparison:
+    """As long as the weights agree, a difference elsewhere is a note."""
+
+    def __init__(self, straight: Outcome) -> None:
+        self._straight = straight
+        self._ignored: set[tuple[str, str | None]] = set()
+        #: A second run, which shows the variables that never repeat, such as timers.
+        self.again: Outcome | None = None
+        self.notes: list[str] = []
+
+    def _excuses(self, found: Mismatch, *, resumed: bool) -> set[tuple[str, str | None]]:
+        """After a resume, a Run's entries must all agree, unless they differ between any two runs."""
+        report = self._straight.report
+        if not report.weights or (found.kind in ("batch", "" if resumed else "generators") and not report.watched):
+            return set()  # a Run decides these, so the script has undone its work
+        if found.kind in ("logged", "between"):
+            return {(found.kind, name) for name in found.values}
+        if found.kind not in _STATE:
+            return {(found.kind, None)}
+        if resumed and not report.watched:
+            return set()
+        return {(kind, name) for name in found.values if name not in report.weights for kind in _STATE}
+
+    def of(self, other: Outcome, *, resumed: bool) -> Report:
+        straight, ignored, excused = self._straight, set(self._ignored), list[Report]()
+        while True:
+            report = runs.compare_traces(straight.home, other.home, forgotten=straight.forgotten, ignored=ignored)
+            if report.mismatch is None or not (excuses := self._excuses(report.mismatch, resumed=resumed)):
+                break
+            ignored |= excuses
+            excused.append(report)
+        if report.mismatch is None:
+            self._ignored |= set() if resumed else ignored
+            self.notes += [_note(one.first_difference, resumed=resumed) for one in excused if one.first_difference]
+        else:
+            report = self._root(excused, report)
+        if resumed and report.first_difference:
+            report.first_difference.explanation += self._variables(other, report.first_difference)
+        return report
+
+    def _root(self, excused: list[Report], final: Report) -> Report:
+        """What is harmless has differed for long. What leads to other weights does so within a step or two."""
+        assert final.mismatch is not None
+        since = final.mismatch.step - (2 if self._straight.report.watched else 0)
+        return next((one for one in excused if one.mismatch and one.mismatch.step >= since), final)
+
+    def check_length(self, other: Outcome, report: Report) -> Difference | None:
+        ours, theirs = self._straight.report.steps_done, other.report.steps_done
+        if ours != theirs:
+            return Difference(
+                min(ours, theirs),
+                report.ranks,
+                "batch",
+                [],
+                f"the number of steps ({ours} against {theirs})",
+                "length",
+                "The end of training depends on the clock, or on a counter that is not saved. Save the counter. With "
+                "a Run, loop with run.steps(total), or with `for epoch in range(loader.epoch, epochs)`.",
+            )
+        expected = ours - ((other if other.report.watched else self._straight).report.start or 0)
+        if report.notes or any(outcome.steps != expected for outcome in report.by_rank.values()):
+            raise Undecided("The traces lack some steps or ranks. Make sure that the scratch directory has space.")
+        return None
+
+    def _variables(self, other: Outcome, found: Difference) -> str:
+        """Those that change as training goes on, repeat from run to run, and are off in the first resumed step."""
+        rank, step = (found.ranks or [0])[0], max(0, other.report.start or 0)
+        rank = 0 if other.report.virtual_ranks else rank
+        straight, again, resumed = (
+            variables.recorded(one.path, rank) if one else {} for one in (self._straight, self.again, other)
+        )
+        then, now, off = straight.get(step, {}), resumed.get(step, {}), []
+        for name, (value, place) in then.items():
+            changes = any(values.get(name, [value])[0] != value for values in straight.values())
+            repeats = again.get(step, {}).get(name, [value])[0] == value
+            if changes and repeats and (theirs := now.get(name, [value])[0]) != value:
+                hashed = value.startswith(variables.HASHED)
+                text = "differs" if hashed else f"was {value} and is {theirs}"
+                off.append((2 if hashed else "." in value, f"`{name}` at {place} {text}"))
+        named = [text for _, text in sorted(off, key=lambda pair: pair[0])[:_NAMED]]
+        return f" In step {step}, {'; '.join(named)}." if named else ""
+
+
+def _note(found: Difference, *, resumed: bool) -> str:
+    when = "after a resume" if resumed else "between two runs"
+    return f"The weights agree, but there is a difference {when} in {found.description}, from step {found.step}."

@@ -1,0 +1,83 @@
+"""Repeats some steps of a real run in a scratch copy, and compares them with their record."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import fsspec
+
+from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.diff import runs
+from dist_repro.diff.report import Report
+from dist_repro.errors import ReproError, name_ranks
+from dist_repro.process.verify_plan import Plan
+from dist_repro.storage.folders import Folder
+from dist_repro.storage.local import LocalFolder
+from dist_repro.verify import commands, launches
+from dist_repro.verify.driver import EXACT, NOT_EXACT, Announce, Check, Result
+from dist_repro.verify.launches import Undecided
+from dist_repro.verify.user_files import UserFiles
+
+
+def _copy_checkpoint(home: Folder, before: int, copy: Folder) -> int:
+    """The newest one from which that step can be reached, and its step."""
+    store = store_in(home)
+    start = max((step for step in store.steps() if step <= before), default=None)
+    if start is not None:
+        files, source = fsspec.core.url_to_fs(str(store.folder(start).location))
+        target = Path(store_in(copy).folder(start).location)
+        target.mkdir(parents=True)
+        for name in store.folder(start).names():
+            files.get_file(f"{source}/{name}", str(target / name))
+    return start or 0
+
+
+def _blame_device(report: Report) -> None:
+    first = report.first_difference
+    computed = first is not None and first.what in ("gradients", "module", "logged")
+    if first and computed and len(first.ranks) < len(report.ranks) and not report.environment:
+        first.cause = "device"
+        first.explanation = (
+            f"The batch and the generators agree, and only {name_ranks(first.ranks)} computed something else. If a "
+            "second replay gives the same values as this one, the device that the run used there may be faulty."
+        )
+
+
+def replay(
+    home: Folder,
+    steps: range,
+    command: Sequence[str],
+    *,
+    ranks: int | None,
+    scratch: Path,
+    timeout: float,
+    announce: Announce,
+) -> Result:
+    histories = runs.histories(home)
+    history = next(iter(histories.values()), None)
+    if history is None or history.about(0).get("watched"):
+        raise ReproError(f"{home.location} holds no trace of a Run. Pass the directory of one that has taken steps.")
+    if next(history.steps(steps[-1]), (None,))[0] != steps[-1] or next(history.steps(steps[0]))[0] != steps[0]:
+        raise ReproError(f"The trace in {home.location} lacks some of these steps. `dist-repro inspect` counts them.")
+    about, launch = history.about(steps[0]), scratch / "replay"
+    start = _copy_checkpoint(home, steps[0], LocalFolder(launch / "0"))
+    launch.mkdir(exist_ok=True)
+    hashing = about["environment"].get("PYTHONHASHSEED")
+    variables = {"DIST_REPRO_SEED": about["seed"], **({"PYTHONHASHSEED": hashing} if hashing else {})}
+    files, title = UserFiles(scratch, command), f"The replay from step {start}"
+    words, plan = commands.with_ranks(command, ranks), Plan(str(launch), steps.stop)
+    try:
+        outcome = launches.launch(title, words, plan, variables, timeout, announce(title, steps.stop))
+    finally:
+        files.restore()
+    if outcome.report.watched or outcome.report.start != start:
+        raise Undecided(f"The command did not go on from step {start}. It must make a Run, and call run.resume().")
+    report = runs.compare_traces(home, outcome.home)
+    if not report.first_difference and outcome.report.steps_done < steps.stop:
+        raise Undecided(f"The command ended after {outcome.report.steps_done} steps. Give it the run's arguments.")
+    _blame_device(report)
+    first = report.first_difference
+    detail = f"from step {start}, on {name_ranks(report.ranks)}"
+    check = Check("replay", f"Steps {steps.start} to {steps[-1]}", NOT_EXACT if first else EXACT, detail, first)
+    return Result([check], notes=[*report.notes, *files.notes()])

@@ -1,0 +1,36 @@
+"""Sets a process up to be watched. It imports no framework, and waits for the script to do so."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from pathlib import Path
+
+from dist_repro import frameworks
+from dist_repro.process import verify_plan
+from dist_repro.watch import file_guard
+
+#: The directory of `run --trace`.
+TRACE = "DIST_REPRO_WATCH"
+_WATCHERS = {"torch": "torch_watcher", "keras": "keras_watcher", "tf_keras": "keras_watcher"}
+
+
+def variables() -> dict[str, str]:
+    """What makes each Python process of a command call `enter`."""
+    paths = [str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+def enter() -> None:
+    plan = verify_plan.current()
+    if plan is not None:
+        file_guard.install(Path(plan.scratch))
+    if plan is not None or os.environ.get(TRACE):
+        frameworks.after_imports(_WATCHERS, _arrived)
+
+
+def _arrived(name: str) -> None:
+    from dist_repro.watch import session
+
+    with session.current().guarded():
+        importlib.import_module(f"dist_repro.watch.{_WATCHERS[name]}").install(name)

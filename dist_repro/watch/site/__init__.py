@@ -1,0 +1,1 @@
+"""This folder goes on PYTHONPATH, so Python runs its sitecustomize at start-up."""

@@ -1,0 +1,120 @@
+"""The script's live variables, and the attributes of its objects, as text that another run can be compared with."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from dist_repro.errors import is_library_code
+from dist_repro.frameworks import is_instance
+from dist_repro.state import signatures
+from dist_repro.trace import fingerprints
+
+#: How a value that is not shown begins.
+HASHED = "#"
+_MAX_VALUES, _MAX_ITEMS, _MAX_DEPTH, _MAX_ELEMENTS = 2000, 64, 5, 4096
+#: Objects of these packages have no attributes that a user would save.
+_MACHINERY = {
+    *("dist_repro", "torch", "keras", "tf_keras", "tensorflow", "lightning", "pytorch_lightning", "transformers"),
+    *("accelerate", "tqdm", "rich", "logging", "threading", "multiprocessing", "pathlib", "argparse", "os"),
+}
+
+
+class Variable(NamedTuple):
+    name: str
+    value: Any
+    #: The file and the line at which it is first assigned.
+    place: str
+
+
+@functools.lru_cache(256)
+def _assignments(code: CodeType) -> dict[str, int]:
+    starts, line, found = dict(dis.findlinestarts(code)), code.co_firstlineno, dict[str, int]()
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset) or line
+        if instruction.opname.startswith("STORE_") and instruction.opname != "STORE_ATTR":
+            for name in instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]:
+                found.setdefault(name, line)
+    return found
+
+
+def live() -> list[Variable]:
+    """Those of the user's functions that are running, innermost first, and of their modules."""
+    found: dict[str, Variable] = {}
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        frames += [] if is_library_code(frame.f_code.co_filename) else [frame]
+        frame = frame.f_back
+    for frame, names in [*((one, one.f_locals) for one in frames), *((one, one.f_globals) for one in frames)]:
+        file, lines = os.path.basename(frame.f_code.co_filename), _assignments(frame.f_code)
+        for name, value in list(names.items()):
+            if not name.startswith("__") and name not in found:
+                found[name] = Variable(name, value, f"{file}:{lines[name]}" if name in lines else file)
+    return list(found.values())
+
+
+def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    cls = type(value)
+    if issubclass(cls, dict):
+        plain = ((key, item) for key, item in list(dict.items(value))[:_MAX_ITEMS] if type(key) in (str, int))
+        yield from ((f"{name}[{key!r}]", item) for key, item in plain) if len(value) <= _MAX_ITEMS else ()
+    elif cls in (list, tuple):
+        yield from ((f"{name}[{index}]", item) for index, item in enumerate(value)) if len(value) <= 8 else ()
+    elif not issubclass(cls, (type, ModuleType, FunctionType, MethodType)) and cls.__dictoffset__:
+        is_module = is_instance(value, "torch.nn", "Module")
+        if is_module or cls.__module__.partition(".")[0] not in _MACHINERY:
+            items = list(object.__getattribute__(value, "__dict__").items())
+            yield from ((f"{name}.{key}", item) for key, item in items if not (is_module and key.startswith("_")))
+
+
+def reachable(variables: list[Variable]) -> Iterator[Variable]:
+    """The variables and what they hold, each under its shortest path."""
+
+    def walk() -> Iterator[Variable]:
+        level, seen = variables, set[int]()
+        for _ in range(_MAX_DEPTH):
+            below = []
+            for one in level:
+                yield one
+                if id(one.value) not in seen:
+                    seen.add(id(one.value))
+                    below += [Variable(name, item, one.place) for name, item in _parts(one.name, one.value)]
+            level = below
+
+    return itertools.islice(walk(), _MAX_VALUES)
+
+
+def _text(value: Any) -> str | None:
+    cls = type(value)
+    if value is None or cls in (bool, float) or (cls is int and abs(value) < 1 << 128):
+        return repr(value)
+    if cls is str:
+        return repr(value) if len(value) <= 40 else None
+    if cls is list and len(value) > 8:
+        return f"a list of {len(value)}"
+    if signatures.is_array(value) and all(isinstance(size, int) for size in value.shape):
+        small = functools.reduce(int.__mul__, value.shape, 1) <= _MAX_ELEMENTS
+        return HASHED + fingerprints.of(value).result() if small and "torch" not in cls.__module__ else None
+    return None
+
+
+def record(home: Path, rank: int, step: int, variables: list[Variable]) -> None:
+    found = {one.name: [text, one.place] for one in variables if (text := _text(one.value)) is not None}
+    with open(home / f"variables-{rank:05d}.jsonl", "a") as file:
+        print(json.dumps([step, found]), file=file)
+
+
+def recorded(home: Path, rank: int) -> dict[int, dict[str, list[str]]]:
+    """By step and name, the value and the place. Of a repeated step, the later record counts."""
+    path = home / f"variables-{rank:05d}.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return dict(json.loads(line) for line in lines if line.endswith("\n"))
