@@ -27,8 +27,13 @@ def _inherited() -> dict[str, Any]:
     return config
 
 
-def publish(job: Job) -> None:
-    _inherited()["dist_repro"] = job
+def publish(job: Job, launch_id: str = "") -> None:
+    _inherited().update({"dist_repro": job, "dist_repro launch": launch_id})
+
+
+def launch_id() -> str:
+    """A random name that the ranks of one `init` share."""
+    return str(_inherited().get("dist_repro launch", ""))
 
 
 def started() -> bool:

@@ -39,11 +39,11 @@ oldest() {
   done_with .venv-oldest Horovod
 }
 
-# The newest torch that we support, with the newest Python that conda-forge builds it for.
+# The newest torch that we support, with the newest Python that conda-forge builds it for, and the oldest trainers.
 newest_torch() {
   due .venv-newest-torch torch || return 0
   conda_forge .venv-newest-torch python=3.13 'pytorch=2.14.*=cpu*' pip
-  install .venv-newest-torch --editable '.[test]'
+  install .venv-newest-torch 'transformers==4.57.*' 'accelerate==1.6.*' 'lightning==2.5.0.*' --editable '.[test]'
   done_with .venv-newest-torch torch
 }
 

@@ -40,7 +40,7 @@ ENVIRONMENTS = {
     "gpu-script": Environment("development", ".venv", "gpu_script"),
     "slurm": Environment("development", ".venv", "slurm", "slurmctld"),
     "newest-torch": Environment(
-        "newest_torch", ".venv-newest-torch", "torch", "micromamba", f"{_SLOW_TORCH} torch/test_faults.py"
+        "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", f"{_SLOW_TORCH} torch/test_faults.py"
     ),
     "s3": Environment("development; seaweedfs", ".venv", "s3", "micromamba"),
     "newest-python": Environment("newest_python", ".venv-newest-python", "core", "micromamba"),

@@ -1,4 +1,4 @@
-"""A small checkpoint as one string of bytes, to travel inside a trainer's own."""
+"""A small checkpoint as one string of bytes, to travel inside the user's or a trainer's own."""
 
 from __future__ import annotations
 
@@ -26,14 +26,16 @@ def pack(manifest: Manifest, share: Share) -> bytes:
     return blobs.checksum(body).encode() + body
 
 
-def unpack(data: bytes, where: Folder) -> Checkpoint:
+def unpack(data: bytes, where: Folder, name: str | None = None) -> Checkpoint:
+    """Messages call it by `name`, or else by its folder."""
+    name = name or str(where.location)
     body = memoryview(data)[_CHECKSUM:]
     if data[:_CHECKSUM] != blobs.checksum(body).encode():
-        raise Damaged(
-            f"What dist_repro stored in {where.location} does not match its checksum. Use an earlier checkpoint."
-        )
-    with well_formed(where.location):
+        raise Damaged(f"What dist_repro stored in {name} does not match its checksum. Use an earlier checkpoint.")
+    with well_formed(name):
         head, state = _SIZES.unpack(body[: _SIZES.size])
         body = body[_SIZES.size :]
-        manifest = manifests.parse(bytes(body[:head]), str(where.location))
-        return Checkpoint(where, manifest, body[head : head + state], blobs.parse(body[head + state :]))
+        manifest = manifests.parse(bytes(body[:head]), name)
+        checkpoint = Checkpoint(where, manifest, body[head : head + state], blobs.parse(body[head + state :]))
+    checkpoint.where = name
+    return checkpoint

@@ -53,10 +53,18 @@ def gather(cluster: Cluster, call: str, tree: Any, held: Mapping[str, Blob], sha
         shards = [Record(*fields) for text in transport.gather(compact(record)) if (fields := json.loads(bytes(text)))]
     if not root:
         return Share([], None, tensors, differing["state"])
-    state = serialize_state(base, differing, by_rank)
+    first = _of_rank_0(serialize_state(base, differing, by_rank), whole)
+    return Share([*first.files, *shards], first.state, {**tensors, **first.tensors}, differing["state"])
+
+
+def _of_rank_0(state: bytes, whole: dict[str, Blob]) -> Share:
     tensor_file = _record("tensors-{}.safetensors", whole)
-    files = [Record.of("state-{}.jsonl", len(state), state), tensor_file, *shards]
-    return Share(files, state, {**tensors, tensor_file.name: whole}, differing["state"])
+    return Share([Record.of("state-{}.jsonl", len(state), state), tensor_file], state, {tensor_file.name: whole}, [])
+
+
+def for_all_ranks(tree: Any, held: Mapping[str, Blob], world_size: int) -> Share:
+    """As though every rank had this tree. It sends nothing."""
+    return _of_rank_0(serialize_state(tree, differing_entries(()), [compact([])] * world_size), dict(held))
 
 
 def _merge(reports: list[Any]) -> list[Any]:

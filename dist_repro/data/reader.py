@@ -31,6 +31,8 @@ class Reader(abc.ABC):
     comparable = True
     #: Whether fetching uses this process's generators.
     draws_here = False
+    #: Whether the dataset or the sampler has taken this rank's share already.
+    presharded = False
 
     def __init__(self, name: str, sharding: Sharding, *, shuffled: bool) -> None:
         if not isinstance(name, str):
@@ -41,6 +43,8 @@ class Reader(abc.ABC):
         self._once = Once()
         #: Called when a pass has been opened, and nothing of it has been fetched yet.
         self.on_open: Callable[[], None] | None = None
+        #: Moves each batch to a device, as the loader that this one has replaced did.
+        self.move: Callable[[Any], Any] | None = None
 
     @abc.abstractmethod
     def layout(self) -> dict[str, Any]:
@@ -87,7 +91,7 @@ class Reader(abc.ABC):
                     yield None
                 for batch in batches:
                     position.take(current, batch.fingerprints)
-                    yield batch.value
+                    yield batch.value if self.move is None else self.move(batch.value)
                     position.check_thread(draws_here=self.draws_here)
             ending = Ending.EXHAUSTED
         except GeneratorExit:

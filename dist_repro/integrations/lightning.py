@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import signal
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,35 +14,42 @@ from typing import Any
 from dist_repro.errors import ReproError, missing_extra, warn
 
 try:
-    import lightning.pytorch as pl
     import torch
-    from lightning.pytorch.loggers.logger import DummyLogger
-    from lightning.pytorch.utilities.model_helpers import is_overridden
+
+    if "pytorch_lightning" in sys.modules or importlib.util.find_spec("lightning") is None:
+        from pytorch_lightning import Callback
+    else:
+        from lightning.pytorch import Callback
 except ImportError as _error:
     raise missing_extra("dist_repro.integrations.lightning", "lightning", "lightning") from _error
 
-from dist_repro.data import sharding
-from dist_repro.data.resumable import reader_of
 from dist_repro.integrations import private, versions
+from dist_repro.integrations.lightning_loaders import Takeover, TrainingLoaders
 from dist_repro.integrations.requeue import DelayedHandler
 from dist_repro.integrations.trainer_run import TrainerRun
 from dist_repro.process import verify_plan
 from dist_repro.startup import initialization
 from dist_repro.storage import paths
-from dist_repro.torch.data.loader import DataLoader
 
 __all__ = ["ReproCallback"]
 
+#: Lightning comes under two names. A trainer of either takes a callback of the other.
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 #: Where our part lies in a checkpoint.
 _KEY = "dist_repro"
 _CALL = "Trainer.fit()"
 _VERIFY_CHECKPOINT = "newest.ckpt"
 
 
-class ReproCallback(pl.Callback):  # type: ignore[misc]
+def _package_of(trainer: Any) -> Any:
+    modules = [cls.__module__ for cls in type(trainer).__mro__]
+    return next(sys.modules[name] for name in _PACKAGES if any(one.startswith(f"{name}.") for one in modules))
+
+
+class ReproCallback(Callback):  # type: ignore[misc]
     """Makes each training batch a step, and adds what an exact resume needs to Lightning's own checkpoints.
 
-    Train from one `dist_repro.torch.DataLoader`. The trace goes beside the checkpoints.
+    It puts our loaders in the place of stock training loaders. The trace goes beside the checkpoints.
 
     Args:
         trace: As for `Run`.
@@ -48,7 +57,6 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
     """
 
     def __init__(self, *, trace: bool | range = True, exact: bool = True) -> None:
-        versions.require("lightning", pl.__version__, (2, 6))
         self._trace, self._exact = trace, exact
         self._run: TrainerRun | None = None
         self._loaded: tuple[str, bytes | None] | None = None
@@ -56,6 +64,8 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
         self._requeue: DelayedHandler | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        pl = _package_of(trainer)
+        versions.require("lightning", pl.__version__, (2, 5), newest_major=2)
         if not isinstance(trainer.strategy, (pl.strategies.SingleDeviceStrategy, pl.strategies.DDPStrategy)) or (
             trainer.strategy.handles_gradient_accumulation or "XLA" in type(trainer.strategy).__name__
         ):
@@ -65,7 +75,7 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
             )
         seed = os.environ.get("PL_GLOBAL_SEED")  # from seed_everything
         initialization.rejoin(None if seed is None else int(seed))
-        private.wrap_loader_preparation(trainer, _prepare)
+        private.wrap_loader_preparation(trainer, lambda: Takeover(trainer)).count = 0
         if stage == "fit":
             self._run = self._loaded = None
             if verify_plan.current() is not None:
@@ -79,8 +89,8 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
             checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", None)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._loader = loader = _training_loader(trainer)
-        state = {"model": trainer.strategy.model, "loader": loader}
+        self._loaders = TrainingLoaders(trainer)
+        state = {"model": trainer.strategy.model, **_numbered("loader", self._loaders.all)}
         state["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
         state.update(_numbered("optimizer", trainer.optimizers))
         state.update(_numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]))
@@ -95,21 +105,16 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
         self._check_place = self._exact
         number = _requeue_signal(trainer)
         self._requeue = None if number is None else DelayedHandler(number, _CALL, run.steps_done)
-        loader.set_epoch(trainer.current_epoch)
+        self._loaders.set_epoch(trainer.current_epoch)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._loader.set_epoch(trainer.current_epoch)
+        self._loaders.set_epoch(trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         assert self._run is not None
         self._run.begin_step()
-        theirs, ours = (trainer.current_epoch, batch_idx), (self._loader.epoch, self._loader.position - 1)
-        if self._check_place and theirs != ours:
-            raise ReproError(
-                "Lightning is at epoch {}, batch {}, and the loader at epoch {}, batch {}, so this run would not be "
-                "exact. Resume from a checkpoint that was saved at the end of a batch, a validation or an "
-                "epoch.".format(*theirs, *ours)
-            )
+        if self._check_place:
+            self._loaders.check_place(trainer.current_epoch, batch_idx)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         assert self._run is not None
@@ -125,8 +130,7 @@ class ReproCallback(pl.Callback):  # type: ignore[misc]
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._run is not None:
-            accumulating = private.is_accumulating(trainer) or not pl_module.automatic_optimization
-            data = self._run.export("Trainer.save_checkpoint()", accumulating=accumulating)
+            data = self._run.export("Trainer.save_checkpoint()")
             checkpoint[_KEY] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
@@ -147,38 +151,8 @@ def _numbered(name: str, items: list[Any]) -> dict[str, Any]:
     return {f"{name} {index}" if index else name: item for index, item in enumerate(items)}
 
 
-def _prepare(stock: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
-    """Lightning would rebuild our loader around a DistributedSampler."""
-    if not isinstance(dataloader, DataLoader):
-        return stock(dataloader, *args, **options)
-    reader, now = reader_of(dataloader), sharding.choose()
-    if reader.sharding.spans_job and not reader.sharding.virtual and reader.sharding != now:
-        reader.reshard(now)  # Lightning has started its ranks since the script made the loader
-    return dataloader
-
-
-def _training_loader(trainer: Any) -> DataLoader[Any]:
-    loader = trainer.train_dataloader
-    if not isinstance(loader, DataLoader) or reader_of(loader).sharding.virtual:
-        raise ReproError(
-            f"ReproCallback needs one dist_repro.torch.DataLoader without virtual ranks, and got a "
-            f"{type(loader).__name__}. Ours takes the stock loader's arguments."
-        )
-    if not private.knows_length(trainer):
-        raise ReproError(
-            "Lightning reads a loader without a length one batch ahead, so its position cannot be saved. Use a "
-            "dataset with a length, or a Run."
-        )
-    if trainer.reload_dataloaders_every_n_epochs or not private.fetches_batch_by_batch(trainer):
-        raise ReproError(
-            "ReproCallback follows one loader, batch by batch. Leave out reload_dataloaders_every_n_epochs, and give "
-            "training_step a batch instead of dataloader_iter."
-        )
-    return loader
-
-
 def _warn_of_skipped_hooks(trainer: Any, module: Any) -> None:
-    loop = trainer.fit_loop.epoch_loop
+    loop, is_overridden = trainer.fit_loop.epoch_loop, _package_of(trainer).utilities.model_helpers.is_overridden
     hooks = [name for name in ("on_train_epoch_end", "on_train_epoch_start") if is_overridden(name, module)]
     if hooks and loop.restarted_on_train_batch_end and loop.batch_progress.is_last_batch:
         warn(
@@ -198,7 +172,7 @@ def _redirect_to_scratch(trainer: Any) -> None:
     home = Path(_home(trainer))
     for number, callback in enumerate(trainer.checkpoint_callbacks):
         callback.dirpath = str(home / f"lightning-{number}")
-    trainer.loggers = [DummyLogger()] if trainer.loggers else []
+    trainer.loggers = [_package_of(trainer).loggers.logger.DummyLogger()] if trainer.loggers else []
     save, newest = trainer.strategy.save_checkpoint, home / _VERIFY_CHECKPOINT
 
     def save_twice(checkpoint: dict[str, Any], path: Any, **options: Any) -> None:

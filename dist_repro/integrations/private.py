@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Callable
 
 from dist_repro.errors import ReproError
@@ -23,11 +25,12 @@ def need(owner: Any, path: str) -> Any:
 # Lightning
 
 
-def wrap_loader_preparation(trainer: Any, wrapper: Callable[..., Any]) -> None:
-    """`wrapper(stock, loader, ...)` is called in place of the function that rebuilds loaders for distribution."""
+def wrap_loader_preparation(trainer: Any, make_wrapper: Callable[[], Any]) -> Any:
+    """`wrapper(stock, loader, ...)` takes the place of what rebuilds loaders. A trainer keeps its first wrapper."""
     connector = need(trainer, "_data_connector")
     if not isinstance(stock := need(connector, "_prepare_dataloader"), functools.partial):
-        connector._prepare_dataloader = functools.partial(wrapper, stock)
+        connector._prepare_dataloader = functools.partial(make_wrapper(), stock)
+    return connector._prepare_dataloader.func
 
 
 def choose_checkpoint(trainer: Any, choose: Callable[[], Any]) -> None:
@@ -41,8 +44,13 @@ def cluster_environment(trainer: Any) -> Any:
     return need(trainer, "_accelerator_connector.cluster_environment")
 
 
-def is_accumulating(trainer: Any) -> bool:
-    return bool(need(trainer, "fit_loop._should_accumulate")())
+def training_loaders(trainer: Any) -> tuple[list[Any], str]:
+    """And the mode in which they are combined."""
+    return list(need(trainer, "fit_loop._combined_loader.flattened")), need(trainer, "fit_loop._combined_loader._mode")
+
+
+def shards_loaders(trainer: Any) -> bool:
+    return bool(need(trainer, "_accelerator_connector.use_distributed_sampler"))
 
 
 def knows_length(trainer: Any) -> bool:
@@ -69,10 +77,29 @@ class RngStateHooks:
         """All generators were restored as training began."""
 
 
-def check_rng_state_hooks(trainer_class: type) -> None:
-    """If the Trainer no longer called them, its checkpoints would silently lack our part."""
-    need(trainer_class, "_save_rng_state")
-    need(trainer_class, "_load_rng_state")
+#: Those that we override. If the Trainer no longer called them, its checkpoints would silently lack our part.
+RNG_STATE_HOOKS = ("_save_rng_state", "_load_rng_state")
+#: What builds the training loader.
+LOADER_HOOKS = ("get_train_dataloader", "_get_dataloader")
+
+
+@contextmanager
+def not_skipping_batches(module: Any) -> Iterator[None]:
+    """Before 5.26 the Trainer has no method for this, and calls Accelerate's function, which rebuilds the loader."""
+    if hasattr(module.Trainer, "get_resumed_dataloader"):
+        yield
+        return
+    stock = need(module, "skip_first_batches")
+    module.skip_first_batches = lambda loader, *_, **__: loader
+    try:
+        yield
+    finally:
+        module.skip_first_batches = stock
+
+
+def generation_buffers(trainer: Any) -> list[str]:
+    """The attributes in which TRL's online trainers keep completions that later steps go on using."""
+    return ["_step", "_buffered_inputs"] if {"_step", "_buffered_inputs"} <= vars(trainer).keys() else []
 
 
 def without_unused_columns(trainer: Any, dataset: Any) -> Any:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from dist_repro.errors import ReproError, missing_extra, warn
 
@@ -22,14 +23,18 @@ except ImportError as _error:
 from dist_repro.data.resumable import reader_of
 from dist_repro.integrations import private, versions
 from dist_repro.integrations.trainer_run import TrainerRun
+from dist_repro.integrations.trainer_state import TrainerEntry
 from dist_repro.process import verify_plan
 from dist_repro.startup import initialization
+from dist_repro.state import agreement
 from dist_repro.storage import paths
 from dist_repro.storage.local import LocalFolder
 from dist_repro.torch.data.loader import DataLoader
 from dist_repro.torch.state import third_party
 
-__all__ = ["ReproTrainer"]
+__all__ = ["ReproTrainer", "reproducible"]
+
+T = TypeVar("T")
 
 #: Our part of a checkpoint's folder.
 _FILE = "dist_repro.bin"
@@ -43,6 +48,21 @@ _INEXACT = {
 }
 
 
+def _prepare(args: Any) -> None:
+    for name, reason in _INEXACT.items():
+        if getattr(args, name, None):
+            raise ReproError(f"ReproTrainer cannot be exact with {name}, which {reason}. Leave it out.")
+    if verify_plan.current() is not None:
+        args.output_dir = str(paths.to_write(args.output_dir).location)
+        args.report_to, args.push_to_hub = [], False
+
+
+def _hidden_overrider(cls: type, names: Iterable[str]) -> tuple[str, str] | None:
+    """A class between ours and the Trainer that has one of these methods, and the method."""
+    bases = cls.__mro__[cls.__mro__.index(private.RngStateHooks) + 1 : cls.__mro__.index(transformers.Trainer)]
+    return next(((base.__name__, name) for base in bases for name in names if name in vars(base)), None)
+
+
 class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore[misc]
     """`transformers.Trainer`, with `resume_from_checkpoint` exact from any step and with any number of workers.
 
@@ -53,50 +73,51 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
         exact: False resumes from a checkpoint with another seed, rank count or loader layout.
     """
 
-    def __init__(
-        self,
-        model: Any = None,
-        args: Any = None,
-        *rest: Any,
-        trace: bool | range = True,
-        exact: bool = True,
-        **options: Any,
-    ) -> None:
-        versions.require("transformers", transformers.__version__, (5, 27))
-        private.check_rng_state_hooks(transformers.Trainer)
-        args = args or transformers.TrainingArguments("tmp_trainer")
-        for name, reason in _INEXACT.items():
-            if getattr(args, name, None):
-                raise ReproError(f"ReproTrainer cannot be exact with {name}, which {reason}. Leave it out.")
-        if verify_plan.current() is not None:
-            args.output_dir = str(paths.to_write(args.output_dir).location)
-            args.report_to, args.push_to_hub = [], False
-        super().__init__(model, args, *rest, **options)
+    def __init__(self, *arguments: Any, trace: bool | range = True, exact: bool = True, **options: Any) -> None:
+        versions.require("transformers", transformers.__version__, (4, 57), newest_major=5)
+        for name in private.RNG_STATE_HOOKS:
+            private.need(transformers.Trainer, name)
+        if hidden := _hidden_overrider(type(self), (*private.RNG_STATE_HOOKS, "get_resumed_dataloader")):
+            raise ReproError(
+                "{} overrides {}(), which dist_repro replaces, since it restores the generators and the loader itself. "
+                "Remove that override.".format(*hidden)
+            )
+        for argument in (*arguments, *options.values()):
+            if isinstance(argument, transformers.TrainingArguments):
+                _prepare(argument)
+        super().__init__(*arguments, **options)
+        _prepare(self.args)  # the trainer may have made them itself
         third_party.refuse_inexact_modes(self.accelerator.state)
-        if self.is_fsdp_enabled or args.n_gpu > 1:
+        if self.is_fsdp_enabled or self.args.n_gpu > 1:
             raise ReproError(
                 "ReproTrainer needs DDP or one device. Start one process for each GPU with torchrun, without FSDP."
             )
-        initialization.rejoin(args.seed)
-        self._steps = _Steps(trace, exact)
-        self.add_callback(self._steps)
+        initialization.rejoin(self.args.seed)
+        self._repro_steps = _Steps(trace, exact)
+        self.add_callback(self._repro_steps)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        verifying = verify_plan.current() is not None
-        if resume_from_checkpoint is True or verifying:
-            newest = _newest_whole(Path(self.args.output_dir))
-            resume_from_checkpoint = newest or not verifying
-        steps = self._steps
+        if resume_from_checkpoint is True or verify_plan.current() is not None:
+            resume_from_checkpoint = _newest_whole(Path(self.args.output_dir))
+        steps, make_loader = self._repro_steps, self.get_train_dataloader
         steps.trainer, steps.source, steps.run = self, resume_from_checkpoint, None
+        # On the instance it comes before every subclass's method, whatever the order of the bases.
+        patched = vars(self).get("get_train_dataloader")
+        self.__dict__["get_train_dataloader"] = lambda: _taken_over(make_loader())
         try:
-            result = super().train(resume_from_checkpoint, *args, **options)
+            with private.not_skipping_batches(transformers.trainer):
+                result = super().train(resume_from_checkpoint, *args, **options)
             if steps.run is not None:
                 steps.run.close()
             return result
         finally:
             steps.trainer = steps.run = None
+            del self.get_train_dataloader
+            self.__dict__.update({"get_train_dataloader": patched} if patched else {})
 
     def get_train_dataloader(self) -> Any:
+        if _hidden_overrider(type(self), private.LOADER_HOOKS):
+            return super().get_train_dataloader()
         dataset, args, collator = self.train_dataset, self.args, self.data_collator
         if dataset is None:
             raise ReproError("There is nothing to train on. Pass ReproTrainer(train_dataset=...).")
@@ -104,7 +125,9 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
             dataset = private.without_unused_columns(self, dataset)
         else:
             collator = private.collator_without_unused_columns(self)
-        if getattr(args, "train_sampling_strategy", None) == "batch_rebalance" or not args.dataloader_in_order:
+        if getattr(args, "train_sampling_strategy", None) == "batch_rebalance" or not getattr(
+            args, "dataloader_in_order", True
+        ):
             raise ReproError(
                 "ReproTrainer has no exact form of batch_rebalance or dataloader_in_order=False. Leave it out."
             )
@@ -118,25 +141,58 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
             "prefetch_factor",
             "drop_last",
         )
+        transport: dict[str, Any] = {name: getattr(args, f"dataloader_{name}", None) for name in names}
         loader: DataLoader[Any] = DataLoader(
             dataset,
             batch_size=private.train_batch_size(self),
             collate_fn=collator,
             **({"shuffle": True} if plain_shuffle else {"sampler": sampler}),
-            **{name: getattr(args, f"dataloader_{name}") for name in names},
+            **transport,
         )
-        return loader if transformers.trainer_utils.has_length(loader) else _Endless(loader)
+        return _taken_over(loader)
 
     def get_resumed_dataloader(self, dataloader: Any, *_: Any, **__: Any) -> Any:
         """Ours is there already."""
         return dataloader
 
     def _save_repro_state(self, output_dir: str) -> None:
-        if self._steps.run is not None:
-            data = self._steps.run.export("Saving a checkpoint", accumulating=False)
+        if self._repro_steps.run is not None:
+            data = self._repro_steps.run.export("Saving a checkpoint")
             if self.args.should_save:
                 Path(output_dir).mkdir(parents=True, exist_ok=True)
                 LocalFolder(Path(output_dir)).write(_FILE, lambda: [data])
+
+
+def _with_our_options(init: Any) -> inspect.Signature:
+    signature = inspect.signature(init)
+    ours = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=True)
+        for name in ("trace", "exact")
+        if name not in signature.parameters
+    ]
+    return signature.replace(parameters=sorted([*signature.parameters.values(), *ours], key=lambda one: one.kind))
+
+
+@functools.cache
+def reproducible(cls: type[T]) -> type[T]:
+    """An exact subclass of any `Trainer` class. It takes the same arguments, and those of `ReproTrainer`."""
+    if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
+        raise ReproError(f"reproducible() got {cls!r:.100}. Pass a Trainer class, as in reproducible(SFTTrainer)(...).")
+    if issubclass(ReproTrainer, cls) or issubclass(cls, ReproTrainer):
+        return cast("type[T]", cls if issubclass(cls, ReproTrainer) else ReproTrainer)
+
+    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
+        ReproTrainer.__init__(self, *arguments, **options)
+
+    vars(__init__)["__signature__"] = _with_our_options(cls.__init__)
+    return type(cls.__name__, (ReproTrainer, cls), {"__init__": __init__, "__doc__": cls.__doc__})
+
+
+def _taken_over(loader: Any) -> Any:
+    if isinstance(loader, _Endless):
+        return loader
+    ours = DataLoader.from_loader(loader)
+    return ours if transformers.trainer_utils.has_length(ours) else _Endless(ours)
 
 
 @dataclasses.dataclass
@@ -172,19 +228,19 @@ class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         trainer, loader = self.trainer, context["train_dataloader"]
         loader = loader.loader if isinstance(loader, _Endless) else loader
-        if not isinstance(loader, DataLoader):
-            raise ReproError(
-                "get_train_dataloader() must return a dist_repro.torch.DataLoader. It takes the same arguments."
-            )
         parts = {
             "model": trainer.model_wrapped,
             "optimizer": third_party.unwrapped(trainer.optimizer),
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
             "loader": loader,
+            "trainer": TrainerEntry(trainer, trainer.callback_handler.callbacks),
         }
         save = functools.partial(setattr, control, "should_save", True)
         self.run = TrainerRun(args.output_dir, parts, trace=self._trace, save=save)
+        remedy = "Put output_dir where all hosts see it, or pass save_on_each_node=True."
+        claim = agreement.Claim("whether there is a checkpoint to resume from", bool(self.source), remedy)
+        agreement.require(initialization.cluster(), _CALL, lambda: [claim])
         if self.source:
             path = Path(self.source, _FILE)
             self.run.resume_from(_CALL, self.source, path.read_bytes() if path.exists() else None, exact=self._exact)

@@ -8,7 +8,7 @@ import functools
 import threading
 from typing import Callable, Literal, get_args
 
-Stage = Literal["due saves", "saves", "traces", "watcher", "locks", "status"]
+Stage = Literal["due saves", "saves", "traces", "watcher", "locks", "splits", "status"]
 _ORDER: tuple[Stage, ...] = get_args(Stage)
 
 _callbacks: dict[Stage, Callable[[], None]] = {}

@@ -24,6 +24,8 @@ class Report:
     has_workers: bool = False
     #: Whether the script has no Run.
     watched: bool = False
+    #: Whether it writes checkpoints of its own, where it has been told to by `{dir}`.
+    own_checkpoints: bool = False
     #: The steps done when this launch's first step began. -1 if a watched script went on with unknown weights.
     start: int | None = None
     steps_done: int = 0

@@ -17,6 +17,11 @@ def step(seed: int, number: int, rank: int | None) -> bytes:
     return key(seed, "step", number, "all" if rank is None else rank)
 
 
+def after_step(seed: int, steps_done: int, rank: int | None) -> bytes:
+    """Only for a run with no directory, whose ranks must find their streams again without having saved them."""
+    return key(seed, "after", steps_done, "all" if rank is None else rank)
+
+
 def turn_between_steps(seed: int, last_step: int, loop: int, virtual_rank: int) -> bytes:
     return key(seed, "each", last_step, loop, virtual_rank)
 

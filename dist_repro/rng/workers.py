@@ -7,7 +7,7 @@ from typing import Any
 
 from dist_repro.errors import ReproError
 from dist_repro.job import current
-from dist_repro.rng import dataset_generators, derivations
+from dist_repro.rng import dataset_generators, derivations, split_check
 
 
 def worker_info() -> Any:
@@ -28,6 +28,8 @@ def worker_init(worker_id: int) -> None:
             "worker_init was called outside a loader worker. Pass it without calling it: "
             "DataLoader(..., worker_init_fn=dist_repro.worker_init)."
         )
+    if info.id == 0:
+        split_check.compare(info.dataset, "worker")
     epoch_seed = info.seed - info.id  # the loader draws this anew for each epoch
     dataset_generators.rekey(
         dataset_generators.find(dataset=info.dataset),

@@ -200,11 +200,8 @@ class Checkpointer:
                 "every trained model to VirtualRanks, and change other state only outside ranks.each().",
                 about=name,
             )
-        for name in self._registry.set_since():
-            self._once.warn(
-                f"{path(name)} was set after the Run was made, so checkpoints do not hold that object. Put it into "
-                "`state` first, and keep values that you replace in a dict of their own, as in counters={'best': 0.0}."
-            )
+        for message in self._registry.set_since():
+            self._once.warn(message)
 
     def _capture(self, call: str, step: int, *, by_hand: bool) -> Capture:
         encoder = Encoder(leave_on_device=True)

@@ -217,6 +217,7 @@ class LoopPlace(Observer):
         }
         if loop is not None:
             taken = loop.taken + 1 if stepper.step else loop.taken
+            taken = 0 if loop.ended and loop.positions else taken  # it would only show where the job last resumed
             found["loop"] = {"parts": loop.describe(), "taken": taken, "ended": loop.ended or loop.is_used_up(taken)}
         self._doubted = by_hand and not stepper.step
         return found

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from dist_repro.process.steps import Outcome
+from dist_repro.run.own_checkpoints import OwnCheckpoints
 from dist_repro.run.parts import Parts
 from dist_repro.run.saver import Saver
 from dist_repro.trace import fingerprints
@@ -16,7 +17,7 @@ T = TypeVar("T")
 class Steps(Generic[T]):
     """It has the length of what it wraps, for progress bars."""
 
-    def __init__(self, parts: Parts, saver: Saver, over: int | Iterable[T]) -> None:
+    def __init__(self, parts: Parts, saver: Saver | OwnCheckpoints, over: int | Iterable[T]) -> None:
         self._parts, self._saver, self._over = parts, saver, over
 
     def _items(self) -> Any:

@@ -42,7 +42,7 @@ class Parts:
         config: Any = None,
         check_steps: int = 2,
     ) -> None:
-        self.cluster, self.policy, self.job = cluster, policy, current()
+        self.cluster, self.home, self.policy, self.job = cluster, home, policy, current()
         self.registry = registry = Registry(state, per_rank)
         keras_seeds.track(registry.keras_generators())
         self._of_frameworks: list[Observer] = []

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from dist_repro import frameworks
@@ -17,6 +19,7 @@ from dist_repro.process.steps import Outcome
 from dist_repro.run import last_save, tracer, wrappers
 from dist_repro.run.checkpointer import Checkpointer
 from dist_repro.run.loops import Steps
+from dist_repro.run.own_checkpoints import OwnCheckpoints
 from dist_repro.run.parts import Parts
 from dist_repro.run.preemption import Preemption
 from dist_repro.run.save_interval import SaveInterval
@@ -35,6 +38,7 @@ class Run:
 
     Args:
         path: The run's directory, or a URL such as s3://bucket/run. Only sharded state needs shared storage.
+            With None, the checkpoints stay your own: add `state_dict()` to them.
         state: Everything that training changes, by name: objects with `state_dict` and
             `load_state_dict`, our loaders, generators, arrays, and dicts or lists of plain values.
         save_every: Steps between checkpoints, or a time span such as "10m". With None, only `save` writes them.
@@ -52,7 +56,7 @@ class Run:
 
     def __init__(
         self,
-        path: PathLike,
+        path: PathLike | None,
         state: Mapping[str, Any],
         *,
         save_every: int | timedelta | str | None = None,
@@ -66,6 +70,11 @@ class Run:
         config: Any = None,
     ) -> None:
         ranks = cluster()
+        self._saver: Saver | OwnCheckpoints
+        if path is None:
+            asks_for_files = save_every is not None or background or isinstance(trace, range)
+            self._set_up_without_directory(state, asks_for_files, pin=pin, per_rank=per_rank, config=config)
+            return
         with suppress(ReproError):  # a bad path is reported below, on all ranks
             last_save.discard(paths.to_write(path).location)  # this run takes the place of the one that was there
         last_save.make_all(ranks)
@@ -114,9 +123,48 @@ class Run:
             self._checkpointer.require_shared_storage("Run()")
         self._stepper = self._parts.stepper
 
+    def _set_up_without_directory(self, state: Mapping[str, Any], asks_for_files: bool, **options: Any) -> None:
+        def set_up() -> list[agreement.Claim]:
+            if asks_for_files:
+                raise ReproError(
+                    "Run(None, ...) writes nothing, so save_every=, background= and trace= do not apply. Leave them "
+                    "out, or pass a directory."
+                )
+            plan = verify_plan.current()
+            home = paths.folder_at(Path(plan.scratch, "own") if plan else os.devnull)
+            detailed = tracer.detailed_steps(True) if plan else None
+            self._parts = parts = Parts(cluster(), home, state, SavePolicy(), detailed=detailed, **options)
+            self._stepper, self._saver = parts.stepper, OwnCheckpoints(parts)
+            parts.assemble(self._saver)
+            if parts.agent:
+                parts.agent.describe(periodic=False, stop_on=(), own_checkpoints=True)
+            return [
+                agreement.Claim("virtual ranks", parts.registry.virtual_ranks),
+                agreement.Claim("pin", bool(options["pin"])),
+            ]
+
+        agreement.require(cluster(), "Run(None)", set_up)
+
+    def _with_directory(self, call: str) -> Saver:
+        if not isinstance(self._saver, Saver):
+            raise ReproError(
+                f"{call} needs a directory, and this is Run(None, ...). Pass one, or keep run.state_dict() in your own "
+                "checkpoints and call run.load_state_dict()."
+            )
+        return self._saver
+
+    def _without_directory(self, call: str) -> OwnCheckpoints:
+        if not isinstance(self._saver, OwnCheckpoints):
+            raise ReproError(
+                f"{call} is for checkpoints of your own, and this Run writes its own. Use run.save() and run.resume(), "
+                "or make it with Run(None, state)."
+            )
+        return self._saver
+
     @property
     def path(self) -> Location:
         """A `Path`, or the URL as a str."""
+        self._with_directory("run.path")
         return self._checkpointer.store.path
 
     @property
@@ -145,8 +193,8 @@ class Run:
         """
         if self._stepper.step is not None:
             raise ReproError("run.resume() was called inside a step. Call it before the training loop.")
-        trained = self.steps_done
-        self._saver.prepare_resume()
+        trained, saver = self.steps_done, self._with_directory("run.resume()")
+        saver.prepare_resume()
         self._stepper.inbox.adopt_loaders()
         resumed = self._checkpointer.resume(source, step, tag, exact=exact, keep_new=bool(new_hyperparameters))
         if resumed is None and trained:
@@ -156,7 +204,7 @@ class Run:
             )
         steps_done, place = (resumed.steps_done, resumed.place) if resumed else (0, {})
         repeats = exact and (resumed is None or resumed.repeats)
-        self._saver.start("run.resume()", steps_done, place, repeats=repeats, exact=exact)
+        saver.start("run.resume()", steps_done, place, repeats=repeats, exact=exact)
         self._stepper.inbox.awaits_first_step = True
         return steps_done
 
@@ -212,7 +260,7 @@ class Run:
         """
         if tag is not None and not (isinstance(tag, str) and tag):
             raise ReproError(f"tag={tag!r} is not valid. Pass a word, as in run.save(tag='best').")
-        step = self._saver.save_now([] if tag is None else [tag], background=background)
+        step = self._with_directory("run.save()").save_now([] if tag is None else [tag], background=background)
         return self._checkpointer.store.folder(step).location
 
     def stop(self) -> None:
@@ -220,7 +268,23 @@ class Run:
 
         It returns at once. The save follows the step in progress, or one soon after it.
         """
+        self._with_directory("run.stop()")
         self._preemption.stop()
+
+    def state_dict(self, *, gather: bool = False) -> dict[str, str]:
+        """For `Run(None, ...)`: what a checkpoint of your models and optimizers leaves out, as one small value.
+
+        It sends nothing, so rank 0 may call it alone. Where ranks hold state of their own it raises, and all must
+        call it with `gather=True`. Inside a step it counts that step as done.
+        """
+        return self._without_directory("run.state_dict()").state_dict(gather=bool(gather))
+
+    def load_state_dict(self, state_dict: Mapping[str, str], *, exact: bool = True) -> None:
+        """Collective: go on from what `state_dict` returned. Load your models and optimizers first: it checks them.
+
+        `exact=False` accepts other weights, or another seed, rank count or loader layout, and so other results.
+        """
+        self._without_directory("run.load_state_dict()").load_state_dict(state_dict, exact=bool(exact))
 
     def close(self) -> None:
         """Collective: make a save that is still due, finish background work, and release the directory."""

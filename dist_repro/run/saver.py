@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -20,13 +19,9 @@ from dist_repro.run.parts import Parts
 from dist_repro.run.preemption import Preemption
 from dist_repro.run.save_policy import Save
 from dist_repro.run.tracer import Moment
+from dist_repro.run.whole_steps import WholeSteps
 
 logger = logging.getLogger("dist_repro")
-
-
-def _errors() -> tuple[object, object]:
-    """The exception being handled, and the last one that reached a prompt or a notebook."""
-    return sys.exc_info()[1], getattr(sys, "last_value", None)
 
 
 class Saver(Observer):
@@ -44,8 +39,7 @@ class Saver(Observer):
         self._started = self._closed = False
         #: Whether check steps were undone, so that the trace and the sync point must start again before going on.
         self._rolled_back = False
-        self._old_errors = _errors()
-        self._once = Once()
+        self._whole, self._once = WholeSteps(), Once()
 
     # Starting
 
@@ -62,7 +56,7 @@ class Saver(Observer):
         with well_formed(self._checkpointer.store.folder(steps_done).location):
             self.place.restart(place, exact=exact)
         self._set_out(call, repeats=repeats)
-        self._old_errors, self._once = _errors(), Once()
+        self._whole, self._once = WholeSteps(), Once()
 
     def _set_out(self, call: str, *, repeats: bool) -> None:
         steps_done = self._parts.stepper.steps_done
@@ -94,7 +88,7 @@ class Saver(Observer):
         if save := self._parts.policy.deferred():
             self._make(save, Moment.BEFORE)
         self._check.start_clock()
-        self._old_errors = _errors()
+        self._whole.step_began()
 
     def after_step(self, step: Step) -> None:
         self.place.count(step)
@@ -131,32 +125,10 @@ class Saver(Observer):
             if self._parts.agent:
                 self._parts.agent.saved(stepper.steps_done + 1, by_hand=True)
             return stepper.steps_done + 1
-        if self._failing():
-            stepper.inbox.interrupt()
+        self._whole.check(stepper, "run.save()")
         self.place.raise_saved_doubts()
-        if stepper.last is not None:
-            self._check_whole(stepper.last)
         self._save(tags, Moment.BY_HAND, background=background)
         return stepper.steps_done
-
-    def _failing(self) -> bool:
-        """Whether an exception has been raised since the last step began."""
-        return any(error is not None and error is not old for error, old in zip(_errors(), self._old_errors))
-
-    def _may_be_half_done(self, last: Step) -> bool:
-        return last.outcome is Outcome.RAISED or (last.outcome is Outcome.LEFT and self._failing())
-
-    def _check_whole(self, last: Step) -> None:
-        if self._may_be_half_done(last):
-            raise ReproError(
-                "The last step was interrupted by an exception, so the state may be half updated, and "
-                "saving it would make a resume wrong. Resume from the last checkpoint instead."
-            )
-        if not last.may_save:
-            self._once.warn(
-                "run.save() follows a step(save=False). Gradients that are accumulating anywhere but in a torch "
-                "model's .grad are lost on resume. Save after the step that updates the weights."
-            )
 
     def _make(self, save: Save, moment: Moment) -> None:
         place = self._save(save.tags, moment, background=self._background and not save.stop and not save.tags)
@@ -227,7 +199,7 @@ class Saver(Observer):
                 self._checkpointer.settle()
                 return
             self.place.raise_saved_doubts()
-            if (due := parts.policy.pending) and last and last.may_save and not self._may_be_half_done(last):
+            if (due := parts.policy.pending) and last and last.may_save and not self._whole.may_be_half_done(last):
                 self._save(due.tags, Moment.BY_HAND, background=False)
             self._checkpointer.finish()
         finally:

@@ -97,6 +97,8 @@ class Tracer(Observer):
         self._unconfirmed = False
         self._noted = errors.suspicions.copy()
         self.enabled = detailed is not None
+        #: Entries whose state this rank does not record.
+        self.left_out: set[str] = set()
 
     def start(self, call: str, steps_done: int, *, repeats: bool) -> None:
         """Collective. `repeats` says that the steps from here on should equal any earlier record of them."""
@@ -186,7 +188,7 @@ class Tracer(Observer):
             if recorder.detailed:
                 self._add_state(step.number, Moment.AFTER, self._registry.digests())
             if step.number < self._weights_until and self._records_state:
-                recorder.event(step.number, {"after weights": self._registry.fingerprints()})
+                recorder.event(step.number, {"after weights": self._kept(self._registry.fingerprints())})
             self.write()
 
     def log(self, steps_done: int, values: Mapping[str, Any], *, in_step: bool) -> None:
@@ -220,9 +222,12 @@ class Tracer(Observer):
         # file it under a virtual rank that changes with their number.
         return self._cluster.rank == 0 or not self._registry.virtual_ranks
 
+    def _kept(self, by_entry: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in by_entry.items() if name not in self.left_out}
+
     def _add_state(self, step: int, moment: Moment, digests: Digests, tags: Sequence[str] = ()) -> None:
         if (recorder := self._open()) and self._records_state:
-            record: dict[str, Any] = {" ".join([moment.value, *tags]): digests.entries}
+            record: dict[str, Any] = {" ".join([moment.value, *tags]): self._kept(digests.entries)}
             recorder.event(step, {**record, "weights": digests.weights} if moment is Moment.AFTER else record)
 
     def write_all(self) -> None:

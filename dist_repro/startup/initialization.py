@@ -19,7 +19,7 @@ from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, name_ranks, suspicions, warn
 from dist_repro.job import Job
 from dist_repro.process import steps
-from dist_repro.rng import derivations, global_generators, keys
+from dist_repro.rng import derivations, global_generators, keys, split_check
 from dist_repro.rng.counters import counters
 from dist_repro.startup import determinism
 from dist_repro.startup.environments import environment
@@ -73,7 +73,9 @@ def init(
     local_rank = agreed["local_ranks"][group.rank] if group.local_rank is None else group.local_rank
     this = Job(agreed["seed"], group.rank, group.world_size, local_rank, group.backend)
 
-    job.publish(this)
+    job.publish(this, agreed["launch_id"])
+    if this.world_size > 1:
+        split_check.clean_up_at_exit()
     counters.restart(-1)
     steps.set_current(None)
     suspicions.clear()
@@ -143,7 +145,8 @@ def _settle(proposals: list[Any]) -> dict[str, Any]:
         local_ranks.append(on_host[host])
         on_host[host] += 1
     overruled = [rank for rank, other in enumerate(seeds) if other not in (None, seed)]
-    return {"seed": seed, "fresh": fresh, "overruled": overruled, "local_ranks": local_ranks}
+    launch_id = os.urandom(8).hex()
+    return {"seed": seed, "fresh": fresh, "overruled": overruled, "local_ranks": local_ranks, "launch_id": launch_id}
 
 
 def _report(this: Job, agreed: dict[str, Any]) -> None:

@@ -12,16 +12,23 @@ from dist_repro.state.registry import Registry, path
 
 #: Begins a subject that concerns only the ranks which mention it.
 _SHARD = "shard"
-_USE_SHARED = (
-    "Each rank draws its own random numbers, so {} inside `with dist_repro.shared('setup'):`, where "
-    "shared() gives all ranks the same draws. If the ranks differ on purpose, pass Run(..., per_rank=[{!r}])."
-)
-
 
 OWN_SHARE = (
     "If the dataset takes its rank's share by itself, pass DataLoader(..., presharded=True). Otherwise build it "
     "inside `with dist_repro.shared('setup'):`, and give any shuffle in it a seed."
 )
+
+
+def _use_shared(action: str, name: str, *, of_trainer: bool) -> str:
+    otherwise = (
+        "Or keep all set-up code on one stream, as seed_everything does, with dist_repro.init(seed, per_rank=False)."
+        if of_trainer
+        else f"If the ranks differ on purpose, pass Run(..., per_rank=[{name!r}])."
+    )
+    return (
+        f"Each rank draws its own random numbers, so {action} inside `with dist_repro.shared('setup'):`, where "
+        f"shared() gives all ranks the same draws. {otherwise}"
+    )
 
 
 class Claim(NamedTuple):
@@ -72,7 +79,7 @@ def _compare_contents(cluster: Cluster, call: str, registry: Registry) -> None:
         warn(
             f"The dataset of {path(name)} has other values, or another order of files, on {name_ranks(ranks)} than on "
             "rank 0, so the ranks' shares overlap and leave samples out. Sort any listing of files. "
-            + _USE_SHARED.format("build it", name)
+            + _use_shared("build it", name, of_trainer=registry.of_trainer)
         )
 
 
@@ -81,7 +88,9 @@ def _about_data(registry: Registry) -> list[Claim]:
         Claim(
             f"the {aspect} of {path(name)}",
             value,
-            OWN_SHARE if aspect == "first items" else _USE_SHARED.format("split the data (random_split too)", name),
+            OWN_SHARE
+            if aspect == "first items"
+            else _use_shared("split the data (random_split too)", name, of_trainer=registry.of_trainer),
         )
         for name, loader in registry.loaders.items()
         if loader.reader.sharding.spans_job and name not in registry.per_rank
@@ -89,9 +98,12 @@ def _about_data(registry: Registry) -> list[Claim]:
     ]
 
 
-def about_weights(name: str, digests: Mapping[str, str]) -> list[Claim]:
+def about_weights(name: str, digests: Mapping[str, str], *, of_trainer: bool = False) -> list[Claim]:
     """`digests` are by shard."""
-    subject, remedy = f"the initial weights of {path(name)}", _USE_SHARED.format("build the model", name)
+    subject, remedy = (
+        f"the initial weights of {path(name)}",
+        _use_shared("build the model", name, of_trainer=of_trainer),
+    )
     return [
         Claim(f"{_SHARD} {shard} of {subject}" if shard else subject, one, remedy) for shard, one in digests.items()
     ]
@@ -99,7 +111,9 @@ def about_weights(name: str, digests: Mapping[str, str]) -> list[Claim]:
 
 def _about_weights(registry: Registry) -> list[Claim]:
     now = {name: digests for name, digests in registry.weights().items() if not registry.entries[name].broadcast_later}
-    return [claim for name, digests in now.items() for claim in about_weights(name, digests)]
+    return [
+        claim for name, digests in now.items() for claim in about_weights(name, digests, of_trainer=registry.of_trainer)
+    ]
 
 
 def drifted(by_rank: Sequence[Mapping[str, Mapping[str, str]]]) -> dict[str, list[int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -120,6 +120,25 @@ class Entry:
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self.target.load_state_dict(state)
 
+    # For checkpoints of the user's own
+
+    def is_saved_by_user(self) -> bool:
+        """Whether every checkpoint holds it, as it does a model or an optimizer."""
+        return (self.replicated and not self.is_meter()) or "optimizer" in self.kind.lower()
+
+    def buffers(self) -> Mapping[str, Any]:
+        """By their keys in the state, the arrays that may differ between replicas."""
+        return {}
+
+    def held_per_rank(self, differing: Collection[str]) -> str | None:
+        """What each rank needs its own of, given the buffers that have been seen to differ."""
+        return None
+
+    def load_remainder(self, buffers: Mapping[str, Any], notes: Any) -> None:
+        """The rest of the state has been loaded already."""
+        if notes is not None:
+            self.load(self.state(), notes, exact=True)
+
 
 def _arrays_in(value: Any, depth: int = 3) -> Iterator[Any]:
     if isinstance(value, (dict, list, tuple)):
@@ -230,6 +249,9 @@ class GeneratorEntry(Entry):
     def fingerprinted(self) -> Any:
         return self.state()
 
+    def held_per_rank(self, differing: Collection[str]) -> str | None:
+        return "a generator"
+
 
 class LoaderEntry(Entry):
     kind = "loader"
@@ -252,6 +274,13 @@ class LoaderEntry(Entry):
 
     def follow_attributes(self, boundary: Boundary) -> None:
         self.attributes = Attributes(self.reader.user_objects(), boundary, generators=False)
+
+    def held_per_rank(self, differing: Collection[str]) -> str | None:
+        reader = self.reader
+        own_data = reader.sharding.spans_job and not reader.shares_dataset()
+        own_order = reader.presharded and "order" in reader.notes()
+        own_place = not reader.comparable and not reader.sharding.virtual
+        return "a place in its own share of the data" if own_data or own_order or own_place else None
 
     def expect_save(self) -> None:
         """A save waits for the next step. That step's batch is fetched first, and must leave no trace in it."""
@@ -287,6 +316,8 @@ class LoaderEntry(Entry):
 
 
 def adapt(name: str, target: Any) -> Entry:
+    if isinstance(target, Entry):  # an integration's
+        return target
     if isinstance(target, ResumableLoader):
         return LoaderEntry(target)
     if kind := global_generators.kind_of(target):

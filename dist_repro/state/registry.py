@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -47,6 +48,8 @@ class Registry:
             raise ReproError(f"per_rank={per_rank!r} is not valid. Pass a list of names from {list(state)}.")
         self._mapping, self._as_given = state, dict(state)
         self.per_rank = frozenset(per_rank)
+        #: Whether a trainer has put the state together, so that the user has no `Run` to pass options to.
+        self.of_trainer = False
         # None stands for an optional part that this run does without, such as a scheduler.
         self.entries = {name: entries.adapt(name, item) for name, item in state.items() if item is not None}
         self.loaders = {name: entry for name, entry in self.entries.items() if isinstance(entry, LoaderEntry)}
@@ -81,6 +84,13 @@ class Registry:
                 self.nested[name + place] = nested
                 boundary.entries.add(id(nested.target))
                 self._follow(name + place, nested, boundary)
+
+    def replacing(self, others: Mapping[str, Entry], *, nested: bool) -> Registry:
+        """A copy with other entries under some names. It compares no hyperparameters."""
+        view = copy.copy(self)
+        view.entries, view.nested = {**self.entries, **others}, self.nested if nested else {}
+        view.settings, view._devices = {name: {} for name in self.settings}, dict(self._devices)  # noqa: SLF001
+        return view
 
     def all_entries(self) -> dict[str, Entry]:
         return {**self.entries, **self.nested}
@@ -128,8 +138,13 @@ class Registry:
                     )
 
     def set_since(self) -> list[str]:
-        """The names that have been added to the user's mapping, or given other objects, which no entry follows."""
-        return [name for name, item in self._mapping.items() if item is not self._as_given.get(name)]
+        """A warning for each name that the user's mapping has gained, or has given another object, since the start."""
+        return [
+            f"{path(name)} was set after the Run was made, so checkpoints do not hold that object. Put it into "
+            "`state` first, and keep values that you replace in a dict of their own, as in counters={'best': 0.0}."
+            for name, item in self._mapping.items()
+            if item is not self._as_given.get(name)
+        ]
 
     def environment(self) -> dict[str, Any]:
         found = environment()

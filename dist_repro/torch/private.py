@@ -1,4 +1,4 @@
-"""Every private name of torch, and of Hugging Face `datasets`, that we rely on. A missing one is a clear error."""
+"""Every private name of torch, and of libraries around it, that we rely on. A missing one is a clear error."""
 
 from __future__ import annotations
 
@@ -246,3 +246,30 @@ def is_split_by_node(dataset: Any) -> bool:
 def last_stage(dataset: Any) -> Any:
     """Of a Hugging Face iterable dataset's chain of operations."""
     return need(dataset, "_ex_iterable")
+
+
+# Loaders that other libraries have wrapped
+
+
+def _is_of_fabric(value: Any, name: str) -> bool:
+    return any(cls.__name__ == name and "fabric" in cls.__module__ for cls in type(value).__mro__)
+
+
+def in_fabric_loader(value: Any) -> Any:
+    """The loader that Fabric has wrapped, or None for anything else."""
+    return need(value, "_dataloader") if _is_of_fabric(value, "_FabricDataLoader") else None
+
+
+def without_fabric_sampler(sampler: Any) -> Any:
+    """Fabric and Lightning wrap a user's sampler to divide it among the ranks."""
+    return need(sampler, "dataset._sampler") if _is_of_fabric(sampler, "DistributedSamplerWrapper") else sampler
+
+
+def accelerate_options(loader: Any) -> tuple[bool, bool]:
+    """Whether it drops the last batch, and whether it moves batches without blocking."""
+    return need(loader, "_drop_last"), need(loader, "_non_blocking")
+
+
+def iterates_for_itself(loader: Any) -> bool:
+    stock = torch.utils.data.DataLoader
+    return any(getattr(type(loader), name) is not need(stock, name) for name in ("__iter__", "_get_iterator"))

@@ -37,9 +37,9 @@ class Agent(Observer):
         self._diagnosing = True
         self._sender.send()
 
-    def describe(self, *, periodic: bool, stop_on: Collection[signal.Signals]) -> None:
+    def describe(self, *, periodic: bool, stop_on: Collection[signal.Signals], own_checkpoints: bool = False) -> None:
         """What the script has asked of its Run."""
-        self._report.periodic = periodic
+        self._report.periodic, self._report.own_checkpoints = periodic, own_checkpoints
         self._report.handles_sigterm = signal.SIGTERM in stop_on
 
     def saved(self, steps_done: int, *, by_hand: bool = False) -> None:

@@ -145,19 +145,20 @@ class Driver:
         straight = self._launch("The straight run", "straight")
         report = straight.report
         if report.waiting and report.steps_done >= self._steps and options.steps is None and options.kill_at is None:
-            wanted = stops.steps_wanted(report, needs_checkpoint=report.watched and self._folder is not None)
+            wanted = stops.steps_wanted(report, needs_checkpoint=report.own_checkpoints and self._folder is not None)
             if wanted > self._steps:
                 self._steps = wanted
                 straight = self._launch("The straight run, for longer", "straight")
         self._straight, self._comparison, result.forgotten = straight, Comparison(straight), straight.forgotten
         if straight.error:
             result.notes.append(f"dist_repro could not look for unsaved state, by its own fault: {straight.error}")
-        if not report.watched:
+        if not report.own_checkpoints:
             self._stops = stops.choose(straight.report, options.kill_at)
             return
-        result.findings = [{"cause": name, "explanation": text} for name, text in findings.of(straight)]
-        if len(self._checks) > 3 or options.workers.before is not None:
-            raise Undecided("--workers and --ranks N:M need a script with a dist_repro.Run. Leave them out.")
+        if report.watched:
+            result.findings = [{"cause": name, "explanation": text} for name, text in findings.of(straight)]
+            if len(self._checks) > 3 or options.workers.before is not None:
+                raise Undecided("--workers and --ranks N:M need a script with a dist_repro.Run. Leave them out.")
         if self._folder is None:
             del self._checks[2:], result.checks[2:]
             result.not_covered.append(
@@ -205,7 +206,7 @@ class Driver:
     def _resume(self, check: Check) -> None:
         """One job is stopped at each point in turn, and each launch is compared as far as it gets."""
         straight = self._straight.report
-        due = stops.choose(straight, self._options.kill_at) if straight.watched else list(self._stops)
+        due = stops.choose(straight, self._options.kill_at) if straight.own_checkpoints else list(self._stops)
         last = self._launch("The run to be killed", "killed", **self._plan_of(due[0]))
         if not last.report.waiting:
             raise Undecided(f"The run to be killed ended before the kill point, step {due[0].step}.")
@@ -215,6 +216,8 @@ class Driver:
             saved = saved if last.report.saved is None else last.report.saved
             if stop.main and len(self._checks) > 3:
                 self._main = stop, saved, shutil.copytree(self._scratch / "killed", self._scratch / "main")
+                if self._folder:
+                    shutil.copytree(self._folder, self._scratch / "main dir", symlinks=True)
             made.append(stop)
             last = self._go_on(check, stop, saved, last, "killed", self._plan_of(following))
             stopped = following is not None and last.report.steps_done < straight.steps_done
@@ -245,12 +248,12 @@ class Driver:
             check.first_difference = Difference(stop.step, ranks, "state", [], "the checkpoint", *causes.wiped(wiped))
         elif lost := [rank for rank, report in enumerate(resumed.reports) if report.start == -1]:
             check.first_difference = Difference(stop.step, lost, "state", ["weights"], "the weights", *causes.WEIGHTS)
-        elif watched and not start:
+        elif last.report.own_checkpoints and not start:
             raise Undecided(
                 "After the kill the script began again at step 0. Pass the arguments that make it resume, as in "
                 f"--resume-with='--resume {DIR}/last.pt'."
             )
-        elif not watched and start != saved:
+        elif not last.report.own_checkpoints and start != saved:
             raise Undecided(
                 f"The resumed run began at step {start}, and not from its newest checkpoint. Call run.resume() "
                 "without arguments before training."
@@ -261,7 +264,7 @@ class Driver:
         """The checkpoints' folder, if the script has removed it as it started."""
         launch = resumed.path.parent
         homes = user_files.paths_in(launch / verify_plan.RUNS)
-        if resumed.report.watched:
+        if resumed.report.own_checkpoints:
             homes = [] if resumed.report.start or not self._folder else [self._folder.resolve()]
         removed = user_files.paths_in(launch / file_guard.REMOVED)
         inner = [home / "checkpoints" for home in homes]
@@ -270,6 +273,9 @@ class Driver:
     def _resume_otherwise(self, check: Check, **changes: Any) -> None:
         stop, saved, killed = self._main
         shutil.copytree(killed, self._scratch / check.name)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            shutil.copytree(self._scratch / "main dir", self._folder, symlinks=True)
         resumed = self._go_on(check, stop, saved, self._straight, check.name, changes)
         if not check.first_difference:
             self._compare(check, resumed, resumed=True)

@@ -98,7 +98,7 @@ def choose(report: Report, wanted: int | None) -> list[Stop]:
     if wanted is not None and wanted >= done:
         raise Undecided(f"The command ended after {done} steps, before the kill point, step {wanted}. Lower --kill-at.")
     saves = sorted({count for count in report.own_saves if 0 < count < done})
-    if report.watched and not saves:
+    if report.own_checkpoints and not saves:
         raise Undecided(
             f"The script wrote no checkpoint into {{dir}} before the last of its {done} steps. Have it save more "
             "often, or raise --steps."
@@ -118,7 +118,7 @@ def not_covered(report: Report, made: list[Stop]) -> list[str]:
     kinds = {stop.what for stop in made}
     accumulates = len(report.savable) < report.steps_done or 0 < len(report.updates) < report.steps_done
     expected = [MID_EPOCH, *[EPOCH_END] * bool(report.epoch_length), SIGTERM]
-    expected += [ACCUMULATION] * (accumulates and not report.watched)
+    expected += [ACCUMULATION] * (accumulates and not report.own_checkpoints)
     found = [f"a resume from a save {what}" for what in expected if what not in kinds]
     if report.epoch_length and not any(made[0].step <= end < report.steps_done for end in report.pass_ends):
         found.append("the start of an epoch after a resume")

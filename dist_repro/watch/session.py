@@ -53,7 +53,7 @@ class Session:
         #: The step in progress. Only the end of a launch's first one tells which that is.
         self.number: int | None = None
         self.rank, self.world_size = 0, 1
-        self.report = Report(1, watched=True)
+        self.report = Report(1, watched=True, own_checkpoints=True)
         #: What takes the watchers' hooks away again.
         self.undo: list[Callable[[], None]] = []
         self._files: set[tuple[str, int]] | None = None

@@ -39,6 +39,13 @@ model, loader = DistributedDataParallel(net), DataLoader(dataset, batch_size=4)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 run = dist_repro.Run("runs/a", dict(model=model, scheduler=scheduler, loader=loader), save_every=5)
 """
+OWN = """
+import argparse
+
+rank, model = torch.distributed.get_rank(), DistributedDataParallel(net)
+args = argparse.Namespace(resume=None)
+def make_loader(args): return torch.utils.data.DataLoader(dataset, 8, shuffle=True)
+"""
 TRAINERS = """
 import transformers
 from lightning.pytorch import LightningModule, Trainer
@@ -80,6 +87,7 @@ BLOCKS = {
         ("torch", TORCH, "len(list(loader)) == 3 and job.world_size == 3"),
         ("torch", TORCH, "dist_repro.gather_rng_state() == checkpoint['rng']"),
     ],
+    "own-checkpoints": [("torch", TORCH + OWN, "run.steps_done == 40 and (rank or os.path.exists('last.pt'))")],
     "runs": [
         ("torch", TORCH + A_RUN, "run.steps_done == 10_004"),
         ("torch", TORCH + A_RUN + "net[0].bias.data += 1", "net[0].bias.tolist() == untrained"),
@@ -129,7 +137,8 @@ def test_a_python_block_runs(ranks, tmp_path, page, number):
 
 @in_one_environment
 def test_no_python_block_is_left_out():
-    assert {page: len(found) for page in PAGES if (found := blocks(page, "python"))} == {
+    """tests/peers/test_recipes.py has those of that page."""
+    assert {page: len(found) for page in PAGES if page != "recipes" and (found := blocks(page, "python"))} == {
         page: len(cases) for page, cases in BLOCKS.items()
     }
 

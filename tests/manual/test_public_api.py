@@ -18,10 +18,12 @@ PUBLIC = {
         ReproWarning
         Run(path, state, *, save_every=None, keep=3, pin=True, per_rank=(), background=False, trace=True, stop_on=(SIGTERM, SIGUSR1), check_steps=2, config=None)
         Run.close()
+        Run.load_state_dict(state_dict, *, exact=True)
         Run.log(**values)
         Run.path
         Run.resume(*, source=None, step=None, tag=None, exact=True, new_hyperparameters=False)
         Run.save(*, tag=None, background=False)
+        Run.state_dict(*, gather=False)
         Run.step(*, save=True)
         Run.steps(over)
         Run.steps_done
@@ -44,6 +46,7 @@ PUBLIC = {
     "dist_repro.torch": """
         DataLoader(dataset, *args, name='data', shard=True, rank=None, world_size=None, pad=True, virtual_ranks=None, shards=None, presharded=False, **kwargs)
         DataLoader.epoch
+        DataLoader.from_loader(loader, **ours)
         DataLoader.load_state_dict(state)
         DataLoader.position
         DataLoader.set_epoch(epoch)
@@ -67,7 +70,10 @@ PUBLIC = {
         track(**objects)
     """,  # noqa: E501
     "dist_repro.integrations.lightning": "ReproCallback(*, trace=True, exact=True)",
-    "dist_repro.integrations.transformers": "ReproTrainer(model=None, args=None, *rest, trace=True, exact=True, **options)",  # noqa: E501
+    "dist_repro.integrations.transformers": """
+        ReproTrainer(*arguments, trace=True, exact=True, **options)
+        reproducible(cls)
+    """,
 }
 NEEDS = dict(zip(PUBLIC, ["torch", "torch", "tensorflow", "peers", "peers"]))
 
@@ -106,7 +112,10 @@ def describe(name, value):
     ours = {n for base in value.__mro__ if base.__module__.startswith("dist_repro") for n in vars(base)}
     theirs = {n for base in value.__mro__ if not base.__module__.startswith("dist_repro") for n in vars(base)}
     members = {n: getattr(value, n) for n in ours - theirs if not n.startswith("_")}
-    lines = [f"{name}.{n}{signature(member, method=True) if callable(member) else ''}" for n, member in members.items()]
+    lines = [
+        f"{name}.{n}{signature(member, method=not inspect.ismethod(member)) if callable(member) else ''}"
+        for n, member in members.items()
+    ]
     return [name + signature(value.__init__, method=True), *lines]
 
 

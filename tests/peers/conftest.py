@@ -7,7 +7,7 @@ from tests.harness.processes import torchrun
 from tests.harness.release import released_ranks
 from tests.torch.conftest import join_group, three  # noqa: F401
 
-os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 
 
 @pytest.fixture(scope="module")

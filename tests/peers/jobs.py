@@ -96,7 +96,7 @@ def lightning(
     return bits([module, *trainer.optimizers]), module.net.draws
 
 
-def hugging_face(path, *, ours=True, workers=0, resume=None, data=None, **options):
+def hugging_face(path, *, ours=True, workers=0, resume=None, data=None, make=None, **options):
     import transformers
 
     from dist_repro.integrations.transformers import ReproTrainer
@@ -118,7 +118,7 @@ def hugging_face(path, *, ours=True, workers=0, resume=None, data=None, **option
             **options,
         },
     )
-    trainer = (ReproTrainer if ours else transformers.Trainer)(
+    trainer = (make or (ReproTrainer if ours else transformers.Trainer))(
         Net(), args, train_dataset=data or Data(), eval_dataset=Data()
     )
     trainer.train(resume_from_checkpoint=resume and (resume is True or str(resume)))

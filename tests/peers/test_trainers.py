@@ -123,7 +123,7 @@ def test_hugging_face_says_what_it_cannot_make_exact(tmp_path):
         with pytest.raises(ReproError, match=message):
             jobs.hugging_face(tmp_path, max_steps=2, resume=tmp_path / "checkpoint-1")
     with pytest.raises(ReproError, match=r"cannot make transformers 4\.40\.1 exact"):
-        versions.require("transformers", "4.40.1", (5, 27))
+        versions.require("transformers", "4.40.1", (4, 57), newest_major=5)
 
 
 def test_accelerate_resumes_inside_an_accumulation(three, tmp_path):

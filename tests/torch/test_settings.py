@@ -98,8 +98,9 @@ def test_vector_math_is_first_called_on_one_element():
 
 
 @pytest.mark.only_in("torch", "newest-torch")
-def test_a_compile_memory_budget_is_told(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch._functorch.config.activation_memory_budget", 0.5)
+def test_a_compile_memory_budget_is_told(tmp_path):
+    from torch._functorch import config
+
     dist_repro.init(1)
-    with pytest.warns(dist_repro.ReproWarning, match="activation_memory_budget"):
+    with config.patch(activation_memory_budget=0.5), pytest.warns(dist_repro.ReproWarning, match="memory_budget"):
         list(dist_repro.Run(tmp_path, {}).steps(1))

@@ -8,15 +8,18 @@ from typing import Any, TypeVar
 from torch.utils import data
 
 from dist_repro.data import sharding
-from dist_repro.data.resumable import ResumableLoader
+from dist_repro.data.resumable import ResumableLoader, reader_of
 from dist_repro.errors import ReproError
 from dist_repro.process import verify_plan
+from dist_repro.rng import split_check
 from dist_repro.startup.initialization import check_rank
+from dist_repro.torch.data import conversion, samplers
 from dist_repro.torch.data.indexed import IndexedReader, Order
 from dist_repro.torch.data.iterable.reader import IterableReader
 from dist_repro.torch.data.options import TRANSPORT, Options, TorchReader
 
 T_co = TypeVar("T_co", covariant=True)
+_WITHOUT_WORKERS = {"prefetch_factor": None, "persistent_workers": False, "timeout": 0}
 
 
 class DataLoader(ResumableLoader, data.DataLoader[T_co]):  # type: ignore[misc]
@@ -87,6 +90,29 @@ class DataLoader(ResumableLoader, data.DataLoader[T_co]):  # type: ignore[misc]
                 "takes a rank's share."
             )
 
+    @classmethod
+    def from_loader(cls, loader: Any, **ours: Any) -> DataLoader[Any]:
+        """Ours, with a stock loader's dataset, sampler, collator and options. `ours` adds or replaces arguments.
+
+        Accelerate or Fabric may have wrapped the loader. The batches then still go to the device.
+        """
+        loader, move = conversion.unwrap(loader)
+        if not isinstance(loader, DataLoader):
+            arguments = conversion.arguments(loader)
+            if ours.keys() & {"shard", "rank", "virtual_ranks"} and samplers.is_distributed(arguments.get("sampler")):
+                sampler = arguments.pop("sampler")  # the data is to be divided in another way
+                arguments.update(shuffle=sampler.shuffle)
+            if ours.get("num_workers") == 0:
+                arguments.update(_WITHOUT_WORKERS, multiprocessing_context=None)
+            loader = cls(**{**arguments, **ours})
+            if reader_of(loader).shares_dataset():
+                split_check.compare(loader.dataset, "loader")
+        elif ours:
+            raise ReproError(f"This is a dist_repro loader already. Pass {next(iter(ours))}= where it is made.")
+        reader_of(loader).move = move or reader_of(loader).move
+        converted: DataLoader[Any] = loader
+        return converted
+
     def _options(self) -> Options:
         transport = {name: getattr(self, name) for name in TRANSPORT}
         drop_last = bool(self.drop_last)
@@ -100,7 +126,8 @@ class DataLoader(ResumableLoader, data.DataLoader[T_co]):  # type: ignore[misc]
 
     def _set_workers(self, count: int) -> None:
         # The stock loader refuses to change these, and refuses most of them without workers.
-        alone = {"prefetch_factor": None, "persistent_workers": False, "timeout": 0}
-        vars(self).update({"prefetch_factor": self.prefetch_factor or 2} if count else alone, num_workers=count)
+        vars(self).update(
+            {"prefetch_factor": self.prefetch_factor or 2} if count else _WITHOUT_WORKERS, num_workers=count
+        )
         if not count:
             self.multiprocessing_context = None

@@ -46,7 +46,6 @@ class TorchReader(Reader):
         super().__init__(name, sharding, shuffled=shuffled)
         #: The loader renews them at each use, since users may change some between passes.
         self.options = options
-        #: Whether the dataset or the sampler has taken this rank's share already.
         self.presharded = presharded
 
     def user_objects(self) -> dict[str, Any]:

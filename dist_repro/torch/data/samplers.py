@@ -81,6 +81,10 @@ def knows_ranks(sampler: Any) -> bool:
     )
 
 
+def is_distributed(sampler: Any) -> bool:
+    return type(sampler) is torch.utils.data.DistributedSampler
+
+
 def set_epoch(sampler: Any, epoch: int) -> None:
     for layer in _layers(sampler):
         if hasattr(layer, "set_epoch"):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from dist_repro.checkpoint.format.encoding import Encoder
-from dist_repro.data.resumable import ResumableLoader
+from dist_repro.data.resumable import ResumableLoader, reader_of
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.process.steps import Observer, Step
@@ -119,6 +119,29 @@ class _Module(Entry, Observer):
                 parameter.requires_grad_(index not in frozen)
         self.updates.restore(self.bare.parameters(), notes["gradients"])
 
+    def buffers(self) -> Mapping[str, Any]:
+        known = {id(buffer) for buffer in self.bare.buffers()}
+        return {name: value for name, value in self.named().items() if id(value) in known}
+
+    def held_per_rank(self, differing: Collection[str]) -> str | None:
+        if self.virtual_ranks:
+            return None
+        reduced = bool(self.wrappers) and all(buffer_syncs(self.wrappers))
+        if not reduced and self.updates.accumulating(self.bare.parameters()):
+            return "gradients that are accumulating"
+        if self.wrappers and all(wrapper.will_sync_module_buffers() for wrapper in self.wrappers):
+            return None
+        # Training does not read a norm layer's running statistics.
+        own = [name for name in differing if name.rpartition(".")[2] not in ("running_mean", "running_var")]
+        return f"a buffer {own[0]} of its own" if own else None
+
+    def load_remainder(self, buffers: Mapping[str, Any], notes: Any) -> None:
+        present = self.buffers()
+        for name, saved in buffers.items():
+            present[name].detach().copy_(saved)
+        set_buffer_syncs(self.wrappers, notes["sync_buffers"])
+        self.updates.restore(self.bare.parameters(), notes["gradients"])
+
 
 def _by_shard(tensors: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
     found: dict[str, list[torch.Tensor]] = {}
@@ -146,6 +169,10 @@ class _Tensor(ArrayEntry):
         if notes is not None or self._has_gradient():
             self.updates.restore([self.target], notes["gradients"] if notes else {})
 
+    def held_per_rank(self, differing: Collection[str]) -> str | None:
+        accumulating = self._has_gradient() and self.updates.accumulating([self.target])
+        return "gradients that are accumulating" if accumulating else None
+
     def _has_gradient(self) -> bool:
         return bool(self.target.is_leaf and self.target.grad is not None)
 
@@ -168,10 +195,10 @@ def adapt(target: Any) -> Entry | None:
         return SchedulerEntry(target)
     if isinstance(target, torch.Tensor):
         return _Tensor(target)
-    if _is_stock_loader(target):
+    if _is_stock_loader(target) or private.in_fabric_loader(target) is not None:
         raise ReproError(
-            "is a stock DataLoader, which has no position to restore. Use dist_repro.torch.DataLoader: "
-            "it takes the same arguments."
+            "is a stock DataLoader, or a wrapper of one, which has no position to restore. Use "
+            "dist_repro.torch.DataLoader.from_loader(loader), here and in the loop."
         )
     if isinstance(target, dict) and (owner := _owner_of(target)):
         raise ReproError(only_a_snapshot(owner))
@@ -190,12 +217,18 @@ def _is_stock_loader(value: Any) -> bool:
 
 
 def check_iterable(iterable: Any) -> None:
-    if private.is_stock_iterator(iterable) or (
+    if (inner := private.in_fabric_loader(iterable)) is not None:
+        if not isinstance(inner, ResumableLoader) or not reader_of(inner).position.managed:
+            warn(
+                "run.steps() was given Fabric's copy of a loader, which a resume starts again. Use what "
+                "dist_repro.torch.DataLoader.from_loader(loader) makes of it, and put that in `state`."
+            )
+    elif private.is_stock_iterator(iterable) or (
         _is_stock_loader(iterable) and not third_party.is_stateful_loader(iterable)
     ):
         warn(
             "run.steps() was given a stock DataLoader, which a resume starts again in another order. "
-            "Use dist_repro.torch.DataLoader, and put it in `state`."
+            "Use dist_repro.torch.DataLoader.from_loader(loader), and put it in `state`."
         )
 
 

@@ -54,6 +54,16 @@ class Updates(Observer):
             return False
         return seen.version == private.version(gradient) and not seen.kept
 
+    def accumulating(self, parameters: Iterable[torch.Tensor]) -> bool:
+        """Whether a backward pass has left gradients that no optimizer has seen."""
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                seen = self._seen.get(id(parameter))
+                is_new = seen is None or seen.gradient() is not gradient or seen.version != private.version(gradient)
+                if is_new and (type(gradient) is not torch.Tensor or gradient.is_sparse or gradient.any()):
+                    return True
+        return False
+
     def capture(self, parameters: Iterable[torch.Tensor]) -> dict[int, torch.Tensor | None]:
         """By index. A spent gradient is None, and comes back as zeros.
 

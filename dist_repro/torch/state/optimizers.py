@@ -114,6 +114,9 @@ class OptimizerEntry(Entry):
                     elif isinstance(saved, str):
                         self.target.state[parameter][name] = saved
         _reuse_memory(before, self._tables())
+        self.load_remainder({}, notes)
+
+    def load_remainder(self, buffers: Mapping[str, Any], notes: Any) -> None:
         if notes is not None:
             for parameter, saved in zip(self._loose(), notes["parameters"]):
                 parameter.detach().copy_(saved)

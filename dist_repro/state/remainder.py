@@ -1,0 +1,193 @@
+"""What a checkpoint of the user's own, or of a trainer, leaves out: all but the models and the optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from dist_repro.checkpoint import embedded, gathering, offloading
+from dist_repro.checkpoint.format import tree_diff
+from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.cluster.group import Cluster
+from dist_repro.errors import ReproError
+from dist_repro.job import current
+from dist_repro.state import agreement, restoring
+from dist_repro.state.attributes import Changes
+from dist_repro.state.entries import Entry
+from dist_repro.state.registry import Capture, Registry, path
+from dist_repro.trace import fingerprints
+
+#: Its key in a tree. Only the first release's trainers wrote a tree without it.
+KEY = "remainder"
+#: Stands, among an entry's buffers, for all else that we store of it.
+_REST = ""
+
+
+def digest(state: Any) -> str:
+    """Tensors may have moved between devices: Lightning moves them when `fit` ends."""
+    return tree_diff.digest(tree_diff.on_host(state))
+
+
+def digest_of(value: Any, name: str) -> str:
+    return digest(Encoder().encode(value, path(name)))
+
+
+class _Theirs(Entry):
+    """Our part of an entry whose state is saved by someone else."""
+
+    stable = False
+
+    def __init__(self, entry: Entry, buffers: Collection[str], *, attributes: bool) -> None:
+        super().__init__(entry.target)
+        self._entry, self._buffers = entry, buffers
+        self.kind, self.virtual_ranks = entry.kind, entry.virtual_ranks
+        self.attributes = entry.attributes if attributes else None
+
+    def state(self) -> Any:
+        return {name: value for name, value in self._entry.buffers().items() if name in self._buffers}
+
+    def notes(self) -> Any:
+        return self._entry.notes()
+
+    def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
+        return self._entry.changed_attributes(hashed, by_hand=by_hand) if self.attributes else Changes({}, [])
+
+    def facts(self) -> Mapping[str, Any]:
+        return self._entry.facts()
+
+    def check_notes(self, notes: Any) -> None:
+        self._entry.check_notes(notes)
+
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        self._entry.load_remainder(state, notes)
+
+
+class Remainder:
+    def __init__(self, cluster: Cluster, registry: Registry, theirs: Collection[str], *, attributes: bool) -> None:
+        """`theirs` names the entries that are saved elsewhere, and `attributes` says whether to follow theirs."""
+        self._cluster, self._registry, self._attributes = cluster, registry, attributes
+        self._theirs = [name for name in registry.entries if name in theirs]
+        #: By entry, the parts that have been seen to differ between ranks.
+        self._differing: dict[str, list[str]] = {}
+
+    def compare_ranks(self, call: str) -> None:
+        """Collective: learn what each rank has for itself."""
+
+        def parts_of(name: str, entry: Entry) -> dict[str, str]:
+            buffers = {key: fingerprints.of(value) for key, value in entry.buffers().items() if name in self._theirs}
+            rest = [] if name in self._theirs or name in self._registry.loaders else [entry.state()]
+            rest += [entry.changed_attributes(None, by_hand=True).values] if self._attributes else []
+            found = {key: value.result() for key, value in buffers.items()}
+            return {**found, _REST: digest_of(rest, name)}
+
+        def parts() -> dict[str, dict[str, str]]:
+            return {name: parts_of(name, entry) for name, entry in self._registry.entries.items()}
+
+        def differing(by_rank: list[Any]) -> dict[str, list[str]]:
+            return {
+                name: [key for key, value in first.items() if any(one[name].get(key) != value for one in by_rank)]
+                for name, first in by_rank[0].items()
+            }
+
+        for name, keys in self._cluster.agree(call, parts, differing).items() if self._cluster.world_size > 1 else ():
+            self._differing[name] = sorted({*keys, *self._differing.get(name, ())})
+
+    def needs_gathering(self) -> str | None:
+        """Why one rank's remainder would not do for the others."""
+        for name, entry in self._registry.entries.items() if self._cluster.world_size > 1 else ():
+            differing = self._differing.get(name, ())
+            if entry.per_rank or _REST in differing:
+                return f"{path(name)} differs between ranks"
+            if what := entry.held_per_rank(differing):
+                return f"{path(name)} holds {what} on each rank"
+        return None
+
+    def _view(self, theirs: Collection[str], differing: Mapping[str, list[str]]) -> Registry:
+        entries = {name: entry for name, entry in self._registry.entries.items() if name in theirs}
+        return self._registry.replacing(
+            {name: _Theirs(one, differing.get(name, ()), attributes=self._attributes) for name, one in entries.items()},
+            nested=self._attributes,
+        )
+
+    def _states(self, encoder: Encoder, differing: Mapping[str, list[str]]) -> dict[str, Any]:
+        """Those that we check but do not store."""
+
+        def state(name: str) -> Any:
+            whole, stored = self._registry.entries[name].state(), set(differing.get(name, ())) - {_REST}
+            return {key: value for key, value in whole.items() if key not in stored} if stored else whole
+
+        return {name: encoder.encode(state(name), path(name)) for name in self._theirs}
+
+    def _shared_digests(self, call: str, differing: Mapping[str, list[str]]) -> dict[str, str]:
+        """Collective. Only one of the ranks that have a tensor reads it from its device."""
+        encoder = Encoder(leave_on_device=True)
+        states = self._cluster.together(call, lambda: self._states(encoder, differing))
+        states = offloading.offload(self._cluster, call, encoder, states, None)
+        return {name: digest(state) for name, state in states.items()}
+
+    def _capture(self, digests: Mapping[str, str], extra: Mapping[str, Any], rank: int | None) -> Capture:
+        view, encoder = self._view(self._theirs, self._differing), Encoder()
+        tree = view.encode(encoder, by_hand=True)
+        for name, loader in view.loaders.items() if rank is not None and self._cluster.world_size > 1 else ():
+            if loader.reader.presharded:  # the digest of its order holds only for this rank
+                tree["entries"][name]["state"] = encoder.encode({**loader.state(), "order": None}, path(name))
+        about = {"digests": digests, "differing": self._differing, "rank": rank}
+        return view.complete({**tree, **extra, KEY: about}, encoder)
+
+    def _manifest(self, step: int, capture: Capture, *, inside_step: bool) -> Manifest:
+        size, virtual_ranks = self._cluster.world_size, self._registry.virtual_ranks
+        return Manifest(step, current().seed, size, virtual_ranks, capture.tree["environment"], [], inside_step)
+
+    def of_this_rank(self, step: int, extra: Mapping[str, Any]) -> bytes:
+        """It sends nothing. `extra` is added to the tree."""
+        digests = {name: digest(state) for name, state in self._states(Encoder(), self._differing).items()}
+        own = self._capture(digests, extra, self._cluster.rank)
+        if own.sharded:
+            raise ReproError(
+                "`state` holds shards that no model or optimizer saves, such as gradients. Call "
+                "run.state_dict(gather=True) on all ranks."
+            )
+        share = gathering.for_all_ranks(own.tree, own.blobs, self._cluster.world_size)
+        return embedded.pack(self._manifest(step, own, inside_step=False), share)
+
+    def of_all_ranks(self, call: str, step: int, extra: Mapping[str, Any], *, inside_step: bool = False) -> bytes:
+        """Collective: the same bytes on all ranks. With `inside_step`, loading them warns of that."""
+        ranks = self._cluster
+        self.compare_ranks(call)
+        digests = self._shared_digests(call, self._differing)
+        own = ranks.together(call, lambda: self._capture(digests, extra, None))
+        share = gathering.gather(ranks, call, own.tree, own.blobs, ())
+        packed = embedded.pack(self._manifest(step, own, inside_step=inside_step), share) if ranks.rank == 0 else b""
+        return bytes(ranks.transport.broadcast(packed, 0))
+
+    def tree_of(self, checkpoint: Checkpoint) -> Any:
+        return checkpoint.tree(self._cluster.rank % checkpoint.manifest.world_size)
+
+    def restore(self, call: str, checkpoint: Checkpoint, *, exact: bool, cause: str) -> restoring.Restored:
+        """Collective, once the others' part has been loaded. `cause` says why that part may not be what was saved."""
+
+        def read() -> tuple[dict[str, str], dict[str, list[str]], int | None]:
+            with well_formed(checkpoint.where):
+                about = self.tree_of(checkpoint)[KEY]
+                return dict(about["digests"]), dict(about["differing"]), about["rank"]
+
+        def compare() -> None:
+            if self._registry.meshes and rank not in (None, self._cluster.rank):
+                return  # they are digests of another rank's shards
+            if changed := [path(name) for name, value in saved.items() if now.get(name, value) != value]:
+                raise ReproError(f"After loading, {', '.join(changed)} is not what was saved: {cause}")
+
+        saved, differing, rank = self._cluster.together(call, read)
+        if exact:
+            now = self._shared_digests(call, differing)
+            self._cluster.together(call, compare)
+        view = self._view(saved, differing)
+        try:
+            restored = restoring.restore(self._cluster, call, view, checkpoint, exact=exact)
+        except ReproError as error:
+            raise ReproError(str(error).replace("run.resume(exact=False)", "exact=False")) from error.__cause__
+        self._registry.lost, self._differing = view.lost, differing
+        agreement.require_same_run(self._cluster, call, self._registry, weights=True)
+        return restored
