@@ -14,6 +14,7 @@ import accelerate
 import lightning.pytorch as pl
 import torch
 import transformers
+from lightning.fabric import Fabric
 from torch import nn
 
 import dist_repro
@@ -55,7 +56,7 @@ def lightning(net, data, path, device, ours):
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     callbacks = [ReproCallback()] * ours
     trainer = pl.Trainer(accelerator=device, devices=1, max_epochs=1, default_root_dir=path, callbacks=callbacks, **off)
-    trainer.fit(Module(net), loader(data, ours))
+    trainer.fit(Module(net), loader(data, ours=False))
 
 
 def hugging_face(net, data, path, device, ours):
@@ -77,6 +78,30 @@ def accelerated(net, data, path, device, ours):
         optimizer.step()
 
 
+def own_checkpoints(net, data, path, device, ours):
+    optimizer, batches = torch.optim.AdamW(net.to(device).parameters()), loader(data, ours=False)
+    if ours:
+        batches = dist_repro.torch.DataLoader.from_loader(batches)
+        batches = dist_repro.Run(None, {"model": net, "optimizer": optimizer, "loader": batches}).steps(batches)
+    for batch in batches:
+        optimizer.zero_grad()
+        net(batch["x"].to(device))["loss"].backward()
+        optimizer.step()
+
+
+def fabric(net, data, path, device, ours):
+    engine = Fabric(accelerator=device, devices=1)
+    model, optimizer = engine.setup(net, torch.optim.AdamW(net.parameters()))
+    batches = engine.setup_dataloaders(loader(data, ours=False))
+    if ours:
+        batches = dist_repro.torch.DataLoader.from_loader(batches)
+        batches = dist_repro.Run(path, {"model": model, "optimizer": optimizer, "loader": batches}).steps(batches)
+    for batch in batches:
+        optimizer.zero_grad()
+        engine.backward(model(**batch)["loss"])
+        optimizer.step()
+
+
 def step_time(train, data, device, ours):
     dist_repro.init(0)
     net = Timed()
@@ -93,7 +118,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     data = [{"x": row} for _ in range(STEPS) for row in models.batch("cpu")]
-    for train in (lightning, hugging_face, accelerated):
+    for train in (lightning, hugging_face, accelerated, fabric, own_checkpoints):
         seconds = {True: [], False: []}
         for index in range(args.rounds):
             for ours in (True, False)[:: -1 if index % 2 else 1]:

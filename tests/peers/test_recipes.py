@@ -48,10 +48,8 @@ def resumes_exactly(folder, block, given=""):
 
 
 def test_trl(language_model, tmp_path):  # noqa: F811
-    given = (
-        f"from {__name__} import table; model_name = {language_model!r}\n"
+    given = f"from {__name__} import table; model_name = {language_model!r}\n"
     given += "texts = table(text='{0}')['train_dataset']"
-    )
     names, _ = execute(tmp_path, TRL, given)
     assert names["trainer"].state.global_step == 4 and (tmp_path / "out/checkpoint-2/dist_repro.bin").exists()
 

@@ -116,7 +116,7 @@ class Averaging(nn.Linear):
 
 
 OF_THEIR_OWN = {
-    "a generator": {"extra": lambda: {"rng": torch.Generator().manual_seed(dist.get_rank())}},
+    "state['rng']": {"extra": lambda: {"rng": torch.Generator().manual_seed(dist.get_rank())}},
     "its own share of the data": {"stream": True},
     "accumulating": {"accumulate": 2},
     "state['meter'] differs": {"extra": lambda: {"meter": {"last": 0.0}}},
@@ -177,6 +177,37 @@ def test_it_is_a_stateful_of_dcp(three, tmp_path):
 
     where = {"checkpoint_id": tmp_path}
     assert three.run(launch) == [(7, True)] * 3
+
+
+@pytest.mark.only_in("torch", "newest-torch")
+def test_a_sharded_model_resumes_through_dcp(three, tmp_path):
+    def train(resume):
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint import state_dict as whole
+        from torch.distributed.fsdp import fully_shard
+
+        dist_repro.init(5)
+        with dist_repro.shared("setup"):
+            model = fully_shard(network())
+        optimizer, loader = torch.optim.AdamW(model.parameters()), DataLoader(Noisy(60), 4, shuffle=True)
+        run = dist_repro.Run(None, {"model": model, "optimizer": optimizer, "loader": loader})
+
+        def parts():
+            return dict(zip(("model", "optimizer"), whole.get_state_dict(model, optimizer)))
+
+        if resume:
+            dcp.load(saved := {**parts(), "run": run.state_dict(gather=True)}, checkpoint_id=tmp_path)
+            whole.set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
+            run.load_state_dict(saved["run"])
+        for x, _ in run.steps(loader):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+            if run.steps_done == 2:
+                dcp.save({**parts(), "run": run.state_dict(gather=True)}, checkpoint_id=tmp_path)
+        return bits([[parameter.to_local() for parameter in model.parameters()], list(model.buffers())])
+
+    assert three.run(train, False) == three.run(train, True)
 
 
 def test_virtual_ranks_resume_on_another_number_of_processes(three, tmp_path):
