@@ -1,5 +1,6 @@
 """A user's own tf.data.Dataset, PyDataset or iterator in a loop."""
 
+import gc
 import itertools
 import shutil
 
@@ -183,3 +184,14 @@ def test_an_iterator_that_can_lose_its_epoch_is_told(tmp_path, folder, make):
         data = iter(make(folder).repeat())
         for _ in Run(tmp_path, {"data": data}).steps(3):
             next(data)
+
+
+def test_a_pipeline_that_is_collected_while_a_function_is_traced_leaves_that_alone(tmp_path):
+    dist_repro.init(5)
+    held = [Run(tmp_path, {"data": Dataset.from_tensor_slices(np.zeros((2, 300_000), "float32"))})]
+
+    @tf.function(autograph=False)
+    def traced():
+        held.clear(), gc.collect()
+
+    assert traced.get_concrete_function().graph.get_operations() == []

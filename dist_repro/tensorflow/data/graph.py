@@ -68,6 +68,12 @@ def _seeds(stream: bytes) -> list[int]:
     return [keys.integer(keys.key(stream, index), 30) + 1 for index in range(2)]
 
 
+def _destroy(handle: Any) -> None:
+    """The garbage collector may call this while a function is being traced, and holds its graph's lock."""
+    with private.eager_mode():
+        tf.raw_ops.DestroyResourceOp(resource=handle)
+
+
 class _Graph:
     def __init__(self, definition: Any) -> None:
         self.definition = definition
@@ -182,7 +188,7 @@ class Pipeline:
         with tf.device("CPU:0"):
             handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=None, shared_name=name)
             tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(_array(node), dtype))
-        weakref.finalize(self._graph, lambda: tf.raw_ops.DestroyResourceOp(resource=handle)).atexit = False
+        weakref.finalize(self._graph, _destroy, handle).atexit = False
         variable = self._graph.nodes[name] = self._graph.definition.node.add(name=name, op="VarHandleOp")
         variable.attr["shared_name"].s, variable.attr["shape"].shape.unknown_rank = name.encode(), True
         _become(node, "ReadVariableOp")

@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 from dist_repro.errors import warn
-from dist_repro.job import current
+from dist_repro.job import current, started
 from dist_repro.rng import derivations
 from dist_repro.tensorflow import private
 
@@ -51,8 +51,7 @@ def _set_up_key(seed: int, rank: int) -> bytes:
 def keyed(key: bytes) -> None:
     """Begins to watch if TensorFlow has just been put on the stream of `init`."""
     global _watcher
-    job = current()
-    if job.world_size > 1 and key == _set_up_key(job.seed, job.rank):
+    if started() and (job := current()).world_size > 1 and key == _set_up_key(job.seed, job.rank):
         stop()
         private.watch_calls(_watcher := _Watcher(), on=True)
 
