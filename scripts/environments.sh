@@ -64,5 +64,14 @@ tensorflow() {
   done_with .venv-tensorflow TensorFlow
 }
 
+# DeepSpeed, in a folder that only its tests import from: the trainers would load it wherever they found it.
+deepspeed() {
+  due .venv DeepSpeed || return 0
+  rm -rf .venv/deepspeed
+  DS_BUILD_OPS=0 install .venv --no-deps --target .venv/deepspeed 'deepspeed==0.20.*' einops hjson msgpack ninja py-cpuinfo
+  install .venv pydantic
+  done_with .venv DeepSpeed
+}
+
 # An S3 server for the tests.
 seaweedfs() { [ -x .venv-seaweedfs/bin/weed ] || conda_forge .venv-seaweedfs seaweedfs; }

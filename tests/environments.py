@@ -38,6 +38,7 @@ ENVIRONMENTS = {
     "peers": Environment("development", ".venv", "peers manual"),
     "oldest": Environment("oldest", ".venv-oldest", "core torch", "micromamba", _SLOW_TORCH),
     "gpu-script": Environment("development", ".venv", "gpu_script"),
+    "deepspeed": Environment("development; deepspeed", ".venv", "deepspeed_zero"),
     "slurm": Environment("development", ".venv", "slurm", "slurmctld"),
     "newest-torch": Environment(
         "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", f"{_SLOW_TORCH} torch/test_faults.py"

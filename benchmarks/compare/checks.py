@@ -5,7 +5,7 @@ import functools
 import itertools
 from pathlib import Path
 
-from benchmarks.compare import job, launching
+from benchmarks.compare import job, launching, sharded
 from benchmarks.compare.launching import Launch
 
 EPOCH, TOTAL = job.STEPS_PER_EPOCH, job.STEPS_PER_EPOCH * job.EPOCHS
@@ -41,6 +41,10 @@ class Checks:
         path = next(self._paths)
         self._expect("killed", path, launch._replace(kill_at=launch.save_every + 3))
         return self._resumed(path, launch._replace(**changes), launch)
+
+    def resharded(self):
+        launch = AT_EPOCH_ENDS._replace(ranks=3, sharded=True)
+        return self.resume(launch, ranks=2) if self._contender in sharded.TRAINERS else "not run"
 
     def flipped_bit(self):
         """In a weight of the newer of two checkpoints. "unnoticed" is a run that goes on with that weight."""
@@ -88,6 +92,7 @@ ROWS = {
     "...on 3 ranks": lambda checks: checks.resume(MID_EPOCH._replace(ranks=3)),
     "...from 2 workers to 1": lambda checks: checks.resume(_WITH_WORKERS, workers=1),
     "...from 3 processes to 2": lambda checks: checks.resume(MID_EPOCH._replace(ranks=3), ranks=2),
+    "With FSDP2, from 3 processes to 2": Checks.resharded,
     "After a flipped bit": Checks.flipped_bit,
     "After a kill during a save": Checks.killed_save,
     "Lines added": Checks.lines_added,

@@ -29,6 +29,7 @@ class Launch(NamedTuple):
     save_every: int
     ranks: int = 1
     workers: int = 0
+    sharded: bool = False
     #: SIGKILL comes when so many updates are done and the next is about to be made.
     kill_at: Optional[int] = None
     #: The first save after so many updates is killed inside a write.
@@ -50,7 +51,7 @@ def _module(contender):
 
 def preload(contenders):
     os.environ["OMP_NUM_THREADS"] = "1"
-    modules = ["torch._dynamo", *map(_module, contenders)]
+    modules = ["torch._dynamo", "benchmarks.compare.sharded", *map(_module, contenders)]
     _SERVER.set_forkserver_preload(modules + ["transformers.trainer"] * ("hf_trainer" in contenders))
 
 
@@ -70,6 +71,7 @@ def _watch_updates(launch, report):
 
     def after(optimizer, *_):
         largest = max((p for group in optimizer.param_groups for p in group["params"]), key=lambda p: p.numel())
+        largest = largest.to_local() if launch.sharded else largest
         report("sample", largest.detach().numpy().tobytes()[:32].hex())
 
     def of_the_real_one(hook):
@@ -81,6 +83,7 @@ def _watch_updates(launch, report):
 
 
 def _rank(contender, path, launch, variables, log):
+    from benchmarks.compare import sharded
     from benchmarks.compare.helpers import seed_all
 
     def report(kind, value):
@@ -95,11 +98,13 @@ def _rank(contender, path, launch, variables, log):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     _watch_updates(launch, report)
     try:
-        model = importlib.import_module(_module(contender)).train(path, launch.workers, launch.save_every)
+        train = sharded.TRAINERS[contender] if launch.sharded else importlib.import_module(_module(contender)).train
+        model = train(path, launch.workers, launch.save_every)
     except Exception as error:
         report("error", f"{type(error).__name__}: {error}"[:300])
         os._exit(1)
-    weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+    tensors = (one.full_tensor() if hasattr(one, "full_tensor") else one for one in model.state_dict().values())
+    weights = b"".join(tensor.numpy().tobytes() for tensor in tensors)
     report("weights", hashlib.sha256(weights).hexdigest())
 
 

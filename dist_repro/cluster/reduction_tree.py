@@ -14,7 +14,7 @@ from dist_repro.errors import ReproError, check_integer
 T = TypeVar("T")
 
 
-def share(count: int, process: int, processes: int) -> range:
+def share(count: int, process: int, processes: int, *, round_robin: bool = False) -> range:
     """A process's virtual ranks. The bits do not depend on this choice."""
     count = check_integer("The number of virtual ranks", count, 1)
     if processes > count:
@@ -22,6 +22,8 @@ def share(count: int, process: int, processes: int) -> range:
             f"There are {processes} processes for {count} virtual ranks. Start at most {count} processes, or "
             "begin a new run with more virtual ranks."
         )
+    if round_robin:
+        return range(process, count, processes)
     each, extra = divmod(count, processes)
     return range(process * each + min(process, extra), (process + 1) * each + min(process + 1, extra))
 

@@ -8,17 +8,29 @@ from dist_repro.cluster import reduction_tree
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.job import current
 
+_round_robin = False
+
+
+def deal(*, round_robin: bool) -> None:
+    """How virtual ranks are dealt to the processes. A sharded model needs neighbours to take their turns at once."""
+    global _round_robin
+    _round_robin = round_robin
+
 
 class Sharding(NamedTuple):
     #: This process's rank among those that divide the data.
     rank: int
     #: The shares that the data is divided into: one for each rank, or for each virtual rank.
     world_size: int
-    #: The ranks, real or virtual, whose batches this process fetches.
-    ranks: range
+    processes: int
     #: Whether the data is divided among all ranks of the job, which must then agree on what it is.
     spans_job: bool
     virtual: bool
+
+    @property
+    def ranks(self) -> range:
+        """Those, real or virtual, whose batches this process fetches."""
+        return reduction_tree.share(self.world_size, self.rank, self.processes, round_robin=_round_robin)
 
 
 def choose(
@@ -35,6 +47,6 @@ def choose(
         rank = check_integer("rank", rank, 0)
         size = check_integer("world_size", world_size, rank + 1)
     if virtual_ranks is None:
-        return Sharding(rank, size, reduction_tree.leaf(rank), spans_job, virtual=False)
-    ranks = reduction_tree.share(virtual_ranks, rank, size)
-    return Sharding(rank, int(virtual_ranks), ranks, spans_job, virtual=True)
+        return Sharding(rank, size, size, spans_job, virtual=False)
+    reduction_tree.share(virtual_ranks, rank, size)  # refuses a bad count
+    return Sharding(rank, int(virtual_ranks), size, spans_job, virtual=True)

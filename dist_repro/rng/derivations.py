@@ -34,6 +34,10 @@ def derived(seed: int, *path: Part) -> bytes:
     return key(seed, "derive", *path)
 
 
+def first_weights(seed: int, name: str) -> bytes:
+    return key(seed, "weights", name)
+
+
 def stock_worker(seed: int, rank: int, worker: int, base_seed: int) -> bytes:
     return key(seed, "worker", rank, worker, base_seed)
 

@@ -119,7 +119,7 @@ class Run:
             ]
 
         agreement.require(ranks, "Run()", set_up)
-        if ranks.agree("Run()", lambda: bool(self._parts.registry.meshes), any):
+        if ranks.agree("Run()", self._parts.registry.has_shards, any):
             self._checkpointer.require_shared_storage("Run()")
         self._stepper = self._parts.stepper
 

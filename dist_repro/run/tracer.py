@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from dist_repro import errors, frameworks
-from dist_repro.cluster import reduction_tree
 from dist_repro.cluster.group import Cluster
+from dist_repro.data import sharding
 from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.process import verify_plan
@@ -82,12 +82,7 @@ class Tracer(Observer):
         #: Of the first step after a resume: whether the trace holds it, and whether the saved run at least began it.
         self._recorded = self._begun = False
         self._cluster, self._home, self._registry, self._detailed = cluster, home, registry, detailed
-        count = registry.virtual_ranks
-        self._ranks = (
-            reduction_tree.share(count, cluster.rank, cluster.world_size)
-            if count
-            else reduction_tree.leaf(cluster.rank)
-        )
+        self._ranks = sharding.choose(virtual_ranks=registry.virtual_ranks).ranks
         targets = {name: entry.target for name, entry in registry.entries.items()}
         makers = [framework.probe for framework in frameworks.active()] if detailed is not None else []
         self._probes = [probe for make in makers if make and (probe := make(targets))]
@@ -165,7 +160,7 @@ class Tracer(Observer):
             assert self._detailed is not None
             detailed = step.number in self._detailed
             if detailed:
-                self._add_state(step.number, Moment.BEFORE, self._registry.digests())
+                self._add_state(step.number, Moment.BEFORE, self._registry.digests(gather=True))
             if self._unconfirmed:
                 self.write()
             recorder.begin(step, detailed=detailed, gradients=bool(self._probes))
@@ -186,7 +181,7 @@ class Tracer(Observer):
         self._unconfirmed = True
         if step.outcome is Outcome.FINISHED:
             if recorder.detailed:
-                self._add_state(step.number, Moment.AFTER, self._registry.digests())
+                self._add_state(step.number, Moment.AFTER, self._registry.digests(gather=True))
             if step.number < self._weights_until and self._records_state:
                 recorder.event(step.number, {"after weights": self._kept(self._registry.fingerprints())})
             self.write()

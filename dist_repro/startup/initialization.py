@@ -16,6 +16,7 @@ from typing import Any
 from dist_repro import frameworks, job
 from dist_repro.cluster.backends import selection
 from dist_repro.cluster.group import Cluster
+from dist_repro.data import sharding
 from dist_repro.errors import ReproError, name_ranks, suspicions, warn
 from dist_repro.job import Job
 from dist_repro.process import steps
@@ -77,6 +78,7 @@ def init(
     if this.world_size > 1:
         split_check.clean_up_at_exit()
     counters.restart(-1)
+    sharding.deal(round_robin=False)
     steps.set_current(None)
     suspicions.clear()
     global_generators.reset()

@@ -32,6 +32,8 @@ class Entry:
     to_device = True
     #: Whether the state is a model's weights, which all ranks must start from alike.
     replicated = False
+    #: Whether each rank has a part of it in plain tensors, and writes those itself.
+    sharded = False
     #: Whether the state reads the same right after loading.
     stable = True
     #: Whether runs with the same bits have the same state at the same step.

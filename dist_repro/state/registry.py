@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dist_repro import errors
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.blobs import Blob
-from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint.format.encoding import Encoder, chunked_nodes
 from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.rng import keras_seeds
@@ -55,6 +55,8 @@ class Registry:
         self.loaders = {name: entry for name, entry in self.entries.items() if isinstance(entry, LoaderEntry)}
         #: What sharded state was laid out on at the last capture.
         self.meshes: list[Any] = []
+        #: With virtual ranks, the entries that hold shards. Their digests would depend on the number of processes.
+        self.resharding: set[str] = set()
         self._devices: dict[str, dict[str, Any]] = {}
         #: Optimizers and the like that were found inside an entry, by that entry's name and their path.
         self.nested: dict[str, Entry] = {}
@@ -94,6 +96,9 @@ class Registry:
 
     def all_entries(self) -> dict[str, Entry]:
         return {**self.entries, **self.nested}
+
+    def has_shards(self) -> bool:
+        return bool(self.meshes) or any(entry.sharded for entry in self.entries.values())
 
     def contents(self) -> dict[str, str]:
         """A fingerprint of each loader's data, where one can be had."""
@@ -163,7 +168,7 @@ class Registry:
 
     def fingerprints(self) -> dict[str, fingerprints.Fingerprint]:
         """Of the weights and the like. On a device they are computed there, and nothing waits for them."""
-        found = {name: entry.fingerprinted() for name, entry in self.entries.items()}
+        found = {name: entry.fingerprinted() for name, entry in self.entries.items() if name not in self.resharding}
         return {name: fingerprints.of(value) for name, value in found.items() if value}
 
     def holders_of_weights(self) -> list[str]:
@@ -177,24 +182,29 @@ class Registry:
     def comparable_states(self, encoder: Encoder) -> dict[str, Any]:
         return {name: encoder.encode(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}
 
-    def digests(self) -> Digests:
-        return self._digests(self.comparable_states(encoder := Encoder()), encoder)
+    def digests(self, *, gather: bool = False) -> Digests:
+        """With `gather` it is collective, and covers the entries in `resharding` too."""
+        encoder = Encoder()
+        encoder.gathers = gather and bool(self.resharding)
+        return self._digests(self.comparable_states(encoder), encoder)
 
     def _digests(self, states: Mapping[str, Any], encoder: Encoder) -> Digests:
-        comparable = {name: tree_diff.digest(tree) for name, tree in states.items() if self.entries[name].comparable}
-        return Digests(comparable, self.weights(encoder) if current().world_size > 1 else {})
+        known = [name for name in states if encoder.gathers or name not in self.resharding]
+        comparable = {name: tree_diff.digest(states[name]) for name in known if self.entries[name].comparable}
+        return Digests(comparable, self.weights(encoder) if current().world_size > 1 and not self.resharding else {})
 
     def encode(self, encoder: Encoder, *, by_hand: bool = False) -> dict[str, Any]:
         """Every entry, as a checkpoint holds it."""
 
         def encode(name: str, entry: Entry) -> dict[str, Any]:
-            where, encoder.devices = path(name), {}
+            where, encoder.devices, known = path(name), {}, len(encoder.blobs)
             found = {
                 "kind": entry.kind,
                 "state": encoder.encode(entry.state(), where),
                 "notes": encoder.encode(entry.notes(), where),
                 "settings": encoder.encode(self.settings[name], where),
             }
+            encoder.sharded.update(list(encoder.blobs)[known:] if entry.sharded else ())
             changes = entry.changed_attributes(encoder, by_hand=by_hand)
             self._devices[name] = encoder.devices
             return {**found, "attributes": encoder.encode(changes.values, where), "suspects": changes.suspects[:16]}
@@ -204,6 +214,10 @@ class Registry:
             "nested": {name: encode(name, entry) for name, entry in self.nested.items()},
         }
         encoder.devices = {}
+        if self.virtual_ranks and encoder.meshes:
+            # An optimizer has no shards before its first step.
+            holders = {name for name, saved in tree["entries"].items() if next(chunked_nodes(saved), None)}
+            self.resharding = holders | {name for name, e in self.entries.items() if "optimizer" in e.kind.lower()}
         self.meshes, self.size = encoder.meshes, sum(blob.size for blob in encoder.blobs.values())
         return tree
 

@@ -135,10 +135,14 @@ class _Restoring:
 
     def _check_meshes(self, name: str, saved: Any) -> None:
         present = [described for _, described in self._registry.meshes]
-        for node in chunked_nodes(saved):
+        any_mesh = bool(self._checkpoint.manifest.virtual_ranks and self._registry.virtual_ranks)
+        nodes = list(chunked_nodes(saved))
+        if name in self._registry.resharding and not nodes:
+            self._resharded.add(name)  # a whole tensor may be cut as it loads
+        for node in nodes:
             if node["mesh"] not in present or self._checkpoint.manifest.world_size != current().world_size:
                 self._resharded.add(name)
-                if self._exact:
+                if self._exact and not any_mesh:
                     raise ReproError(
                         f"it was sharded on another mesh, of shape {node['mesh']['shape']}, and the bits depend on "
                         f"that. Shard it as the saved run did, or {_OPT_IN}."

@@ -1,4 +1,4 @@
-"""PyTorch support: the loader, the pinned reduction and virtual ranks."""
+"""PyTorch support: the loader, the pinned reduction, virtual ranks, and what sharded models need besides."""
 
 # torch must finish loading first: after `init`, importing it calls back into this package.
 try:
@@ -8,8 +8,10 @@ except ModuleNotFoundError as _error:
 
     raise missing_extra("dist_repro.torch", "torch", "torch") from _error
 
+from dist_repro.torch.clipping import clip_grad_norm_
 from dist_repro.torch.data.loader import DataLoader
+from dist_repro.torch.materializing import materialize
 from dist_repro.torch.reduction.ddp_hook import pin_reduction
 from dist_repro.torch.virtual.ranks import VirtualRanks
 
-__all__ = ["DataLoader", "VirtualRanks", "pin_reduction"]
+__all__ = ["DataLoader", "VirtualRanks", "clip_grad_norm_", "materialize", "pin_reduction"]

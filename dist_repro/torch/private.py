@@ -112,6 +112,11 @@ def persistent_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: value for name, value in buffer_table(module).items() if value is not None and name not in left_out}
 
 
+def parameter_resetter(module: torch.nn.Module) -> Any:
+    """Attention and transformer modules keep theirs private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
 def loads_for_itself(module: torch.nn.Module) -> bool:
     return not need(type(module), "_load_from_state_dict").__module__.startswith("torch.nn.modules")
 
@@ -273,3 +278,39 @@ def accelerate_options(loader: Any) -> tuple[bool, bool]:
 def iterates_for_itself(loader: Any) -> bool:
     stock = torch.utils.data.DataLoader
     return any(getattr(type(loader), name) is not need(stock, name) for name in ("__iter__", "_get_iterator"))
+
+
+# FSDP2
+
+
+def fsdp_units(model: torch.nn.Module) -> list[Any]:
+    """The modules to which `fully_shard` has given parameters. Of several that share some, only the first."""
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    states = {
+        need(one, "_get_fsdp_state")(): one for one in reversed(list(model.modules())) if isinstance(one, sharded)
+    }
+    return [module for module in reversed(states.values()) if _fsdp_group(module) is not None]
+
+
+def _fsdp_group(unit: Any) -> Any:
+    state = need(unit, "_get_fsdp_state")()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [need(state, "_fsdp_param_group")]
+    return next(iter(groups), None)
+
+
+def fsdp_groups(unit: Any) -> tuple[Any, Any]:
+    """The process groups that it is sharded and replicated over. Either may be None."""
+    layout = need(_fsdp_group(unit), "mesh_info")
+    return getattr(layout, "shard_process_group", None), getattr(layout, "replicate_process_group", None)
+
+
+def fsdp_parameters(unit: Any) -> list[tuple[Any, Any]]:
+    """Each sharded parameter, and the whole one that stands in for it in a forward pass, once there has been one."""
+    found = need(_fsdp_group(unit), "fsdp_params")
+    return [(need(one, "sharded_param"), getattr(one, "_unsharded_param", None)) for one in found]
+
+
+def fsdp_scales_for_itself(unit: Any) -> bool:
+    """Whether the user has set a divisor, or a hook that changes the reduced gradients."""
+    group = _fsdp_group(unit)
+    return need(group, "gradient_divide_factor") is not None or need(group, "_all_reduce_hook") is not None

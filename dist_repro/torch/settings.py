@@ -62,6 +62,11 @@ def _note_groups() -> None:
         _nccl_came_first = has_nccl and not torch.are_deterministic_algorithms_enabled()
 
 
+def uses_nccl() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and "nccl" in distributed.get_backend()
+
+
 def nccl_came_first() -> bool:
     return bool(_nccl_came_first) and "NCCL_ALGO" not in os.environ and os.environ.get("NCCL_NVLS_ENABLE") != "0"
 

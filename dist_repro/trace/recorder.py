@@ -92,8 +92,9 @@ class Recorder:
         self._gradients = {rank: [] for rank in self._ranks} if gradients else None
 
     def _turn(self) -> Sequence[int]:
-        """Outside a virtual rank's turn, what happens concerns all of this process's."""
-        return self._ranks if self._step.virtual_rank is None else (self._step.virtual_rank,)
+        """Outside a virtual rank's turn, what happens concerns all of this process's. A stand-in's concerns none."""
+        rank = self._step.virtual_rank
+        return self._ranks if rank is None else (rank,) if rank in self._ranks else ()
 
     def add(self, kind: str, name: str, value: Any) -> None:
         """Put a value into the step in progress. A name that comes again is numbered."""

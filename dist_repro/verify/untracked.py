@@ -39,8 +39,9 @@ def _suspects(registry: Registry) -> Iterator[_Suspect]:
     variables = {one.name: one.value for one in live()}
     names = _names(variables)
     targets = {name: entry.target for name, entry in registry.all_entries().items()}
+    known = [*targets.values(), *(part for e in registry.entries.values() if e.sharded for part in e.covered())]
     for framework in frameworks.active():
-        for found, read in framework.untracked.find(gc.get_objects(), list(targets.values())):
+        for found, read in framework.untracked.find(gc.get_objects(), known):
             label = type(found).__name__
             yield _Suspect(f"{names[id(found)]} ({label})" if id(found) in names else f"a {label}", read)
     # A generator that a model or an object of the user's holds is saved with its attributes.

@@ -30,10 +30,10 @@ class Part(NamedTuple):
 
 PARTS = {
     "exact": Part("gpu/test_exact.py gpu/test_start.py torch/test_device_costs.py"),
-    "nccl": Part("gpu/test_exact.py", backend="nccl"),
+    "nccl": Part("gpu/test_exact.py gpu/test_sharded.py", backend="nccl"),
     "features": Part("gpu/test_features.py gpu/test_trainers.py"),
     "costs": Part(benchmarks="checkpoint step epoch kernels"),
-    "scaling": Part(benchmarks="ddp virtual reduction"),
+    "scaling": Part(benchmarks="ddp virtual sharded reduction"),
 }
 #: Enough to see that a benchmark runs.
 _BRIEF = {"checkpoint": ["--megabytes", "8"], "reduction": ["--megabytes", "1"]}

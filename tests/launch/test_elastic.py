@@ -1,6 +1,7 @@
 """A node really leaves and returns, and nobody does anything about it."""
 
 import json
+import re
 
 import psutil
 import pytest
@@ -51,3 +52,30 @@ def test_a_node_leaves_and_returns(tmp_path):
         for process in nodes:
             process.kill()
     assert (tmp_path / "result").read_text() == json.dumps(plain(tmp_path / "straight"))
+
+
+@pytest.mark.only_in("launchers")
+def test_the_sharded_example_loses_a_node(tmp_path):
+    rendezvous, example = f"127.0.0.1:{free_port()}", [ROOT / "examples" / "sharded.py", "--epochs=8"]
+
+    def node(ranks, name="run", nodes="1:2"):
+        variables = {"NODES": nodes, "RENDEZVOUS": rendezvous, "JOB": name, "RANKS": ranks, "WAIT_FOR_MORE": 5}
+        launcher = [ROOT / "launch" / "torchrun_elastic.sh", "--local-addr=127.0.0.1"]
+        return Process([*launcher, *example, tmp_path / name], variables)
+
+    nodes = [node(2)]
+    try:
+        eventually(
+            lambda: any(c.status == "LISTEN" for c in psutil.Process(nodes[0].popen.pid).net_connections()),
+            lambda: nodes[0].output,
+        )
+        nodes.append(node(1))
+        eventually(lambda: any(" on 3;" in one.output for one in nodes), lambda: nodes[0].output)
+        nodes[1].kill()
+        output = nodes[0].finish()
+        nodes.append(node(1, "straight", "1"))
+        (weights,) = re.findall(r"weights \w+", nodes[2].finish())
+    finally:
+        for process in nodes:
+            process.kill()
+    assert "step 23 on 2;" in output and weights in output

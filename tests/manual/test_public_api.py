@@ -56,6 +56,8 @@ PUBLIC = {
         VirtualRanks.each(*batches)
         VirtualRanks.mean(value)
         VirtualRanks.rank
+        clip_grad_norm_(parameters, max_norm, *, error_if_nonfinite=False)
+        materialize(model, device, init=None)
         pin_reduction(ddp)
     """,  # noqa: E501
     "dist_repro.tensorflow": """

@@ -30,8 +30,8 @@ def serialize_state(base: Any, differing: dict[str, list[str]], by_rank: Sequenc
 
 
 def differing_entries(patch: Iterable[Any]) -> dict[str, list[str]]:
-    """The names of the entries whose state, and whose notes, a patch changes."""
-    paths = [path for path, _ in patch if path[:1] == ["entries"]]
+    """The names of the entries whose state, and whose notes, a patch changes in more than a tensor's chunk."""
+    paths = [path for path, _ in patch if path[:1] == ["entries"] and "chunk" not in path[2:]]
     return {part: sorted({path[1] for path in paths if path[2:3] == [part]}) for part in ("state", "notes")}
 
 

@@ -71,6 +71,8 @@ class Encoder:
         self.sharded: set[str] = set()
         #: What the shards are laid out on, in the framework's terms. Decoding needs it back.
         self.meshes: list[Any] = []
+        #: Whether sharded tensors are described as whole ones, for a digest. That makes encoding collective.
+        self.gathers = False
         self.hashed: dict[Hashable, tuple[str, Blob]] = earlier.hashed if earlier else {}
 
     def add(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable = None) -> str:

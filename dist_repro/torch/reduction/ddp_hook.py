@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.errors import ReproError
 from dist_repro.torch import private
+from dist_repro.torch.reduction import fsdp_hook
 from dist_repro.torch.reduction.all_reduce import Exchange, has_sparse_gradients
 from dist_repro.torch.reduction.p2p import GroupChannel
 from dist_repro.torch.wrappers import uncompiled
@@ -100,11 +101,14 @@ def is_pinned(ddp: DistributedDataParallel) -> bool:
 
 
 def pin_reduction(ddp: torch.nn.Module) -> None:
-    """Make a DDP model average its gradients in a fixed binary tree over ranks. Call it on every rank."""
+    """Make a DDP or FSDP2 model average its gradients in a fixed binary tree over ranks. Call it on every rank."""
     ddp = uncompiled(ddp)
+    if isinstance(ddp, torch.nn.Module) and not isinstance(ddp, DistributedDataParallel) and fsdp_hook.pin(ddp):
+        return
     if not isinstance(ddp, DistributedDataParallel):
         raise ReproError(
-            f"pin_reduction got a {type(ddp).__name__}. Pass the model after wrapping it in DistributedDataParallel."
+            f"pin_reduction got a {type(ddp).__name__}. Pass the model after wrapping it in DistributedDataParallel, "
+            "or after fully_shard."
         )
     pin(ddp)
     warm_up(ddp)

@@ -56,7 +56,25 @@ def shard_name(tensor: Any) -> str:
     return ",".join(str(index) for index, placement in places if not placement.is_replicate())
 
 
+def cut(whole: torch.Tensor, like: DTensor) -> DTensor:
+    own = _own_chunk(like)
+    local = _window(whole, own.offsets, own.sizes).clone() if own.sizes.numel() else whole.new_empty(own.sizes)
+    layout = DTensor.from_local(
+        torch.empty(0, device="meta", dtype=whole.dtype),
+        like.device_mesh,
+        like.placements,
+        run_check=False,
+        shape=like.shape,
+        stride=like.stride(),
+    )
+    sharded: DTensor = private.with_local_tensor(layout, local)
+    return sharded
+
+
 def encode(value: DTensor, encoder: Encoder, path: str) -> Node:
+    if encoder.gathers:
+        whole: Node = Encoder().encode(value.full_tensor(), path)  # that encoder lets the tensor go at once
+        return whole
     mesh = value.device_mesh
     if mesh.get_coordinate() is None:
         raise ReproError(f"{path} lies on a mesh without this rank. Put it into `state` only on the mesh's ranks.")
@@ -77,29 +95,29 @@ def encode(value: DTensor, encoder: Encoder, path: str) -> Node:
     }
 
 
-def _choose_mesh(saved: dict[str, Any], meshes: Sequence[Any]) -> Any:
-    """The same mesh or else, on another number of ranks, the one with the same dimensions."""
-    same = [mesh for mesh, described in meshes if described == saved]
-    alike = {
-        repr(described): mesh
-        for mesh, described in meshes
-        if (described["names"], len(described["shape"])) == (saved["names"], len(saved["shape"]))
-    }
-    if not same and len(alike) != 1:
-        raise ReproError(
-            f"it was sharded on a mesh of shape {saved['shape']} with the dimensions {saved['names']}, and no one "
-            "mesh in `state` is like it. Keep the number and the names of the mesh's dimensions."
-        )
-    return same[0] if same else alike.popitem()[1]
+def _choose_layout(node: Node, meshes: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The same mesh or, failing that, the one with the same dimensions, or the only one for what FSDP has sharded."""
+    saved, placements = node["mesh"], [_placement(*description) for description in node["placements"]]
+    every = {repr(described): (mesh, described) for mesh, described in meshes}.values()
+    form = saved["names"], len(saved["shape"])
+    same = [mesh for mesh, described in every if described == saved]
+    alike = [mesh for mesh, described in every if (described["names"], len(described["shape"])) == form]
+    if same or len(alike) == 1:
+        return (same or alike)[0], placements
+    if len(every) == 1 and all(placement.is_replicate() for placement in placements[:-1]):
+        ((mesh, _),) = every
+        return mesh, [*[Replicate()] * (mesh.ndim - 1), placements[-1]]
+    raise ReproError(
+        f"it was sharded on a mesh of shape {saved['shape']} with the dimensions {saved['names']}, and no one "
+        "mesh in `state` is like it. Keep the number and the names of the mesh's dimensions."
+    )
 
 
 def decode(node: Node, decoder: Decoder) -> torch.Tensor:
     shape, stride = torch.Size(node["shape"]), tuple(node["stride"])
     if not decoder.meshes:
         return _assemble(node, decoder, ChunkStorageMetadata(torch.Size([0] * len(shape)), shape))
-    mesh = _choose_mesh(node["mesh"], decoder.meshes)
-    placements = [_placement(*description) for description in node["placements"]]
-
+    mesh, placements = _choose_layout(node, decoder.meshes)
     empty = torch.empty(0, device="meta", dtype=tensors.dtype_named(node["chunk"]["tensor"]["dtype"]))
     layout = DTensor.from_local(empty, mesh, placements, run_check=False, shape=shape, stride=stride)
     wanted, own = _own_chunk(layout), node["chunk"]

@@ -11,18 +11,19 @@ import torch
 from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.data.resumable import ResumableLoader, reader_of
 from dist_repro.errors import ReproError, warn
+from dist_repro.frameworks import is_instance
 from dist_repro.job import current
 from dist_repro.process.steps import Observer, Step
 from dist_repro.rng import keras_seeds
 from dist_repro.state.attributes import Changes
 from dist_repro.state.entries import ArrayEntry, Entry, check_shapes, only_a_snapshot
 from dist_repro.torch import private, settings
-from dist_repro.torch.reduction import ddp_hook
+from dist_repro.torch.reduction import ddp_hook, fsdp_hook
 from dist_repro.torch.state import third_party
 from dist_repro.torch.state.gradients import Updates
 from dist_repro.torch.state.inspector import SCHEDULERS
-from dist_repro.torch.state.optimizers import OptimizerEntry, SchedulerEntry
-from dist_repro.torch.state.tensors import is_sharded
+from dist_repro.torch.state.optimizers import OptimizerEntry, SchedulerEntry, ZeroEntry
+from dist_repro.torch.state.tensors import is_sharded, placed_like
 from dist_repro.torch.virtual import trainable
 from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
 
@@ -89,8 +90,11 @@ class _Module(Entry, Observer):
     def facts(self) -> Mapping[str, Any]:
         return {
             "compiled": is_compiled(self.target),
-            "pinned": bool(self.virtual_ranks) or any(map(ddp_hook.is_pinned, self.wrappers)),
+            "pinned": self.is_pinned(),
         }
+
+    def is_pinned(self) -> bool:
+        return bool(self.virtual_ranks) or any(map(ddp_hook.is_pinned, self.wrappers)) or fsdp_hook.is_pinned(self.bare)
 
     def check(self, state: Any, *, exact: bool) -> None:
         # A module that loads for itself may resize its buffers, as quantization observers do.
@@ -104,12 +108,12 @@ class _Module(Entry, Observer):
         check_shapes(state, {name: ... if id(v) in resizing else v for name, v in present.items()})
         for name, value in present.items():
             then, now = (side.placements if is_sharded(side) else "whole" for side in (state[name], value))
-            if then != now:
+            if then != now and not (then == "whole" and self.virtual_ranks):
                 raise ReproError(f"{name} was placed as {then} and is {now}. Shard it as the saved run did.")
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         present = self.bare.state_dict()
-        renamed: Any = OrderedDict((name, state[plain_name(name)]) for name in present)
+        renamed: Any = OrderedDict((name, placed_like(state[plain_name(name)], now)) for name, now in present.items())
         private.copy_metadata(renamed, present)
         self.bare.load_state_dict(renamed)
         set_buffer_syncs(self.wrappers, notes["sync_buffers"])
@@ -188,7 +192,11 @@ def adapt(target: Any) -> Entry | None:
         return entry
     target = third_party.unwrapped(target)
     if isinstance(target, torch.nn.Module):
+        if any(is_instance(part, "torch.distributed.fsdp", "FullyShardedDataParallel") for part in target.modules()):
+            raise ReproError("is sharded by FSDP1, whose flat parameters we cannot save. Use FSDP2's fully_shard.")
         return _Module(target)
+    if is_instance(target, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+        return ZeroEntry(target)
     if isinstance(target, torch.optim.Optimizer):
         return OptimizerEntry(target)
     if isinstance(target, SCHEDULERS):
@@ -250,7 +258,7 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
             entry.updates = updates
         if isinstance(entry, OptimizerEntry):
             entry.names = names
-    return [updates, _CompileBudget(), *modules]
+    return [updates, _CompileBudget(), *(entry for entry in entries.values() if isinstance(entry, Observer))]
 
 
 def _parameter_names(entries: Mapping[str, Entry]) -> dict[int, str]:
@@ -286,6 +294,12 @@ def _pin(modules: list[_Module], *, pin: bool, sharded: bool) -> None:
     # Two numbers have one sum, whatever the order.
     if current().world_size < 3 or any(entry.virtual_ranks for entry in modules):
         return
+    if settings.uses_nccl() and any(private.fsdp_units(entry.bare) and not entry.is_pinned() for entry in modules):
+        warn(
+            "NCCL adds this sharded model's gradients in an order that may change when the job moves to other hosts. "
+            "Call dist_repro.torch.pin_reduction(model) after fully_shard, in a new run: it changes the bits.",
+            suspect="NCCL's order",
+        )
     if sharded and settings.nccl_came_first():
         warn(
             "NCCL was started before dist_repro.init(), so it may add the sharded model's gradients in the NVLink "
@@ -293,7 +307,9 @@ def _pin(modules: list[_Module], *, pin: bool, sharded: bool) -> None:
             "export NCCL_NVLS_ENABLE=0.",
             suspect="NCCL's order",
         )
-    trains = any(parameter.requires_grad for entry in modules for parameter in entry.bare.parameters())
+    trains = any(
+        parameter.requires_grad for entry in modules if not entry.per_rank for parameter in entry.bare.parameters()
+    )
     if not all(map(ddp_hook.is_pinned, wrappers)):
         cause = "a DDP model has a communication hook of its own" if pin else "pin=False was passed"
     elif trains and not wrappers and not sharded and torch.distributed.is_initialized():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from dist_repro.state import hyperparameters
 from dist_repro.state.entries import Entry, check_shapes
 from dist_repro.state.hyperparameters import Override, Settings
 from dist_repro.torch.state.gradients import Updates
+from dist_repro.torch.state.tensors import is_sharded, placed_like
 
 #: Options that choose a kernel, or that a scheduler derives from others.
 _NO_SETTINGS = ("params", "param_names", "initial_lr", "foreach", "fused", "capturable", "differentiable")
@@ -96,10 +97,20 @@ class OptimizerEntry(Entry):
             groups.append({**group, **lists})
         return {**state, "param_groups": groups}
 
+    def _placed(self, state: Any) -> Any:
+        """The moments of an unsharded run are cut as the parameters are."""
+        owners = dict(zip((index for group in state["param_groups"] for index in group["params"]), self._parameters()))
+        if not any(map(is_sharded, owners.values())):
+            return state
+        tables = state["state"].items()
+        placed = {index: {name: placed_like(v, owners.get(index)) for name, v in one.items()} for index, one in tables}
+        return {**state, "state": placed}
+
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         self.stable = notes is None or notes["names"] == self._labels()
         if not self.stable:
             state = self._in_our_order(state, notes["names"])
+        state = self._placed(state)
         before, on_host = [dict(table) for table in self._tables()], notes["on host"] if notes else ()
         self._load_in_place(state)
         # torch has cast each floating tensor to its parameter's dtype, which rounds float32 moments.
@@ -153,6 +164,45 @@ class OptimizerEntry(Entry):
             key = "initial_lr"
         if key in group:
             group[key] = override.now
+
+
+class ZeroEntry(OptimizerEntry):
+    """torch's ZeroRedundancyOptimizer. Each rank saves the optimizer of its own parameters, so none is consolidated."""
+
+    sharded = True
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(target)
+        if not isinstance(getattr(target, "optim", None), torch.optim.Optimizer):
+            raise ReproError("steps inside DDP's backward pass, where we cannot follow. Leave overlap_with_ddp out.")
+        self._local = OptimizerEntry(target.optim)
+
+    def roots(self) -> dict[str, Any]:
+        return {}
+
+    def state(self) -> Any:
+        groups = [{name: v for name, v in group.items() if name != "params"} for group in self.target.param_groups]
+        return {"local": self._local.state(), "groups": groups}
+
+    def check(self, state: Any, *, exact: bool) -> None:
+        self._local.check(state["local"], exact=exact)
+
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        self._local.load(state["local"], None, exact=exact)
+        for group, saved in zip(self.target.param_groups, state["groups"]):
+            group.update(saved)
+        self.load_remainder({}, notes)
+
+    def notes(self) -> Any:
+        return {**super().notes(), "ranks": self.target.world_size}
+
+    def check_notes(self, notes: Any) -> None:
+        if notes["ranks"] != self.target.world_size or notes["names"] != self._labels():
+            raise ReproError("its parameters were divided in another way. Keep their order, and the number of ranks.")
+        super().check_notes(notes)
+
+    def held_per_rank(self, differing: Collection[str]) -> str | None:
+        return "a part of its state"
 
 
 def _reuse_memory(before: list[dict[Any, Any]], loaded: list[dict[Any, Any]]) -> None:

@@ -51,6 +51,15 @@ def is_sharded(value: Any) -> bool:
     return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
+def placed_like(value: Any, target: Any) -> Any:
+    """This rank's part of a whole tensor, if the target is sharded and has its shape. Nothing is sent."""
+    if not is_sharded(target) or type(value) is not torch.Tensor or value.shape != target.shape:
+        return value
+    from dist_repro.torch.state import dtensor
+
+    return dtensor.cut(value, target)
+
+
 def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
     if is_sharded(value) and not isinstance(value, torch.nn.Parameter):
         from dist_repro.torch.state import dtensor

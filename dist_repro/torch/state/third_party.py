@@ -1,4 +1,4 @@
-"""Objects of Accelerate and torchdata in a run's `state`. Neither library is imported here."""
+"""Objects of Accelerate, DeepSpeed and torchdata in a run's `state`. None of these libraries is imported here."""
 
 from __future__ import annotations
 
@@ -6,12 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_repro.errors import ReproError, warn
-from dist_repro.frameworks import is_instance
+from dist_repro.frameworks import is_instance, packages_of
 from dist_repro.state.entries import Entry
+from dist_repro.torch.state.deepspeed import EngineEntry
 
 
 def is_stateful_loader(value: Any) -> bool:
     return is_instance(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
+
+
+def is_of_deepspeed(value: Any) -> bool:
+    return "deepspeed" in packages_of(value)
 
 
 def is_wrapper(value: Any) -> bool:
@@ -60,10 +65,8 @@ class _StatefulLoader(Entry):
 
 
 def adapt(target: Any) -> Entry | None:
-    if type(target).__module__.partition(".")[0] == "deepspeed":
-        raise ReproError(
-            "belongs to DeepSpeed, whose state and order of sums dist_repro cannot reach. Use DDP or FSDP2."
-        )
+    if is_of_deepspeed(target):
+        return EngineEntry(target)
     if is_instance(target, "accelerate", "Accelerator"):
         return _Accelerator(target)
     if is_stateful_loader(target):

@@ -12,6 +12,7 @@ import torch
 
 from dist_repro.job import current, started
 from dist_repro.torch import devices, hooks, private
+from dist_repro.torch.state import third_party
 from dist_repro.torch.trace.tensor_fingerprints import Group, is_plain, part, readable
 from dist_repro.torch.virtual import trainable
 from dist_repro.torch.wrappers import bare, ddp_in, is_compiled, plain_name
@@ -53,7 +54,14 @@ class _Probe:
     def _hook_parameters(self) -> None:
         """Frozen ones too: one that thaws inside a step must count there, in a resumed run as in an unbroken one."""
         can_wait = _left_alone_in_backward(self._models, self._unhooked)
-        for index, (parameter, name) in enumerate(self._unhooked.items()):
+        places = {id(parameter): (index, name) for index, (parameter, name) in enumerate(self._unhooked.items())}
+        # Under virtual ranks only a turn's own gradient is the same on any mesh. FSDP holds it on a whole parameter.
+        units = [unit for model in self._models.values() if _is_virtual(model) for unit in private.fsdp_units(model)]
+        for unit in units:
+            waiting = {id(one): places.pop(id(one)) for one, _ in private.fsdp_parameters(unit) if id(one) in places}
+            self._lasting.append(unit.register_forward_pre_hook(_Hook(self._hook_whole_parameters, waiting)))
+        for parameter in (parameter for parameter in self._unhooked if id(parameter) in places):
+            index, name = places[id(parameter)]
             trains = parameter.requires_grad
             with suppress(RuntimeError):  # one that can never have a gradient, such as an integer tensor
                 parameter.requires_grad_()
@@ -62,6 +70,12 @@ class _Probe:
             parameter.requires_grad_(trains)
         self._unhooked = {}
 
+    def _hook_whole_parameters(self, waiting: dict[int, tuple[int, str]], unit: Any, inputs: Any) -> None:
+        for sharded, whole in private.fsdp_parameters(unit) if waiting else ():
+            if whole is not None and whole.requires_grad and id(sharded) in waiting:
+                hook = _Hook(self._on_gradient, *waiting.pop(id(sharded)), False)
+                self._lasting.append(whole.register_post_accumulate_grad_hook(hook))
+
     def _modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
         """Hooks would change what torch.compile makes of a model, and with it the bits."""
         for name, model in self._models.items():
@@ -69,7 +83,8 @@ class _Probe:
                 continue
             for key, module in bare(model).named_modules(prefix=name):
                 if not isinstance(module, torch.jit.ScriptModule):
-                    yield f"{key} ({type(module).__name__})", module
+                    kind = type(module).__name__
+                    yield f"{key} ({kind.removeprefix('FSDP') if _is_virtual(model) else kind})", module
 
     def _on_gradient(self, index: int, name: str, can_wait: bool, parameter: torch.Tensor) -> None:
         if self._recorder is None or (gradient := parameter.grad) is None:
@@ -106,6 +121,10 @@ class _Probe:
             self._recorder.add("backward", f"the output of {name}", fingerprints.of(gradient))
 
 
+def _is_virtual(model: torch.nn.Module) -> bool:
+    return bare(model) in trainable.counts
+
+
 def _left_alone_in_backward(
     models: Mapping[str, torch.nn.Module], parameters: Iterable[torch.Tensor]
 ) -> set[torch.Tensor]:
@@ -115,7 +134,7 @@ def _left_alone_in_backward(
     if current().world_size == 1:
         return set(parameters)
     owners: list[torch.nn.Module] = [ddp for model in models.values() for ddp in ddp_in(model) if not ddp.static_graph]
-    owners += [model for model in models.values() if bare(model) in trainable.counts]
+    owners += [model for model in models.values() if _is_virtual(model)]
     return {parameter for owner in owners for parameter in owner.parameters()}
 
 
@@ -144,5 +163,7 @@ def _is_parameter(value: Any) -> bool:
 
 def probe(targets: Mapping[str, Any]) -> _Probe | None:
     models = {name: target for name, target in targets.items() if isinstance(target, torch.nn.Module)}
+    # DeepSpeed may be reducing a gradient by the time that our hook sees it.
+    models = {name: model for name, model in models.items() if not third_party.is_of_deepspeed(model)}
     loose = {name: target for name, target in targets.items() if _is_parameter(target)}
     return _Probe(models, loose) if models or loose else None

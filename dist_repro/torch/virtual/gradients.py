@@ -11,6 +11,7 @@ from dist_repro.cluster import reduction_tree
 from dist_repro.torch import checksums, devices, foreach, private
 from dist_repro.torch.reduction.all_reduce import Exchange, postscale, prescale
 from dist_repro.torch.reduction.overlap import Pipeline, Stages
+from dist_repro.torch.virtual import trainable
 from dist_repro.torch.virtual.buckets import Bucket
 
 #: One gradient for each parameter. None stands for zeros.
@@ -99,8 +100,10 @@ class Gradients:
             self._sent[self._unsent[0]] = gradients, list(map(_version, gradients)), _probe(gradients, bucket)
             self._send(self._unsent.pop(0))
 
-    def has_sparse(self) -> bool:
-        return any(gradient is not None and gradient.is_sparse for gradient in self._current())
+    def problem(self) -> str | None:
+        """With the turn that is ending."""
+        sparse = any(gradient is not None and gradient.is_sparse for gradient in self._current())
+        return trainable.SPARSE if sparse else None
 
     @torch.no_grad()
     def end_turn(self, rank: int) -> None:

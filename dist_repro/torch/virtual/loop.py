@@ -9,10 +9,12 @@ import torch
 
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError
+from dist_repro.torch.reduction import fsdp_hook
 from dist_repro.torch.reduction.all_reduce import Exchange
 from dist_repro.torch.virtual import buffers, metrics, trainable
 from dist_repro.torch.virtual.buffers import Buffers
 from dist_repro.torch.virtual.gradients import Forecast, Gradients
+from dist_repro.torch.virtual.shards import ShardedGradients
 from dist_repro.torch.virtual.streams import Streams
 
 LEFT_EARLY = (
@@ -30,7 +32,7 @@ NOT_VIRTUAL = (
 )
 RESIZED = "A model buffer changed its shape or dtype inside ranks.each(). Register caches with persistent=False."
 #: A problem travels as its place in this list.
-_PROBLEMS = [None, LEFT_EARLY, UPDATE_INSIDE, NESTED, NOT_VIRTUAL, RESIZED, trainable.SPARSE]
+_PROBLEMS = [None, LEFT_EARLY, UPDATE_INSIDE, NESTED, NOT_VIRTUAL, RESIZED, trainable.SPARSE, fsdp_hook.UNEVEN]
 
 
 def _larger(into: torch.Tensor, other: torch.Tensor) -> None:
@@ -42,22 +44,23 @@ class Loop:
         self,
         cluster: Cluster,
         count: int,
-        ranks: range,
-        gradients: Gradients,
+        turns: int,
+        gradients: Gradients | ShardedGradients,
         modules: Sequence[torch.nn.Module],
         reports: Exchange,
     ) -> None:
-        self._cluster, self._count, self._ranks, self._reports = cluster, count, ranks, reports
+        self._cluster, self._count, self._reports = cluster, count, reports
         self.gradients = gradients
-        self._buffers = Buffers(modules, several=len(ranks) > 1)
+        self._buffers = Buffers(modules, several=turns > 1)
         self._streams = Streams()
-        self.rank = ranks[0]
+        #: Whose turn it is. A stand-in has a number beyond the count.
+        self.rank = -1
         self.problem: str | None = None
         self._metrics: dict[int, list[torch.Tensor]] = {}
         self._means: list[torch.Tensor] = []
 
     def begin_turn(self, rank: int, *, takes_part: bool) -> None:
-        if rank != self._ranks[0]:
+        if self.rank >= 0:
             self._buffers.rewind()
         self.rank = rank
         if takes_part:
@@ -69,8 +72,8 @@ class Loop:
         self._streams.leave(self.rank)
         if not self._buffers.settle():
             self.problem = RESIZED
-        elif self.gradients.has_sparse():
-            self.problem = trainable.SPARSE
+        elif problem := self.gradients.problem():
+            self.problem = problem
         else:
             self.gradients.end_turn(self.rank)
 
@@ -101,9 +104,12 @@ class Loop:
         parameters = len(self.gradients.used)
         forecast = self.gradients.finish(flags[1 : 1 + parameters], flags[1 + parameters :])
         if flags[0]:
-            for target, mean in zip(self._means, metrics.means(self._cluster, self._count, lambda: self._metrics)):
+            for target, mean in zip(self._means, metrics.means(self._cluster, self._count, self._real_metrics)):
                 target.copy_(torch.tensor(mean, dtype=target.dtype))
         return forecast
+
+    def _real_metrics(self) -> dict[int, list[torch.Tensor]]:
+        return {rank: values for rank, values in self._metrics.items() if rank < self._count}
 
     def _share(self, numbers: list[int]) -> list[int]:
         """All-reduce `numbers` with MAX, and broadcast process 0's buffers.

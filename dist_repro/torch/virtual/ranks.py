@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.cluster import reduction_tree
+from dist_repro.data import sharding
 from dist_repro.errors import ReproError
 from dist_repro.process import steps
 from dist_repro.rng import portable
@@ -22,7 +23,8 @@ from dist_repro.state import agreement
 from dist_repro.torch import hooks
 from dist_repro.torch.reduction import p2p
 from dist_repro.torch.reduction.all_reduce import Exchange
-from dist_repro.torch.virtual import buckets, buffers, loop, metrics, trainable
+from dist_repro.torch.state.tensors import is_sharded
+from dist_repro.torch.virtual import buckets, buffers, loop, metrics, shards, trainable
 from dist_repro.torch.virtual.batch import VirtualBatch
 from dist_repro.torch.virtual.gradients import Forecast, Gradients
 from dist_repro.torch.virtual.loop import Loop
@@ -32,7 +34,7 @@ class VirtualRanks:
     """Collective: train models on `count` virtual ranks, in place of DDP.
 
     Any number of processes from 1 to `count` gives the bits of pinned DDP on `count` ranks. As with DDP, all
-    processes start from the first one's weights and buffers.
+    processes start from the first one's weights and buffers. A model that FSDP2 has sharded keeps its shards.
     """
 
     def __init__(self, count: int, *models: torch.nn.Module) -> None:
@@ -40,8 +42,9 @@ class VirtualRanks:
         self._models = models
 
         def set_up() -> list[agreement.Claim]:
-            self._local = reduction_tree.share(count, group.rank, group.world_size)
+            reduction_tree.share(count, group.rank, group.world_size)  # refuses a bad count
             trainable.check(models)
+            self._reducers = shards.take_over(models)
             self._channel = p2p.host_channel(group)
             shapes = [[str(t.dtype), list(t.shape), t.requires_grad] for t in self._tensors()]
             return [
@@ -53,6 +56,13 @@ class VirtualRanks:
 
         agreement.require(group, "VirtualRanks()", set_up)
         self._count = int(count)
+        sharding.deal(round_robin=bool(self._reducers))
+        self._local = sharding.choose(virtual_ranks=count).ranks
+        # FSDP's collectives need every process in each round.
+        self._turns = -(-self._count // group.world_size) if self._reducers else len(self._local)
+        #: By the number of batches, the last parts that a turn got, which a stand-in's turn gets again.
+        self._spare: dict[int, tuple[Any, ...]] = {}
+        self._known_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._copy_first_process()
         self._reports = Exchange(self._channel, group.world_size)
         self._parameters: list[torch.Tensor] = []
@@ -77,7 +87,7 @@ class VirtualRanks:
         """Inside `each`, the virtual rank whose turn it is."""
         if self._loop is None:
             raise ReproError("There is a virtual rank only inside a ranks.each() loop. Read ranks.rank there.")
-        return self._loop.rank
+        return self._loop.rank if self._loop.rank < self._count else self._local[0]
 
     def each(self, *batches: Any) -> Iterator[Any]:
         """Collective: give each of this process's virtual ranks a turn, on its own stream.
@@ -87,16 +97,15 @@ class VirtualRanks:
         """
         self._refuse_unfinished(loop.NESTED)
         current = self._loop = self._open()
-        if not all(isinstance(batch, VirtualBatch) and batch.count == self._count for batch in batches):
+        if not all(map(self._is_ours, batches)):
             current.problem = loop.NOT_VIRTUAL
         try:
-            for rank in self._local:
+            for turn in range(self._turns):
                 if current.problem:
                     break
-                takes_part = all(rank in batch.by_rank for batch in batches)
-                current.begin_turn(rank, takes_part=takes_part)
-                if takes_part:
-                    parts = tuple(batch.by_rank[rank] for batch in batches) or (rank,)
+                rank, parts = self._turn(turn, batches)
+                current.begin_turn(rank, takes_part=bool(parts))
+                if parts:
                     yield parts[0] if len(parts) == 1 else parts
                 if self._loop is not current:  # its error was raised inside the body, and caught
                     raise ReproError(current.problem)
@@ -113,6 +122,21 @@ class VirtualRanks:
             raise
         self._close(current.problem)
 
+    def _is_ours(self, batch: Any) -> bool:
+        same_count = isinstance(batch, VirtualBatch) and batch.count == self._count
+        return same_count and all(rank in self._local for rank in batch.by_rank)
+
+    def _turn(self, turn: int, batches: tuple[Any, ...]) -> tuple[int, tuple[Any, ...]]:
+        """The rank, and what it is given. With no batch, it is skipped or, on a sharded model, stood in for."""
+        rank = self._local[turn] if turn < len(self._local) else self._count
+        if rank < self._count and all(rank in batch.by_rank for batch in batches):
+            parts = tuple(batch.by_rank[rank] for batch in batches) or (rank,)
+            self._spare.update({len(batches): parts} if self._reducers else {})
+            return rank, parts
+        if self._reducers and len(batches) not in self._spare:
+            raise ReproError("This process has no batch to take its turn in a sharded model with. Pass pad=True.")
+        return (self._count + turn, self._spare[len(batches)]) if self._reducers else (rank, ())
+
     def mean(self, value: Any) -> torch.Tensor:
         """Collective: the mean of a number or tensor over all virtual ranks, added in the gradients' order.
 
@@ -125,7 +149,7 @@ class VirtualRanks:
         given: list[torch.Tensor] = []
 
         def by_rank() -> dict[int, list[torch.Tensor]]:
-            if not isinstance(value, (list, tuple)) or len(value) != len(self._local):
+            if not isinstance(value, (list, tuple)) or len(value) != self._turns:
                 raise ReproError(
                     "Outside ranks.each(), ranks.mean() needs a list with one value from each turn of the loop. "
                     "Collect such a list, or call ranks.mean(value) inside the loop."
@@ -141,7 +165,7 @@ class VirtualRanks:
 
     def _tensors(self) -> list[torch.Tensor]:
         found = (tensor for model in self._models for tensor in (*model.parameters(), *model.buffers()))
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(tensor for tensor in found if not is_sharded(tensor)))
 
     def _copy_first_process(self) -> None:
         """Its generators too, so that code outside `each` draws the same on any number of processes."""
@@ -160,10 +184,12 @@ class VirtualRanks:
         if layout == self._layout:
             return
         self._layout, self._parameters = layout, list(trained)
-        self._buckets = buckets.group(trained)
         #: What followed each set of used buckets last time. That tells a GAN's two loops apart.
         self._forecasts: dict[tuple[int, ...], Forecast] = {}
         self._last: tuple[int, ...] = ()
+        if self._reducers:
+            return
+        self._buckets = buckets.group(trained)
         hooks.remove(self._hooks)
         on_backward = _weakly(self._on_backward)
         for index, parameter in enumerate(trained):
@@ -180,8 +206,12 @@ class VirtualRanks:
             self._checked = True
         self._follow_parameters()
         forecast = self._forecasts.get(self._last, Forecast())
-        gradients = Gradients(self._parameters, self._buckets, self._local, self._count, self._exchange, forecast)
-        return Loop(self._cluster, self._count, self._local, gradients, self._modules(), self._reports)
+        gradients = (
+            shards.ShardedGradients(self._reducers, self._count)
+            if self._reducers
+            else Gradients(self._parameters, self._buckets, self._local, self._count, self._exchange, forecast)
+        )
+        return Loop(self._cluster, self._count, self._turns, gradients, self._modules(), self._reports)
 
     def _close(self, problem: str | None) -> None:
         assert self._loop is not None
@@ -202,9 +232,13 @@ class VirtualRanks:
                 "backward() reached a model of VirtualRanks outside its ranks.each() loop, so that gradient would "
                 "stay on one process. Move it into the loop. To look at gradients only, use torch.autograd.grad."
             )
+        assert isinstance(self._loop.gradients, Gradients)
         self._loop.gradients.on_backward(index)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if self._reducers and optimizer not in self._known_optimizers:
+            shards.check_optimizer(optimizer)
+            self._known_optimizers.add(optimizer)
         if self._loop is not None or self._failure.error is not None:
             ours = set(map(id, self._parameters))
             if any(id(parameter) in ours for group in optimizer.param_groups for parameter in group["params"]):

@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 from dist_repro.errors import ReproError
 from dist_repro.torch import private
 from dist_repro.torch.reduction.all_reduce import has_sparse_gradients
-from dist_repro.torch.state.tensors import is_sharded
 
 #: For each module of a model that virtual ranks train, how many they are.
 counts: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
@@ -35,8 +34,8 @@ def check(models: Sequence[torch.nn.Module]) -> None:
     tensors = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
     if any(map(torch.nn.parameter.is_lazy, tensors)):
         raise ReproError("A model has lazy parameters with no shape yet. Pass one batch through it first.")
-    if any(map(is_sharded, tensors)):
-        raise ReproError("Virtual ranks do not take sharded models. Pass the model without fully_shard or DTensors.")
+    if any(tensor.is_meta for tensor in tensors):
+        raise ReproError("A model is on the meta device. Call dist_repro.torch.materialize(model, device) first.")
     check_not_in_ddp(models)
 
 

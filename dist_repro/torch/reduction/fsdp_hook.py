@@ -1,0 +1,174 @@
+"""Takes the place of FSDP2's reduce-scatter, and adds each shard's gradients in the tree's order.
+
+The processes' gradients arrive in rounds: in round k, process p of P has leaf k*P + p. A process keeps only sums of its
+own shard. Until the last round it hands FSDP -0.0, which changes no number that it is added to.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from dist_repro.cluster import reduction_tree
+from dist_repro.errors import ReproError
+from dist_repro.torch import private
+from dist_repro.torch.reduction.all_reduce import postscale, prescale
+
+UNEVEN = (
+    "The turns of a sharded model did not all make the same backward passes through it. Run the same modules in each "
+    "turn, and do not skip one with `continue`."
+)
+
+_reducers: weakref.WeakKeyDictionary[torch.nn.Module, Reducer] = weakref.WeakKeyDictionary()
+
+
+class Round(NamedTuple):
+    number: int
+    leaves: int
+    #: Whether this process only stands in, so that its gradient counts as zeros, or not at all.
+    idle: bool = False
+
+
+def _all_to_all(output: torch.Tensor, given: torch.Tensor, group: Any, sizes: Any = (None, None)) -> None:
+    """gloo carries a device's tensors only through the host."""
+    if given.is_cpu or dist.get_backend(group) != "gloo":
+        dist.all_to_all_single(output, given, sizes[0], sizes[1], group)
+    else:
+        dist.all_to_all_single(landed := torch.empty_like(output, device="cpu"), given.cpu(), sizes[0], sizes[1], group)
+        output.copy_(landed)
+
+
+class Reducer:
+    """For one FSDP unit. Each reduction that a turn makes of it has a tree of its own."""
+
+    def __init__(self, shards: Any, replicas: Any) -> None:
+        self._shards, self._replicas = shards, replicas
+        self._width, self._height = (1 if group is None else group.size() for group in (shards, replicas))
+        self._row = 0 if replicas is None else replicas.rank()
+        self.processes = self._width * self._height
+        self.process = self._row * self._width + (0 if shards is None else shards.rank())
+        #: Whether virtual ranks tell it of each round. Otherwise each reduction is a whole one.
+        self.takes_turns = False
+        self.reset()
+
+    def reset(self) -> None:
+        self._round: Round | None = None
+        self._adders: list[reduction_tree.Adder[torch.Tensor]] = []
+        self._calls = 0
+
+    def begin(self, now: Round) -> None:
+        self._round, self._calls = now, 0
+
+    def is_even(self) -> bool:
+        """Whether this round has made as many reductions as the first."""
+        return self._calls == len(self._adders)
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, *_: Any, **__: Any) -> None:
+        now, adder = self._next_tree()
+        if now.idle:
+            input_tensor.zero_()
+        prescale(input_tensor, now.leaves)
+        received = input_tensor
+        if self._width > 1:
+            _all_to_all(received := torch.empty_like(input_tensor), input_tensor, self._shards)
+        nodes = self._fold(now, received.view(self._width, -1))
+        pieces = output_tensor.tensor_split(self._height)
+        for node, value in self._exchange(now, nodes, pieces) if self._height > 1 else nodes:
+            if adder.stack and adder.stack[-1][1].shape != value.shape:
+                raise ReproError(UNEVEN)
+            adder.push(node, value)
+        if (now.number + 1) * self.processes < now.leaves:
+            # A view would keep the whole unit's buffer alive, and on one process that buffer is FSDP's.
+            adder.stack = [(n, value.clone() if private.is_view(value) else value) for n, value in adder.stack]
+            output_tensor.fill_(-0.0)
+            return
+        total, adder.stack = adder.stack[0][1], []
+        postscale(total, now.leaves)
+        if self._height > 1:
+            output_tensor.fill_(-0.0)  # FSDP's own all-reduce then puts the replicas' pieces together
+        pieces[self._row].copy_(total)
+
+    def reduce_alone(self, gradient: torch.Tensor) -> None:
+        """On one process FSDP calls no reduce-scatter, but it does call this hook."""
+        self(gradient, gradient)
+
+    def _next_tree(self) -> tuple[Round, reduction_tree.Adder[torch.Tensor]]:
+        if not self.takes_turns:
+            return Round(0, self.processes), reduction_tree.Adder(self.processes, torch.Tensor.add_)
+        if self._round is None:
+            raise ReproError(
+                "backward() reached a model of VirtualRanks outside its ranks.each() loop. Move it into the loop."
+            )
+        if self._round.number == 0:
+            self._adders.append(reduction_tree.Adder(self._round.leaves, torch.Tensor.add_))
+        elif self._calls == len(self._adders):
+            raise ReproError(UNEVEN)
+        self._calls += 1
+        return self._round, self._adders[self._calls - 1]
+
+    def _leaves_of(self, now: Round, row: int) -> range:
+        first = now.number * self.processes + row * self._width
+        return range(first, min(first + self._width, now.leaves))
+
+    def _fold(self, now: Round, slices: torch.Tensor) -> list[tuple[range, torch.Tensor]]:
+        """The fewest subtrees of the leaves in this process's shard group."""
+        adder: reduction_tree.Adder[torch.Tensor] = reduction_tree.Adder(now.leaves, torch.Tensor.add_)
+        for leaf, value in zip(self._leaves_of(now, self._row), slices):
+            adder.push(reduction_tree.leaf(leaf), value)
+        return adder.stack
+
+    def _exchange(
+        self, now: Round, own: list[tuple[range, torch.Tensor]], pieces: Sequence[torch.Tensor]
+    ) -> list[tuple[range, torch.Tensor]]:
+        """Under hybrid sharding, each replica collects one piece of every group's subtrees."""
+        nodes = [reduction_tree.subtrees(self._leaves_of(now, row), now.leaves) for row in range(self._height)]
+        cut, mine = [value.tensor_split(self._height) for _, value in own], pieces[self._row]
+        given = torch.cat([mine[:0], *(parts[row] for row in range(self._height) for parts in cut)])
+        every = [node for theirs in nodes for node in theirs]
+        landed = mine.new_empty(len(every), len(mine))
+        sizes = [len(theirs) * len(mine) for theirs in nodes], [len(own) * len(piece) for piece in pieces]
+        _all_to_all(landed.view(-1), given, self._replicas, sizes)
+        return list(zip(every, landed))
+
+
+def is_pinned(model: torch.nn.Module) -> bool:
+    units = private.fsdp_units(model)
+    return bool(units) and all(unit in _reducers for unit in units)
+
+
+def check(model: torch.nn.Module) -> None:
+    for unit in private.fsdp_units(model):
+        if not hasattr(unit, "set_custom_reduce_scatter"):
+            raise ReproError(f"Pinning a sharded model needs torch 2.9 or later, and this is {torch.__version__}.")
+        shards, replicas = private.fsdp_groups(unit)
+        if replicas is not None and replicas.size() > 1 and (shards is None or shards.size() == 1):
+            raise ReproError(
+                "This model is replicated and not sharded, and FSDP then reduces it in its own order. Shard it over "
+                "at least 2 processes, or leave fully_shard out."
+            )
+        if unit not in _reducers and private.fsdp_scales_for_itself(unit):
+            raise ReproError(
+                "This sharded model has a gradient divide factor or an all-reduce hook, and the pinned reduction takes "
+                "the mean itself. Remove that, and scale the loss instead."
+            )
+
+
+def pin(model: torch.nn.Module) -> list[Reducer]:
+    """Not collective."""
+    check(model)
+    units = private.fsdp_units(model)
+    for unit in (unit for unit in units if unit not in _reducers):
+        reducer = _reducers[unit] = Reducer(*private.fsdp_groups(unit))
+        unit.set_custom_reduce_scatter(reducer)
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        if reducer.processes == 1:
+            unit.set_all_reduce_hook(reducer.reduce_alone)
+    return [_reducers[unit] for unit in units]

@@ -1,0 +1,15 @@
+"""FSDP2 under the pinned reduction and under virtual ranks. gloo cannot gather a card's shards, so it needs NCCL."""
+
+from tests.harness.device import DEVICE
+from tests.torch.transformer import on_all, train
+
+
+def test_three_processes_equal_one_and_the_unsharded_model(gpus, group_of_one, alone, tmp_path):
+    (expected,) = alone.run(lambda: train(tmp_path / "unsharded", (), device=DEVICE))
+    gpus.run(lambda: on_all(tmp_path / "run", device=DEVICE, stop=3))
+    assert group_of_one.run(lambda: on_all(tmp_path / "run", device=DEVICE)) == [expected]
+
+
+def test_a_pinned_model_equals_as_many_virtual_ranks(gpus, alone, tmp_path):
+    ((expected, _),) = alone.run(lambda: train(tmp_path / "unsharded", (), count=3, device=DEVICE))
+    assert gpus.run(lambda: on_all(tmp_path / "run", count=3, how="pinned", device=DEVICE))[0][0] == expected
