@@ -66,13 +66,7 @@ class ReproCallback(Callback):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         pl = _package_of(trainer)
         versions.require("lightning", pl.__version__, (2, 5), newest_major=2)
-        if not isinstance(trainer.strategy, (pl.strategies.SingleDeviceStrategy, pl.strategies.DDPStrategy)) or (
-            trainer.strategy.handles_gradient_accumulation or "XLA" in type(trainer.strategy).__name__
-        ):
-            raise ReproError(
-                f"ReproCallback cannot make {type(trainer.strategy).__name__} exact: it has no hold on that "
-                "strategy's state or order of sums. Use one device or DDP, or FSDP2 with a Run."
-            )
+        _check_strategy(trainer.strategy, pl.strategies)
         seed = os.environ.get("PL_GLOBAL_SEED")  # from seed_everything
         initialization.rejoin(None if seed is None else int(seed))
         private.wrap_loader_preparation(trainer, lambda: Takeover(trainer)).count = 0
@@ -96,7 +90,7 @@ class ReproCallback(Callback):  # type: ignore[misc]
         state.update(_numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]))
         home = _home(trainer)
         save = functools.partial(trainer.save_checkpoint, f"{home}/{_VERIFY_CHECKPOINT}")
-        self._run = run = TrainerRun(home, state, trace=self._trace, save=save)
+        self._run = run = TrainerRun(home, state, trace=self._trace, save=save, shards=True)
         if self._loaded is None:
             run.start(_CALL, trainer.fit_loop.epoch_loop.batch_progress.total.completed)
         else:
@@ -138,6 +132,23 @@ class ReproCallback(Callback):  # type: ignore[misc]
             self._run.close()
 
 
+def _check_strategy(strategy: Any, known: Any) -> None:
+    name = type(strategy).__name__
+    if isinstance(strategy, known.ModelParallelStrategy):
+        if strategy.device_mesh["tensor_parallel"].size() > 1:
+            raise ReproError(
+                "ReproCallback gives each rank its own batches and dropout, which tensor parallelism must share. Pass "
+                "tensor_parallel_size=1, or use a Run."
+            )
+    elif not isinstance(strategy, (known.SingleDeviceStrategy, known.DDPStrategy)) or (
+        strategy.handles_gradient_accumulation or "XLA" in name
+    ):
+        raise ReproError(
+            f"ReproCallback cannot make {name} exact: it has no hold on that strategy's state or order of sums. Use "
+            "one device, DDP, or FSDP2 through ModelParallelStrategy."
+        )
+
+
 def _requeue_signal(trainer: Any) -> int | None:
     """The signal on which Lightning saves and requeues a SLURM job, if it has set a handler for that."""
     environment = private.cluster_environment(trainer)
@@ -177,7 +188,7 @@ def _redirect_to_scratch(trainer: Any) -> None:
 
     def save_twice(checkpoint: dict[str, Any], path: Any, **options: Any) -> None:
         if home in Path(path).parents:
-            save(checkpoint, path, **options)
+            save(dict(checkpoint), path, **options)
         if _KEY in checkpoint and Path(path) != newest:
             save(checkpoint, newest, **options)
 

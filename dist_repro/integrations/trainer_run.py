@@ -48,9 +48,18 @@ class TrainerRun:
     """A stepper whose checkpoint travels inside the trainer's own."""
 
     def __init__(
-        self, home: PathLike, state: Mapping[str, Any], *, trace: bool | range, save: Callable[[], None]
+        self,
+        home: PathLike,
+        state: Mapping[str, Any],
+        *,
+        trace: bool | range,
+        save: Callable[[], None],
+        shards: bool = False,
     ) -> None:
-        """Collective. `save` has the trainer write a checkpoint. That holds all of `state` but loaders and `Entry`s."""
+        """Collective. `save` has the trainer write a checkpoint. That holds all of `state` but loaders and `Entry`s.
+
+        `shards` says that the trainer restores a sharded model.
+        """
         ranks, policy = cluster(), SavePolicy()
 
         def set_up() -> list[agreement.Claim]:
@@ -63,7 +72,7 @@ class TrainerRun:
         agreement.require(ranks, "Setting up dist_repro", set_up)
         self._parts.assemble(_AskTrainerToSave(policy, save))
         self._registry, self._stepper = self._parts.registry, self._parts.stepper
-        if self._registry.meshes:
+        if self._registry.meshes and not shards:
             raise ReproError(
                 "The model is sharded, which this trainer cannot resume exactly. Use DDP, or FSDP2 with a Run."
             )

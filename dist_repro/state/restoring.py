@@ -67,7 +67,7 @@ class _Restoring:
         self.tree = checkpoint.tree(0)
         self._check_names()
         same_layout = (manifest.world_size, manifest.virtual_ranks) == (job.world_size, registry.virtual_ranks)
-        regrouped = not same_layout and bool(manifest.virtual_ranks or registry.virtual_ranks)
+        self._regrouped = regrouped = not same_layout and bool(manifest.virtual_ranks or registry.virtual_ranks)
         if not regrouped:
             self.tree = checkpoint.tree(job.rank % manifest.world_size)
         elif exact:
@@ -137,8 +137,8 @@ class _Restoring:
         present = [described for _, described in self._registry.meshes]
         any_mesh = bool(self._checkpoint.manifest.virtual_ranks and self._registry.virtual_ranks)
         nodes = list(chunked_nodes(saved))
-        if name in self._registry.resharding and not nodes:
-            self._resharded.add(name)  # a whole tensor may be cut as it loads
+        if self._regrouped if nodes else name in self._registry.resharding:
+            self._resharded.add(name)  # the tree is rank 0's, or has whole tensors that are cut as they load
         for node in nodes:
             if node["mesh"] not in present or self._checkpoint.manifest.world_size != current().world_size:
                 self._resharded.add(name)

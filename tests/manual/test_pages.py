@@ -92,6 +92,7 @@ BLOCKS = {
         ("torch", TORCH + A_RUN, "run.steps_done == 10_004"),
         ("torch", TORCH + A_RUN + "net[0].bias.data += 1", "net[0].bias.tolist() == untrained"),
     ],
+    "sharding": [("torch", TORCH + "from torch.distributed.fsdp import fully_shard", "run.steps_done == 3")],
     "streams": [("torch", TORCH, "getattr(FixedNoise, dist_repro.rng.dataset_generators.EXEMPT) == ('rng',)")],
     "virtual-ranks": [("torch", TORCH, "mean_loss > 0 and net[0].bias.tolist() != untrained")],
     "tensorflow": [

@@ -8,6 +8,7 @@ from torch.utils import data
 
 import dist_repro
 from tests.peers import jobs
+from tests.torch.sharded import whole
 from tests.torch.training import bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
@@ -26,7 +27,7 @@ def loaders(pl, kind, workers):
     return {"long": long, "short": short} if kind == "cycled" else long
 
 
-def fit(path, kind, *, package="lightning.pytorch", ours=True, source=None, per_rank=True):
+def fit(path, kind, *, package="lightning.pytorch", ours=True, source=None, per_rank=True, sharded=None):
     from dist_repro.integrations.lightning import ReproCallback
 
     pl = importlib.import_module(package)
@@ -45,6 +46,12 @@ def fit(path, kind, *, package="lightning.pytorch", ours=True, source=None, per_
             self.batches += [bits(part["x"]) for part in parts]
             return self.net(*(torch.cat([part[name] for part in parts]) for name in ("x", "labels")))["loss"]
 
+        def configure_model(self):
+            if sharded:
+                from torch.distributed.fsdp import fully_shard
+
+                fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), 0.01)
 
@@ -52,10 +59,12 @@ def fit(path, kind, *, package="lightning.pytorch", ours=True, source=None, per_
     saver = pl.callbacks.ModelCheckpoint(path, "{step}", save_top_k=-1, every_n_train_steps=1)
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     callbacks = [saver, *[ReproCallback()] * ours]
-    trainer = pl.Trainer(accelerator="cpu", devices=3, strategy="ddp", max_epochs=3, callbacks=callbacks, **quiet)
+    if sharded:
+        quiet.update(strategy=pl.strategies.ModelParallelStrategy(*sharded), accumulate_grad_batches=2)
+    trainer = pl.Trainer(accelerator="cpu", devices=3, max_epochs=3, callbacks=callbacks, **quiet)
     trainer.fit(module := Module(), Data(), ckpt_path=source)
     assert len(set(module.batches)) == len(module.batches)
-    return bits([module, *trainer.optimizers])
+    return bits(whole({"weights": module.state_dict(), "moments": trainer.optimizers[0].state_dict()["state"]}))
 
 
 def resumes_exactly(folder, kind, steps, **options):
@@ -95,3 +104,14 @@ def test_what_is_refused_and_that_the_advice_works(three, tmp_path):
     message = three.refusal(lambda: fit(tmp_path / "c", "split"))
     assert "init(seed, per_rank=False)" in message and "Run(" not in message
     assert three.run(lambda: resumes_exactly(tmp_path, "split", [7], per_rank=False)) == [[True]] * 3
+
+
+@pytest.mark.only_in("peers")
+def test_fsdp2_through_the_model_parallel_strategy(three, tmp_path):
+    def launch(ours):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("lightning.pytorch.seed_everything", lambda seed, workers: torch.manual_seed(seed))
+            return resumes_exactly(tmp_path / str(ours), "one", [4], ours=ours, sharded=(3, 1))
+
+    assert three.run(launch, True) == [[True]] * 3 and three.run(launch, False) == [[False]] * 3
+    assert "tensor_parallel_size=1" in three.refusal(lambda: fit(tmp_path / "b", "one", sharded=(1, 3)))

@@ -36,7 +36,7 @@ def refuse_inexact_modes(state: Any) -> None:
     if mode in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (mode == "FSDP" and state.fsdp_plugin.fsdp_version != 2):
         raise ReproError(
             f"Accelerate is in {mode} mode, whose state and order of sums dist_repro cannot reach, so a resume would "
-            "not be exact. Use DDP, or FSDP2 with a Run."
+            "not be exact. Use DDP, or give a Run the FSDP2 model or the DeepSpeed engine yourself."
         )
 
 
