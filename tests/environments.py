@@ -16,7 +16,7 @@ class Environment(NamedTuple):
     spared: str = ""
 
 
-_SLOW_TORCH = "torch/test_iterables.py torch/test_launches.py torch/test_virtual.py"
+_SLOW_TORCH = "torch/test_habits.py torch/test_iterables.py torch/test_launches.py torch/test_virtual.py"
 
 
 #: That of `scripts/test` and of plain `pytest`. It leaves out tests marked `slow`. `--all` does not need it.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Callable, Protocol
 
 import numpy as np
 
@@ -46,6 +46,8 @@ class Entry:
     broadcast_later = False
     #: What follows the attributes that `state` leaves out.
     attributes: Attributes | None = None
+    #: Cuts a saved tensor as the present one is sharded, where a run may resume on another mesh.
+    placed_like: Callable[[Any, Any], Any] | None = None
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -120,7 +122,7 @@ class Entry:
         """As `check`."""
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
-        self.target.load_state_dict(state)
+        self.target.load_state_dict(_placed(state, self.state(), self.placed_like) if self.placed_like else state)
 
     # For checkpoints of the user's own
 
@@ -140,6 +142,18 @@ class Entry:
         """The rest of the state has been loaded already."""
         if notes is not None:
             self.load(self.state(), notes, exact=True)
+
+
+def _placed(saved: Any, present: Any, place: Callable[[Any, Any], Any] | None) -> Any:
+    """It changes the saved containers in place."""
+    if place is None:
+        return saved
+    if isinstance(saved, dict) and isinstance(present, dict):
+        for key in saved.keys() & present.keys():
+            saved[key] = _placed(saved[key], present[key], place)
+    elif isinstance(saved, list) and isinstance(present, list):
+        saved[: len(present)] = [_placed(*pair, place) for pair in zip(saved, present)]
+    return place(saved, present)
 
 
 def _arrays_in(value: Any, depth: int = 3) -> Iterator[Any]:
@@ -207,7 +221,7 @@ class _Container(Entry):
         return self._originals.remaining() or None
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
-        self._originals.restore(state, notes or ())
+        self._originals.restore(_placed(state, self.target, self.placed_like), notes or ())
 
     def settings(self) -> Settings:
         items = self.target.items() if self.kind == "dict" and len(self.target) <= 1024 else ()
@@ -233,7 +247,7 @@ class ArrayEntry(Entry):
         check_shapes({"it": state}, {"it": self.state()})
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
-        self.state()[...] = state
+        self.state()[...] = _placed(state, self.state(), self.placed_like)
 
 
 class GeneratorEntry(Entry):

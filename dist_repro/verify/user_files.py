@@ -65,7 +65,10 @@ class UserFiles:
             if was == "absent":
                 with suppress(OSError):
                     self._remove_new(Path(name), runs, began)
+        made = {Path(name) for name, was, _ in notes if was == "absent"}
         for name, was, copy in notes:
+            if not made.isdisjoint(Path(name).parents):
+                continue  # a program that we do not watch has written it, into a folder that the launch made
             try:
                 self._put_back(name, was, copy)
             except OSError as error:

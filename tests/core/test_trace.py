@@ -182,5 +182,5 @@ def test_users_text_stays_text(tmp_path):
     parser.handle_starttag = lambda tag, attributes: tags.update([tag, *dict(attributes)])
     parser.handle_data = texts.append
     parser.feed((tmp_path / "page.html").read_text())
-    assert name in texts and str(a) in texts
+    assert name in texts and str(a) in texts and any("on a log scale" in text for text in texts)
     assert {"svg", "rect", "polyline"} <= tags and not tags & {"script", "img", "src", "href"}

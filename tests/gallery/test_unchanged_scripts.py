@@ -166,6 +166,12 @@ def test_what_torch_and_safetensors_overwrite_is_put_back(preloaded, tmp_path):
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["finished"] * 2
 
 
+def test_a_temporary_folder_that_another_program_filled_is_not_put_back(preloaded, tmp_path):
+    build = "os.mkdir(d := f'build-{os.getpid()}'); os.system(f'touch {d}/a.o'); shutil.rmtree(d)"
+    report = check(preloaded, tmp_path, 1, [set_up(build)])
+    assert (report["verdict"], report["notes"], list(tmp_path.glob("build-*"))) == ("exact", [], [])
+
+
 def test_under_torchrun_itself(tmp_path):
     options = "--ranks=3", "--kill-at=4", "--steps=6", "--resume-with=--resume"
     report = verify(*options, "--", sys.executable, edited(tmp_path, JOB), "{dir}", env={"PYTHONHASHSEED": 0})

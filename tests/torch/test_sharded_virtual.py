@@ -1,5 +1,6 @@
 """FSDP2 with the same bits on any number of processes."""
 
+import contextlib
 import math
 
 import pytest
@@ -165,3 +166,50 @@ def test_materialize_takes_a_function_keeps_what_is_made_and_names_what_is_left(
     )
     assert model.head.weight is model.embed.weight
     assert len({bits(block.linear1.weight) for block in model.blocks}) == 2
+
+
+def adversaries(path, sharded, stop=None):
+    """Two models, with a frozen parameter, `no_sync`, a moving average, an evaluation, and check steps."""
+    from torch.distributed.fsdp import fully_shard
+
+    dist_repro.init(1)
+    with dist_repro.shared("setup"):
+        maker, judge = nn.Sequential(nn.Linear(4, 7), nn.Dropout(0.2), nn.Linear(7, 5)), nn.Linear(5, 2)
+    maker[0].bias.requires_grad_(False)
+    for part in (maker[0], maker, judge) if sharded else ():
+        fully_shard(part)
+    synchronise = judge.set_requires_gradient_sync if sharded else id
+    ranks, scores = VirtualRanks(5, maker, judge), []
+    first, second = torch.optim.Adam(maker.parameters()), torch.optim.SGD(judge.parameters(), 0.1, 0.9)
+    average = {name: parameter.detach().clone() for name, parameter in maker.named_parameters()}
+    state = {"maker": maker, "judge": judge, "first": first, "second": second, "average": average, "scores": scores}
+    with contextlib.suppress(SystemExit), dist_repro.Run(path, state) as run:
+        run.resume()
+        for step in run.steps(6):
+            second.zero_grad()
+            for _ in ranks.each():
+                for last in (False, True):
+                    synchronise(last)
+                    judge(torch.randn(2, 5)).square().mean().backward()
+            second.step(), first.zero_grad(), second.zero_grad()
+            for _ in ranks.each():
+                judge(maker(torch.randn(2, 4))).mean().backward()
+            first.step()
+            for name, parameter in maker.named_parameters():
+                average[name].lerp_(parameter.detach(), 0.1)
+            with torch.no_grad():
+                scores.append(ranks.mean([judge(maker(torch.randn(2, 4))).mean() for _ in ranks.each()]).item())
+            if step == stop:
+                run.stop()
+        return bits([whole(maker.state_dict()), whole(judge.state_dict()), whole(average), scores])
+
+
+def test_a_sharded_and_an_unsharded_gan_resume_each_other(three, tmp_path):
+    expected = adversaries(tmp_path / "straight", False)
+    assert three.run(adversaries, tmp_path / "a", True, 1) == [None] * 3 and not adversaries(tmp_path / "b", False, 1)
+    assert [adversaries(tmp_path / "a", False)] * 3 == three.run(adversaries, tmp_path / "b", True) == [expected] * 3
+
+
+def test_virtual_ranks_resume_a_pinned_run_on_its_mesh(three, tmp_path):
+    three.run(lambda: on_all(tmp_path / "a", count=3, how="pinned", stop=2))
+    assert three.run(lambda: on_all(tmp_path / "a", count=3))[0][0] == train(tmp_path / "b", (), count=3)[0]

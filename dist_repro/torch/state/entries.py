@@ -254,6 +254,7 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     updates = Updates([entry.target for entry in optimizers if private.takes_hooks(entry.target)])
     names = _parameter_names(entries)
     for entry in entries.values():
+        entry.placed_like = placed_like if shard is not None else None
         if isinstance(entry, (_Module, _Tensor, OptimizerEntry)):
             entry.updates = updates
         if isinstance(entry, OptimizerEntry):

@@ -10,6 +10,7 @@ import torch
 
 from dist_repro.process.steps import Observer, Step
 from dist_repro.torch import private
+from dist_repro.torch.state.tensors import placed_like
 
 
 class _AtUpdate(NamedTuple):
@@ -91,7 +92,7 @@ class Updates(Observer):
                 parameter.grad.detach().zero_()  # in place, since a CUDA graph may have captured it
             if (gradient := parameter.grad) is not None:
                 if saved is not None and not saved.is_sparse:
-                    gradient.detach().copy_(saved)
+                    gradient.detach().copy_(placed_like(saved, gradient))
                 self._seen[id(parameter)] = _AtUpdate(
                     weakref.ref(gradient), private.version(gradient), saved is not None
                 )

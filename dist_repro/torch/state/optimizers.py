@@ -130,7 +130,7 @@ class OptimizerEntry(Entry):
     def load_remainder(self, buffers: Mapping[str, Any], notes: Any) -> None:
         if notes is not None:
             for parameter, saved in zip(self._loose(), notes["parameters"]):
-                parameter.detach().copy_(saved)
+                parameter.detach().copy_(placed_like(saved, parameter))
             self.updates.restore(self._loose(), notes["gradients"])
 
     def _load_in_place(self, state: Any) -> None:

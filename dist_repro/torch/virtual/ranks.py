@@ -56,6 +56,7 @@ class VirtualRanks:
 
         agreement.require(group, "VirtualRanks()", set_up)
         self._count = int(count)
+        self._sharded = shards.parameters_of(models)
         sharding.deal(round_robin=bool(self._reducers))
         self._local = sharding.choose(virtual_ranks=count).ranks
         # FSDP's collectives need every process in each round.
@@ -179,7 +180,8 @@ class VirtualRanks:
 
     def _follow_parameters(self) -> None:
         """Parameters may be frozen, thawed or moved between loops."""
-        trained = list(dict.fromkeys(p for model in self._models for p in model.parameters() if p.requires_grad))
+        every = self._sharded or (p for model in self._models for p in model.parameters())
+        trained = list(dict.fromkeys(parameter for parameter in every if parameter.requires_grad))
         layout = [(id(parameter), parameter.dtype, parameter.device) for parameter in trained]
         if layout == self._layout:
             return
@@ -187,13 +189,13 @@ class VirtualRanks:
         #: What followed each set of used buckets last time. That tells a GAN's two loops apart.
         self._forecasts: dict[tuple[int, ...], Forecast] = {}
         self._last: tuple[int, ...] = ()
-        if self._reducers:
-            return
-        self._buckets = buckets.group(trained)
         hooks.remove(self._hooks)
         on_backward = _weakly(self._on_backward)
         for index, parameter in enumerate(trained):
             self._hooks.append(parameter.register_post_accumulate_grad_hook(functools.partial(on_backward, index)))
+        if self._reducers:
+            return
+        self._buckets = buckets.group(trained)
         devices = {parameter.device for parameter in trained}
         direct = p2p.device_channel(self._cluster, *devices) if len(devices) == 1 else None
         self._exchange = Exchange(direct or self._channel, self._count) if self._cluster.world_size > 1 else None
@@ -207,7 +209,7 @@ class VirtualRanks:
         self._follow_parameters()
         forecast = self._forecasts.get(self._last, Forecast())
         gradients = (
-            shards.ShardedGradients(self._reducers, self._count)
+            shards.ShardedGradients(self._reducers, self._parameters, self._count, self._turns)
             if self._reducers
             else Gradients(self._parameters, self._buckets, self._local, self._count, self._exchange, forecast)
         )
@@ -232,7 +234,6 @@ class VirtualRanks:
                 "backward() reached a model of VirtualRanks outside its ranks.each() loop, so that gradient would "
                 "stay on one process. Move it into the loop. To look at gradients only, use torch.autograd.grad."
             )
-        assert isinstance(self._loop.gradients, Gradients)
         self._loop.gradients.on_backward(index)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -19,6 +19,12 @@ _NOT_ELEMENTWISE = ("Adafactor", "Muon", "LBFGS", "LAMB", "Lamb", "FusedLAMB", "
 _ROUNDED_BY_PLACE = ("SGD", "RMSprop")
 
 
+def parameters_of(models: Sequence[torch.nn.Module]) -> list[torch.nn.Parameter]:
+    """The sharded ones. After a forward pass, a model lists the whole ones that stand in for them."""
+    units = (unit for model in models for unit in private.fsdp_units(model))
+    return [parameter for unit in units for parameter, _ in private.fsdp_parameters(unit)]
+
+
 def take_over(models: Sequence[torch.nn.Module]) -> list[fsdp_hook.Reducer]:
     """The reducers of the sharded models, if there are any."""
     units, job = [unit for model in models for unit in private.fsdp_units(model)], current()
@@ -64,8 +70,11 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
 class ShardedGradients:
     """The reducers do the work, during each turn's backward pass."""
 
-    def __init__(self, reducers: Sequence[fsdp_hook.Reducer], count: int) -> None:
-        self._reducers, self._count, self._round = reducers, count, 0
+    def __init__(
+        self, reducers: Sequence[fsdp_hook.Reducer], parameters: Sequence[torch.Tensor], count: int, turns: int
+    ) -> None:
+        self._reducers, self._parameters, self._count, self._turns, self._round = reducers, parameters, count, turns, 0
+        self._had_none = [parameter.grad is None for parameter in parameters]
         self.pipeline = Pipeline(background=False)
         self.used: list[bool] = []
 
@@ -73,6 +82,11 @@ class ShardedGradients:
         """A rank beyond the count is a stand-in."""
         for reducer in self._reducers:
             reducer.begin(fsdp_hook.Round(self._round, self._count, idle=rank >= self._count))
+
+    def on_backward(self, index: int) -> None:
+        """Before the last round FSDP has only been given -0.0, which is not worth its memory."""
+        if self._round + 1 < self._turns and self._had_none[index]:
+            self._parameters[index].grad = None
 
     def problem(self) -> str | None:
         return None if all(reducer.is_even() for reducer in self._reducers) else fsdp_hook.UNEVEN
