@@ -112,13 +112,14 @@ class Remainder:
         )
 
     def _states(self, encoder: Encoder, differing: Mapping[str, list[str]]) -> dict[str, Any]:
-        """Those that we check but do not store."""
+        """Those that we check but do not store. Shards that may come back on another mesh cannot be checked."""
 
         def state(name: str) -> Any:
             whole, stored = self._registry.entries[name].state(), set(differing.get(name, ())) - {_REST}
             return {key: value for key, value in whole.items() if key not in stored} if stored else whole
 
-        return {name: encoder.encode(state(name), path(name)) for name in self._theirs}
+        checked = [name for name in self._theirs if name not in self._registry.resharding]
+        return {name: encoder.encode(state(name), path(name)) for name in checked}
 
     def _shared_digests(self, call: str, differing: Mapping[str, list[str]]) -> dict[str, str]:
         """Collective. Only one of the ranks that have a tensor reads it from its device."""
@@ -133,7 +134,11 @@ class Remainder:
         for name, loader in view.loaders.items() if rank is not None and self._cluster.world_size > 1 else ():
             if loader.reader.presharded:  # the digest of its order holds only for this rank
                 tree["entries"][name]["state"] = encoder.encode({**loader.state(), "order": None}, path(name))
-        about = {"digests": digests, "differing": self._differing, "rank": rank}
+        about = {
+            "digests": {name: digests.get(name) for name in self._theirs},
+            "differing": self._differing,
+            "rank": rank,
+        }
         return view.complete({**tree, **extra, KEY: about}, encoder)
 
     def _manifest(self, step: int, capture: Capture, *, inside_step: bool) -> Manifest:
@@ -176,7 +181,7 @@ class Remainder:
         def compare() -> None:
             if self._registry.meshes and rank not in (None, self._cluster.rank):
                 return  # they are digests of another rank's shards
-            if changed := [path(name) for name, value in saved.items() if now.get(name, value) != value]:
+            if changed := [path(name) for name, value in saved.items() if value and now.get(name, value) != value]:
                 raise ReproError(f"After loading, {', '.join(changed)} is not what was saved: {cause}")
 
         saved, differing, rank = self._cluster.together(call, read)

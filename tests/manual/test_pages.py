@@ -81,7 +81,14 @@ HF_ARGUMENTS = "args = transformers.TrainingArguments('out', use_cpu=True, save_
 
 #: For each Python block of a page: the environment, what comes before it, and what must hold after it.
 BLOCKS = {
-    "README": [("torch", TORCH, "dist_repro.load('runs/a')['loader']['epoch'] == 10 == run.steps_done")],
+    "README": [
+        (
+            "torch",
+            TORCH + OWN + "loader, checkpoint = make_loader(args), {}",
+            "checkpoint['run'] and run.steps_done == 4",
+        ),
+        ("torch", TORCH, "dist_repro.load('runs/a')['loader']['epoch'] == 10 == run.steps_done"),
+    ],
     "loops": [("torch", TORCH + SCHEDULED, "run.steps_done == 12 and scheduler.last_epoch == 3")],
     "migrating": [
         ("torch", TORCH, "len(list(loader)) == 3 and job.world_size == 3"),
@@ -138,10 +145,10 @@ def test_a_python_block_runs(ranks, tmp_path, page, number):
 
 @in_one_environment
 def test_no_python_block_is_left_out():
-    """tests/peers/test_recipes.py has those of that page."""
-    assert {page: len(found) for page in PAGES if page != "recipes" and (found := blocks(page, "python"))} == {
-        page: len(cases) for page, cases in BLOCKS.items()
-    }
+    """tests/peers/test_recipes.py and tests/gallery/test_tutorial.py have those of their pages."""
+    assert {
+        page: len(found) for page in PAGES if page not in ("recipes", "tutorial") and (found := blocks(page, "python"))
+    } == {page: len(cases) for page, cases in BLOCKS.items()}
 
 
 @in_one_environment
@@ -172,3 +179,11 @@ def test_links_lead_somewhere(page):
         linked = path.parent / target if target else path
         assert linked.exists() and (not anchor or anchor in anchors(linked)), (target, anchor)
     assert page == "README" or f"(docs/{path.name})" in PAGES["README"].read_text()
+
+
+@in_one_environment
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in (ROOT / "dist_repro").rglob("*.py"))
+    source = re.sub(r'"\s*\n\s*f?"', "", source)  # joins the lines of a message
+    quoted = re.findall(r"^\| `([^`]+)` \|", PAGES["troubleshooting"].read_text(), re.MULTILINE)
+    assert quoted and [text for text in quoted if text not in source] == []

@@ -56,6 +56,16 @@ def release():
 
 
 @pytest.fixture(scope="session")
+def one():
+    yield from pool(1)
+
+
+@pytest.fixture(scope="session")
+def four():
+    yield from pool(4)
+
+
+@pytest.fixture(scope="session")
 def two():
     yield from pool(2)
 

@@ -233,6 +233,26 @@ def test_virtual_ranks_resume_on_another_number_of_processes(three, tmp_path):
     assert three.run(train, False) == [train(True)] * 3
 
 
+@pytest.mark.only_in("torch", "newest-torch")
+def test_a_sharded_model_on_virtual_ranks_resumes_unsharded(three, tmp_path):
+    def start(sharded):
+        from torch.distributed.fsdp import fully_shard
+
+        dist_repro.init(5)
+        with dist_repro.shared("setup"):
+            net = fully_shard(nn.Linear(8, 4)) if sharded else nn.Linear(8, 4)
+        return VirtualRanks(4, net), dist_repro.Run(None, {"net": net})
+
+    def save():
+        _ranks, run = start(True)
+        list(run.steps(2))
+        return run.state_dict()
+
+    value, (_ranks, run) = three.run(save)[0], start(False)
+    run.load_state_dict(value)
+    assert run.steps_done == 2
+
+
 def test_it_writes_nothing_and_its_value_is_small(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     handler = signal.getsignal(signal.SIGTERM)

@@ -10,21 +10,11 @@ import torch.distributed as dist
 import dist_repro
 from tests.harness import files
 from tests.harness.cli import diff
-from tests.harness.pool import Pool
-from tests.harness.processes import forked
-from tests.torch.conftest import join_group
 from tests.torch.sharded import Sharded, loaded
 from tests.torch.test_faults import full_disk
 from tests.torch.training import bits
 
 pytestmark = pytest.mark.only_in("torch")
-
-
-@pytest.fixture(scope="module")
-def four():
-    ranks = Pool(lambda: forked(4), 4, join_group)
-    yield ranks
-    ranks.close()
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -13,22 +13,11 @@ from dist_repro import ReproError
 from dist_repro.torch import VirtualRanks, clip_grad_norm_, materialize
 from tests.harness.cli import diff
 from tests.torch import transformer
-from tests.torch.conftest import pool
 from tests.torch.sharded import whole
 from tests.torch.training import bits
 from tests.torch.transformer import on_all, train
 
 pytestmark = [pytest.mark.only_in("torch", "newest-torch"), pytest.mark.slow]
-
-
-@pytest.fixture(scope="module")
-def one():
-    yield from pool(1)
-
-
-@pytest.fixture(scope="module")
-def four():
-    yield from pool(4)
 
 
 @pytest.fixture(scope="module")
