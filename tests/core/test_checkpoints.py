@@ -206,9 +206,7 @@ def test_paths_as_people_write_them(tmp_path, monkeypatch, kind, path):
     assert new_run(kind(path))[0].resume() == 1
 
 
-@pytest.mark.parametrize(
-    ("path", "message"), [("", "not a path"), (None, "not a path"), (__file__, "writable directory")]
-)
+@pytest.mark.parametrize(("path", "message"), [("", "not a path"), (7, "not a path"), (__file__, "writable directory")])
 def test_bad_paths(path, message):
     with pytest.raises(ReproError, match=message):
         new_run(path)
