@@ -17,6 +17,7 @@ import dist_repro
 from benchmarks import models
 from benchmarks.ranks import arguments, settle, start
 from benchmarks.timing import alternate, report
+from benchmarks.virtual import virtual_step
 from dist_repro.torch import VirtualRanks
 
 LOCAL = 4
@@ -61,16 +62,10 @@ def main(args):
             other(x).square().mean().backward()
         theirs.step()
 
-    def virtual():
-        with run.step():
-            ours.zero_grad()
-            for _ in ranks.each():
-                net(x).square().mean().backward()
-            ours.step()
-
     with tempfile.TemporaryDirectory() as own:
         dist.broadcast_object_list(paths := [own])
         run = dist_repro.Run(os.path.join(paths[0], "run"), {"model": net})
+        virtual = functools.partial(virtual_step, run, ranks, net, ours, x)
         others = {"synchronising each": functools.partial(stock, True), "no_sync": functools.partial(stock, False)}
         if args.memory:
             our_peak = peak(virtual, net, ours, args.device)

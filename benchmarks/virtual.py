@@ -1,5 +1,6 @@
 """A step on virtual ranks beside stock DDP doing the same micro-batches under `no_sync`, with default kernels."""
 
+import functools
 import tempfile
 from contextlib import nullcontext
 
@@ -12,6 +13,14 @@ from benchmarks import models
 from benchmarks.ranks import arguments, settle, start
 from benchmarks.timing import alternate, report
 from dist_repro.torch import VirtualRanks
+
+
+def virtual_step(run, ranks, net, optimizer, x):
+    with run.step():
+        optimizer.zero_grad()
+        for _ in ranks.each():
+            net(x).square().mean().backward()
+        optimizer.step()
 
 
 def measure(args, local):
@@ -27,16 +36,9 @@ def measure(args, local):
                 ddp(x).square().mean().backward()
         theirs.step()
 
-    def virtual():
-        with run.step():
-            ours.zero_grad()
-            for _ in ranks.each():
-                net(x).square().mean().backward()
-            ours.step()
-
     with tempfile.TemporaryDirectory() as path:
         run = dist_repro.Run(path, {"model": net})
-        contenders = {"ours": virtual, "stock": stock}
+        contenders = {"ours": functools.partial(virtual_step, run, ranks, net, ours, x), "stock": stock}
         seconds = alternate(
             contenders, rounds=max(2, args.rounds // local), settle=settle, prepare=models.choose_kernels
         )

@@ -22,7 +22,7 @@ _STYLES = {driver.EXACT: "green", driver.NOT_EXACT: "red", driver.UNDECIDED: "ye
 _STATUS = {driver.EXACT: output.GOOD, driver.NOT_EXACT: output.BAD, driver.UNDECIDED: output.UNUSABLE}
 
 
-def counts(option: str, text: Optional[str], minimum: int) -> Counts:
+def _counts(option: str, text: Optional[str], minimum: int) -> Counts:
     if text is None:
         return Counts()
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?", text)
@@ -143,7 +143,7 @@ def verify(
     with output.refusals(as_json, driver.UNDECIDED):
         if kill_at is not None and steps is not None and kill_at >= steps:
             raise ReproError(f"--kill-at {kill_at} is not before --steps {steps}. Leave a step to compare after it.")
-        sizes = counts("--ranks", ranks, 1), counts("--workers", workers, 0)
+        sizes = _counts("--ranks", ranks, 1), _counts("--workers", workers, 0)
         options = Options(command, *sizes, steps, kill_at, timeout, _words(resume_with))
         result = in_scratch(scratch, lambda folder, announce: Driver(options, folder, announce).run())
     conclude(result, as_json)

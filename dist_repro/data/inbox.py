@@ -114,6 +114,13 @@ class Inbox:
         for position in self.own:
             position.interrupt()
 
+    def before_save(self, once: Once) -> None:
+        """Tell of misuses, and settle the passes that no step has used."""
+        for message in self.misuses():
+            once.warn(message)
+        for position in self.own:
+            position.count_passes()
+
     def misuses(self) -> Iterator[str]:
         """The ways of reading data, seen so far, that would make a resume repeat or skip batches."""
         for position in self._ever_read:

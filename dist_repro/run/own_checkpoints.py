@@ -11,6 +11,7 @@ from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
 from dist_repro.errors import Once, ReproError, warn
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.rng import derivations, global_generators
+from dist_repro.rng.streams import isolate_rng
 from dist_repro.run.loop_place import LoopPlace
 from dist_repro.run.parts import Parts
 from dist_repro.run.whole_steps import WholeSteps
@@ -92,11 +93,10 @@ class OwnCheckpoints(Observer):
 
     def _has_drawn(self) -> bool:
         """Since the last step."""
-        now, states = global_generators.fingerprints(), global_generators.capture()
-        self._rekey()
-        fresh = global_generators.fingerprints()
-        global_generators.restore(states)
-        return now != fresh
+        now = global_generators.fingerprints()
+        with isolate_rng():
+            self._rekey()
+            return now != global_generators.fingerprints()
 
     def stop_if_checking(self) -> None:
         """It takes no check steps."""
@@ -109,10 +109,7 @@ class OwnCheckpoints(Observer):
         stepper = self._parts.stepper
         if stepper.step is None:
             self._whole.check(stepper, _SAVE)
-        for message in stepper.inbox.misuses():
-            self._once.warn(message)
-        for position in stepper.inbox.own:
-            position.count_passes()
+        stepper.inbox.before_save(self._once)
         for message in self._parts.registry.set_since():
             self._once.warn(message)
         inside = stepper.step is not None

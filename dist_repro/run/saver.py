@@ -152,10 +152,7 @@ class Saver(Observer):
     def _save(self, tags: Sequence[str], moment: Moment, *, background: bool) -> dict[str, Any]:
         parts, done, by_hand = self._parts, self._parts.stepper.steps_done, moment is Moment.BY_HAND
         last_save.discard(self._checkpointer.store.path)
-        for message in parts.stepper.inbox.misuses():
-            self._once.warn(message)
-        for position in parts.stepper.inbox.own:
-            position.count_passes()
+        parts.stepper.inbox.before_save(self._once)
         place = self.place.record(by_hand=by_hand)
         self._check.pause_clock()
         with self._preemption.saving():

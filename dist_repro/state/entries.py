@@ -91,6 +91,9 @@ class Entry:
     def is_meter(self) -> bool:
         return type(self) is Entry
 
+    def is_optimizer(self) -> bool:
+        return "optimizer" in self.kind.lower()
+
     def schedule_step(self) -> int | None:
         """If it is a scheduler, how often it has been stepped."""
         return None
@@ -128,7 +131,7 @@ class Entry:
 
     def is_saved_by_user(self) -> bool:
         """Whether every checkpoint holds it, as it does a model or an optimizer."""
-        return (self.replicated and not self.is_meter()) or "optimizer" in self.kind.lower()
+        return (self.replicated and not self.is_meter()) or self.is_optimizer()
 
     def buffers(self) -> Mapping[str, Any]:
         """By their keys in the state, the arrays that may differ between replicas."""

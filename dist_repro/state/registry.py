@@ -176,7 +176,7 @@ class Registry:
         return [
             name
             for name, entry in self.entries.items()
-            if entry.fingerprinted() or entry.replicated or "optimizer" in entry.kind.lower()
+            if entry.fingerprinted() or entry.replicated or entry.is_optimizer()
         ]
 
     def comparable_states(self, encoder: Encoder) -> dict[str, Any]:
@@ -217,7 +217,7 @@ class Registry:
         if self.virtual_ranks and encoder.meshes:
             # An optimizer has no shards before its first step.
             holders = {name for name, saved in tree["entries"].items() if next(chunked_nodes(saved), None)}
-            self.resharding = holders | {name for name, e in self.entries.items() if "optimizer" in e.kind.lower()}
+            self.resharding = holders | {name for name, e in self.entries.items() if e.is_optimizer()}
         self.meshes, self.size = encoder.meshes, sum(blob.size for blob in encoder.blobs.values())
         return tree
 

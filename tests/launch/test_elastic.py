@@ -24,6 +24,11 @@ JOB = """
 """
 
 
+def await_rendezvous(host):
+    connections = psutil.Process(host.popen.pid).net_connections
+    eventually(lambda: any(one.status == "LISTEN" for one in connections()), lambda: host.output)
+
+
 @pytest.mark.only_in("launchers")
 def test_a_node_leaves_and_returns(tmp_path):
     from tests.torch.virtual import plain
@@ -36,10 +41,7 @@ def test_a_node_leaves_and_returns(tmp_path):
 
     nodes = [node(2)]
     try:
-        eventually(
-            lambda: any(c.status == "LISTEN" for c in psutil.Process(nodes[0].popen.pid).net_connections()),
-            lambda: nodes[0].output,
-        )
+        await_rendezvous(nodes[0])
         nodes.append(node(1))
         nodes[0].wait_for("step 5 on 3;")
         nodes[1].kill()
@@ -65,10 +67,7 @@ def test_the_sharded_example_loses_a_node(tmp_path):
 
     nodes = [node(2)]
     try:
-        eventually(
-            lambda: any(c.status == "LISTEN" for c in psutil.Process(nodes[0].popen.pid).net_connections()),
-            lambda: nodes[0].output,
-        )
+        await_rendezvous(nodes[0])
         nodes.append(node(1))
         eventually(lambda: any(" on 3;" in one.output for one in nodes), lambda: nodes[0].output)
         nodes[1].kill()

@@ -110,3 +110,15 @@ def test_the_wrapper_of_fabric_is_refused_with_the_remedy(three):
         dist_repro.Run(None, {"loader": WRAPPED["Fabric, ours"]()})
 
     assert "from_loader(loader)" in three.refusal(launch)
+
+
+def test_a_loop_over_the_wrapper_of_fabric_is_told_unless_its_loader_is_in_state():
+    from lightning.fabric.wrappers import _FabricDataLoader
+
+    dist_repro.init(3)
+    ours = DataLoader(ROWS, 4)
+    run = dist_repro.Run(None, {"loader": ours})
+    assert len(list(run.steps(_FabricDataLoader(ours)))) == 9
+    for inner in (data.DataLoader(ROWS, 4), DataLoader(ROWS, 4)):
+        with pytest.warns(dist_repro.ReproWarning, match="Fabric's copy"):
+            run.steps(_FabricDataLoader(inner))

@@ -96,18 +96,19 @@ def _of_accelerate(wrapper: Any) -> dict[str, Any]:
         dealt = shard is not None or _dispatches(wrapper)
         found.update({"shards": 1} if dealt else {"presharded": job.world_size > 1})
         found.update({"dataset": shard.dataset} if shard is not None else {})
-    elif shard is None or shard is loader.sampler:
-        found = (
-            _of_stock(loader) if shard is None else {"batch_size": loader.batch_size, "sampler": shard.batch_sampler}
-        )
+    elif shard is None:
+        found = _of_stock(loader)
+    elif shard is loader.sampler:
+        found = {"batch_size": loader.batch_size, "sampler": shard.batch_sampler}
     else:
         found = {**_batching(shard.batch_sampler, dataset), "pad": shard.even_batches}
     if _dispatches(wrapper) and wrapper.split_batches:
         return _split(found, job.world_size)
-    if shard is not None and shard.num_processes != job.world_size:  # some ranks share their batches
+    if shard is None:
+        return found
+    if shard.num_processes != job.world_size:  # some ranks share their batches
         found.update(rank=shard.process_index, world_size=shard.num_processes)
-    splits = shard is not None and shard is not dataset and shard.split_batches
-    return _split(found, shard.num_processes) if splits and shard is not None else found
+    return _split(found, shard.num_processes) if shard is not dataset and shard.split_batches else found
 
 
 def _of_stock(loader: Any) -> dict[str, Any]:

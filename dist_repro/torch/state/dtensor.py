@@ -56,17 +56,16 @@ def shard_name(tensor: Any) -> str:
     return ",".join(str(index) for index, placement in places if not placement.is_replicate())
 
 
+def _layout(mesh: Any, placements: Any, shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype) -> DTensor:
+    """A sharded tensor with no memory."""
+    empty = torch.empty(0, device="meta", dtype=dtype)
+    return DTensor.from_local(empty, mesh, placements, run_check=False, shape=shape, stride=stride)
+
+
 def cut(whole: torch.Tensor, like: DTensor) -> DTensor:
     own = _own_chunk(like)
     local = _window(whole, own.offsets, own.sizes).clone() if own.sizes.numel() else whole.new_empty(own.sizes)
-    layout = DTensor.from_local(
-        torch.empty(0, device="meta", dtype=whole.dtype),
-        like.device_mesh,
-        like.placements,
-        run_check=False,
-        shape=like.shape,
-        stride=like.stride(),
-    )
+    layout = _layout(like.device_mesh, like.placements, like.shape, like.stride(), whole.dtype)
     sharded: DTensor = private.with_local_tensor(layout, local)
     return sharded
 
@@ -118,8 +117,7 @@ def decode(node: Node, decoder: Decoder) -> torch.Tensor:
     if not decoder.meshes:
         return _assemble(node, decoder, ChunkStorageMetadata(torch.Size([0] * len(shape)), shape))
     mesh, placements = _choose_layout(node, decoder.meshes)
-    empty = torch.empty(0, device="meta", dtype=tensors.dtype_named(node["chunk"]["tensor"]["dtype"]))
-    layout = DTensor.from_local(empty, mesh, placements, run_check=False, shape=shape, stride=stride)
+    layout = _layout(mesh, placements, shape, stride, tensors.dtype_named(node["chunk"]["tensor"]["dtype"]))
     wanted, own = _own_chunk(layout), node["chunk"]
     is_own = (list(wanted.offsets), list(wanted.sizes)) == (own["offsets"], own["tensor"]["shape"])
     # A shard that has been offloaded to the host must not pass through the device, where it may not fit.
