@@ -53,3 +53,26 @@ def test_what_is_refused_and_told(three, tmp_path):
     assert "only the DeepSpeedEngine" in three.refusal(lambda: start(1, lambda engine: engine.optimizer))
     three.run(jobs.train, tmp_path / "b", 2)
     assert "state['engine'] config" in three.warned(lambda: jobs.train(tmp_path / "b", 2, reduce_bucket_size=500))[1]
+
+
+def test_a_users_subclass_of_a_scheduler_resumes_and_one_of_a_partitioned_part_is_refused(three, tmp_path):
+    def train(folder, steps):
+        from deepspeed.runtime.lr_schedules import WarmupLR
+
+        dist_repro.init(3)
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)
+        scheduler = type("Mine", (WarmupLR,), {"__module__": __name__})(optimizer)
+        with dist_repro.Run(tmp_path / folder, {"scheduler": scheduler}, save_every=1) as run:
+            start = run.resume()
+            for _ in run.steps(range(start, steps)):
+                scheduler.step()
+        return start, scheduler.last_batch_iteration
+
+    def start(part):
+        target = part(jobs.engine_of(1))
+        object.__setattr__(target, "__class__", type("Mine", (type(target),), {"__module__": __name__}))
+        dist_repro.Run(tmp_path / "b", {"part": target})
+
+    assert three.run(lambda: (train("a", 2), train("a", 4))) == [((0, 1), (2, 3))] * 3
+    assert "only the DeepSpeedEngine" in three.refusal(lambda: start(lambda engine: engine))
+    assert "only the DeepSpeedEngine" in three.refusal(lambda: start(lambda engine: engine.optimizer))

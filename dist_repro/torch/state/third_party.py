@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_repro.errors import ReproError, warn
-from dist_repro.frameworks import is_instance, packages_of
+from dist_repro.frameworks import is_instance
 from dist_repro.state.entries import Entry
 from dist_repro.torch.state.deepspeed import EngineEntry
 
@@ -16,7 +16,12 @@ def is_stateful_loader(value: Any) -> bool:
 
 
 def is_of_deepspeed(value: Any) -> bool:
-    return "deepspeed" in packages_of(value)
+    """Of a user's subclasses, only those that hide partitioned state: a scheduler's `state_dict` is all of it."""
+    return (
+        type(value).__module__.partition(".")[0] == "deepspeed"
+        or is_instance(value, "deepspeed", "DeepSpeedEngine")
+        or is_instance(value, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
+    )
 
 
 def is_wrapper(value: Any) -> bool:
