@@ -6,6 +6,7 @@ import functools
 import importlib
 import operator
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Callable
@@ -140,6 +141,22 @@ def iterator_records(iterator: Any) -> list[bytes]:
     """The state of each of its stages."""
     records = tf.raw_ops.SerializeIterator(resource_handle=need(iterator, "_iterator_resource"))
     return [tf.io.serialize_tensor(record).numpy() for record in tf.unstack(records)]
+
+
+def next_element(iterator: Any) -> list[Any]:
+    """A list that will receive the next element that the script reads, unless it does so inside a `tf.function`."""
+    seen: list[Any] = []
+    read, reference = need(type(iterator), "_next_internal"), weakref.ref(iterator)
+
+    def read_once() -> Any:
+        del vars(reference())["_next_internal"]
+        element = read(reference())
+        if tf.executing_eagerly():
+            seen.append(element)
+        return element
+
+    iterator._next_internal = read_once
+    return seen
 
 
 def tensor_id(tensor: Any) -> int | None:

@@ -78,5 +78,12 @@ def test_ranks_that_read_the_same_samples_are_told(ranks, tmp_path, wrap):
     assert first != second != third
 
 
+def test_however_far_each_iterator_has_read_ahead(ranks, tmp_path):
+    def ahead(rank):
+        return Dataset.range(30).shuffle(30).batch(1 + 4 * rank).unbatch()
+
+    assert "All ranks read the same samples" in ranks.warned(lambda: epochs(tmp_path, ahead, shared=True, wrap=iter))[1]
+
+
 def test_so_are_those_of_a_py_dataset(ranks, tmp_path):
     assert "All ranks read the same samples" in ranks.warned(lambda: epochs(tmp_path, lambda _: Noisy()))[1]

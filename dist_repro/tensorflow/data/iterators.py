@@ -15,6 +15,7 @@ from dist_repro.process.steps import Observer, Step
 from dist_repro.state.entries import Entry
 from dist_repro.tensorflow import private
 from dist_repro.tensorflow.data.overlap import Reading
+from dist_repro.trace import fingerprints
 
 PASS_THE_DATASET = "Put the dataset itself into `state`, and loop over that."
 #: The checkpoint names each stage by the path to it from the last one.
@@ -44,6 +45,10 @@ class IteratorEntry(Entry, Observer):
     kind = "tf.data.Iterator"
     stable = comparable = False  # it prefetches
     _told = _looked = False
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(target)
+        self._first = private.next_element(target)
 
     def after_step(self, step: Step) -> None:
         """A stage shows only from its first element to its last, so the saves alone might miss it."""
@@ -76,8 +81,14 @@ class IteratorEntry(Entry, Observer):
             )
 
     def reading(self, ranks: int) -> Reading:
-        """Only a shuffle's state holds samples or seeds."""
+        """Only a shuffle's state holds samples or seeds.
+
+        TensorFlow reads ahead on a thread, so ranks that read alike may stand at different states. Their first
+        elements are equal all the same. The state serves where a `tf.function` reads the iterator.
+        """
         data = b"".join(sorted(private.iterator_records(self.target)))
         stages = b" ".join(_STAGE.findall(data))
-        telling = b"::Shuffle" in stages and b"::Shard" not in stages
-        return Reading(samples=xxhash.xxh3_64_hexdigest(data) if telling else None)
+        if b"::Shuffle" not in stages or b"::Shard" in stages:
+            return Reading()
+        batch = fingerprints.of(self._first.pop()).result() if self._first else None
+        return Reading(xxhash.xxh3_64_hexdigest(data), batch)
