@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import pytest
 
@@ -79,13 +80,16 @@ def test_tensorboard_shows_one_run_with_each_step_once(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     given = """
-import functools, torch.utils.tensorboard
-SummaryWriter = functools.partial(torch.utils.tensorboard.SummaryWriter, max_queue=0)
+import torch.utils.tensorboard
+def SummaryWriter(folder, **options):  # its thread goes on writing after we have left the folder
+    return torch.utils.tensorboard.SummaryWriter(os.path.abspath(folder), **options)
 """
     curves = []
     for name, stops in {"a": [None], "b": [3, 9, None]}.items():
         for stop in stops:
             execute(tmp_path / name, TRACKER, given, stop)[0]["writer"].close()
+            if stop:
+                time.sleep(1.1)  # TensorBoard orders its files by the second in their names
         (logs,) = (tmp_path / name / "logs").iterdir()
         curves.append([(event.step, event.value) for event in EventAccumulator(str(logs)).Reload().Scalars("loss")])
     assert curves[0] == curves[1] and len(curves[0]) == 12
