@@ -10,7 +10,8 @@ from dist_repro import __version__
 from dist_repro.cli import diff, doctor, export, inspect, output, replay, run, verify
 
 app = typer.Typer(
-    help="Prove that a training run repeats and resumes to the bit, or find where it does not.",
+    help="Check that training repeats and resumes bit for bit, or find where it does not.\n\n"
+    "Start with `dist-repro verify -- python train.py`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -43,14 +43,14 @@ def _compare(a: str, b: str) -> Report:
             step = max(set(store_in(homes[0]).steps()) & set(store_in(homes[1]).steps()), default=None)
             if step is None:
                 raise ReproError(
-                    f"{a} and {b} have neither a trace each nor a checkpoint of the same step, so there is nothing "
+                    f"{a} or {b} has no trace, and they have no checkpoint of the same step, so there is nothing "
                     "to compare. Pass the directories of two runs that have taken steps."
                 )
         report = compare_checkpoints(
             *(open_checkpoint(path, step) for path in shown.track([a, b], description="Reading"))
         )
     if step is not None:
-        report.notes.append("A run has no trace, so the newest checkpoints that both have are compared.")
+        report.notes.append("A run has no trace, so the newest checkpoint that both have is compared.")
     return report
 
 
@@ -78,14 +78,18 @@ def show(report: Report) -> None:
 
 def diff(
     a: Annotated[str, typer.Argument(help="A run's directory, one checkpoint, or a .pt or .safetensors file.")],
-    b: Annotated[str, typer.Argument(help="Another of the same sort.")],
-    html: Annotated[Optional[Path], typer.Option(metavar="FILE", help="Also write the report as one web page.")] = None,
+    b: Annotated[str, typer.Argument(help="The one to compare it with, of the same kind.")],
+    html: Annotated[Optional[Path], typer.Option(metavar="FILE", help="Also write the report as a web page.")] = None,
     as_json: output.AsJson = False,
 ) -> None:
-    """Find the first step at which two runs differ, on which ranks, in what, and why.
+    """Find the first step at which two runs differ, and the likely cause.
 
-    Runs are compared over the steps that they share, and checkpoints and files tensor by tensor.
-    Exit status: 0 identical, 1 different, 2 unusable.
+    Runs are compared by their traces, over the steps that both have. Checkpoints and files are compared tensor by
+    tensor.
+
+    Example: `dist-repro diff runs/a runs/b`
+
+    Exit status: 0 identical, 1 different, 2 unusable input.
     """
     with output.refusals(as_json):
         report = _compare(a, b)

@@ -21,7 +21,7 @@ _CALL = "dist-repro doctor"
 def _show(report: dict[str, Any]) -> None:
     several = report["world_size"] > 1
     output.table(
-        ["With init() called", "Value"], [item for item in report["environment"].items() if item[1] is not None]
+        ["Setting after init()", "Value"], [item for item in report["environment"].items() if item[1] is not None]
     )
     for found in report["findings"]:
         where = f" on {name_ranks(found['ranks'])}" if several else ""
@@ -44,13 +44,17 @@ def _show(report: dict[str, Any]) -> None:
 
 
 def doctor(
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for the other ranks.")] = 120,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the other ranks.")] = 120,
     as_json: output.AsJson = False,
 ) -> None:
-    """Show settings that undermine determinism, each with its remedy.
+    """Check this machine or cluster for settings that break determinism.
 
-    Under a launcher, as in `torchrun --nproc-per-node 2 -m dist_repro doctor`, it also shows how the ranks differ.
-    Exit status: 0 no problems, 1 problems, 2 unusable.
+    It lists the versions and settings that a job would have, and gives a remedy for each problem. Under a launcher,
+    it also shows where the ranks differ.
+
+    Example: `torchrun --nproc-per-node 2 -m dist_repro doctor`
+
+    Exit status: 0 no problems, 1 problems, 2 could not run.
     """
     variables = dict(os.environ)
     with output.refusals(as_json), warnings.catch_warnings():

@@ -16,15 +16,22 @@ def export(
     run: Annotated[str, typer.Argument(help="A run's directory, or one checkpoint.")],
     file: Annotated[Path, typer.Argument(help="The file to write, such as model.safetensors.")],
     entry: Annotated[
-        Optional[str], typer.Option(metavar="NAME", help="Its name in `state`. Default: the model.")
+        Optional[str], typer.Option(metavar="NAME", help="The name in `state` of what to export. Default: the model.")
     ] = None,
-    step: Annotated[Optional[int], typer.Option(metavar="N", min=0, help="Default: the newest checkpoint.")] = None,
+    step: Annotated[
+        Optional[int], typer.Option(metavar="N", min=0, help="Take the checkpoint of this step. Default: the newest.")
+    ] = None,
     tag: Annotated[Optional[str], typer.Option(help="Take the newest checkpoint with this tag.")] = None,
 ) -> None:
-    """Write one entry of a checkpoint as an ordinary safetensors file, with whole tensors under their own names."""
+    """Write a checkpoint's model, or another entry, as a safetensors file.
+
+    Tensors have their own names, and those of a sharded model are put together whole.
+
+    Example: `dist-repro export runs/a model.safetensors`
+    """
     with output.refusals(as_json=False):
         if not file.absolute().parent.is_dir() or file.is_dir() or finding.is_checkpoint(folder_at(file.parent)):
-            raise ReproError(f"Cannot write {file}. Name a file in a folder that exists, and is not a checkpoint.")
+            raise ReproError(f"Cannot write {file}. Name a file in an existing folder, outside any checkpoint.")
         checkpoint = open_checkpoint(run, step, tag)
         name, count = exporting.export(checkpoint, entry, file)
     output.say(f"Wrote {count} tensor(s) of {name!r} at step {checkpoint.manifest.step} to {file}.")

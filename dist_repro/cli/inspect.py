@@ -80,9 +80,11 @@ def _row(found: dict[str, Any]) -> list[object]:
 def inspect(
     path: Annotated[str, typer.Argument(help="A run's directory, or one checkpoint.")], as_json: output.AsJson = False
 ) -> None:
-    """List a run's checkpoints, check every byte of them, and show its seed, inputs and environment.
+    """List a run's checkpoints, and check them for damage.
 
-    Nothing is changed. Exit status: 0 all whole, 1 one is damaged, 2 unusable.
+    It checks every byte, and changes nothing. It also shows the run's seed, config, command line and environment.
+
+    Exit status: 0 all checkpoints are whole, 1 one is damaged, 2 unusable input.
     """
     with output.refusals(as_json):
         report = _report(path)

@@ -26,19 +26,23 @@ def _span(text: str) -> range:
 def replay(
     run: Annotated[str, typer.Argument(help="The run's directory. It is only read.")],
     command: verify.Command,
-    steps: Annotated[str, typer.Option(metavar="A:B", help="From step A up to, but not including, step B.")],
+    steps: Annotated[str, typer.Option(metavar="A:B", help="Replay from step A up to, but not including, B.")],
     ranks: Annotated[
-        Optional[int], typer.Option(metavar="N", min=1, help="Start `python train.py` under torchrun on N processes.")
+        Optional[int],
+        typer.Option(metavar="N", min=1, help="Start a plain `python train.py` under torchrun on N processes."),
     ] = None,
     timeout: verify.Timeout = 900,
     scratch: verify.Scratch = None,
     as_json: output.AsJson = False,
 ) -> None:
-    """Repeat some steps of a run from the checkpoint before them, in a scratch copy, and compare them with its trace.
+    """Run some steps of a real run again, and compare them with its trace.
 
-    With virtual ranks, any number of processes will do. Exit status: 0 exact, 1 not exact, 2 could not tell.
+    Your command resumes from a scratch copy of the last checkpoint before those steps. The script must use a
+    dist_repro.Run. With virtual ranks, one process is enough.
 
-    Example: `dist-repro replay runs/a --steps 100:110 -- python train.py`
+    Example: `dist-repro replay runs/a --steps 100:110 -- python train.py runs/a`
+
+    Exit status: 0 exact, 1 not exact, 2 could not tell.
     """
     with output.refusals(as_json, driver.UNDECIDED):
         repeat = functools.partial(replays.replay, folder_at(run), _span(steps), command, ranks=ranks, timeout=timeout)

@@ -23,15 +23,21 @@ _VARIABLES = {
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(help="What to execute, after `--`.")],
+    command: Annotated[list[str], typer.Argument(help="The command to start. Put `--` before it.")],
     trace: Annotated[
-        Optional[Path], typer.Option(metavar="DIR", help="Trace each update of the unchanged script, for `diff`.")
+        Optional[Path],
+        typer.Option(
+            metavar="DIR", help="Record each optimizer update in DIR, for `diff`. The script needs no change."
+        ),
     ] = None,
 ) -> None:
-    """Set what must be set before Python starts, then execute a command.
+    """Start a command with the environment variables that determinism needs.
 
-    That is PYTHONHASHSEED=0, and the deterministic values of CUBLAS_WORKSPACE_CONFIG, HOROVOD_FUSION_THRESHOLD,
-    TF_CUDNN_DETERMINISTIC and TF_DETERMINISTIC_OPS. A value that you have set stays.
+    It sets PYTHONHASHSEED=0, and the deterministic values of CUBLAS_WORKSPACE_CONFIG, HOROVOD_FUSION_THRESHOLD,
+    TF_CUDNN_DETERMINISTIC and TF_DETERMINISTIC_OPS. Values that you have set are kept, except for
+    PYTHONHASHSEED=random.
+
+    Example: `dist-repro run -- python train.py`
     """
     variables = {**_VARIABLES, **os.environ}
     if verify_plan.users_hash_seed() in (None, "", "random"):

@@ -32,11 +32,13 @@ def _counts(option: str, text: Optional[str], minimum: int) -> Counts:
     return Counts(*found)
 
 
-Command = Annotated[list[str], typer.Argument(help="What you would run to train, after `--`.")]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=1, help="Give up after so long without a step.")]
+Command = Annotated[list[str], typer.Argument(help="Your training command. Put `--` before it.")]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=1, help="Give up if no step finishes for this long.")]
 Scratch = Annotated[
     Optional[Path],
-    typer.Option(metavar="DIR", help="Work in a new folder in here, and keep it. All hosts must see it."),
+    typer.Option(
+        metavar="DIR", help="Keep the runs and their output under DIR. On several hosts, name a shared folder."
+    ),
 ]
 
 
@@ -108,10 +110,15 @@ def verify(
     command: Command,
     ranks: Annotated[
         Optional[str],
-        typer.Option(metavar="N[:M]", help="Start `python train.py` under torchrun on N processes, and resume on M."),
+        typer.Option(
+            metavar="N[:M]",
+            help="Start a plain `python train.py` under torchrun on N processes, and also resume it on M. "
+            "Leave it out if the command has its own launcher.",
+        ),
     ] = None,
     workers: Annotated[
-        Optional[str], typer.Option(metavar="N[:M]", help="Give the loaders N workers, and M after the kill.")
+        Optional[str],
+        typer.Option(metavar="N[:M]", help="Give dist_repro's loaders N workers, and also resume with M."),
     ] = None,
     kill_at: Annotated[
         Optional[int], typer.Option(metavar="STEP", min=1, help="Kill the job only once, as this step begins.")
@@ -119,30 +126,36 @@ def verify(
     steps: Annotated[
         Optional[int],
         typer.Option(
-            metavar="N", min=2, help=f"Stop after N steps. Default: {stops.STEPS}, or more to get past an epoch."
+            metavar="N",
+            min=2,
+            help=f"Stop each run after N steps. Default: {stops.STEPS}, or up to {stops.MAX_STEPS} to get past an "
+            "epoch's end or a first checkpoint.",
         ),
     ] = None,
     resume_with: Annotated[
-        str, typer.Option(metavar="ARGS", help="Add these arguments to the command when it is to resume.")
+        str, typer.Option(metavar="ARGS", help="Arguments that make the script resume. They may contain {dir}.")
     ] = "",
     timeout: Timeout = 900,
     scratch: Scratch = None,
     as_json: output.AsJson = False,
 ) -> None:
-    """Run a training command straight, again, and stopped and resumed at several points, and compare the bits.
+    """Check that a training script repeats and resumes exactly.
 
-    The script needs no change, and need not use dist_repro. If it writes its own checkpoints, put {dir} into the
-    command where it names their folder. Exit status: 0 exact, 1 not exact, 2 could not tell.
-
-    Files that the script overwrites or deletes are put back. That covers Python's own file functions, torch.save,
-    safetensors and h5py. It does not cover shell commands, TensorFlow's writers, databases or anything remote. The
-    script sees DIST_REPRO_VERIFY=1, and can turn its trackers off.
+    It runs your command twice, then kills and resumes it, and compares every step. The script needs no change, and
+    need not use dist_repro. If it writes its own checkpoints, put {dir} in place of their folder.
 
     Example: `dist-repro verify --resume-with=--resume -- torchrun --nproc-per-node 3 train.py --out {dir}`
+
+    Files that the script overwrites or deletes are put back, and new files that training writes are removed. That
+    covers Python's own file functions, torch.save, safetensors and h5py. It does not cover shell commands,
+    TensorFlow's writers, databases or anything remote. The script sees DIST_REPRO_VERIFY=1, so it can turn its
+    experiment trackers off.
+
+    Exit status: 0 exact, 1 not exact, 2 could not tell.
     """
     with output.refusals(as_json, driver.UNDECIDED):
         if kill_at is not None and steps is not None and kill_at >= steps:
-            raise ReproError(f"--kill-at {kill_at} is not before --steps {steps}. Leave a step to compare after it.")
+            raise ReproError(f"--kill-at {kill_at} is not before --steps {steps}. Lower it, or raise --steps.")
         sizes = _counts("--ranks", ranks, 1), _counts("--workers", workers, 0)
         options = Options(command, *sizes, steps, kill_at, timeout, _words(resume_with))
         result = in_scratch(scratch, lambda folder, announce: Driver(options, folder, announce).run())
