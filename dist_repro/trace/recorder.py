@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, NamedTuple
@@ -133,8 +134,8 @@ class Recorder:
             if used := [fingerprint for batch in batches if (fingerprint := batch.get(rank) or batch.get(None))]:
                 record["batch"] = {"": _Unordered(used)}
             if self._gradients is not None:
-                ordered = sorted(self._gradients[rank], key=lambda pair: pair[0])
-                record["gradients"] = {"": Fingerprint(part for _, part in ordered)}
+                ordered = sorted(self._gradients[rank], key=operator.itemgetter(0))
+                record["gradients"] = {"": Fingerprint([part for _, part in ordered])}
         self._waiting.append(_waiting(self._step.number, True, self._records))
         self._step, self._records, self._gradients = Step(0), {}, None
 

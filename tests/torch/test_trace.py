@@ -6,10 +6,12 @@ import pickle
 
 import pytest
 import torch
+import torch.utils.checkpoint
+from torch.nn.parallel import DistributedDataParallel
 
 import dist_repro
 from dist_repro.torch import DataLoader, VirtualRanks
-from dist_repro.torch.trace import tensor_fingerprints
+from dist_repro.torch.trace import gradients, tensor_fingerprints
 from tests.harness.cli import COMMAND, diff, found
 from tests.harness.processes import Process, by_hand, free_port
 from tests.torch.training import Job, Noisy, network
@@ -148,3 +150,43 @@ def test_doctor_shows_how_ranks_differ():
     assert report["differences"]["torch.threads"] == [{"value": 1, "ranks": [0, 1]}, {"value": 2, "ranks": [2]}]
     assert [found["ranks"] for found in report["findings"] if found["level"] == "problem"] == [[2]]
     assert report["streams_distinct"] and "verdict" not in outputs[1]
+
+
+class Tied(torch.nn.Module):
+    """Its gradients are dense, sparse, strided and large, and one arrives twice in a backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.twice = torch.nn.Embedding(9, 4, sparse=True), torch.nn.Linear(4, 4)
+        self.strided, self.large = torch.nn.Parameter(torch.randn(4, 4).t()), torch.nn.Linear(4, 5000)
+
+    def forward(self, x):
+        for _ in range(2):
+            x = torch.utils.checkpoint.checkpoint(self.twice, x + self.rows(torch.tensor([1, 2])), use_reentrant=True)
+        return self.large(x @ self.strided)
+
+
+def test_small_gradients_that_are_read_late_have_the_same_fingerprints(three, tmp_path):
+    def train(path, make):
+        dist_repro.init(1)
+        with dist_repro.shared("setup"):
+            model = make()
+        for step in dist_repro.Run(path, {"model": model}).steps(4):
+            model.zero_grad(set_to_none=step < 2)
+            for _ in range(2):
+                model(torch.randn(2, 4)).square().sum().backward()
+            for parameter in model.parameters():
+                parameter.grad.mul_(0.5)
+
+    def both(name, make):
+        train(tmp_path / name / "late", make)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gradients, "_LARGE", 0)
+            train(tmp_path / name / "at once", make)
+
+    both("tied", Tied)
+    for name, views in ("ddp", False), ("views", True):
+        three.run(both, name, lambda v=views: DistributedDataParallel(torch.nn.Linear(4, 4), gradient_as_bucket_view=v))
+    for name in ("tied", "ddp", "views"):
+        report = diff(tmp_path / name / "late", tmp_path / name / "at once")
+        assert (report["verdict"], report["steps"]) == ("identical", 4)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -11,9 +10,10 @@ from typing import Any, Callable
 import torch
 
 from dist_repro.job import current, started
-from dist_repro.torch import devices, hooks, private
+from dist_repro.torch import hooks, private
 from dist_repro.torch.state import third_party
-from dist_repro.torch.trace.tensor_fingerprints import Group, is_plain, part, readable
+from dist_repro.torch.trace.gradients import Gradients, is_compiling
+from dist_repro.torch.trace.tensor_fingerprints import readable
 from dist_repro.torch.virtual import trainable
 from dist_repro.torch.wrappers import bare, ddp_in, is_compiled, plain_name
 from dist_repro.trace import fingerprints
@@ -32,13 +32,11 @@ class _Probe:
         self._recorder: Recorder | None = None
         self._lasting: list[Any] = []
         self._for_this_step: list[Any] = []
-        #: The gradients that are fingerprinted as a backward pass ends, and the passes that will see to it.
-        self._group, self._passes = Group(), set[int]()
-        self._lock = threading.Lock()  # each GPU has its own thread in a backward pass
+        self._gradients = Gradients()
         weakref.finalize(self, hooks.remove, self._lasting)
 
     def begin(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+        self._recorder = self._gradients.recorder = recorder
         if self._unhooked:
             self._hook_parameters()
         if recorder.detailed:
@@ -47,8 +45,7 @@ class _Probe:
 
     def end(self) -> None:
         self._recorder = None
-        if self._passes:
-            self._close_group()  # of a backward pass that raised
+        self._gradients.end()
         hooks.remove(self._for_this_step)
 
     def _hook_parameters(self) -> None:
@@ -65,7 +62,7 @@ class _Probe:
             trains = parameter.requires_grad
             with suppress(RuntimeError):  # one that can never have a gradient, such as an integer tensor
                 parameter.requires_grad_()
-                hook = _Hook(self._on_gradient, index, name, parameter in can_wait)
+                hook = self._gradients.hook(parameter, index, name, can_wait=parameter in can_wait)
                 self._lasting.append(parameter.register_post_accumulate_grad_hook(hook))
             parameter.requires_grad_(trains)
         self._unhooked = {}
@@ -73,7 +70,7 @@ class _Probe:
     def _hook_whole_parameters(self, waiting: dict[int, tuple[int, str]], unit: Any, inputs: Any) -> None:
         for sharded, whole in private.fsdp_parameters(unit) if waiting else ():
             if whole is not None and whole.requires_grad and id(sharded) in waiting:
-                hook = _Hook(self._on_gradient, *waiting.pop(id(sharded)), False)
+                hook = self._gradients.hook(whole, *waiting.pop(id(sharded)), can_wait=False)
                 self._lasting.append(whole.register_post_accumulate_grad_hook(hook))
 
     def _modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
@@ -85,29 +82,6 @@ class _Probe:
                 if not isinstance(module, torch.jit.ScriptModule):
                     kind = type(module).__name__
                     yield f"{key} ({kind.removeprefix('FSDP') if _is_virtual(model) else kind})", module
-
-    def _on_gradient(self, index: int, name: str, can_wait: bool, parameter: torch.Tensor) -> None:
-        if self._recorder is None or (gradient := parameter.grad) is None:
-            return
-        can_wait = can_wait and devices.is_gpu(gradient) and self._expect_end_of_backward()
-        # A view may lie in a bucket that is about to be reduced in place.
-        if can_wait and is_plain(gradient) and not private.is_view(gradient):
-            with self._lock:
-                self._recorder.add_gradient(index, name, self._group.add(gradient))
-        elif (found := part(gradient)) is not None:
-            self._recorder.add_gradient(index, name, found)
-
-    def _expect_end_of_backward(self) -> bool:
-        """DDP puts the means in place as the innermost pass ends, in a callback that it queues later than this."""
-        if (backward := private.backward_id()) != -1 and backward not in self._passes:
-            self._passes.add(backward)
-            private.after_backward(self._close_group)
-        return backward != -1
-
-    def _close_group(self) -> None:
-        with self._lock:
-            group, self._group, self._passes = self._group, Group(), set()
-        group.close()
 
     def _on_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         if self._recorder is not None:
@@ -138,10 +112,6 @@ def _left_alone_in_backward(
     return {parameter for owner in owners for parameter in owner.parameters()}
 
 
-def _is_compiling() -> bool:
-    return bool(getattr(torch.compiler, "is_compiling", bool)())
-
-
 class _Hook:
     """It keeps no probe alive, and does nothing in a copy of the model or inside a function that is being compiled."""
 
@@ -150,7 +120,7 @@ class _Hook:
         self._arguments = arguments
 
     def __call__(self, *arguments: Any) -> None:
-        if not _is_compiling() and self._method and (method := self._method()):
+        if not is_compiling() and self._method and (method := self._method()):
             method(*self._arguments, *arguments)
 
     def __reduce__(self) -> Any:

@@ -143,12 +143,18 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def of_memory(tensor: torch.Tensor) -> bytes | None:
+    """Of a plain tensor on the host, if it is contiguous. It saves eight calls into torch."""
+    if tensor.is_contiguous() and (address := tensor.data_ptr()):
+        return xxhash.xxh3_64_digest(memory.window(address, tensor.nbytes))
+    return None
+
+
 def part(value: Any) -> Part | None:
     if not isinstance(value, torch.Tensor):
         return None
-    on_host = value.is_cpu and not devices.is_gpu(value)
-    if on_host and is_plain(value) and value.is_contiguous() and (address := value.data_ptr()):
-        return xxhash.xxh3_64_digest(memory.window(address, value.nbytes))  # without eight calls into torch
+    if value.is_cpu and not devices.is_gpu(value) and is_plain(value) and (found := of_memory(value)):
+        return found
     tensor = readable(value)
     if tensor is None or not tensor.numel() or devices.is_capturing(tensor):
         return _UNREAD

@@ -1,0 +1,39 @@
+"""A traced step of 300 tiny tensors beside the bare step. Python bounds it, as it does many steps on a GPU."""
+
+import tempfile
+
+import torch
+
+import dist_repro
+from benchmarks import models
+from benchmarks.ranks import arguments, settle
+from benchmarks.timing import alternate, report
+
+
+def trainer(device, optimizer_class):
+    model = torch.nn.Sequential(*[torch.nn.Linear(16, 16) for _ in range(150)]).to(device)
+    optimizer, x = optimizer_class(model.parameters(), lr=1e-3, foreach=True), torch.randn(8, 16, device=device)
+
+    def update():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    for layer in model:  # so that gradients do not vanish into denormal numbers, which are slow
+        torch.nn.init.orthogonal_(layer.weight)
+    return model, update
+
+
+def measure(args, optimizer_class):
+    (_, bare), (model, ours) = (trainer(args.device, optimizer_class) for _ in range(2))
+    with tempfile.TemporaryDirectory() as path:
+        contenders = {"ours": dist_repro.Run(path, {"model": model}).step()(ours), "bare": bare}
+        seconds = alternate(contenders, rounds=args.rounds, calls=5, settle=settle, prepare=models.choose_kernels)
+    report(f"{optimizer_class.__name__}: traced / bare", seconds["ours"], seconds["bare"])
+
+
+if __name__ == "__main__":
+    options = arguments(__doc__, 100).parse_args()
+    dist_repro.init(0)
+    measure(options, torch.optim.AdamW)
+    measure(options, torch.optim.SGD)
