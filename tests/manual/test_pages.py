@@ -39,6 +39,24 @@ model, loader = DistributedDataParallel(net), DataLoader(dataset, batch_size=4)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 run = dist_repro.Run("runs/a", dict(model=model, scheduler=scheduler, loader=loader), save_every=5)
 """
+FILES = """
+import pathlib
+
+files = [pathlib.Path(f"{torch.distributed.get_rank()}-{number}.txt") for number in range(6)]
+for number, file in enumerate(files):
+    file.write_text("".join(f"{number} {line}\\n" for line in range(16)))
+"""
+#: Rank r reads the files r and r + 3, and its batches are the same with no workers.
+SHARDED_LINES = (
+    "{int(line[0]) % 3 for batch in loader for line in batch} == {dist_repro.current().rank} "
+    "and loader.set_epoch(0) is None and list(loader) == list(DataLoader(Lines(), batch_size=8, shards=6))"
+)
+#: Whether a value is equal on all ranks.
+EQUAL = """
+def equal(value):
+    torch.distributed.all_gather_object(found := [None] * 3, value)
+    return found == [value] * 3
+"""
 OWN = """
 import argparse
 
@@ -89,18 +107,28 @@ BLOCKS = {
         ),
         ("torch", TORCH, "dist_repro.load('runs/a')['loader']['epoch'] == 10 == run.steps_done"),
     ],
+    "iterables": [("torch", TORCH + FILES, SHARDED_LINES)],
     "loops": [("torch", TORCH + SCHEDULED, "run.steps_done == 12 and scheduler.last_epoch == 3")],
     "migrating": [
         ("torch", TORCH, "len(list(loader)) == 3 and job.world_size == 3"),
         ("torch", TORCH, "dist_repro.gather_rng_state() == checkpoint['rng']"),
     ],
     "own-checkpoints": [("torch", TORCH + OWN, "run.steps_done == 40 and (rank or os.path.exists('last.pt'))")],
+    "pytorch": [("torch", TORCH, "sizes == [8, 8, 8, 8, 1 if dist_repro.current().rank else 2]")],
     "runs": [
+        ("torch", TORCH + "model = DistributedDataParallel(net)", "run.resume() == 40 and progress['samples'] == 320"),
         ("torch", TORCH + A_RUN, "run.steps_done == 10_004"),
         ("torch", TORCH + A_RUN + "net[0].bias.data += 1", "net[0].bias.tolist() == untrained"),
     ],
     "sharding": [("torch", TORCH + "from torch.distributed.fsdp import fully_shard", "run.steps_done == 3")],
-    "streams": [("torch", TORCH, "getattr(FixedNoise, dist_repro.rng.dataset_generators.EXEMPT) == ('rng',)")],
+    "streams": [
+        (
+            "torch",
+            TORCH + EQUAL,
+            "[equal(noise.tolist()), equal([train.indices, fold_seed]), torch.randn(4).equal(preview)] == [0, 1, 1]",
+        ),
+        ("torch", TORCH, "getattr(FixedNoise, dist_repro.rng.dataset_generators.EXEMPT) == ('rng',)"),
+    ],
     "virtual-ranks": [("torch", TORCH, "mean_loss > 0 and net[0].bias.tolist() != untrained")],
     "tensorflow": [
         ("horovod", KERAS, "dist_repro.load('runs/a')['data']['epoch'] == 10 == run.steps_done"),
