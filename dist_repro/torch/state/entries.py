@@ -1,190 +1,28 @@
-"""torch objects in a run's `state`."""
+"""Chooses the entry for each torch object in a run's `state`, and prepares those objects for exact training."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.data.resumable import ResumableLoader, reader_of
 from dist_repro.errors import ReproError, warn
 from dist_repro.frameworks import is_instance
 from dist_repro.job import current
 from dist_repro.process.steps import Observer, Step
-from dist_repro.rng import keras_seeds
-from dist_repro.state.attributes import Changes
-from dist_repro.state.entries import ArrayEntry, Entry, check_shapes, only_a_snapshot
+from dist_repro.state.entries import Entry, only_a_snapshot
 from dist_repro.torch import private, settings
-from dist_repro.torch.reduction import ddp_hook, fsdp_hook
+from dist_repro.torch.reduction import ddp_hook
 from dist_repro.torch.state import third_party
 from dist_repro.torch.state.gradients import Updates
 from dist_repro.torch.state.inspector import SCHEDULERS
-from dist_repro.torch.state.optimizers import OptimizerEntry, SchedulerEntry, ZeroEntry
+from dist_repro.torch.state.modules import ModuleEntry, TensorEntry
+from dist_repro.torch.state.optimizers import OptimizerEntry, ZeroEntry
+from dist_repro.torch.state.schedulers import SchedulerEntry
 from dist_repro.torch.state.tensors import is_sharded, placed_like
-from dist_repro.torch.virtual import trainable
-from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
-
-
-class _Module(Entry, Observer):
-    """Stored under the names of the bare model, so that it loads with or without wrappers."""
-
-    kind = "torch.Module"
-    to_device = False
-    replicated = True
-
-    def __init__(self, target: torch.nn.Module) -> None:
-        super().__init__(target)
-        self.wrappers = ddp_in(target)
-        self.virtual_ranks = next(filter(None, map(trainable.counts.get, target.modules())), None)
-        self.updates = Updates()
-        self.bare = bare(target)
-        self._training_in_steps = self.bare.training
-
-    def before_step(self, step: Step) -> None:
-        for wrapper in self.wrappers:
-            ddp_hook.warm_up(wrapper)
-
-    def after_step(self, step: Step) -> None:
-        self._training_in_steps = self.bare.training
-
-    def roots(self) -> dict[str, Any]:
-        return {"": self.bare}
-
-    def is_meter(self) -> bool:
-        return next(self.bare.parameters(), None) is None
-
-    def covered(self) -> list[Any]:
-        return list(self.bare.modules())
-
-    def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
-        """Scripts often save between `eval()` and `train()`, and the second would not run after a resume."""
-        changes = super().changed_attributes(hashed, by_hand=by_hand)
-        if by_hand and self._training_in_steps and not self.bare.training:
-            return changes._replace(values={k: v for k, v in changes.values.items() if not k.endswith(".training")})
-        return changes
-
-    def fingerprinted(self) -> Any:
-        return list(self.named().values())
-
-    def named(self) -> dict[str, Any]:
-        return {plain_name(name): value for name, value in self.bare.state_dict(keep_vars=True).items()}
-
-    def state(self) -> dict[str, Any]:
-        if any(map(torch.nn.parameter.is_lazy, self.named().values())):
-            raise ReproError(
-                f"{type(self.bare).__name__} has lazy parameters with no shape yet. Pass one batch through it, "
-                "inside dist_repro.shared('setup'), before making the Run."
-            )
-        return {plain_name(name): value for name, value in self.bare.state_dict().items()}
-
-    def weights(self) -> Mapping[str, Any]:
-        seeds = keras_seeds.keyed_states()
-        return _by_shard(v for v in self.named().values() if isinstance(v, torch.nn.Parameter) and id(v) not in seeds)
-
-    def notes(self) -> Any:
-        return {"sync_buffers": buffer_syncs(self.wrappers), "gradients": self.updates.capture(self.bare.parameters())}
-
-    def facts(self) -> Mapping[str, Any]:
-        return {
-            "compiled": is_compiled(self.target),
-            "pinned": self.is_pinned(),
-        }
-
-    def is_pinned(self) -> bool:
-        return bool(self.virtual_ranks) or any(map(ddp_hook.is_pinned, self.wrappers)) or fsdp_hook.is_pinned(self.bare)
-
-    def check(self, state: Any, *, exact: bool) -> None:
-        # A module that loads for itself may resize its buffers, as quantization observers do.
-        resizing = {
-            id(buffer)
-            for module in self.bare.modules()
-            if private.loads_for_itself(module)
-            for buffer in module.buffers(recurse=False)
-        }
-        present = self.named()
-        check_shapes(state, {name: ... if id(v) in resizing else v for name, v in present.items()})
-        for name, value in present.items():
-            then, now = (side.placements if is_sharded(side) else "whole" for side in (state[name], value))
-            if then != now and not (then == "whole" and self.virtual_ranks):
-                raise ReproError(f"{name} was placed as {then} and is {now}. Shard it as the saved run did.")
-
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
-        present = self.bare.state_dict()
-        renamed: Any = OrderedDict((name, placed_like(state[plain_name(name)], now)) for name, now in present.items())
-        private.copy_metadata(renamed, present)
-        self.bare.load_state_dict(renamed)
-        set_buffer_syncs(self.wrappers, notes["sync_buffers"])
-        if exact and "frozen" in notes:  # as the first release recorded `requires_grad`
-            frozen = set(notes["frozen"])
-            for index, parameter in enumerate(self.bare.parameters()):
-                parameter.requires_grad_(index not in frozen)
-        self.updates.restore(self.bare.parameters(), notes["gradients"])
-
-    def buffers(self) -> Mapping[str, Any]:
-        known = {id(buffer) for buffer in self.bare.buffers()}
-        return {name: value for name, value in self.named().items() if id(value) in known}
-
-    def held_per_rank(self, differing: Collection[str]) -> str | None:
-        if self.virtual_ranks:
-            return None
-        reduced = bool(self.wrappers) and all(buffer_syncs(self.wrappers))
-        if not reduced and self.updates.accumulating(self.bare.parameters()):
-            return "gradients that are accumulating"
-        if self.wrappers and all(wrapper.will_sync_module_buffers() for wrapper in self.wrappers):
-            return None
-        # Training does not read a norm layer's running statistics.
-        own = [name for name in differing if name.rpartition(".")[2] not in ("running_mean", "running_var")]
-        return f"a buffer {own[0]} of its own" if own else None
-
-    def load_remainder(self, buffers: Mapping[str, Any], notes: Any) -> None:
-        present = self.buffers()
-        for name, saved in buffers.items():
-            present[name].detach().copy_(saved)
-        set_buffer_syncs(self.wrappers, notes["sync_buffers"])
-        self.updates.restore(self.bare.parameters(), notes["gradients"])
-
-
-def _by_shard(tensors: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
-    found: dict[str, list[torch.Tensor]] = {}
-    for tensor in map(torch.Tensor.detach, tensors):
-        shard = ""
-        if is_sharded(tensor):
-            from dist_repro.torch.state import dtensor
-
-            shard, tensor = dtensor.shard_name(tensor), private.local_tensor(tensor)
-        found.setdefault(shard, []).append(tensor)
-    return found
-
-
-class _Tensor(ArrayEntry):
-    def __init__(self, target: torch.Tensor) -> None:
-        super().__init__(target)
-        self.replicated = target.requires_grad
-        self.updates = Updates()
-
-    def notes(self) -> Any:
-        return {"gradients": self.updates.capture([self.target])} if self._has_gradient() else None
-
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
-        super().load(state, notes, exact=exact)
-        if notes is not None or self._has_gradient():
-            self.updates.restore([self.target], notes["gradients"] if notes else {})
-
-    def held_per_rank(self, differing: Collection[str]) -> str | None:
-        accumulating = self._has_gradient() and self.updates.accumulating([self.target])
-        return "gradients that are accumulating" if accumulating else None
-
-    def _has_gradient(self) -> bool:
-        return bool(self.target.is_leaf and self.target.grad is not None)
-
-    def state(self) -> Any:
-        return self.target.detach()  # anew each time, because `parameter.data = ...` gives it other memory
-
-    def weights(self) -> Mapping[str, Any]:
-        return _by_shard([self.target])
+from dist_repro.torch.wrappers import plain_name
 
 
 def adapt(target: Any) -> Entry | None:
@@ -193,8 +31,8 @@ def adapt(target: Any) -> Entry | None:
     target = third_party.unwrapped(target)
     if isinstance(target, torch.nn.Module):
         if any(is_instance(part, "torch.distributed.fsdp", "FullyShardedDataParallel") for part in target.modules()):
-            raise ReproError("is sharded by FSDP1, whose flat parameters we cannot save. Use FSDP2's fully_shard.")
-        return _Module(target)
+            raise ReproError("is sharded by FSDP1, whose flat parameters cannot be saved. Use FSDP2's fully_shard.")
+        return ModuleEntry(target)
     if is_instance(target, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         return ZeroEntry(target)
     if isinstance(target, torch.optim.Optimizer):
@@ -202,7 +40,7 @@ def adapt(target: Any) -> Entry | None:
     if isinstance(target, SCHEDULERS):
         return SchedulerEntry(target)
     if isinstance(target, torch.Tensor):
-        return _Tensor(target)
+        return TensorEntry(target)
     if _is_stock_loader(target) or private.in_fabric_loader(target) is not None:
         raise ReproError(
             "is a stock DataLoader, or a wrapper of one, which has no position to restore. Use "
@@ -241,7 +79,7 @@ def check_iterable(iterable: Any) -> None:
 
 
 def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
-    modules = [entry for entry in entries.values() if isinstance(entry, _Module)]
+    modules = [entry for entry in entries.values() if isinstance(entry, ModuleEntry)]
     third_party.check(entries)
     settings.pin_this_thread()
     shard = next((p for entry in modules for p in entry.named().values() if is_sharded(p)), None)
@@ -255,7 +93,7 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     names = _parameter_names(entries)
     for entry in entries.values():
         entry.placed_like = placed_like if shard is not None else None
-        if isinstance(entry, (_Module, _Tensor, OptimizerEntry)):
+        if isinstance(entry, (ModuleEntry, TensorEntry, OptimizerEntry)):
             entry.updates = updates
         if isinstance(entry, OptimizerEntry):
             entry.names = names
@@ -265,10 +103,10 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
 def _parameter_names(entries: Mapping[str, Entry]) -> dict[int, str]:
     names: dict[int, str] = {}
     for name, entry in sorted(entries.items()):
-        if isinstance(entry, _Module):
+        if isinstance(entry, ModuleEntry):
             for key, parameter in entry.bare.named_parameters():
                 names.setdefault(id(parameter), f"{name}.{plain_name(key)}")
-        elif isinstance(entry, _Tensor):
+        elif isinstance(entry, TensorEntry):
             names.setdefault(id(entry.target), name)
     return names
 
@@ -287,7 +125,8 @@ class _CompileBudget(Observer):
             )
 
 
-def _pin(modules: list[_Module], *, pin: bool, sharded: bool) -> None:
+def _pin(modules: list[ModuleEntry], *, pin: bool, sharded: bool) -> None:
+    """Pin the DDP models, and warn of any sum of gradients whose order may still change."""
     wrappers = [wrapper for entry in modules for wrapper in entry.wrappers]
     for wrapper in wrappers:
         if pin and not private.has_comm_hook(wrapper):

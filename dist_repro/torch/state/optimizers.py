@@ -1,10 +1,8 @@
-"""torch's optimizers and schedulers in a run's `state`."""
+"""torch's optimizers in a run's `state`."""
 
 from __future__ import annotations
 
-import copy
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -19,8 +17,6 @@ from dist_repro.torch.state.tensors import is_sharded, placed_like
 
 #: Options that choose a kernel, or that a scheduler derives from others.
 _NO_SETTINGS = ("params", "param_names", "initial_lr", "foreach", "fused", "capturable", "differentiable")
-#: A scheduler's attributes that follow from its progress or from the optimizer's rates.
-_PROGRESS = ("last_epoch", "base_lrs", "best", "T_cur", "T_i")
 
 
 class OptimizerEntry(Entry):
@@ -40,10 +36,11 @@ class OptimizerEntry(Entry):
         return [parameter for group in self.target.param_groups for parameter in group["params"]]
 
     def _loose(self) -> list[torch.Tensor]:
+        """The parameters that no other entry saves."""
         return [parameter for parameter in self._parameters() if id(parameter) not in self.names]
 
     def _labels(self) -> list[list[str]]:
-        """A loose parameter goes by its number among those."""
+        """The names of each group's parameters. A loose parameter goes by its number among those."""
         names = {**self.names, **{id(parameter): f"#{index}" for index, parameter in enumerate(self._loose())}}
         return [[names[id(parameter)] for parameter in group["params"]] for group in self.target.param_groups]
 
@@ -87,7 +84,7 @@ class OptimizerEntry(Entry):
         check_shapes(*({f"its own parameter #{index}": value for index, value in enumerate(side)} for side in sides))
 
     def _in_our_order(self, state: Any, saved_names: list[list[str]]) -> Any:
-        """Parameters that come from a set have another order in each process."""
+        """The saved state in this process's order of parameters, which differs each time if they come from a set."""
         groups = []
         for group, then, now in zip(state["param_groups"], saved_names, self._labels()):
             places = {name: place for place, name in enumerate(then)}
@@ -98,7 +95,7 @@ class OptimizerEntry(Entry):
         return {**state, "param_groups": groups}
 
     def _placed(self, state: Any) -> Any:
-        """The moments of an unsharded run are cut as the parameters are."""
+        """The saved state, with any whole moments cut as their parameters are sharded."""
         owners = dict(zip((index for group in state["param_groups"] for index in group["params"]), self._parameters()))
         if not any(map(is_sharded, owners.values())):
             return state
@@ -134,7 +131,7 @@ class OptimizerEntry(Entry):
             self.updates.restore(self._loose(), notes["gradients"])
 
     def _load_in_place(self, state: Any) -> None:
-        """torch replaces the groups and the state, which an optimizer may share with one that it wraps."""
+        """Load the state into the same dicts. torch replaces them, but a wrapped optimizer may share them."""
         own = vars(self.target)
         groups, table = own.get("param_groups"), own.get("state")
         self.target.load_state_dict(state)
@@ -174,7 +171,9 @@ class ZeroEntry(OptimizerEntry):
     def __init__(self, target: Any) -> None:
         super().__init__(target)
         if not isinstance(getattr(target, "optim", None), torch.optim.Optimizer):
-            raise ReproError("steps inside DDP's backward pass, where we cannot follow. Leave overlap_with_ddp out.")
+            raise ReproError(
+                "steps inside DDP's backward pass, where its state cannot be saved. Leave overlap_with_ddp out."
+            )
         self._local = OptimizerEntry(target.optim)
 
     def roots(self) -> dict[str, Any]:
@@ -198,7 +197,9 @@ class ZeroEntry(OptimizerEntry):
 
     def check_notes(self, notes: Any) -> None:
         if notes["ranks"] != self.target.world_size or notes["names"] != self._labels():
-            raise ReproError("its parameters were divided in another way. Keep their order, and the number of ranks.")
+            raise ReproError(
+                "its parameters were divided in another way among the ranks. Keep their order, and the number of ranks."
+            )
         super().check_notes(notes)
 
     def held_per_rank(self, differing: Collection[str]) -> str | None:
@@ -233,64 +234,3 @@ def _refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
     if table is not contents:
         table.clear()
         table.update(contents)
-
-
-def _without_code(state: Any) -> Any:
-    if type(state) is dict:
-        return {name: _without_code(value) for name, value in state.items() if not callable(value)}
-    return [_without_code(item) for item in state] if type(state) is list else state
-
-
-class SchedulerEntry(Entry):
-    """Some stock schedulers put functions in their state. Those are code, and a new instance has them too."""
-
-    def __init__(self, target: Any) -> None:
-        super().__init__(target)
-        self.kind = f"torch scheduler {type(target).__name__}"
-        self._first = self._options()
-
-    def state(self) -> Any:
-        return _without_code(self.target.state_dict())
-
-    def fingerprinted(self) -> Any:
-        return [getattr(self.target, "last_epoch", None)]
-
-    def schedule_step(self) -> int | None:
-        count = getattr(self.target, "last_epoch", None)
-        return count if type(count) is int else None if count is None else 0  # `step(epoch)` may make it a fraction
-
-    def _options(self) -> dict[str, tuple[Any, str, Any]]:
-        """By path, each one's owner, name and value, also in the schedulers that this one is made of."""
-        found, owners = {}, [("", self.target)]
-        for path, owner in owners:
-            for name, value in vars(owner).items():
-                if isinstance(value, list) and value and all(hasattr(item, "optimizer") for item in value):
-                    owners += [(f"{path}.{name}[{index}]", item) for index, item in enumerate(value)]
-                elif name not in _PROGRESS and "last_lr" not in name and not callable(value):
-                    found[f"{path}.{name}"] = owner, name, copy.deepcopy(value) if _is_small(value) else None
-        return found
-
-    def settings(self) -> Settings:
-        found = {path: value for path, (_, _, value) in self._first.items() if value is not None}
-        return {**found, ".base_lrs": list(self.target.base_lrs)} if _has_plain_rates(self.target) else found
-
-    def apply(self, override: Override) -> None:
-        if override.name == ".base_lrs":
-            for owner in {id(owner): owner for owner, _, _ in self._first.values()}.values():
-                owner.base_lrs = list(override.now)
-        else:
-            owner, name, _ = self._first[override.name]
-            setattr(owner, name, copy.deepcopy(override.now))
-
-
-def _has_plain_rates(scheduler: Any) -> bool:
-    return hyperparameters.is_setting(getattr(scheduler, "base_lrs", None))
-
-
-def _is_small(value: Any) -> bool:
-    """A setting, or a few of them, such as the milestones of MultiStepLR or the phases of OneCycleLR."""
-    if type(value) in (dict, Counter):
-        return len(value) <= 64 and all(map(hyperparameters.is_setting, [*value, *value.values()]))
-    return hyperparameters.is_setting(value) or (
-        type(value) is list and len(value) <= 64 and all(map(_is_small, value))
-    )

@@ -1,0 +1,184 @@
+"""torch's models and single tensors in a run's `state`."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.errors import ReproError
+from dist_repro.process.steps import Observer, Step
+from dist_repro.rng import keras_seeds
+from dist_repro.state.attributes import Changes
+from dist_repro.state.entries import ArrayEntry, Entry, check_shapes
+from dist_repro.torch import private
+from dist_repro.torch.reduction import ddp_hook, fsdp_hook
+from dist_repro.torch.state.gradients import Updates
+from dist_repro.torch.state.tensors import is_sharded, placed_like
+from dist_repro.torch.virtual import trainable
+from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
+
+
+class ModuleEntry(Entry, Observer):
+    """A model. It is stored under the names of the bare model, so that it loads with or without wrappers."""
+
+    kind = "torch.Module"
+    to_device = False
+    replicated = True
+
+    def __init__(self, target: torch.nn.Module) -> None:
+        super().__init__(target)
+        self.wrappers = ddp_in(target)
+        self.virtual_ranks = next(filter(None, map(trainable.counts.get, target.modules())), None)
+        self.updates = Updates()
+        self.bare = bare(target)
+        self._training_in_steps = self.bare.training
+
+    def before_step(self, step: Step) -> None:
+        for wrapper in self.wrappers:
+            ddp_hook.warm_up(wrapper)
+
+    def after_step(self, step: Step) -> None:
+        self._training_in_steps = self.bare.training
+
+    def roots(self) -> dict[str, Any]:
+        return {"": self.bare}
+
+    def is_meter(self) -> bool:
+        return next(self.bare.parameters(), None) is None
+
+    def covered(self) -> list[Any]:
+        return list(self.bare.modules())
+
+    def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
+        """The changed attributes, without the eval mode of a model that the script saves while it evaluates.
+
+        Scripts often save between `eval()` and `train()`, and the second would not run after a resume.
+        """
+        changes = super().changed_attributes(hashed, by_hand=by_hand)
+        if by_hand and self._training_in_steps and not self.bare.training:
+            return changes._replace(values={k: v for k, v in changes.values.items() if not k.endswith(".training")})
+        return changes
+
+    def fingerprinted(self) -> Any:
+        return list(self.named().values())
+
+    def named(self) -> dict[str, Any]:
+        return {plain_name(name): value for name, value in self.bare.state_dict(keep_vars=True).items()}
+
+    def state(self) -> dict[str, Any]:
+        if any(map(torch.nn.parameter.is_lazy, self.named().values())):
+            raise ReproError(
+                f"{type(self.bare).__name__} has lazy parameters with no shape yet. Pass one batch through it, "
+                "inside dist_repro.shared('setup'), before making the Run."
+            )
+        return {plain_name(name): value for name, value in self.bare.state_dict().items()}
+
+    def weights(self) -> Mapping[str, Any]:
+        seeds = keras_seeds.keyed_states()
+        return _by_shard(v for v in self.named().values() if isinstance(v, torch.nn.Parameter) and id(v) not in seeds)
+
+    def notes(self) -> Any:
+        return {"sync_buffers": buffer_syncs(self.wrappers), "gradients": self.updates.capture(self.bare.parameters())}
+
+    def facts(self) -> Mapping[str, Any]:
+        return {
+            "compiled": is_compiled(self.target),
+            "pinned": self.is_pinned(),
+        }
+
+    def is_pinned(self) -> bool:
+        return bool(self.virtual_ranks) or any(map(ddp_hook.is_pinned, self.wrappers)) or fsdp_hook.is_pinned(self.bare)
+
+    def check(self, state: Any, *, exact: bool) -> None:
+        # A module that loads for itself may resize its buffers, as quantization observers do.
+        resizing = {
+            id(buffer)
+            for module in self.bare.modules()
+            if private.loads_for_itself(module)
+            for buffer in module.buffers(recurse=False)
+        }
+        present = self.named()
+        check_shapes(state, {name: ... if id(v) in resizing else v for name, v in present.items()})
+        for name, value in present.items():
+            then, now = (side.placements if is_sharded(side) else "whole" for side in (state[name], value))
+            if then != now and not (then == "whole" and self.virtual_ranks):
+                raise ReproError(f"{name} was placed as {then} and is {now}. Shard it as the saved run did.")
+
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        present = self.bare.state_dict()
+        renamed: Any = OrderedDict((name, placed_like(state[plain_name(name)], now)) for name, now in present.items())
+        private.copy_metadata(renamed, present)
+        self.bare.load_state_dict(renamed)
+        set_buffer_syncs(self.wrappers, notes["sync_buffers"])
+        if exact and "frozen" in notes:  # as the first release recorded `requires_grad`
+            frozen = set(notes["frozen"])
+            for index, parameter in enumerate(self.bare.parameters()):
+                parameter.requires_grad_(index not in frozen)
+        self.updates.restore(self.bare.parameters(), notes["gradients"])
+
+    def buffers(self) -> Mapping[str, Any]:
+        known = {id(buffer) for buffer in self.bare.buffers()}
+        return {name: value for name, value in self.named().items() if id(value) in known}
+
+    def held_per_rank(self, differing: Collection[str]) -> str | None:
+        if self.virtual_ranks:
+            return None
+        reduced = bool(self.wrappers) and all(buffer_syncs(self.wrappers))
+        if not reduced and self.updates.accumulating(self.bare.parameters()):
+            return "gradients that are accumulating"
+        if self.wrappers and all(wrapper.will_sync_module_buffers() for wrapper in self.wrappers):
+            return None
+        # Training does not read a norm layer's running statistics.
+        own = [name for name in differing if name.rpartition(".")[2] not in ("running_mean", "running_var")]
+        return f"a buffer {own[0]} of its own" if own else None
+
+    def load_remainder(self, buffers: Mapping[str, Any], notes: Any) -> None:
+        present = self.buffers()
+        for name, saved in buffers.items():
+            present[name].detach().copy_(saved)
+        set_buffer_syncs(self.wrappers, notes["sync_buffers"])
+        self.updates.restore(self.bare.parameters(), notes["gradients"])
+
+
+def _by_shard(tensors: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
+    found: dict[str, list[torch.Tensor]] = {}
+    for tensor in map(torch.Tensor.detach, tensors):
+        shard = ""
+        if is_sharded(tensor):
+            from dist_repro.torch.state import dtensor
+
+            shard, tensor = dtensor.shard_name(tensor), private.local_tensor(tensor)
+        found.setdefault(shard, []).append(tensor)
+    return found
+
+
+class TensorEntry(ArrayEntry):
+    def __init__(self, target: torch.Tensor) -> None:
+        super().__init__(target)
+        self.replicated = target.requires_grad
+        self.updates = Updates()
+
+    def notes(self) -> Any:
+        return {"gradients": self.updates.capture([self.target])} if self._has_gradient() else None
+
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        super().load(state, notes, exact=exact)
+        if notes is not None or self._has_gradient():
+            self.updates.restore([self.target], notes["gradients"] if notes else {})
+
+    def held_per_rank(self, differing: Collection[str]) -> str | None:
+        accumulating = self._has_gradient() and self.updates.accumulating([self.target])
+        return "gradients that are accumulating" if accumulating else None
+
+    def _has_gradient(self) -> bool:
+        return bool(self.target.is_leaf and self.target.grad is not None)
+
+    def state(self) -> Any:
+        return self.target.detach()  # anew each time, because `parameter.data = ...` gives it other memory
+
+    def weights(self) -> Mapping[str, Any]:
+        return _by_shard([self.target])
