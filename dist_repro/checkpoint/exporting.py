@@ -10,28 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from dist_repro.checkpoint.format.blobs import SAFETENSORS_TYPES
 from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
 from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.errors import ReproError
 
-SAFETENSORS_TYPES = {
-    **{f"{name}{bits}": f"{code}{bits}" for name, code in (("int", "I"), ("uint", "U")) for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-}
 _MODELS = ("torch.Module", "keras.Layer")
 
 
 def _choose(entries: Mapping[str, Any], name: str | None) -> str:
+    """The name of the entry to export: the one that was asked for, or else the model's."""
     models = [one for one, entry in entries.items() if entry["kind"] in _MODELS] or list(entries)
     if name is None and (len(models) == 1 or "model" in models):
         return "model" if "model" in models else models[0]
     if name is None or name not in entries:
-        raise ReproError(f"Choose one of the checkpoint's entries with --entry: {', '.join(entries)}.")
+        cause = "It is not clear which entry is the model." if name is None else f"There is no entry {name!r}."
+        raise ReproError(f"{cause} Choose one of the checkpoint's entries with --entry: {', '.join(entries)}.")
     return name
 
 
@@ -45,8 +39,10 @@ def _arrays(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 def _stored(name: str, array: Any) -> tuple[str, Any]:
     """Its type in the file, and its bytes in row-major order."""
-    array = array.contiguous() if hasattr(array, "is_sparse") and not array.is_sparse else array
-    array = array if hasattr(array, "is_sparse") else np.array(array, order="C")
+    if not hasattr(array, "is_sparse"):  # it is not torch's
+        array = np.array(array, order="C")
+    elif not array.is_sparse:
+        array = array.contiguous()
     dtype = str(array.dtype).removeprefix("torch.")
     node = (encoder := Encoder()).encode(array, name)
     if dtype not in SAFETENSORS_TYPES or "data" not in node:
@@ -55,7 +51,7 @@ def _stored(name: str, array: Any) -> tuple[str, Any]:
 
 
 def export(checkpoint: Checkpoint, name: str | None, path: Path) -> tuple[str, int]:
-    """Returns the entry's name, and how many tensors it has."""
+    """Write the file. Returns the entry's name, and how many tensors it has."""
     with well_formed(checkpoint.where):
         entries = checkpoint.tree(0)["entries"]
         name = _choose(entries, name)

@@ -14,7 +14,7 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 import xxhash
 
-from dist_repro.checkpoint.exporting import SAFETENSORS_TYPES
+from dist_repro.checkpoint.format.blobs import SAFETENSORS_TYPES
 from dist_repro.diff import arrays, torch_files
 from dist_repro.diff.report import Difference, Report, Value
 from dist_repro.diff.torch_files import Call, Storage
@@ -53,7 +53,7 @@ def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any)
 
 
 def _leaves(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    """A state_dict's tensors keep their own names, so that they match those of a safetensors file."""
+    """Each tensor or plain value, with its path. A state_dict's tensors keep their names, as in a safetensors file."""
     children: Any = None
     if id(value) in above:
         value = "a reference to what holds it"

@@ -16,22 +16,20 @@ import xxhash
 from dist_repro.errors import ReproError
 from dist_repro.process.memory import Data
 
-#: The types that keep their safetensors name, and their sizes. Any other is stored as flat bytes. It is frozen.
-_TYPES = {
-    "float64": ("F64", 8),
-    "float32": ("F32", 4),
-    "float16": ("F16", 2),
-    "bfloat16": ("BF16", 2),
-    "int64": ("I64", 8),
-    "int32": ("I32", 4),
-    "int16": ("I16", 2),
-    "int8": ("I8", 1),
-    "uint8": ("U8", 1),
-    "bool": ("BOOL", 1),
+#: For each type that safetensors can hold, its name there.
+SAFETENSORS_TYPES = {
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
 }
-_WIDTHS = dict(_TYPES.values())
-
-#: That of torch's own tensors, on which some BLAS kernels' rounding depends.
+#: The types that a checkpoint stores under that name, with their bytes. Any other is stored as flat bytes. Frozen.
+_WIDTHS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
+#: The alignment of torch's own tensors, on which some BLAS kernels' rounding depends.
 ALIGNMENT = 64
 #: Bytes hashed and moved at a time, which are then still in the processor's cache.
 PIECE = 1 << 20
@@ -66,8 +64,8 @@ def checksum(data: Data) -> str:
 
 
 def describe(dtype: str, shape: Sequence[int], size: int, read: Callable[[], Data]) -> Blob:
-    if dtype in _TYPES:
-        return Blob(_TYPES[dtype][0], shape, size, read)
+    if (stored_as := SAFETENSORS_TYPES.get(dtype, "")) in _WIDTHS:
+        return Blob(stored_as, shape, size, read)
     return Blob("U8", [size], size, read)
 
 
@@ -78,12 +76,12 @@ def allocate(size: int) -> memoryview:
 
 
 def _ordered(blobs: Mapping[str, Blob]) -> list[tuple[str, Blob]]:
-    """Wide types come first, which keeps every array aligned."""
+    """The blobs in the file's order. Wide types come first, which keeps every array aligned."""
     return sorted(blobs.items(), key=lambda item: -_WIDTHS[item[1].dtype])
 
 
 def header(blobs: Mapping[str, Blob]) -> bytes:
-    """It names each blob by its checksum, so a checksum of the header covers the whole file."""
+    """The file's header. It names each blob by its checksum, so a checksum of the header covers the whole file."""
     fields, offset = {}, 0
     for name, blob in _ordered(blobs):
         fields[name] = {"dtype": blob.dtype, "shape": blob.shape, "data_offsets": [offset, offset + blob.size]}
@@ -133,7 +131,7 @@ def parse(data: Data) -> dict[str, Blob]:
 
 
 def batches(all_spans: Sequence[Span], size: int) -> Iterator[list[Span]]:
-    """Neighbours that together have at most `size` bytes. A larger blob is alone."""
+    """Group neighbouring blobs into at most `size` bytes each. A larger blob is a group of its own."""
     batch: list[Span] = []
     for span in all_spans:
         if batch and span.start + span.size - batch[0].start > size:
