@@ -63,7 +63,8 @@ class OwnCheckpoints(Observer):
         if step.outcome is Outcome.RAISED:
             return
         self._taken += 1
-        if inside is not None and (changed := [name for name, now in self._digests().items() if inside[name] != now]):
+        changed = [] if inside is None else [name for name, now in self._digests().items() if inside.get(name) != now]
+        if changed:
             self._once.warn(
                 f"{', '.join(map(path, changed))} changed after run.state_dict(), in the same step. A resume counts "
                 "that step as done, and so lacks the change. Save at the end of the step."
@@ -73,33 +74,36 @@ class OwnCheckpoints(Observer):
         self._rekey()
 
     def _ranks_keep_step(self) -> bool:
-        """Whether all are known to take as many steps, which they need not under DDP's `join`."""
+        """Whether all ranks are known to take the same number of steps. Under DDP's `join` they need not."""
         readers = [loader.reader for loader in self._parts.registry.loaders.values()]
         return bool(readers) and all(reader.shares_dataset() and reader.layout().get("pad") for reader in readers)
 
     def _digests(self) -> dict[str, str]:
-        """A model's and an optimizer's are quick fingerprints."""
+        """A hash of each entry, to see whether it changes. Models and optimizers are large, and get quick ones."""
         registry = self._parts.registry
-        found = {name: fingerprint.result() for name, fingerprint in registry.fingerprints().items()}
+        large = [name for name, entry in registry.entries.items() if entry.is_saved_by_user()]
+        quick = registry.fingerprints(only=large)
+        found = {name: quick[name].result() if name in quick else "" for name in large}
         for name, entry in registry.entries.items():
-            small = not entry.is_saved_by_user() and name not in registry.loaders
-            found[name] = remainder.digest_of(entry.state(), name) if small else found.get(name, "")
+            if name not in large and name not in registry.loaders:
+                found[name] = remainder.digest_of(entry.state(), name)
         return found
 
     def _rekey(self) -> None:
+        """Seed the generators for the code between steps, so that a resumed rank needs no saved state of them."""
         parts = self._parts
         rank = None if parts.registry.virtual_ranks else parts.job.rank
         global_generators.rekey(derivations.after_step(parts.job.seed, parts.stepper.steps_done, rank))
 
     def _has_drawn(self) -> bool:
-        """Since the last step."""
+        """Whether the script has drawn from a global generator since the last step."""
         now = global_generators.fingerprints()
         with isolate_rng():
             self._rekey()
             return now != global_generators.fingerprints()
 
     def stop_if_checking(self) -> None:
-        """It takes no check steps."""
+        """Does nothing, since a run without a directory takes no check steps."""
 
     def close(self, *, failed: bool) -> None:
         self._closed = True
@@ -119,13 +123,13 @@ class OwnCheckpoints(Observer):
 
     def state_dict(self, *, gather: bool) -> dict[str, str]:
         parts = self._parts
-        done = parts.stepper.steps_done + (parts.stepper.step is not None)
+        done = parts.stepper.steps_done + (1 if parts.stepper.step else 0)
         if gather:
             data = self._remainder.of_all_ranks(_SAVE, done, parts.cluster.together(_SAVE, self._describe))
         elif reason := self._remainder.needs_gathering():
             raise ReproError(
-                f"{reason}, and this call sees only one. Call run.state_dict(gather=True) on all ranks, outside any "
-                "`if rank == 0:`."
+                f"{reason}, and this call sees only one rank's. Call run.state_dict(gather=True) on all ranks, outside "
+                "any `if rank == 0:`."
             )
         else:
             data = self._remainder.of_this_rank(done, self._describe())
@@ -156,7 +160,8 @@ class OwnCheckpoints(Observer):
         parts.stepper.inbox.adopt_loaders()
         cause = (
             "load it from the same checkpoint before this call, on every rank. DCP loads its keys in alphabetical "
-            "order. If you have, the checkpoint is damaged: use an earlier one, or pass exact=False."
+            "order, so there the run's key must come last. If it was loaded first, the checkpoint is damaged: use an "
+            "earlier one, or pass exact=False."
         )
         restored = self._remainder.restore(_LOAD, checkpoint, exact=exact, cause=cause)
         parts.stepper.restart(done)

@@ -105,9 +105,13 @@ class Registry:
         return {name: content for name, loader in self.loaders.items() if (content := loader.reader.content())}
 
     def keras_generators(self) -> dict[str, list[Any]]:
-        """Those of layers on torch, where ranks must draw apart. One rank's just count on, as part of its weights."""
-        apart = current().world_size > 1 or self.virtual_ranks
-        return {name: keras_seeds.of_layers(entry.covered()) for name, entry in self.entries.items() if apart}
+        """The seed generators of Keras layers on torch, which must be keyed so that ranks draw different numbers.
+
+        A job of one rank needs none keyed: there they count on, and are saved with the weights.
+        """
+        if current().world_size == 1 and not self.virtual_ranks:
+            return {}
+        return {name: keras_seeds.of_layers(entry.covered()) for name, entry in self.entries.items()}
 
     def moved_on(self) -> list[str]:
         """The counters and sums in the state that are not at their first values."""
@@ -166,9 +170,10 @@ class Registry:
             if entry.replicated and name not in self.per_rank
         }
 
-    def fingerprints(self) -> dict[str, fingerprints.Fingerprint]:
-        """Of the weights and the like. On a device they are computed there, and nothing waits for them."""
-        found = {name: entry.fingerprinted() for name, entry in self.entries.items() if name not in self.resharding}
+    def fingerprints(self, only: Collection[str] | None = None) -> dict[str, fingerprints.Fingerprint]:
+        """Quick hashes of the entries' weights and the like. A device computes its own, and nothing waits for them."""
+        names = [name for name in (self.entries if only is None else only) if name not in self.resharding]
+        found = {name: self.entries[name].fingerprinted() for name in names}
         return {name: fingerprints.of(value) for name, value in found.items() if value}
 
     def holders_of_weights(self) -> list[str]:
@@ -183,7 +188,7 @@ class Registry:
         return {name: encoder.encode(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}
 
     def digests(self, *, gather: bool = False) -> Digests:
-        """With `gather` it is collective, and covers the entries in `resharding` too."""
+        """The entries' digests. With `gather` it is collective, and covers the entries in `resharding` too."""
         encoder = Encoder()
         encoder.gathers = gather and bool(self.resharding)
         return self._digests(self.comparable_states(encoder), encoder)
@@ -204,7 +209,8 @@ class Registry:
                 "notes": encoder.encode(entry.notes(), where),
                 "settings": encoder.encode(self.settings[name], where),
             }
-            encoder.sharded.update(list(encoder.blobs)[known:] if entry.sharded else ())
+            if entry.sharded:
+                encoder.sharded.update(list(encoder.blobs)[known:])
             changes = entry.changed_attributes(encoder, by_hand=by_hand)
             self._devices[name] = encoder.devices
             return {**found, "attributes": encoder.encode(changes.values, where), "suspects": changes.suspects[:16]}
@@ -226,7 +232,7 @@ class Registry:
         return dict(ChainMap(self._devices.get(name, {}), *self._devices.values()))
 
     def complete(self, tree: Mapping[str, Any], encoder: Encoder) -> Capture:
-        """From what `encode` returned."""
+        """Add the generators, the environment and the digests to what `encode` returned."""
         digests = self._digests({name: saved["state"] for name, saved in tree["entries"].items()}, encoder)
         whole = {"rng": get_rng_state(), "environment": self.environment(), "provenance": self.provenance, **tree}
         return Capture(whole, encoder.blobs, encoder.sharded, digests)

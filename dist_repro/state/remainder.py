@@ -26,12 +26,13 @@ _REST = ""
 
 
 def digest(state: Any) -> str:
-    """Tensors may have moved between devices: Lightning moves them when `fit` ends."""
+    """The digest of an encoded state, whatever its tensors' devices. Lightning moves them when `fit` ends."""
     return tree_diff.digest(tree_diff.on_host(state))
 
 
-def digest_of(value: Any, name: str) -> str:
-    return digest(Encoder().encode(value, path(name)))
+def digest_of(value: Any, name: str, earlier: Encoder | None = None) -> str:
+    """The digest of a value of entry `name`. Tensors that `earlier` has hashed are not hashed again."""
+    return digest(Encoder(earlier).encode(value, path(name)))
 
 
 class _Theirs(Entry):
@@ -73,17 +74,12 @@ class Remainder:
         self._differing: dict[str, list[str]] = {}
 
     def compare_ranks(self, call: str) -> None:
-        """Collective: learn what each rank has for itself."""
+        """Collective: learn which parts of each entry differ between ranks."""
+        if self._cluster.world_size == 1:
+            return
 
-        def parts_of(name: str, entry: Entry) -> dict[str, str]:
-            buffers = {key: fingerprints.of(value) for key, value in entry.buffers().items() if name in self._theirs}
-            rest = [] if name in self._theirs or name in self._registry.loaders else [entry.state()]
-            rest += [entry.changed_attributes(None, by_hand=True).values] if self._attributes else []
-            found = {key: value.result() for key, value in buffers.items()}
-            return {**found, _REST: digest_of(rest, name)}
-
-        def parts() -> dict[str, dict[str, str]]:
-            return {name: parts_of(name, entry) for name, entry in self._registry.entries.items()}
+        def digests() -> dict[str, dict[str, str]]:
+            return {name: self._digests_by_part(name, entry) for name, entry in self._registry.entries.items()}
 
         def differing(by_rank: list[Any]) -> dict[str, list[str]]:
             return {
@@ -91,12 +87,26 @@ class Remainder:
                 for name, first in by_rank[0].items()
             }
 
-        for name, keys in self._cluster.agree(call, parts, differing).items() if self._cluster.world_size > 1 else ():
+        for name, keys in self._cluster.agree(call, digests, differing).items():
             self._differing[name] = sorted({*keys, *self._differing.get(name, ())})
+
+    def _digests_by_part(self, name: str, entry: Entry) -> dict[str, str]:
+        """A digest of each buffer, and one of the rest. A buffer that is known to differ is not hashed again."""
+        known = self._differing.get(name, ())
+        buffers = entry.buffers() if name in self._theirs else {}
+        pending = {key: fingerprints.of(value) for key, value in buffers.items() if key not in known}
+        rest, hashed = [], Encoder()
+        if name not in self._theirs and name not in self._registry.loaders:
+            rest.append(entry.state())
+        if self._attributes:
+            rest.append(entry.changed_attributes(hashed, by_hand=True).values)
+        return {**{key: value.result() for key, value in pending.items()}, _REST: digest_of(rest, name, hashed)}
 
     def needs_gathering(self) -> str | None:
         """Why one rank's remainder would not do for the others."""
-        for name, entry in self._registry.entries.items() if self._cluster.world_size > 1 else ():
+        if self._cluster.world_size == 1:
+            return None
+        for name, entry in self._registry.entries.items():
             differing = self._differing.get(name, ())
             if entry.per_rank or _REST in differing:
                 return f"{path(name)} differs between ranks"
@@ -112,7 +122,7 @@ class Remainder:
         )
 
     def _states(self, encoder: Encoder, differing: Mapping[str, list[str]]) -> dict[str, Any]:
-        """Those that we check but do not store. Shards that may come back on another mesh cannot be checked."""
+        """The encoded states that we check but do not store. Shards that may come back on another mesh are left out."""
 
         def state(name: str) -> Any:
             whole, stored = self._registry.entries[name].state(), set(differing.get(name, ())) - {_REST}
@@ -122,7 +132,7 @@ class Remainder:
         return {name: encoder.encode(state(name), path(name)) for name in checked}
 
     def _shared_digests(self, call: str, differing: Mapping[str, list[str]]) -> dict[str, str]:
-        """Collective. Only one of the ranks that have a tensor reads it from its device."""
+        """Collective: the digests of `_states`. Only one of the ranks that have a tensor reads it from its device."""
         encoder = Encoder(leave_on_device=True)
         states = self._cluster.together(call, lambda: self._states(encoder, differing))
         states = offloading.offload(self._cluster, call, encoder, states, None)
@@ -131,8 +141,9 @@ class Remainder:
     def _capture(self, digests: Mapping[str, str], extra: Mapping[str, Any], rank: int | None) -> Capture:
         view, encoder = self._view(self._theirs, self._differing), Encoder()
         tree = view.encode(encoder, by_hand=True)
-        for name, loader in view.loaders.items() if rank is not None and self._cluster.world_size > 1 else ():
-            if loader.reader.presharded:  # the digest of its order holds only for this rank
+        stands_for_others = rank is not None and self._cluster.world_size > 1
+        for name, loader in view.loaders.items():
+            if stands_for_others and loader.reader.presharded:  # the digest of its order holds only for this rank
                 tree["entries"][name]["state"] = encoder.encode({**loader.state(), "order": None}, path(name))
         about = {
             "digests": {name: digests.get(name) for name in self._theirs},
@@ -146,7 +157,7 @@ class Remainder:
         return Manifest(step, current().seed, size, virtual_ranks, capture.tree["environment"], [], inside_step)
 
     def of_this_rank(self, step: int, extra: Mapping[str, Any]) -> bytes:
-        """It sends nothing. `extra` is added to the tree."""
+        """Pack this rank's remainder to stand for every rank's. Nothing is sent. `extra` is added to the tree."""
         digests = {name: digest(state) for name, state in self._states(Encoder(), self._differing).items()}
         own = self._capture(digests, extra, self._cluster.rank)
         if own.sharded:
@@ -158,7 +169,10 @@ class Remainder:
         return embedded.pack(self._manifest(step, own, inside_step=False), share)
 
     def of_all_ranks(self, call: str, step: int, extra: Mapping[str, Any], *, inside_step: bool = False) -> bytes:
-        """Collective: the same bytes on all ranks. With `inside_step`, loading them warns of that."""
+        """Collective: pack all ranks' remainders, and return the same bytes on each.
+
+        With `inside_step`, loading them warns that the step had not finished.
+        """
         ranks = self._cluster
         self.compare_ranks(call)
         digests = self._shared_digests(call, self._differing)
@@ -171,7 +185,10 @@ class Remainder:
         return checkpoint.tree(self._cluster.rank % checkpoint.manifest.world_size)
 
     def restore(self, call: str, checkpoint: Checkpoint, *, exact: bool, cause: str) -> restoring.Restored:
-        """Collective, once the others' part has been loaded. `cause` says why that part may not be what was saved."""
+        """Collective: check the entries that the user or the trainer has loaded, and then load the rest.
+
+        `cause` ends the error for an entry that is not what was saved.
+        """
 
         def read() -> tuple[dict[str, str], dict[str, list[str]], int | None]:
             with well_formed(checkpoint.where):
