@@ -44,7 +44,10 @@ def number(name: str) -> int | None:
 
 
 def _started_by_lightning() -> bool:
-    """Its first process runs the script alone up to `fit`, and so must the others. ReproCallback joins them."""
+    """Whether Lightning has started this process.
+
+    Its first process runs the script alone up to `fit`, and so must the others. ReproCallback joins them.
+    """
     return "NODE_RANK" in os.environ and any(name in sys.modules for name in ("lightning", "pytorch_lightning"))
 
 
@@ -84,7 +87,9 @@ def _from_variables(families: Sequence[tuple[str, str, str, str]] = _FAMILIES) -
 
 def rank_without_size() -> str | None:
     """The variable of a launcher that tells a process its rank, but not how many there are, as Cray's PALS does."""
-    return "PALS_RANKID" if "PALS_RANKID" in os.environ else "PMIX_RANK" if number("PMIX_RANK") else None
+    if "PALS_RANKID" in os.environ:
+        return "PALS_RANKID"
+    return "PMIX_RANK" if number("PMIX_RANK") else None
 
 
 def master() -> tuple[str | None, int | None]:
@@ -132,7 +137,10 @@ def _from_tf_config() -> Launch | None:
 
 
 def detect() -> Launch | None:
-    """TF_CONFIG is set for one program, so it counts before any launcher but torchrun."""
+    """This process's place, or None without a launcher.
+
+    TF_CONFIG is set for one program, so it counts before any launcher but torchrun.
+    """
     launch = _from_variables()
     if launch is not None and launch.launcher == "torchrun":
         return launch

@@ -25,14 +25,14 @@ _PATIENCE = 10.0
 
 
 class SyncPoint:
-    """For a job of one rank."""
+    """The sync point of a job with one rank, and the base of the others."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._asked = False
 
     def request(self) -> None:
-        """Safe in a signal handler and on any thread."""
+        """Ask the ranks to meet. It is safe in a signal handler and on any thread."""
         self._asked = True
 
     def reached(self, steps_done: int, reasons: Callable[[], list[str]]) -> list[str]:
@@ -71,6 +71,8 @@ class _Periodic(SyncPoint):
 
 
 class _OnRequest(SyncPoint):
+    """The ranks meet only when one asks, in the rounds that this module's docstring describes."""
+
     def __init__(self, cluster: Cluster, steps_done: int, send: Callable[..., None]) -> None:
         super().__init__(cluster)
         self._send = send
@@ -98,7 +100,8 @@ class _OnRequest(SyncPoint):
 
     def _release(self, meeting: int | None) -> None:
         with self._changed:
-            self._meetings.update(() if meeting is None else (meeting,))
+            if meeting is not None:
+                self._meetings.add(meeting)
             self.holding = False
             self._changed.notify_all()
 
@@ -116,8 +119,10 @@ class _OnRequest(SyncPoint):
         if self._reports is not None:
             complete = len(self._reports) == self._cluster.world_size
             if complete or time.monotonic() > self._opened + _PATIENCE:
-                meeting, self._reports = max(self._reports) + 1 if complete else None, None
-                self._asked |= not complete
+                meeting = max(self._reports) + 1 if complete else None
+                self._reports = None
+                if not complete:
+                    self._asked = True  # try another round
                 self._send("close", self._round, meeting)
                 self._release(meeting)
         elif self._asked:

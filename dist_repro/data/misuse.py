@@ -72,19 +72,23 @@ class MisuseDetector:
             self.may_read_ahead = not self._skips_first
 
     def step_ended(self, *, had_batch: bool) -> None:
-        """`had_batch` says whether any loader gave that step one."""
+        """Note the end of a step. `had_batch` says whether any loader gave that step one."""
         if self.may_read_ahead and self.just_exhausted and not had_batch:
             self._once.warn(self.read_ahead())
         self._peeks = self._peeks + 1 if self.peeked and self.shuffled and not had_batch else 0
         self.just_exhausted = self.peeked = False
         if self._peeks == _PEEKS:
             self._once.warn(
-                f"Each step follows a new `next(iter(loader))` on loader {self.name!r}. Such a look moves nothing, so "
-                "it gives the same batch every time. Keep one iterator, or loop with `for batch in run.steps(loader)`."
+                f"Each step follows a new `next(iter(loader))` on loader {self.name!r}. That does not move the loader, "
+                "so it gives the same batch every time. Keep one iterator, or loop with "
+                "`for batch in run.steps(loader)`."
             )
 
     def ran_out(self, iterator: object) -> None:
-        """After a resume a cycle goes wrong only here, long after the repeated steps. The first training pass tells."""
+        """Warn if `itertools.cycle` reads the loader. It looks once, as the first training pass runs out.
+
+        After a resume a cycle goes wrong only at this point, long after the repeated steps.
+        """
         if self.ever_trained and self.may_be_cycled:
             self.may_be_cycled = False
             if _is_in_a_cycle(iterator):
@@ -118,7 +122,11 @@ class MisuseDetector:
         )
 
     def rest_read_without_a_step(self, *, known_habit: bool) -> bool:
-        """True if that has happened before, so that the loop is evidently waiting for the next epoch."""
+        """Note that the rest of the resumed epoch was read with no step.
+
+        Returns True, with a warning, if that has happened before. The loop is then evidently waiting for the next
+        epoch.
+        """
         stuck, self._rest_was_read = self._rest_was_read and not known_habit, True
         if stuck:
             warn(

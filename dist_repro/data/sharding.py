@@ -12,7 +12,10 @@ _round_robin = False
 
 
 def deal(*, round_robin: bool) -> None:
-    """How virtual ranks are dealt to the processes. A sharded model needs neighbours to take their turns at once."""
+    """Set how virtual ranks are dealt to the processes.
+
+    A sharded model needs neighbours to take their turns at once.
+    """
     global _round_robin
     _round_robin = round_robin
 
@@ -36,10 +39,13 @@ class Sharding(NamedTuple):
 def choose(
     *, shard: bool = True, rank: int | None = None, world_size: int | None = None, virtual_ranks: int | None = None
 ) -> Sharding:
-    """From a loader's arguments."""
+    """The sharding that a loader's arguments ask for."""
     job = current()
     if (rank is None) != (world_size is None) or (rank is not None and not shard):
-        raise ReproError("Pass rank= and world_size= together, and not with shard=False.")
+        raise ReproError(
+            f"rank={rank!r}, world_size={world_size!r} and shard={shard!r} do not name one share of the data. Pass "
+            "rank= and world_size= together, and not with shard=False."
+        )
     spans_job = bool(shard) and rank is None
     if rank is None:
         rank, size = (job.rank, job.world_size) if shard else (0, 1)

@@ -89,15 +89,13 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint) -> Report:
         cause = causes.of_the_setting(evidence._replace(provenance=report.provenance))
         if then.step != now.step:
             cause = causes.Cause("step", f"One was saved after {then.step} steps, and the other after {now.step}.")
+        unknown = ("earlier step", "They parted at or before this step. Compare the run directories to see where.")
         report.first_difference = Difference(
             max(min(then.step, now.step) - 1, 0),
             sorted({rank for value in report.values for rank in value.ranks}) or report.ranks,
             "generators" if list(names) == [""] else "state",
             [name for name in names if name],
             report.values[0].path if values else "the manifest",
-            *(
-                cause
-                or ("earlier step", "They parted at or before this step. Compare the run directories to see where.")
-            ),
+            *(cause or unknown),
         )
     return report

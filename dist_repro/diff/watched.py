@@ -65,7 +65,9 @@ def _of_a_resume(
         then.get("indices") is None or then["indices"] != now.get("indices")
     )
     if found.kind == "before":
-        return _OPTIMIZER if "optimizer" in names else _FORGOTTEN if "weights" in names else _SCHEDULER
+        if "optimizer" in names:
+            return _OPTIMIZER
+        return _FORGOTTEN if "weights" in names else _SCHEDULER
     if found.kind == "batch":
         if then.get("indices") is not None and then["indices"] == now.get("indices"):
             return generators

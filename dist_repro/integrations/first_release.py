@@ -40,15 +40,17 @@ class _PerRank:
 def restore(
     cluster: Cluster, call: str, registry: Registry, checkpoint: Checkpoint, *, exact: bool, cause: str
 ) -> None:
-    """As `Remainder.restore`."""
+    """As `Remainder.restore`, for the first release's layout."""
     per_rank = _PerRank(registry.entries["model"].target)
     stored = Registry({"loader": registry.entries["loader"].target, "model": per_rank}, ())
     restoring.restore(cluster, call, stored, checkpoint, exact=exact)
     agreement.require_same_run(cluster, call, registry, weights=True)
 
     def check() -> None:
+        if not exact:
+            return
         states = registry.comparable_states(Encoder())
-        for name, saved in per_rank.state_dict()["digests"].items() if exact else ():
+        for name, saved in per_rank.state_dict()["digests"].items():
             if name not in states or saved not in (remainder.digest(states[name]), tree_diff.digest(states[name])):
                 raise ReproError(f"After loading, {path(name)} is not what was saved: {cause}")
 

@@ -144,8 +144,8 @@ def _check_strategy(strategy: Any, known: Any) -> None:
         strategy.handles_gradient_accumulation or "XLA" in name
     ):
         raise ReproError(
-            f"ReproCallback cannot make {name} exact: it has no hold on that strategy's state or order of sums. Use "
-            "one device, DDP, or FSDP2 through ModelParallelStrategy."
+            f"ReproCallback cannot make {name} exact, because it can neither save that strategy's state nor fix its "
+            "order of sums. Use one device, DDP, or FSDP2 through ModelParallelStrategy."
         )
 
 

@@ -30,7 +30,9 @@ class Takeover:
         return {**vars(self), "_made": {}}  # for strategies that spawn their ranks
 
     def __call__(self, stock: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
-        number, self.count = self.count, self.count + (mode == "train")
+        number = self.count
+        if mode == "train":
+            self.count += 1
         if isinstance(loader, DataLoader):
             reader, now = reader_of(loader), sharding.choose()
             if reader.sharding.spans_job and not reader.sharding.virtual and reader.sharding != now:
@@ -44,7 +46,7 @@ class Takeover:
         return self._made[loader]
 
     def _division(self, loader: Any) -> dict[str, Any]:
-        """As Lightning would have divided it."""
+        """The arguments that divide the data among the ranks as Lightning would have."""
         if current().world_size == 1:
             return {}
         if not self._shards or isinstance(loader.dataset, data.IterableDataset):
@@ -60,11 +62,11 @@ class TrainingLoaders:
             if not isinstance(loader, DataLoader):
                 raise ReproError(
                     f"ReproCallback cannot restore the position of a {type(loader).__name__}. Train from torch's "
-                    "DataLoader, or ours."
+                    "DataLoader, or from dist_repro.torch.DataLoader."
                 )
             if reader_of(loader).sharding.virtual:
                 raise ReproError(
-                    "Lightning cannot take turns for virtual ranks. Leave virtual_ranks= out, or use a Run."
+                    "Lightning's loop cannot give virtual ranks their turns. Leave virtual_ranks= out, or use a Run."
                 )
         if not private.knows_length(trainer):
             raise ReproError(
@@ -87,7 +89,7 @@ class TrainingLoaders:
         self._passes = [max(1, -(-trainer.num_training_batches // length)) for length in self._lengths]
 
     def set_epoch(self, epoch: int) -> None:
-        """A resumed epoch keeps its place."""
+        """Take the loaders to Lightning's epoch. One that has resumed in that epoch keeps its place."""
         for loader, passes in zip(self.all, self._passes):
             if loader.epoch // passes != epoch:
                 loader.set_epoch(epoch * passes)

@@ -10,7 +10,10 @@ from dist_repro.startup.initialization import cluster
 
 
 class DelayedHandler:
-    """Lightning's SLURM handler saves wherever the signal finds it. A checkpoint from inside a step cannot resume."""
+    """Calls Lightning's SLURM handler between steps.
+
+    By itself that handler saves wherever the signal finds it, and a checkpoint from inside a step cannot resume.
+    """
 
     def __init__(self, number: int, call: str, steps_done: int) -> None:
         """Collective. It takes the place of the signal's handler."""
@@ -23,7 +26,7 @@ class DelayedHandler:
         self._sync_point.request()
 
     def step_ended(self, steps_done: int, *, may_save: bool) -> None:
-        self._due |= bool(self._sync_point.reached(steps_done, lambda: ["signal"] * self._heard))
+        self._due |= bool(self._sync_point.reached(steps_done, lambda: ["signal"] if self._heard else []))
         if self._due and may_save:
             self._heard = self._due = False
             self._handler(self._number, None)

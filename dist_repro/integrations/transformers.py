@@ -113,7 +113,8 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
         finally:
             steps.trainer = steps.run = None
             del self.get_train_dataloader
-            self.__dict__.update({"get_train_dataloader": patched} if patched else {})
+            if patched:
+                self.__dict__["get_train_dataloader"] = patched
 
     def get_train_dataloader(self) -> Any:
         if _hidden_overrider(type(self), private.LOADER_HOOKS):
@@ -125,11 +126,10 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
             dataset = private.without_unused_columns(self, dataset)
         else:
             collator = private.collator_without_unused_columns(self)
-        if getattr(args, "train_sampling_strategy", None) == "batch_rebalance" or not getattr(
-            args, "dataloader_in_order", True
-        ):
+        rebalances = getattr(args, "train_sampling_strategy", None) == "batch_rebalance"
+        if rebalances or not getattr(args, "dataloader_in_order", True):
             raise ReproError(
-                "ReproTrainer has no exact form of batch_rebalance or dataloader_in_order=False. Leave it out."
+                "ReproTrainer cannot be exact with batch_rebalance or dataloader_in_order=False. Leave it out."
             )
         sampler = None if isinstance(dataset, IterableDataset) else private.train_sampler(self, dataset)
         plain_shuffle = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(dataset)
@@ -152,7 +152,7 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
         return _taken_over(loader)
 
     def get_resumed_dataloader(self, dataloader: Any, *_: Any, **__: Any) -> Any:
-        """Ours is there already."""
+        """Skip no batch, since our loader is restored to its position."""
         return dataloader
 
     def _save_repro_state(self, output_dir: str) -> None:
@@ -197,7 +197,7 @@ def _taken_over(loader: Any) -> Any:
 
 @dataclasses.dataclass
 class _Endless:
-    """Without a length the trainer cannot tell a resumed run's epoch, so it gets no `set_epoch` to call."""
+    """Hides the `set_epoch` of a loader without a length, since the trainer cannot tell such a resumed run's epoch."""
 
     loader: DataLoader[Any]
 
@@ -206,7 +206,7 @@ class _Endless:
 
 
 def _newest_whole(output_dir: Path) -> str | None:
-    """The trainer's state is the last file of a checkpoint to be written."""
+    """The newest checkpoint that has its trainer_state.json, which is the last file to be written."""
     matches = (re.fullmatch(r"checkpoint-([0-9]+)", name) for name in LocalFolder(output_dir).names())
     for match in sorted(filter(None, matches), key=lambda match: -int(match[1])):
         with suppress(FileNotFoundError, ValueError):
@@ -217,7 +217,7 @@ def _newest_whole(output_dir: Path) -> str | None:
 
 
 class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
-    """A step is one update, with all its micro-batches."""
+    """The callback that makes each update, with all its micro-batches, a step."""
 
     def __init__(self, trace: bool | range, exact: bool) -> None:
         self._trace, self._exact = trace, exact

@@ -45,10 +45,12 @@ def _die(number: int) -> None:
 
 
 def _ignore(*_: Any) -> None:
-    """Unlike SIG_IGN, this is not handed on to the programs that a process starts."""
+    """A handler that does nothing. Unlike SIG_IGN, it is not inherited by the programs that a process starts."""
 
 
 class _Handler:
+    """Passes a signal to the listeners, and then to the handler that it has replaced."""
+
     def __init__(self, previous: Any) -> None:
         self.previous = previous
         self._pid = os.getpid()
@@ -94,7 +96,7 @@ class Listener:
         self._answered = threading.Event()
 
     def listen(self) -> None:
-        """Called at every step, so that a handler which the user sets later is kept as well."""
+        """Install our handlers. Every step calls this, so that a handler which the user sets later is wrapped too."""
         for number in self.signals:
             if type(_signal.getsignal(number)) is not _Handler:  # signal's own tries to make an enum of it, slowly
                 previous = signal.getsignal(number)
@@ -110,29 +112,36 @@ class Listener:
                 )
 
     def hear(self, number: int, *, insist: bool) -> None:
+        """Note a signal. With `insist`, the process also ends if no step follows."""
         if insist and self.heard is None:
-            threading.Thread(target=self._end_if_idle, daemon=True).start()
+            self._start_idle_watch()
         self.heard = number
         self._on_signal()
         # The signal may have killed a stock loader's workers, for which torch would raise in the middle of the save.
-        if hasattr(signal, "SIGCHLD") and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "")[:6] == "torch.":
+        on_child_exit = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+        if getattr(on_child_exit, "__module__", "").startswith("torch."):
             signal.signal(signal.SIGCHLD, _ignore)
 
     def hold(self, request: SystemExit) -> None:
+        """Put off another handler's exit until after the save."""
         self.held_exit = request
-        threading.Thread(target=self._end_if_idle, daemon=True).start()
+        self._start_idle_watch()
 
-    def _end_if_idle(self) -> None:
-        """Training may be over, and a process must not become deaf to SIGTERM."""
+    def _start_idle_watch(self) -> None:
+        # The thread is given the event, because `answer` may replace it before the thread first runs.
+        threading.Thread(target=self._end_if_idle, args=[self._answered], daemon=True).start()
+
+    def _end_if_idle(self, answered: threading.Event) -> None:
+        """End the process if no step follows the signal. Training may be over, and SIGTERM must still work then."""
         begun = self.steps_begun
-        while not self._answered.wait(IDLE_LIMIT):
+        while not answered.wait(IDLE_LIMIT):
             if begun == self.steps_begun and not self.busy:
                 print("dist_repro: no step followed the signal, so nothing new was saved.", file=sys.stderr, flush=True)
                 os._exit(128 + signal.SIGTERM)
             begun = self.steps_begun
 
     def answer(self) -> None:
-        """The request has been met. A program that catches the exit may go on, and be signalled again."""
+        """Note that the request has been met. A program that catches the exit may go on, and be signalled again."""
         global _leaving_until
         # When the first rank has gone, launchers send the rest SIGTERM, which must not take the place of their status.
         _leaving_until = time.monotonic() + IDLE_LIMIT
@@ -142,13 +151,16 @@ class Listener:
         self.heard, self._answered = None, threading.Event()
 
     def close(self) -> None:
-        """From now on its signals act as they did before."""
+        """Stop listening, so that the signals act as they did before."""
         _listeners.discard(self)
         self._answered.set()
 
 
 def _forget_in_child() -> None:
-    """A forked helper, such as a pool's worker, must die of `terminate()` even while it runs no Python."""
+    """Restore the earlier handlers in a forked child.
+
+    A helper such as a pool's worker must die of `terminate()`, even while it runs no Python.
+    """
     for number in signal.Signals:
         if type(handler := signal.getsignal(number)) is _Handler:
             signal.signal(number, handler.previous)
@@ -160,7 +172,11 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def starting_workers(method: str) -> Iterator[None]:
-    """Workers inherit blocked signals until they call `shield_worker`. A fork server would keep them blocked."""
+    """Block the run's signals while loader workers start.
+
+    The workers inherit the block, until they call `shield_worker`. Under a fork server nothing is blocked, since the
+    server would keep the signals blocked for good.
+    """
     if method == "forkserver" or not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -172,7 +188,10 @@ def starting_workers(method: str) -> Iterator[None]:
 
 
 def shield_worker() -> None:
-    """Schedulers signal a job's every process, and the rank needs batches until it has saved."""
+    """Make this loader worker ignore the run's signals.
+
+    Schedulers signal every process of a job, and the rank needs batches until it has saved.
+    """
     can_block = hasattr(signal, "pthread_sigmask")
     # A spawned worker learns the run's signals from the mask that it has inherited.
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ()) if can_block else set()

@@ -16,14 +16,16 @@ from dist_repro.errors import is_library_code, warn
 
 
 def _integers() -> dict[str, int]:
-    """Those among the variables of the user's functions that are running."""
+    """The integer variables of the user's functions that are running."""
     found: dict[str, int] = {}
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if not is_library_code(frame.f_code.co_filename):
             variables, function = frame.f_locals, frame.f_code.co_name
             where = "" if function == "<module>" else f" in {function}()"
-            found = {**{f"`{name}`{where}": value for name, value in variables.items() if type(value) is int}, **found}
+            # The list is a copy, because another thread may add a global meanwhile.
+            own = {f"`{name}`{where}": value for name, value in list(variables.items()) if type(value) is int}
+            found = {**own, **found}
             # Before Python 3.13 the frame keeps this copy, and with it objects that the script has let go of.
             is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
             if is_copy and sys.getrefcount(variables) <= 3 and sys.gettrace() is None:
@@ -53,7 +55,7 @@ class Counters:
         return self._proven and bool(self._starts)
 
     def look(self, count: int, *, quiet: bool = False) -> None:
-        """Called before a step. It does its work once for each count."""
+        """Before a step: compare the variables with the count of epochs or steps. It does so once for each count."""
         if count == self._count and not self._resumed:
             return
         now, resumed, was_proven = _integers(), self._resumed, self._proven

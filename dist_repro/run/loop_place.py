@@ -42,11 +42,13 @@ class Loop:
         return not self.positions and found["length"] is not None and found["skipped"] + taken >= found["length"]
 
     def let_go(self) -> None:
-        """Its parts hold the loaders' iterators, whose passes must close with the loop."""
+        """Drop the parts and keep their description. They hold the loaders' iterators, which must close now."""
         self._description, self._part = self.describe(), None
 
 
 class LoopPlace(Observer):
+    """Records where the script's loop stands, takes a resumed loop there, and warns if the script goes elsewhere."""
+
     def __init__(self, parts: Parts) -> None:
         self._parts: Parts = weakref.proxy(parts)
         self.restart({}, exact=True)
@@ -82,6 +84,7 @@ class LoopPlace(Observer):
     # What a `run.steps` loop calls
 
     def open_loop(self, over: Any) -> tuple[Loop, Iterator[Any]]:
+        """Begin a loop and return its items. If it is the loop that was saved, they go on from where that stood."""
         part = wrappers.take_apart(over)
         loop, saved = Loop(part), self._saved.get("loop")
         if not saved or part.length == 0 or not part.resembles(saved["parts"]):
@@ -110,8 +113,9 @@ class LoopPlace(Observer):
     def end(self, loop: Loop | None, *, exhausted: bool) -> None:
         if loop is not None:
             loop.ended = True
-            for position in loop.positions if exhausted else ():
-                position.loop_ran_out()
+            if exhausted:
+                for position in loop.positions:
+                    position.loop_ran_out()
 
     # What the stepper calls
 
@@ -143,6 +147,7 @@ class LoopPlace(Observer):
             self._steps.look(step.number, quiet=self._epochs.found_any())
 
     def _check_for_resets(self, loop: Loop | None) -> None:
+        """Warn of counters and metrics that the script has reset between the resume and its first step."""
         moved_on, self._moved_on = self._moved_on, []
         if loop is not None and loop.resumed:
             still = self._parts.registry.moved_on()
@@ -153,12 +158,12 @@ class LoopPlace(Observer):
                 )
 
     def raise_saved_doubts(self) -> None:
-        """Not at the resume itself, because a script may only want the weights."""
+        """Warn of the checkpoint's doubts. The resume itself does not, because a script may only want the weights."""
         if "doubts" in self._saved:
             self._raise_doubts(self._saved.pop("doubts"))
 
     def count(self, step: Step) -> None:
-        """Called as a step ends, before any save."""
+        """Note what a step has read and done. Call it as the step ends, before any save."""
         if step.outcome is Outcome.RAISED:
             return
         if self._loop is not None:
@@ -197,12 +202,16 @@ class LoopPlace(Observer):
         return self._loop is not None and self._loop.is_used_up(self._loop.taken)
 
     def goes_on(self) -> bool:
-        """Whether we will learn of the loop's end, or else know of batches that it has yet to read."""
+        """Whether another step can safely be waited for.
+
+        That is so in a `run.steps` loop, whose end we will see, and while a loader has batches left in its pass.
+        """
         return self._in_steps_loop or bool(self._reading)
 
     # What a save calls
 
     def record(self, *, by_hand: bool) -> dict[str, Any]:
+        """The loop's place as plain values, for a checkpoint."""
         stepper, loop = self._parts.stepper, self._loop
         found = {
             "loops": self._loops,
@@ -217,12 +226,14 @@ class LoopPlace(Observer):
         }
         if loop is not None:
             taken = loop.taken + 1 if stepper.step else loop.taken
-            taken = 0 if loop.ended and loop.positions else taken  # it would only show where the job last resumed
+            if loop.ended and loop.positions:
+                taken = 0  # the count would only show where the job last resumed
             found["loop"] = {"parts": loop.describe(), "taken": taken, "ended": loop.ended or loop.is_used_up(taken)}
         self._doubted = by_hand and not stepper.step
         return found
 
     def _doubts(self, *, by_hand: bool) -> Iterator[str]:
+        """The warnings for a resume from this save, which it drops if the trace shows that the run went on."""
         last, inbox = self._parts.stepper.last, self._parts.stepper.inbox
         for position in inbox.own:
             if position.misuse.may_read_ahead and position.unfinished():

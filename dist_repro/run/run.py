@@ -238,11 +238,13 @@ class Run:
             return Steps(self._parts, self._saver, check_integer("The total of steps", over, 0))
         if isinstance(over, (str, bytes)) or not (isinstance(over, Iterable) or hasattr(over, "__getitem__")):
             raise ReproError(f"run.steps() got {over!r}. Pass a loader, or a total such as run.steps(1000).")
-        entries = self._parts.registry.entries.values()
-        over = next((entry.target for entry in self._parts.registry.loaders.values() if entry.given is over), over)
+        registry = self._parts.registry
+        over = next((entry.target for entry in registry.loaders.values() if entry.given is over), over)
         for part in wrappers.take_apart(over).all_parts():
-            for framework in frameworks.active() if all(entry.target is not part.source for entry in entries) else ():
-                framework.state.check_iterable(part.source)
+            in_state = any(entry.target is part.source for entry in registry.entries.values())
+            if not in_state:
+                for framework in frameworks.active():
+                    framework.state.check_iterable(part.source)
         return Steps(self._parts, self._saver, over)
 
     def log(self, /, **values: Any) -> None:

@@ -21,7 +21,7 @@ Counts = dict[str, Any]
 
 
 class ScheduleGaps:
-    """Learns how far each scheduler moves in a gap between steps, and holds the gap of the resume to that."""
+    """Learns how far each scheduler moves between two steps, and warns if it moves otherwise across a resume."""
 
     def __init__(self, entries: Mapping[str, Entry], saved: Mapping[str, Any]) -> None:
         self._schedules = {name: entry for name, entry in entries.items() if entry.schedule_step() is not None}
@@ -43,21 +43,24 @@ class ScheduleGaps:
         return {name: count - self._counts[name] for name, count in self._read().items() if name in self._counts}
 
     def begin(self, *, ends_pass: bool) -> None:
-        """A step has ended."""
+        """Open a gap, as a step ends."""
         if self._schedules:
-            self._kind, self._counts = _AFTER_A_PASS if ends_pass else _IN_A_PASS, self._read()
+            self._kind = _AFTER_A_PASS if ends_pass else _IN_A_PASS
+            self._counts = self._read()
 
     def pass_ended(self) -> None:
         """The last step has turned out to be the last of its pass."""
-        self._kind = self._kind and _AFTER_A_PASS
+        if self._kind is not None:
+            self._kind = _AFTER_A_PASS
 
     def end(self, *, check_resume: bool) -> None:
-        """A step begins."""
+        """Close the gap, as a step begins."""
         kind, self._kind = self._kind, None
         if kind is None:
             return
         if self._at_resume:
-            self._at_resume, self._unchecked = False, (kind, self._moves()) if check_resume else None
+            self._at_resume = False
+            self._unchecked = (kind, self._moves()) if check_resume else None
         else:
             usual = self._usual.setdefault(kind, {})
             for name, move in self._moves().items():

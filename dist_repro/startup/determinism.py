@@ -53,7 +53,7 @@ def check_mode(value: Any) -> Mode:
 
 
 def choose_threads(enabled: Mode, threads: Any) -> int | None:
-    """Sums change with the thread count, and launchers change that with the number of processes."""
+    """The thread count to fix, if any. Sums change with it, and launchers change it with the number of processes."""
     if threads is not None:
         return check_integer("threads", threads, 1)
     if not enabled:
@@ -104,13 +104,17 @@ def _export(name: str, value: str, *, still_read: Callable[[], bool] = lambda: T
         exported.discard(name)
         if still_read():
             os.environ.pop(name, None)
-            os.environ.update({} if before is None else {name: before})
+            if before is not None:
+                os.environ[name] = before
 
     _undo.callback(undo)
 
 
 def _turn_fusion_off() -> None:
-    """Horovod packs whichever gradients are ready into one buffer, so timing decides the order of their sums."""
+    """Turn Horovod's tensor fusion off.
+
+    Horovod packs whichever gradients are ready into one buffer, so timing decides the order of their sums.
+    """
     if horovod.live() is None:
         # Once Horovod has read it, the variable stays as the record of what it read.
         _export("HOROVOD_FUSION_THRESHOLD", "0", still_read=lambda: horovod.live() is None)

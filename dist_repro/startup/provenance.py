@@ -65,7 +65,10 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
 def _flatten(name: str, value: Any, home: Folder, depth: int = 0) -> Iterator[tuple[str, Any]]:
     if depth > 16:
         raise ReproError(f"config's {name:.100} is nested more than 16 deep, or contains itself. Flatten it.")
-    value = value.name if isinstance(value, enum.Enum) else value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, enum.Enum):
+        value = value.name
+    elif isinstance(value, np.generic):
+        value = value.item()
     if (mapping := _as_mapping(value)) is not None:
         for key, item in mapping.items():
             yield from _flatten(f"{name}.{key}" if name else str(key), item, home, depth + 1)
@@ -109,7 +112,7 @@ def _command(arguments: Sequence[str], home: Folder) -> str:
 
 @functools.cache
 def _git() -> dict[str, Any]:
-    """Of the checkout that holds the script, as the process found it. Empty if there is none."""
+    """The commit of the script's checkout, and whether that was clean when first asked. Empty if there is none."""
     folder = os.path.dirname(getattr(sys.modules.get("__main__"), "__file__", None) or "") or "."
     command = ["git", "-C", folder, *_GIT_STATUS.split()]
     with suppress(OSError, subprocess.SubprocessError, IndexError):
@@ -124,7 +127,7 @@ def record(config: Any, home: Folder, data: Mapping[str, str], *, with_git: bool
 
 
 def changes(then: Provenance, now: Provenance) -> Changes:
-    """What only one side recorded is not compared, except for single settings of a config that both have."""
+    """The values that differ. What only one side recorded is left out, except for single settings of a config."""
     found: Changes = {}
     for part in then.keys() & now.keys():
         names = {**then[part], **now[part]} if part == "config" else [name for name in then[part] if name in now[part]]

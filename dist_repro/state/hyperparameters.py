@@ -23,7 +23,7 @@ def is_setting(value: Any) -> bool:
 
 
 def looks_typed(value: Any) -> bool:
-    """Whether a person may have written it. A time, a process id or a run's name differs in every launch."""
+    """Whether a person may have typed the value. A time, a process id or a run's name differs in every launch."""
     return type(value) is bool or (type(value) in (int, float) and len(repr(value)) <= 9)
 
 
@@ -36,6 +36,6 @@ def overrides(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[Override]
 def warning(found: list[Override]) -> str:
     listed = "; ".join(f"{one.name} was {one.then!r} and is {one.now!r}" for one in found[:8])
     return (
-        f"The script has other hyperparameters than the saved run started with, and the checkpoint's replace them: "
-        f"{listed}. To keep the new ones, call run.resume(new_hyperparameters=True)."
+        f"The script has other hyperparameters than the saved run started with: {listed}. This run goes on with the "
+        "checkpoint's values. To keep the new ones, call run.resume(new_hyperparameters=True)."
     )

@@ -14,6 +14,7 @@ from dist_repro.tensorflow.data.feed import Feed
 from dist_repro.tensorflow.state import ModelEntry
 from dist_repro.trace import fingerprints
 
+NO_BATCHES = "fit() got data with no batches. Check its size against the batch size."
 _DECIDED_BY_DATA = ("x", "y", "batch_size", "sample_weight", "validation_split", "initial_epoch")
 
 
@@ -27,7 +28,7 @@ def feed_of(entries: Mapping[str, Entry], data: Any) -> Feed:
     entry = next((entry for entry in entries.values() if entry.given is data), None)
     if isinstance(entry, LoaderEntry) and isinstance(entry.reader, Feed):
         if entry.reader.length() == 0:
-            raise ReproError("fit() got data with no batches. Check its size against the batch size.")
+            raise ReproError(NO_BATCHES)
         return entry.reader
     is_dataset = hasattr(data, "element_spec") and not hasattr(data, "__next__")
     if is_dataset or private.is_py_dataset(data) or isinstance(data, Batches):
@@ -66,7 +67,7 @@ def check_arguments(model: Any, callbacks: Any, options: Mapping[str, Any]) -> N
 
 
 class OptimizerCheck:
-    """Make it before the first step. Any optimizer that this step uses must be in `state`."""
+    """Raises if the first step uses an optimizer that is not in `state`. Make it before that step."""
 
     def __init__(self, entries: Mapping[str, Entry], model: Any) -> None:
         self._model = model

@@ -19,8 +19,8 @@ from dist_repro.tensorflow.data.py_datasets import PyDatasetReader
 #: Keras's count of an epoch's steps. We end each epoch ourselves.
 _NO_LIMIT = 2**31 - 1
 _FORCED = (
-    "The checkpoint was forced between an epoch's last batch and its end, where fit() cannot go on. "
-    "Take an earlier one with run.resume(step=...)."
+    "The checkpoint was forced between an epoch's last batch and its end, as by run.save() in a batch callback. fit() "
+    "cannot go on from there. Take an earlier one with run.resume(step=...)."
 )
 
 
@@ -139,7 +139,7 @@ class _Fit:
         self._in_epoch = self._stopped = False
 
     def prepare(self, callbacks: list[Any], history: Any, example: Any) -> bool:
-        """False if this call had finished before the checkpoint, and so has nothing to do."""
+        """Get ready to train. False if this call had finished before the checkpoint, and so has nothing to do."""
         saved = self._saved
         same_call = saved is not None and saved["epochs"] == self._epochs
         if self.epoch >= self._epochs or (saved and same_call and saved["stopped"]):
@@ -209,7 +209,7 @@ class _Fit:
             for batch in self._pass:
                 return self._feed.as_tensors(batch)
             self._pass = None
-        raise ReproError(_FORCED if self.batch > 1 and not self._steps else "fit() got data with no batches. Check it.")
+        raise ReproError(_FORCED if self.batch > 1 and not self._steps else fit_checks.NO_BATCHES)
 
     def end_batch(self) -> None:
         self._optimizers.after_step()

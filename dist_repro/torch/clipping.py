@@ -22,7 +22,7 @@ _LOW = 31
 
 
 def _chunks(tensors: list[torch.Tensor], device: torch.device) -> Iterator[torch.Tensor]:
-    """Copies in float64."""
+    """The tensors' values as float64 copies, in chunks whose squares cannot overflow their sum."""
     waiting: list[torch.Tensor] = []
     size = 0
     for piece in (piece for tensor in tensors if tensor.numel() for piece in tensor.reshape(-1).split(_CHUNK)):
@@ -40,7 +40,7 @@ def _local(gradient: Any) -> tuple[torch.Tensor, tuple[Any, ...]]:
     axes: tuple[Any, ...] = ()
     if is_sharded(gradient):
         if any(placement.is_partial() for placement in gradient.placements):
-            raise ReproError("A gradient is placed as Partial. Redistribute it before clipping.")
+            raise ReproError("A gradient is placed as Partial. Redistribute it to Shard or Replicate before clipping.")
         spread = [axis for axis, placement in enumerate(gradient.placements) if not placement.is_replicate()]
         gradient, axes = private.local_tensor(gradient), tuple((gradient.device_mesh, axis) for axis in spread)
     if gradient.is_sparse:

@@ -25,7 +25,7 @@ def _slots(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, dict[
 
 @contextmanager
 def _alone(owner: torch.nn.Module, table: dict[str, Any], key: str, whole: torch.Tensor) -> Iterator[None]:
-    """The owner has this tensor, and all its others are on the meta device, where a draw costs nothing."""
+    """Give the owner this tensor, and put all its others on the meta device, where a draw costs nothing."""
     before = [(other, name, other[name]) for _, _, other, name in _slots(owner)]
     for other, name, tensor in before:
         other[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
@@ -63,9 +63,17 @@ def materialize(
             target.copy_(whole)
 
 
+def _blank_value(dtype: torch.dtype) -> float:
+    """What a new tensor is filled with, to show whether anything has written to it since."""
+    if dtype.is_floating_point:
+        return torch.nan
+    return True if dtype == torch.bool else torch.iinfo(dtype).max
+
+
 def _draw(name: str, owner: Any, table: dict[str, Any], key: str, device: Any, init: Any) -> torch.Tensor:
+    """One tensor's first values, whole: from `init`, or else from its module's `reset_parameters`."""
     like = table[key]
-    mark = torch.nan if like.is_floating_point() else True if like.dtype == torch.bool else torch.iinfo(like.dtype).max
+    mark = _blank_value(like.dtype)
     whole = torch.full(like.shape, mark, dtype=like.dtype, device=device)
 
     def is_blank() -> bool:

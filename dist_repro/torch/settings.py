@@ -55,16 +55,14 @@ def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
 
 
 def _note_groups() -> None:
-    """torch keeps NCCL off the NVLink switch only if deterministic mode is on as the group is made."""
+    """Note whether NCCL was started without deterministic mode. torch then lets it add in the NVLink switch."""
     global _nccl_came_first
     if _nccl_came_first is None:
-        has_nccl = dist.is_available() and dist.is_initialized() and "nccl" in dist.get_backend()
-        _nccl_came_first = has_nccl and not torch.are_deterministic_algorithms_enabled()
+        _nccl_came_first = uses_nccl() and not torch.are_deterministic_algorithms_enabled()
 
 
 def uses_nccl() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and "nccl" in distributed.get_backend()
+    return dist.is_available() and dist.is_initialized() and "nccl" in dist.get_backend()
 
 
 def nccl_came_first() -> bool:
@@ -72,14 +70,17 @@ def nccl_came_first() -> bool:
 
 
 def pin_this_thread() -> None:
-    """Newer torch keeps the compiler's settings for each thread, and Ray trains on another one than `init`'s."""
+    """Apply the compiler's settings here too. Newer torch keeps them by thread, and Ray does not train on `init`'s."""
     if mode() and threading.current_thread() is not _pinned_on:
         _pin_compilation(ExitStack())
 
 
 def _warm_up_vector_math() -> None:
-    """MKL picks each function's kernel at its first call. If several threads make that call, one may get a kernel of
-    low accuracy (pytorch issue 188792). One element is computed on one thread."""
+    """Call each of MKL's vector functions once, on one element and so on one thread.
+
+    MKL picks a function's kernel at its first call. If several threads make that call, one may get a kernel of low
+    accuracy (pytorch issue 188792).
+    """
     for dtype in (torch.float32, torch.float64):
         half = torch.full((1,), 0.5, dtype=dtype, device="cpu")
         for name in _VECTOR_MATH.split():
@@ -120,7 +121,10 @@ def _pin_compilation(undo: ExitStack) -> None:
 
 
 def _tf32(backend: Any, operation: Any) -> Any:
-    """Reading the old flag raises once the new one has been set, and the new one is absent from old torch."""
+    """Whether an operation may use TF32.
+
+    Reading the old flag raises once the new one has been set, and the new one is absent from old torch.
+    """
     if hasattr(torch.backends, "fp32_precision"):
         for level in (operation, torch.backends):
             if level.fp32_precision != "none":  # which means inherited

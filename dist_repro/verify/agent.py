@@ -38,13 +38,14 @@ class Agent(Observer):
         self._sender.send()
 
     def describe(self, *, periodic: bool, stop_on: Collection[signal.Signals], own_checkpoints: bool = False) -> None:
-        """What the script has asked of its Run."""
+        """Report what the script has asked of its Run."""
         self._report.periodic, self._report.own_checkpoints = periodic, own_checkpoints
         self._report.handles_sigterm = signal.SIGTERM in stop_on
 
     def saved(self, steps_done: int, *, by_hand: bool = False) -> None:
         self._report.saved = steps_done
-        self._report.own_saves += [steps_done] * by_hand
+        if by_hand:
+            self._report.own_saves.append(steps_done)
         self._sender.send()
 
     def wait_to_be_killed(self) -> None:
@@ -54,7 +55,7 @@ class Agent(Observer):
 
     @contextmanager
     def _diagnosis(self) -> Iterator[None]:
-        """Its failure must not look like the script's."""
+        """Report an error in our own diagnostics and turn them off, so that it does not look like the script's."""
         try:
             yield
         except Exception:
@@ -79,7 +80,7 @@ class Agent(Observer):
                 self._report.epoch_length = self._report.epoch_length or loader.reader.length()
 
     def _record_end(self) -> None:
-        """Code after the loop may change the state too."""
+        """Trace the state as the script ends, since code after the loop may change it too."""
         if os.getpid() == self._pid and not self._report.terminated:
             with suppress(Exception):  # the script may have taken its process group down
                 self._tracer.record_end(self._report.steps_done)
@@ -89,9 +90,12 @@ class Agent(Observer):
             return
         report, done = self._report, step.steps_done
         report.steps_done = done
-        report.savable += [done] * (step.may_save and step.outcome is Outcome.FINISHED)
-        report.pass_ends += [done] * step.ends_pass
-        report.updates += [done] * ("update" in step.work)
+        if step.may_save and step.outcome is Outcome.FINISHED:
+            report.savable.append(done)
+        if step.ends_pass:
+            report.pass_ends.append(done)
+        if "update" in step.work:
+            report.updates.append(done)
         if self._watch and self._diagnosing:
             with self._diagnosis():
                 report.forgotten = self._watch.changed()

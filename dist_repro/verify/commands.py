@@ -27,8 +27,9 @@ def with_ranks(command: Sequence[str], ranks: int | None) -> list[str]:
         raise ReproError(f"There is no program {command[0]!r}. Pass a command such as `-- python train.py`.")
     if ranks is None:
         return command
-    wrapped = os.path.basename(command[0]) == "dist-repro" and command[1:2] == ["run"]
-    inner = command[2 + (command[2:3] == ["--"]) :] if wrapped else command
+    inner = command
+    if os.path.basename(command[0]) == "dist-repro" and command[1:2] == ["run"]:
+        inner = command[3:] if command[2:3] == ["--"] else command[2:]
     if not inner or not _is_plain_python(inner):
         raise ReproError(
             "--ranks starts a plain `python train.py` under torchrun. Leave it out for a command with a launcher of "

@@ -13,7 +13,7 @@ _NAMED = 4
 
 
 class Comparison:
-    """As long as the weights agree, a difference elsewhere is a note."""
+    """Compares launches with the straight run. As long as the weights agree, a difference elsewhere is only a note."""
 
     def __init__(self, straight: Outcome) -> None:
         self._straight = straight
@@ -23,9 +23,14 @@ class Comparison:
         self.notes: list[str] = []
 
     def _excuses(self, found: Mismatch, *, resumed: bool) -> set[tuple[str, str | None]]:
-        """After a resume, a Run's entries must all agree, unless they differ between any two runs."""
+        """What to ignore so that the comparison can go on past this mismatch. Nothing, if the mismatch counts.
+
+        After a resume, a Run's entries must all agree, unless they differ between any two runs.
+        """
         report = self._straight.report
-        if not report.weights or (found.kind in ("batch", "" if resumed else "generators") and not report.watched):
+        if not report.weights:
+            return set()  # there are no weights to show that it is harmless
+        if not report.watched and (found.kind == "batch" or (found.kind == "generators" and not resumed)):
             return set()  # a Run decides these, so the script has undone its work
         if found.kind in ("logged", "between"):
             return {(found.kind, name) for name in found.values}
@@ -44,7 +49,8 @@ class Comparison:
             ignored |= excuses
             excused.append(report)
         if report.mismatch is None:
-            self._ignored |= set() if resumed else ignored
+            if not resumed:
+                self._ignored |= ignored
             self.notes += [_note(one.first_difference, resumed=resumed) for one in excused if one.first_difference]
         else:
             report = self._root(excused, report)
@@ -53,12 +59,16 @@ class Comparison:
         return report
 
     def _root(self, excused: list[Report], final: Report) -> Report:
-        """What is harmless has differed for long. What leads to other weights does so within a step or two."""
+        """The difference that led to other weights.
+
+        That happens within a step or two, so an excused difference that began earlier was harmless.
+        """
         assert final.mismatch is not None
         since = final.mismatch.step - (2 if self._straight.report.watched else 0)
         return next((one for one in excused if one.mismatch and one.mismatch.step >= since), final)
 
     def check_length(self, other: Outcome, report: Report) -> Difference | None:
+        """The difference, if a launch took another number of steps than the straight run."""
         ours, theirs = self._straight.report.steps_done, other.report.steps_done
         if ours != theirs:
             return Difference(
@@ -77,7 +87,10 @@ class Comparison:
         return None
 
     def _variables(self, other: Outcome, found: Difference) -> str:
-        """Those that change as training goes on, repeat from run to run, and are off in the first resumed step."""
+        """A sentence that names the script's variables which the resume has lost.
+
+        Those change as training goes on, repeat from run to run, and differ in the first resumed step.
+        """
         rank, step = (found.ranks or [0])[0], max(0, other.report.start or 0)
         rank = 0 if other.report.virtual_ranks else rank
         straight, again, resumed = (
@@ -90,7 +103,8 @@ class Comparison:
             if changes and repeats and (theirs := now.get(name, [value])[0]) != value:
                 hashed = value.startswith(variables.HASHED)
                 text = "differs" if hashed else f"was {value} and is {theirs}"
-                off.append((2 if hashed else "." in value, f"`{name}` at {place} {text}"))
+                priority = 2 if hashed else 1 if "." in value else 0  # counters first, then floats, then arrays
+                off.append((priority, f"`{name}` at {place} {text}"))
         named = [text for _, text in sorted(off, key=lambda pair: pair[0])[:_NAMED]]
         return f" In step {step}, {'; '.join(named)}." if named else ""
 

@@ -24,13 +24,15 @@ EXACT, NOT_EXACT, UNDECIDED, NOT_RUN = "exact", "not exact", "could not tell", "
 #: Stand-ins for two random values of PYTHONHASHSEED, so that a failure can be repeated with one of them.
 _HASH_SEEDS = ("20151", "20152")
 DIR = "{dir}"
+#: Replicas, rerun and resume. Any further check resumes with other numbers of workers or processes.
+_BASIC_CHECKS = 3
 
-#: It is called before each launch with its title and steps, and what it returns with the steps done.
+#: Shows progress. It is called with each launch's title and total of steps, and returns a callback for the steps done.
 Announce = Callable[[str, int], Callable[[int], None]]
 
 
 class Counts(NamedTuple):
-    """Before and after the kill. None is as the command has it."""
+    """Numbers of ranks or workers, before and after the kill. None leaves the command's own."""
 
     before: int | None = None
     after: int | None = None
@@ -103,7 +105,7 @@ class Driver:
         self._result = Result([check for check, _ in self._checks])
 
     def run(self) -> Result:
-        """It stops at the first check that does not hold: the later ones build on it."""
+        """Make the checks in order. It stops at the first that does not hold, since the later ones build on it."""
         result = self._result
         check = result.checks[0]
         try:
@@ -127,6 +129,7 @@ class Driver:
         return result
 
     def _launch(self, title: str, name: str, *, resume: bool = False, ranks: int | None = None, **plan: Any) -> Outcome:
+        """Run the command once. Unless it resumes, it starts from empty folders and the user's original files."""
         options, folder = self._options, str(self._folder) if self._folder else None
         if not resume:
             self._files.restore()
@@ -135,12 +138,14 @@ class Driver:
                 stale.mkdir()
         hash_seed = _HASH_SEEDS[0] if self._free_hashing else None
         usual = Plan(str(self._scratch / name), self._steps, None, options.workers.before, hash_seed, folder=folder)
-        words = [word.replace(DIR, folder or DIR) for word in (*options.command, *list(options.resume_with) * resume)]
+        given = [*options.command, *options.resume_with] if resume else options.command
+        words = [word.replace(DIR, folder or DIR) for word in given]
         command, chosen = commands.with_ranks(words, ranks or options.ranks.before), usual._replace(**plan)
         on_step = self._announce(title, chosen.stop_at)
         return launches.launch(title, command, chosen, self._variables, options.timeout, on_step)
 
     def _run_straight(self) -> None:
+        """Run the command unbroken, which gives the record for all checks and decides which of them can be made."""
         result, options = self._result, self._options
         straight = self._launch("The straight run", "straight")
         report = straight.report
@@ -151,13 +156,13 @@ class Driver:
                 straight = self._launch("The straight run, for longer", "straight")
         self._straight, self._comparison, result.forgotten = straight, Comparison(straight), straight.forgotten
         if straight.error:
-            result.notes.append(f"dist_repro could not look for unsaved state, by its own fault: {straight.error}")
+            result.notes.append(f"An error in dist_repro itself stopped its search for unsaved state: {straight.error}")
         if not report.own_checkpoints:
             self._stops = stops.choose(straight.report, options.kill_at)
             return
         if report.watched:
             result.findings = [{"cause": name, "explanation": text} for name, text in findings.of(straight)]
-            if len(self._checks) > 3 or options.workers.before is not None:
+            if len(self._checks) > _BASIC_CHECKS or options.workers.before is not None:
                 raise Undecided("--workers and --ranks N:M need a script with a dist_repro.Run. Leave them out.")
         if self._folder is None:
             del self._checks[2:], result.checks[2:]
@@ -195,54 +200,70 @@ class Driver:
         self._result.covered.append(f"two runs of {self._straight.report.steps_done} steps")
 
     def _plan_of(self, stop: Stop | None) -> dict[str, Any]:
+        """The fields of a `Plan` that make a launch stop there."""
         if stop is None:
             return {}
-        return (
-            {"terminate_at": stop.step}
-            if stop.what == stops.SIGTERM
-            else {"stop_at": stop.step, "save_at": stop.save_at}
-        )
+        if stop.what == stops.SIGTERM:
+            return {"terminate_at": stop.step}
+        return {"stop_at": stop.step, "save_at": stop.save_at}
 
     def _resume(self, check: Check) -> None:
-        """One job is stopped at each point in turn, and each launch is compared as far as it gets."""
+        """Stop one job at each point in turn, resume it, and compare each launch as far as it gets."""
         straight = self._straight.report
         due = stops.choose(straight, self._options.kill_at) if straight.own_checkpoints else list(self._stops)
         last = self._launch("The run to be killed", "killed", **self._plan_of(due[0]))
         if not last.report.waiting:
-            raise Undecided(f"The run to be killed ended before the kill point, step {due[0].step}.")
+            raise Undecided(
+                f"The run to be killed ended before the kill point, step {due[0].step}. Make sure that the command "
+                "takes the same number of steps each time, or pass a lower --kill-at."
+            )
+
         made: list[Stop] = []
         saved: int | None = None
         for stop, following in zip(due, [*due[1:], None]):
-            saved = saved if last.report.saved is None else last.report.saved
-            if stop.main and len(self._checks) > 3:
-                self._main = stop, saved, shutil.copytree(self._scratch / "killed", self._scratch / "main")
-                if self._folder:
-                    shutil.copytree(self._folder, self._scratch / "main dir", symlinks=True)
+            if last.report.saved is not None:
+                saved = last.report.saved
+            if stop.main and len(self._checks) > _BASIC_CHECKS:
+                self._keep_for_later_checks(stop, saved)
             made.append(stop)
             last = self._go_on(check, stop, saved, last, "killed", self._plan_of(following))
-            stopped = following is not None and last.report.steps_done < straight.steps_done
-            if not check.first_difference and following is not None and following.what == stops.SIGTERM:
-                stopped = last.report.terminated and (last.report.saved or last.report.steps_done) < straight.steps_done
-            if not check.first_difference:
-                self._compare(
-                    check, last, resumed=True, whole=not stopped or not (last.report.waiting or last.report.terminated)
-                )
-            if check.first_difference or not stopped:
+            if check.first_difference:
                 break
+            steps_left = self._has_steps_left(last, following)
+            stopped_by_us = steps_left and (last.report.waiting or last.report.terminated)
+            self._compare(check, last, resumed=True, whole=not stopped_by_us)
+            if check.first_difference or not steps_left:
+                break
+
         self._result.covered += [f"a resume from a save {stop.what} (step {stop.step})" for stop in made]
-        self._result.not_covered += [] if check.first_difference else stops.not_covered(straight, made)
+        if not check.first_difference:
+            self._result.not_covered += stops.not_covered(straight, made)
+
+    def _has_steps_left(self, launch: Outcome, stop: Stop | None) -> bool:
+        """Whether a launch that was to stop at `stop` has left steps for another resume."""
+        report, total = launch.report, self._straight.report.steps_done
+        if stop is None:
+            return False
+        if stop.what == stops.SIGTERM:
+            return report.terminated and (report.saved or report.steps_done) < total
+        return report.steps_done < total
+
+    def _keep_for_later_checks(self, stop: Stop, saved: int | None) -> None:
+        """Copy the killed job's files, so that other numbers of workers and processes can resume from them."""
+        self._main = stop, saved, shutil.copytree(self._scratch / "killed", self._scratch / "main")
+        if self._folder:
+            shutil.copytree(self._folder, self._scratch / "main dir", symlinks=True)
 
     def _go_on(self, check: Check, stop: Stop, saved: int | None, last: Outcome, name: str, plan: Any) -> Outcome:
         """Start the job again, and see that it goes on from its checkpoint."""
         watched, killed_at = last.report.watched, last.report.steps_done
         if watched:  # each launch has a trace of its own, whose first step the weights decide
-            name, plan = (
-                f"resumed at {stop.step}",
-                {**plan, "straight": str(self._straight.path), "killed_at": killed_at},
-            )
+            name = f"resumed at {stop.step}"
+            plan = {**plan, "straight": str(self._straight.path), "killed_at": killed_at}
         resumed = self._launch("The resumed run", name, resume=True, **plan)
         start, how = resumed.report.start, "stopped by SIGTERM" if stop.what == stops.SIGTERM else "killed"
-        check.detail += f"{'; ' * bool(check.detail)}{how} at step {stop.step}, resumed at {max(0, start or 0)}"
+        detail = f"{how} at step {stop.step}, resumed at {max(0, start or 0)}"
+        check.detail = f"{check.detail}; {detail}" if check.detail else detail
         ranks = list(range(resumed.report.world_size))
         if wiped := self._wiped(resumed):
             check.first_difference = Difference(stop.step, ranks, "state", [], "the checkpoint", *causes.wiped(wiped))
@@ -271,6 +292,7 @@ class Driver:
         return next((one for one in removed if any(one == path or one in path.parents for path in inner)), None)
 
     def _resume_otherwise(self, check: Check, **changes: Any) -> None:
+        """Resume once more from the main stop, with another number of workers or processes."""
         stop, saved, killed = self._main
         shutil.copytree(killed, self._scratch / check.name)
         if self._folder:
@@ -283,7 +305,8 @@ class Driver:
     def _on_workers(self, check: Check) -> None:
         if not self._straight.report.has_workers:
             raise Undecided(
-                "--workers sets those of a dist_repro.torch.DataLoader, and `state` holds none. Leave it out."
+                "--workers sets the number of workers of a dist_repro.torch.DataLoader, and `state` holds none. Leave "
+                "it out."
             )
         self._resume_otherwise(check, workers=self._options.workers.after)
 

@@ -18,7 +18,7 @@ from dist_repro.watch.session import WORKERS
 
 
 def _records(outcome: Outcome) -> list[list[Record]]:
-    """For each step, each rank's."""
+    """For each step, the records of all ranks."""
     by_rank = []
     for _, history in sorted(runs.histories(outcome.home).items()):
         events = dict(history.events())
@@ -33,9 +33,11 @@ def _are_replicas(steps: list[list[Record]]) -> bool:
 
 
 def drift(outcome: Outcome) -> Difference | None:
-    """Replicas that part and meet again, as in local SGD, have not drifted."""
+    """Where the replicas' weights part for good. Those that meet again, as in local SGD, have not drifted."""
     steps, found = _records(outcome), None
-    for step, records in enumerate(steps if _are_replicas(steps) else ()):
+    if not _are_replicas(steps):
+        return None
+    for step, records in enumerate(steps):
         for kind in ("before", "after"):
             apart = agreement.drifted([{"weights": {"": one[kind].get("weights", "")}} for one in records])
             if not apart and found and step > found[0] + 1:
@@ -88,8 +90,9 @@ def _of_epochs(deliveries: list[dict[str, Any]]) -> Iterator[Cause]:
 def _of_workers(outcome: Outcome, datasets: set[str]) -> Iterator[Cause]:
     path, workers = outcome.path.parent / WORKERS, defaultdict(list)
     for parent, dataset, worker, drawn in map(json.loads, path.read_text().splitlines() if path.exists() else ()):
-        for name, positions in drawn.items() if dataset in datasets else ():
-            workers[parent, dataset, name, positions].append(worker)
+        if dataset in datasets:
+            for name, positions in drawn.items():
+                workers[parent, dataset, name, positions].append(worker)
     for (_, _, name, _), ids in workers.items():
         if len(ids) > 1:
             where = "in all workers" if len(set(ids)) > 1 else "in every epoch"

@@ -21,7 +21,7 @@ from dist_repro.verify.user_files import UserFiles
 
 
 def _copy_checkpoint(home: Folder, before: int, copy: Folder) -> int:
-    """The newest one from which that step can be reached, and its step."""
+    """Copy the newest checkpoint at or before a step, and return its step. 0 if there is none."""
     store = store_in(home)
     start = max((step for step in store.steps() if step <= before), default=None)
     if start is not None:
@@ -59,7 +59,10 @@ def replay(
     if history is None or history.about(0).get("watched"):
         raise ReproError(f"{home.location} holds no trace of a Run. Pass the directory of one that has taken steps.")
     if next(history.steps(steps[-1]), (None,))[0] != steps[-1] or next(history.steps(steps[0]))[0] != steps[0]:
-        raise ReproError(f"The trace in {home.location} lacks some of these steps. `dist-repro inspect` counts them.")
+        raise ReproError(
+            f"The trace in {home.location} lacks some of these steps. Choose other --steps: `dist-repro inspect` "
+            "shows how many it holds."
+        )
     about, launch = history.about(steps[0]), scratch / "replay"
     start = _copy_checkpoint(home, steps[0], LocalFolder(launch / "0"))
     launch.mkdir(exist_ok=True)

@@ -28,7 +28,7 @@ class Stop(NamedTuple):
 
 
 def steps_wanted(report: Report, *, needs_checkpoint: bool) -> int:
-    """Enough to stop at an epoch's end, and to go on past the start of the next."""
+    """How many steps to run: enough to stop at an epoch's end, and to go on past the start of the next."""
     saves = [count for count in report.own_saves if count + 3 < report.steps_done]
     if needs_checkpoint and not saves:
         return MAX_STEPS
@@ -43,6 +43,7 @@ def _kind(report: Report, count: int) -> str:
 
 
 def _after_own_saves(report: Report, saves: list[int], wanted: int | None) -> list[Stop]:
+    """The stops for a script that decides when to save: one soon after its first save of each kind."""
     done = report.steps_done
     if wanted is not None:
         earlier = [count for count in saves if count <= wanted]
@@ -58,15 +59,20 @@ def _after_own_saves(report: Report, saves: list[int], wanted: int | None) -> li
 
 
 def _main(report: Report, wanted: int | None) -> Stop:
-    """Late, and after a pass has ended if one does, so that state which changes only then has changed. The save comes
-    a little before the kill, so that the resume also has steps to repeat."""
+    """The main stop, for a job that saves when it is asked to.
+
+    It comes late, and after the end of a pass if there is one, so that state which changes only then has changed. The
+    save comes a little before the kill, so that the resume also has steps to repeat.
+    """
     start, done = report.start or 0, report.steps_done
     kill_at = done - max(1, (done - start) // 4)
     if report.pass_ends and report.pass_ends[0] + 3 < done:
         kill_at = max(kill_at, report.pass_ends[0] + 3)
         followed = [end - 1 for end in report.pass_ends[1:] if end < done and end - 2 not in report.pass_ends]
-        kill_at = kill_at if not followed or followed[-1] >= kill_at - 1 else followed[-1]
-    kill_at = kill_at if wanted is None else wanted
+        if followed and followed[-1] < kill_at - 1:
+            kill_at = followed[-1]  # so that the resumed run sees an epoch begin
+    if wanted is not None:
+        kill_at = wanted
     possible = [count for count in report.savable if count <= kill_at]
     if not possible:
         raise Undecided(
@@ -78,7 +84,7 @@ def _main(report: Report, wanted: int | None) -> Stop:
 
 
 def _others(report: Report, main: Stop) -> list[Stop]:
-    """They come before the main stop, each after the kill of the one before it."""
+    """The stops inside an accumulation and at an epoch's end. They come before the main stop, one after the other."""
     whole = [count for count in report.savable if not report.updates or count in report.updates]
     inside = [count for count in range((report.start or 0) + 1, report.steps_done) if count not in whole]
     stops: list[Stop] = []
@@ -93,7 +99,7 @@ def _others(report: Report, main: Stop) -> list[Stop]:
 
 
 def choose(report: Report, wanted: int | None) -> list[Stop]:
-    """In order. With `wanted`, from --kill-at, there is only that one."""
+    """The stops, in order. With `wanted`, from --kill-at, there is only that one."""
     done = report.steps_done
     if wanted is not None and wanted >= done:
         raise Undecided(f"The command ended after {done} steps, before the kill point, step {wanted}. Lower --kill-at.")
@@ -110,15 +116,16 @@ def choose(report: Report, wanted: int | None) -> list[Stop]:
         main = _main(report, wanted)
         stops = [*(_others(report, main) if wanted is None else []), main]
         handles_sigterm = report.handles_sigterm
-    last = stops[-1].step + report.watched
+    last = stops[-1].step + (1 if report.watched else 0)
     return [*stops, Stop(last, SIGTERM)] if handles_sigterm and wanted is None and last + 1 < done else stops
 
 
 def not_covered(report: Report, made: list[Stop]) -> list[str]:
     kinds = {stop.what for stop in made}
     accumulates = len(report.savable) < report.steps_done or 0 < len(report.updates) < report.steps_done
-    expected = [MID_EPOCH, *[EPOCH_END] * bool(report.epoch_length), SIGTERM]
-    expected += [ACCUMULATION] * (accumulates and not report.own_checkpoints)
+    expected = [MID_EPOCH, EPOCH_END, SIGTERM] if report.epoch_length else [MID_EPOCH, SIGTERM]
+    if accumulates and not report.own_checkpoints:
+        expected.append(ACCUMULATION)
     found = [f"a resume from a save {what}" for what in expected if what not in kinds]
     if report.epoch_length and not any(made[0].step <= end < report.steps_done for end in report.pass_ends):
         found.append("the start of an epoch after a resume")

@@ -27,7 +27,8 @@ def paths_in(path: Path) -> list[Path]:
 
 
 def _files(root: Path) -> Iterator[str]:
-    yield from [str(root)] if root.is_file() else []
+    if root.is_file():
+        yield str(root)
     for folder, folders, names in os.walk(root):
         folders[:] = [name for name in folders if not name.startswith((".", "dist-repro-verify-", "__pycache__"))]
         yield from (os.path.join(folder, name) for name in names)
@@ -37,6 +38,11 @@ def _stamp(path: str) -> tuple[int, int] | None:
     with suppress(OSError):
         return (found := os.lstat(path)).st_size, found.st_mtime_ns
     return None
+
+
+def _listed(paths: Sequence[str]) -> str:
+    first = ", ".join(sorted(paths)[:5])
+    return first if len(paths) <= 5 else f"{first} and {len(paths) - 5} more"
 
 
 def _is_in(path: Path, folders: Sequence[Path]) -> bool:
@@ -55,7 +61,10 @@ class UserFiles:
         self.restored: set[str] = set()
 
     def restore(self) -> None:
-        """Also remove what training has written, or the next launch might resume from it. Downloads stay."""
+        """Put the user's files back as they were.
+
+        New files that training has written are removed too, or the next launch might resume from them. Downloads stay.
+        """
         found = ((json.loads(note.read_text()), note.with_suffix("")) for note in self._kept.glob("*.json"))
         notes = sorted((name, was, copy) for (name, was), copy in found)
         runs = [run for launch in self._scratch.glob(f"*/{verify_plan.RUNS}") for run in paths_in(launch)]
@@ -93,16 +102,15 @@ class UserFiles:
             self.restored.add(name)
 
     def notes(self) -> list[str]:
+        """What to tell the user about their files."""
         changed = [path for path, stamp in self._before.items() if _stamp(path) != stamp and path not in self.restored]
-        found = [
-            (sorted(self.restored), "The command overwrote or deleted {}. The earlier content has been put back."),
-            (
-                sorted(changed),
-                "{} changed meanwhile, in a way that could not be undone. Check whether the command did that.",
-            ),
-        ]
-        return [
-            text.format(", ".join(paths[:5]) + f" and {len(paths) - 5} more" * (len(paths) > 5))
-            for paths, text in found
-            if paths
-        ]
+        notes = []
+        if self.restored:
+            names = _listed(list(self.restored))
+            notes.append(f"The command overwrote or deleted {names}. The earlier content has been put back.")
+        if changed:
+            notes.append(
+                f"{_listed(changed)} changed meanwhile, in a way that could not be undone. Check whether the command "
+                "did that."
+            )
+        return notes

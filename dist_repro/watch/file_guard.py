@@ -36,7 +36,7 @@ class _Guard:
         elif event == "os.truncate":
             self.before_writing(args[0])
         elif event in ("os.remove", "os.rmdir", "os.mkdir", "os.symlink") and args[-1] in (-1, None):
-            self._keep(args[event == "os.symlink"], below=False)
+            self._keep(args[1] if event == "os.symlink" else args[0], below=False)
         elif event == "os.rename":
             self._keep(args[0], below=True, moved_to=args[1])
             self._keep(args[1], below=False)
@@ -75,17 +75,25 @@ class _Guard:
         with open(self._kept / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # another rank must not write while this one copies
             if not note.exists():
-                was = "file" if os.path.isfile(path) or os.path.islink(path) else "folder" * os.path.isdir(path)
+                was = _kind_of(path)
                 if was == "file":
                     with suppress(PermissionError):
                         shutil.copy2(path, note.with_suffix(""), follow_symlinks=False)
                 partial = note.with_suffix(".partial")
-                partial.write_text(json.dumps([path, was or ("other" if os.path.exists(path) else "absent")]))
+                partial.write_text(json.dumps([path, was]))
                 partial.replace(note)
 
 
+def _kind_of(path: str) -> str:
+    if os.path.isfile(path) or os.path.islink(path):
+        return "file"
+    if os.path.isdir(path):
+        return "folder"
+    return "other" if os.path.exists(path) else "absent"
+
+
 def _located(path: Any) -> str:
-    """With the links among its folders followed, but not the last name."""
+    """The absolute path, with links among its folders followed, but not one in its last name."""
     folder, name = os.path.split(os.path.abspath(os.fsdecode(path)))
     return os.path.join(os.path.realpath(folder), name)
 

@@ -22,7 +22,8 @@ _SAMPLED = 4096
 def _inputs(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
     """The tensors that no weight has gone into."""
     if isinstance(value, torch.Tensor):
-        yield from () if value.requires_grad else (value,)
+        if not value.requires_grad:
+            yield value
     elif depth and isinstance(value, (list, tuple, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _inputs(item, depth - 1)
@@ -33,7 +34,10 @@ def _parameters(optimizer: Any) -> list[torch.Tensor]:
 
 
 def _sample(state: Any) -> Any:
-    """The start of each tensor shows whether it was restored. A difference further on shows in the weights."""
+    """The state, with only the start of each large tensor.
+
+    That shows whether it was restored. A difference further on shows in the weights.
+    """
     if isinstance(state, dict):
         return {name: _sample(value) for name, value in state.items()}
     is_large = type(state) is torch.Tensor and not state.is_sparse and state.numel() > _SAMPLED
@@ -48,7 +52,7 @@ def _results(record: Record) -> Record:
 
 
 class Steps:
-    """It also takes a recorder's place for the gradient probe."""
+    """Collects the record of the coming update. The gradient probe reports to it as to a recorder."""
 
     detailed = False
 
@@ -102,7 +106,7 @@ class Steps:
         }
 
     def after_update(self, optimizer: Any) -> None:
-        """A closure runs inside the update, so all that follows the forward pass is read here."""
+        """Finish the record. All that follows the forward pass is read here, since a closure runs inside the update."""
         session, record, parameters = self._session, self._record, self._all_parameters()
         now = global_generators.fingerprints()
         began = self._generators or now
@@ -142,7 +146,7 @@ class Steps:
 
 
 def _other_models(live: list[variables.Variable], trained: list[torch.Tensor], called: list[Any]) -> dict[str, Any]:
-    """Those that no optimizer updates, such as a moving average."""
+    """Fingerprints of the models that no optimizer updates, such as a moving average."""
     seen, found = {id(p) for p in (*trained, *(p for model in called for p in model.parameters()))}, {}
     for name, value, _ in live:
         if issubclass(type(value), torch.nn.Module) and (own := [p for p in value.parameters() if id(p) not in seen]):

@@ -47,12 +47,13 @@ def _assignments(code: CodeType) -> dict[str, int]:
 
 
 def live() -> list[Variable]:
-    """Those of the user's functions that are running, innermost first, and of their modules."""
+    """The variables of the user's functions that are running, innermost first, and of their modules."""
     found: dict[str, Variable] = {}
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        frames += [] if is_library_code(frame.f_code.co_filename) else [frame]
+        if not is_library_code(frame.f_code.co_filename):
+            frames.append(frame)
         frame = frame.f_back
     for frame, names in [*((one, one.f_locals) for one in frames), *((one, one.f_globals) for one in frames)]:
         file, lines = os.path.basename(frame.f_code.co_filename), _assignments(frame.f_code)
@@ -65,10 +66,12 @@ def live() -> list[Variable]:
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     cls = type(value)
     if issubclass(cls, dict):
-        plain = ((key, item) for key, item in list(dict.items(value))[:_MAX_ITEMS] if type(key) in (str, int))
-        yield from ((f"{name}[{key!r}]", item) for key, item in plain) if len(value) <= _MAX_ITEMS else ()
+        if len(value) <= _MAX_ITEMS:
+            items = list(dict.items(value))[:_MAX_ITEMS]
+            yield from ((f"{name}[{key!r}]", item) for key, item in items if type(key) in (str, int))
     elif cls in (list, tuple):
-        yield from ((f"{name}[{index}]", item) for index, item in enumerate(value)) if len(value) <= 8 else ()
+        if len(value) <= 8:
+            yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
     elif not issubclass(cls, (type, ModuleType, FunctionType, MethodType)) and cls.__dictoffset__:
         is_module = is_instance(value, "torch.nn", "Module")
         if is_module or cls.__module__.partition(".")[0] not in _MACHINERY:

@@ -37,7 +37,7 @@ def _torchrun_owns_store() -> bool:
 
 
 def _await_listener(host: str, port: int, timeout: float) -> None:
-    """TCPStore's own retries overrun the timeout severalfold."""
+    """Wait until rank 0's port is open. TCPStore's own retries overrun the timeout severalfold."""
     for _ in polls(timeout, 0.05):
         try:
             socket.create_connection((host, port), timeout=min(timeout, 10)).close()
@@ -90,7 +90,7 @@ def broadcast_edges(rank: int, size: int) -> Iterator[tuple[int, int]]:
 
 
 def _allow_sockets(count: int) -> None:
-    """gloo connects every pair of ranks, and the usual soft limit is 1,024 open files."""
+    """Raise the limit on open files. gloo connects every pair of ranks, and the usual soft limit is 1,024."""
     if sys.platform != "win32":
         import resource
 
@@ -101,9 +101,10 @@ def _allow_sockets(count: int) -> None:
 
 
 def _gloo_group(store: Any, rank: int, size: int, timeout: float) -> Any:
-    """A large job connects only the pairs that it uses. A small one learns at once if some cannot connect."""
+    """Make our group. A large job connects only the pairs that it uses. A small one connects all, and fails early."""
     lazy = size >= LAZY_FROM and _LAZY not in os.environ
-    os.environ.update({_LAZY: "1"} if lazy else {})
+    if lazy:
+        os.environ[_LAZY] = "1"
     try:
         return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
     finally:
@@ -136,7 +137,7 @@ class _StoreSideChannel:
 
 
 class TorchTransport:
-    """Host tensors only, so it works beside NCCL and never touches a GPU."""
+    """Sends host tensors only, so it works beside NCCL and never touches a GPU."""
 
     def __init__(self, place: Launch, timeout: float) -> None:
         self.rank, self.world_size, self.timeout = place.rank, place.world_size, timeout
@@ -157,7 +158,7 @@ class TorchTransport:
             ) from error
 
     def barrier(self, call: str) -> None:
-        """If the store lives in a process that is frozen, a request to it never returns."""
+        """Wait for all ranks. A thread does it, because a request to a store in a frozen process never returns."""
         if self._failure is None:
             with _connection(), suppress(TimeoutError):
                 return self._caller.call(lambda: self._barrier.barrier(call, self.timeout), self.timeout + 3 * GRACE)
@@ -173,7 +174,7 @@ class TorchTransport:
         return []
 
     def broadcast(self, data: Data, root: int) -> Data:
-        """Along a binomial tree. gloo's own runs on threads that can abort the interpreter as it exits."""
+        """Send along a binomial tree. gloo's own broadcast runs on threads that can abort the interpreter at exit."""
         for sender, receiver in broadcast_edges((self.rank - root) % self.world_size, self.world_size):
             if (sender + root) % self.world_size == self.rank:
                 self._send(data, (receiver + root) % self.world_size)

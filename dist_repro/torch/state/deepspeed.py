@@ -33,11 +33,11 @@ class EngineEntry(Entry, Observer):
         self._zero = target.optimizer
         offloads = target.zero_offload_optimizer() is not None or target.zero_offload_param() is not None
         if type(self._zero).__name__ not in _MASTERS or offloads:
-            raise ReproError("is an engine that we cannot save. Use ZeRO stage 1, 2 or 3, without offloading.")
+            raise ReproError("is an engine that dist_repro cannot save. Use ZeRO stage 1, 2 or 3, without offloading.")
         self._inner = need(self._zero, "optimizer")
 
     def after_step(self, step: Step) -> None:
-        """The engine hides gradients that are accumulating, so a save waits for its update."""
+        """Make a save wait for the engine's update, because it hides gradients that are accumulating."""
         step.may_save &= self.target.micro_steps % self.target.gradient_accumulation_steps() == 0
 
     def covered(self) -> list[Any]:
@@ -47,7 +47,7 @@ class EngineEntry(Entry, Observer):
         return list(need(self._zero, _MASTERS[type(self._zero).__name__]))
 
     def _weights(self) -> dict[str, Any]:
-        """Under stage 3, this rank's part of each parameter."""
+        """The module's tensors by name. Under stage 3, each is this rank's part."""
         named = self.target.module.state_dict(keep_vars=True).items()
         return {name: getattr(value, "ds_tensor", value).detach() for name, value in named}
 
@@ -67,7 +67,7 @@ class EngineEntry(Entry, Observer):
         return [master.detach() for master in self._masters()]
 
     def facts(self) -> Mapping[str, Any]:
-        """Bucket sizes, for one, change the order of its sums."""
+        """A digest of the engine's config. Bucket sizes, for one, change the order of its sums."""
         return {"config": checksum(json.dumps(self.target.config, sort_keys=True, default=str).encode())[:12]}
 
     def check(self, state: Any, *, exact: bool) -> None:

@@ -95,7 +95,11 @@ def encode(value: DTensor, encoder: Encoder, path: str) -> Node:
 
 
 def _choose_layout(node: Node, meshes: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """The same mesh or, failing that, the one with the same dimensions, or the only one for what FSDP has sharded."""
+    """The mesh and placements to restore a tensor on.
+
+    That is the saved mesh if `state` has it, or else the one mesh with the same dimensions. What FSDP alone has sharded
+    may also go to the only mesh there is.
+    """
     saved, placements = node["mesh"], [_placement(*description) for description in node["placements"]]
     every = {repr(described): (mesh, described) for mesh, described in meshes}.values()
     form = saved["names"], len(saved["shape"])
@@ -107,8 +111,8 @@ def _choose_layout(node: Node, meshes: Sequence[Any]) -> tuple[Any, list[Any]]:
         ((mesh, _),) = every
         return mesh, [*[Replicate()] * (mesh.ndim - 1), placements[-1]]
     raise ReproError(
-        f"it was sharded on a mesh of shape {saved['shape']} with the dimensions {saved['names']}, and no one "
-        "mesh in `state` is like it. Keep the number and the names of the mesh's dimensions."
+        f"it was sharded on a mesh of shape {saved['shape']} with the dimensions {saved['names']}, and `state` "
+        "holds no such mesh, or several. Keep the number and the names of the mesh's dimensions."
     )
 
 
@@ -147,7 +151,10 @@ def _assemble(node: Node, decoder: Decoder, wanted: ChunkStorageMetadata) -> tor
 
 
 def _overlap(plan: Sequence[Any]) -> bool:
-    """Chunks form a grid, so along each axis two of them are the same or apart."""
+    """Whether any chunks overlap.
+
+    They should form a grid, so that along each axis two of them are the same or apart.
+    """
     for axis in range(len(plan[0].lengths) if plan else 0):
         spans = sorted({(item.dest_offsets[axis], item.lengths[axis]) for item in plan})
         if any(start + length > following for (start, length), (following, _) in zip(spans, spans[1:])):
@@ -162,9 +169,10 @@ def _window(tensor: torch.Tensor, offsets: Sequence[int], lengths: Sequence[int]
 
 
 def start_generator(tensor: Any) -> None:
-    """On an accelerator, a process's first random op on a DTensor would copy rank 0's generator to all ranks.
+    """Set up DTensor's tracker of random state now.
 
-    After a resume that would happen at another step. Seeding builds DTensor's tracker without the copy.
+    Otherwise, on an accelerator, a process's first random op on a DTensor would copy rank 0's generator to all ranks.
+    After a resume that would happen at another step.
     """
     if tensor.device_mesh.device_type != "cpu" and tensor.device_mesh.get_coordinate() is not None:
         with isolate_rng():

@@ -19,7 +19,7 @@ Sum = list[Optional[torch.Tensor]]
 
 
 def _add(left: Sum, right: Sum) -> Sum:
-    """In the memory of the left, where it has any."""
+    """The two sums added, in the memory of the left where it has any."""
     sums = [other if one is None else one for one, other in zip(left, right)]
     foreach.add((one, other) for one, other in zip(left, right) if one is not None and other is not None)
     for total, one, other in zip(sums, left, right):
@@ -101,7 +101,7 @@ class Gradients:
             self._send(self._unsent.pop(0))
 
     def problem(self) -> str | None:
-        """With the turn that is ending."""
+        """What is wrong with the turn that is ending, if anything."""
         sparse = any(gradient is not None and gradient.is_sparse for gradient in self._current())
         return trainable.SPARSE if sparse else None
 
@@ -117,7 +117,7 @@ class Gradients:
             self._own_what_is_held(gradients)
 
     def _own_what_is_held(self, gradients: Sum) -> None:
-        """A CUDA graph hands out the same memory in each turn, so a gradient that the tree still holds is copied."""
+        """Copy each gradient that the tree still holds, because a CUDA graph hands out the same memory in each turn."""
         _, held = self._adder.stack[-1]
         for index, parameter in enumerate(self._parameters):
             gradient, gradients[index] = gradients[index], None
@@ -131,7 +131,7 @@ class Gradients:
         self._adder.push(reduction_tree.leaf(rank), gradients)
 
     def discard(self) -> None:
-        """After a failure, so that no optimizer can apply what only this process has."""
+        """Drop all gradients after a failure, so that no optimizer can apply what only this process has."""
         self._sending_early = False
         self._sent.clear()
         for parameter in self._parameters:
@@ -147,8 +147,9 @@ class Gradients:
             stale[number] = versions != list(map(_version, now))
             if not stale[number]:
                 same_sums[number] = (probe == _probe(now, bucket)).all().to(self._buckets[0].flat.device)
-        for number, same in zip(same_sums, torch.stack(list(same_sums.values())).tolist() if same_sums else ()):
-            stale[number] = not same
+        if same_sums:  # read together, so that the host waits for the device only once
+            for number, same in zip(same_sums, torch.stack(list(same_sums.values())).tolist()):
+                stale[number] = not same
         while self._unsent:
             self._send(self._unsent.pop(0))
         self._rewritten = any(stale) and self._passes == self._forecast.passes
@@ -225,7 +226,7 @@ def _fill(views: Sequence[torch.Tensor], gradients: Sum) -> None:
 
 @torch.no_grad()
 def _probe(gradients: Sum, bucket: Bucket) -> torch.Tensor:
-    """Edits through `.data` leave a tensor's version alone, but they change its sum."""
+    """Sums of the gradients, which show edits through `.data`. Those leave a tensor's version alone."""
     dense = [one for one in gradients if one is not None and not one.is_sparse and one.numel()]
     if dense and devices.is_gpu(bucket.flat):
         return torch.cat([sums for _, sums in checksums.many_column_sums(dense)])

@@ -128,15 +128,25 @@ class VirtualRanks:
         return same_count and all(rank in self._local for rank in batch.by_rank)
 
     def _turn(self, turn: int, batches: tuple[Any, ...]) -> tuple[int, tuple[Any, ...]]:
-        """The rank, and what it is given. With no batch, it is skipped or, on a sharded model, stood in for."""
+        """A turn's virtual rank, and the parts of the batches that it is given.
+
+        A rank with no batch gets no parts, and is skipped. On a sharded model a stand-in takes its turn, with gradients
+        that do not count.
+        """
         rank = self._local[turn] if turn < len(self._local) else self._count
         if rank < self._count and all(rank in batch.by_rank for batch in batches):
             parts = tuple(batch.by_rank[rank] for batch in batches) or (rank,)
-            self._spare.update({len(batches): parts} if self._reducers else {})
+            if self._reducers:
+                self._spare[len(batches)] = parts
             return rank, parts
-        if self._reducers and len(batches) not in self._spare:
-            raise ReproError("This process has no batch to take its turn in a sharded model with. Pass pad=True.")
-        return (self._count + turn, self._spare[len(batches)]) if self._reducers else (rank, ())
+        if not self._reducers:
+            return rank, ()
+        if len(batches) not in self._spare:
+            raise ReproError(
+                "This process has no batch, but a sharded model needs every process in each turn. Pass pad=True to "
+                "the loader."
+            )
+        return self._count + turn, self._spare[len(batches)]
 
     def mean(self, value: Any) -> torch.Tensor:
         """Collective: the mean of a number or tensor over all virtual ranks, added in the gradients' order.
@@ -169,7 +179,7 @@ class VirtualRanks:
         return list(dict.fromkeys(tensor for tensor in found if not is_sharded(tensor)))
 
     def _copy_first_process(self) -> None:
-        """Its generators too, so that code outside `each` draws the same on any number of processes."""
+        """Give all processes the first one's weights and generators, so that code outside `each` draws alike on all."""
         if self._cluster.world_size > 1:
             first, broadcast = self._cluster.rank == 0, self._cluster.transport.broadcast
             weights = broadcast(buffers.pack(self._tensors()).numpy().data if first else b"", 0)
@@ -179,7 +189,7 @@ class VirtualRanks:
                 portable.set_rng_state(json.loads(bytes(generators)))
 
     def _follow_parameters(self) -> None:
-        """Parameters may be frozen, thawed or moved between loops."""
+        """Set up hooks and buckets for the trained parameters, again if some have been frozen, thawed or moved."""
         every = self._sharded or (p for model in self._models for p in model.parameters())
         trained = list(dict.fromkeys(parameter for parameter in every if parameter.requires_grad))
         layout = [(id(parameter), parameter.dtype, parameter.device) for parameter in trained]
@@ -247,7 +257,10 @@ class VirtualRanks:
 
 
 def _weakly(method: Any) -> Any:
-    """Hooks live as long as the models, and must not keep a discarded `VirtualRanks` in force."""
+    """A function that calls the method for as long as its object lives.
+
+    Hooks live as long as the models, and must not keep a discarded `VirtualRanks` in force.
+    """
     reference = weakref.WeakMethod(method)
 
     def call(*args: Any) -> None:
