@@ -56,7 +56,7 @@ class Once:
         self._said: set[str] = set()
 
     def warn(self, message: str, *, about: str | None = None) -> None:
-        """`about` identifies a warning whose text varies."""
+        """Warn, unless this warning was given before. `about` identifies a warning whose text varies."""
         if (subject := about or message) not in self._said:
             self._said.add(subject)
             warn(message)

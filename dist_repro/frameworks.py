@@ -53,7 +53,7 @@ def package(name: str) -> ModuleType:
 
 @functools.cache
 def get(name: str) -> Framework:
-    """This imports the framework."""
+    """The record of a framework, which this call imports."""
     record: Framework = importlib.import_module(f"dist_repro.{name}.framework").FRAMEWORK
     return record
 
@@ -77,7 +77,10 @@ def packages_of(value: Any) -> set[str]:
 
 
 def is_jax(value: Any) -> bool:
-    """Optax keeps an optimizer's state in a plain tuple."""
+    """Whether the value comes from JAX.
+
+    It looks inside a plain tuple, since Optax keeps an optimizer's state in one.
+    """
     parts = value[:16] if type(value) is tuple else (value,)
     return any(packages_of(part) & {"jax", "jaxlib", "flax", "optax", "equinox"} for part in parts)
 
@@ -137,7 +140,10 @@ _arriving: list[str] = []
 
 
 def _execute_framework(loader: Any, module: ModuleType) -> None:
-    """TensorFlow and Keras import each other, so we must wait for both."""
+    """Execute a framework's module, and call back when the outermost such import ends.
+
+    TensorFlow and Keras import each other, so both must have finished by then.
+    """
     outermost = not _arriving
     _arriving.append(module.__name__)
     try:

@@ -32,7 +32,10 @@ def _record(pattern: str, held: Mapping[str, Blob]) -> Record:
 
 
 def gather(cluster: Cluster, call: str, tree: Any, held: Mapping[str, Blob], sharded: Collection[str]) -> Share:
-    """Collective, when the ranks have just met. Blobs named in `sharded` stay with a rank that has them."""
+    """Collective: work out what each rank writes. Blobs named in `sharded` stay with a rank that has them.
+
+    It sends bulk bytes, so call it only when the ranks have just met.
+    """
     transport, root = cluster.transport, cluster.rank == 0
     whole = {name: blob for name, blob in held.items() if name not in sharded}
     base, known = json.loads(bytes(transport.broadcast(compact([tree, list(whole)]) if root else b"", 0)))
@@ -63,7 +66,7 @@ def _of_rank_0(state: bytes, whole: dict[str, Blob]) -> Share:
 
 
 def for_all_ranks(tree: Any, held: Mapping[str, Blob], world_size: int) -> Share:
-    """As though every rank had this tree. It sends nothing."""
+    """The files of a checkpoint in which every rank has this tree. Nothing is sent."""
     return _of_rank_0(serialize_state(tree, differing_entries(()), [compact([])] * world_size), dict(held))
 
 

@@ -11,13 +11,13 @@ from dist_repro.checkpoint.format.blobs import Blob
 
 
 class Snapshot:
-    """Its memory serves one save after another, because fresh pages cost more than the copying does."""
+    """Copies blobs into one block of memory. The block is reused, because fresh pages cost more than the copying."""
 
     def __init__(self) -> None:
         self._memory = blobs.allocate(0)
 
     def take(self, held: Mapping[str, Blob]) -> dict[str, Blob]:
-        """The same blobs, which stay valid until the next call."""
+        """Copies of the blobs, which stay valid until the next call."""
         size = sum(_padded(blob.size) for blob in held.values() if not blob.copied)
         if size > len(self._memory):
             self._memory = blobs.allocate(0)  # frees the old block first

@@ -147,7 +147,7 @@ class Writing:
             self._warning = f"Cannot remove old checkpoints from {self._store.path} ({error}). Remove them by hand."
 
     def _shards_arrive(self) -> bool:
-        """False if the save is cancelled first."""
+        """Wait until the other ranks' files can be seen. False if the save is cancelled first."""
         missing = {record.name for record in self._manifest.shard_files}
         while missing:
             patience = self._patience

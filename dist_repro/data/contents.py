@@ -24,7 +24,7 @@ _MAX_VALUES = 4096
 
 
 def _portable(value: Any, depth: int = 2) -> Any:
-    """A file counts by its name alone, because the data may be mounted elsewhere after a resume."""
+    """A row in a form that is alike on every host. A file counts by its name, as the data may be mounted elsewhere."""
     if isinstance(value, (str, os.PathLike)):
         text = str(value)
         return re.split(r"[/\\]", text)[-1] if re.match(r"/|\.\.?/|~/|\w+://|[A-Z]:\\", text) else text
@@ -39,7 +39,7 @@ def _portable(value: Any, depth: int = 2) -> Any:
 
 
 def _rows(column: Any, size: int) -> list[Any] | None:
-    """None unless it has that many."""
+    """Evenly spaced rows of a column. None unless it has `size` rows."""
     places = range(0, size, max(1, size // ROWS_COMPARED))
     if is_instance(column, "pandas", "DataFrame") or is_instance(column, "pandas", "Series"):
         return [column.iloc[[place]].to_numpy() for place in places] if len(column) == size else None
@@ -84,7 +84,7 @@ def _columns(dataset: Any, seen: set[int]) -> Iterator[list[Any]]:
 
 
 def fingerprint(dataset: Any) -> str | None:
-    """None if nothing of its content can be seen."""
+    """A hash of some rows of the dataset. None if nothing of its content can be seen."""
     with suppress(Exception):  # a dataset is the user's code, and this is only a diagnostic
         columns = [[_portable(row) for row in rows] for rows in _columns(dataset, set())]
         return fingerprints.of(columns).result() if columns else None

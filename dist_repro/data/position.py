@@ -71,7 +71,9 @@ class Pass:
 
 
 class Position:
-    """Several passes can be open at once, since a peek or an evaluation may run in the middle of training.
+    """Where a loader stands. Once it is in a run's `state`, finished steps move it.
+
+    Several passes can be open at once, since a peek or an evaluation may run in the middle of training.
 
     At most one, the main pass, is being trained on. It alone has a say in what a checkpoint stores.
     """
@@ -165,12 +167,12 @@ class Position:
         return self._open[-1]
 
     def check_thread(self, *, draws_here: bool) -> None:
-        """`draws_here` says that fetching uses this process's generators."""
+        """Refuse to be read by a background thread. `draws_here` says that fetching uses this process's generators."""
         if self.managed or draws_here:
             self.misuse.check_thread({inbox.thread for inbox in self._owners or inboxes.live})
 
     def take(self, current: Pass, fingerprints: BatchFingerprints) -> None:
-        """A batch is being handed out."""
+        """Note that a pass hands out a batch."""
         if current.void:
             raise ReproError(
                 f"This iterator over loader {self.name!r} was started before the loader was moved by "
@@ -232,7 +234,7 @@ class Position:
             self._left = _Left(reached, getattr(sys, "last_value", None))
 
     def _close_untrained(self, current: Pass) -> None:
-        """A pass has been read to its end, and none of this loader's steps has used it."""
+        """Decide whether a whole pass that no step has used moves the epoch on."""
         self.misuse.ever_exhausted = True
         start, read = current.start, current.taken - current.start.position
         if self.managed and read and current.steps_before == steps.begun and not inboxes.is_fetching():
@@ -255,7 +257,7 @@ class Position:
     # What a stepper calls
 
     def adopt(self, owner: Inbox) -> None:
-        """From now on, steps show what was trained on. The passes so far were peeks and sanity checks."""
+        """Join a run's `state`. From now on steps show what was trained on, and the passes so far count as peeks."""
         self.managed = True
         self._owners.add(owner)
         self.misuse.ever_exhausted = False
@@ -264,7 +266,7 @@ class Position:
         self._empty_hands()
 
     def interrupt(self) -> None:
-        """An exception is ending the loop, so the main pass must not move on, even if it has been dropped already."""
+        """Keep the position, because an exception is ending the loop. If the pass was just dropped, undo that."""
         if self._main:
             self._main.interrupted = True
         elif place := self.left_early():
@@ -272,14 +274,17 @@ class Position:
             self.misuse.ends.clear()
 
     def loop_ran_out(self) -> None:
-        """A `run.steps` loop has used all that it wanted of the pass, so no later exception is why that was left."""
+        """Note that a `run.steps` loop has all that it wanted of the pass, so no later exception undoes its end."""
         if self._main:
             self._main.limited = True
         elif self._left:
             self._limit, self._left = self._left.place.position, None
 
     def count_passes(self) -> None:
-        """No step is going to use the loader as those passes left it, so it is one for evaluation."""
+        """Move the epoch on by the passes that no step has used.
+
+        By now it is clear that this loader is for evaluation.
+        """
         if self._uncounted:
             self._move(Place(self._place.epoch + self._uncounted))
 
@@ -325,7 +330,7 @@ class Position:
     # Saving and moving
 
     def state(self) -> Place:
-        """A batch that is in hand, but whose step has not begun, must come again after a resume."""
+        """The place to save. A batch that was handed out, but whose step has not begun, must come again on resume."""
         current = self._in_use()
         if current and (not self.managed or (current is self._main and self._in_step())):
             return current.reached
@@ -359,6 +364,7 @@ class Position:
             current.in_hand = []
 
     def _jump(self, place: Place) -> None:
+        """Go to a place, and make all open iterators invalid."""
         for current in self._open:
             current.void = True
         self._open.clear()

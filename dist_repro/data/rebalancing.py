@@ -18,7 +18,10 @@ LOOKAHEAD = 5
 
 
 def lookahead(ranks: int, shards: int) -> int:
-    """With fewer shards than ranks, those that have one must see further, to supply the rest."""
+    """How many batches of each rank must be known.
+
+    With fewer shards than ranks it is more, so some can supply the rest.
+    """
     return 2 if ranks == 1 else LOOKAHEAD + 2 * ((ranks - 1) // shards)
 
 
@@ -38,7 +41,7 @@ def transfers(known: Mapping[int, int]) -> list[tuple[int, int]]:
 
 
 def spread(items: Sequence[T], parts: int) -> list[Sequence[T]]:
-    """In order, and as evenly as possible."""
+    """Cut the items into so many parts, in order and as evenly as possible."""
     each, extra = divmod(len(items), parts)
     ends = [part * each + min(part, extra) for part in range(parts + 1)]
     return [items[start:end] for start, end in zip(ends, ends[1:])]

@@ -18,7 +18,7 @@ def elements(data: Any, dtype: str) -> Any:
 
 
 def difference(left: Any, right: Any) -> str:
-    """Of two results of `elements` whose stored bytes differ."""
+    """Describe how two results of `elements` differ, given that their stored bytes do."""
     if left is None:
         return "other bytes"
     raw = f"V{left.dtype.itemsize}"

@@ -16,7 +16,7 @@ Points = list[tuple[int, float]]
 
 
 class _Curve:
-    """It keeps every nth point, and doubles n when it is full."""
+    """The points of one plot. It keeps every nth, and doubles n when it is full."""
 
     def __init__(self) -> None:
         self.points: Points = []
@@ -31,7 +31,7 @@ class _Curve:
 
 
 def _logged(history: History) -> Iterator[tuple[int, dict[str, Any]]]:
-    """In a long trace only some lines are parsed."""
+    """The logged values by step. Of a long trace, only evenly spaced lines are parsed."""
     stride = sum(1 for _ in history.steps()) // 20_000 | 1
     for step, line in history.steps():
         if step % stride == 0:

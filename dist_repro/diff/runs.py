@@ -30,7 +30,10 @@ def compare_traces(
     ignored: compare.Ignored = (),
     track: Callable[[list[int]], Iterable[int]] = iter,
 ) -> Report:
-    """`track` may wrap the ranks to show progress."""
+    """Find the first difference between two runs' traces, and its likely cause.
+
+    `track` may wrap the ranks to show progress.
+    """
     left, right = histories(a), histories(b)
     for home, found in ((a, left), (b, right)):
         if not found:

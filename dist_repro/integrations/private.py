@@ -45,7 +45,7 @@ def cluster_environment(trainer: Any) -> Any:
 
 
 def training_loaders(trainer: Any) -> tuple[list[Any], str]:
-    """And the mode in which they are combined."""
+    """The training loaders, and the mode in which they are combined."""
     return list(need(trainer, "fit_loop._combined_loader.flattened")), need(trainer, "fit_loop._combined_loader._mode")
 
 
@@ -85,7 +85,11 @@ LOADER_HOOKS = ("get_train_dataloader", "_get_dataloader")
 
 @contextmanager
 def not_skipping_batches(module: Any) -> Iterator[None]:
-    """Before 5.26 the Trainer has no method for this, and calls Accelerate's function, which rebuilds the loader."""
+    """Keep the Trainer from skipping batches at a resume, since our loader is in place already.
+
+    Before 5.26 the Trainer has no method to override for this. It calls Accelerate's function, which rebuilds the
+    loader.
+    """
     if hasattr(module.Trainer, "get_resumed_dataloader"):
         yield
         return

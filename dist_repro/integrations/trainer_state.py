@@ -40,7 +40,7 @@ def _plain_attributes(owner: Any, *, public: bool) -> Any:
 
 
 def _may_steer_training(callback: Any) -> bool:
-    """Not so the library's progress bars and loggers. Those that do can export their state."""
+    """Whether a callback may change training. The library's own do only if they have a state to export."""
     return packages.top(type(callback).__module__) not in ("transformers", "dist_repro") or hasattr(callback, "state")
 
 

@@ -30,7 +30,10 @@ class Caller:
         threading.Thread(target=_serve, args=[self._calls], name="dist_repro calls", daemon=True).start()
 
     def call(self, blocking: Callable[[], T], seconds: float) -> T:
-        """Raises `concurrent.futures.TimeoutError`, after which the thread may be lost for good."""
+        """Return the function's result.
+
+        After `seconds` it raises `concurrent.futures.TimeoutError`, and the thread may then be lost for good.
+        """
         future: Future[T] = Future()
         self._calls.put((blocking, future))
         return future.result(seconds)

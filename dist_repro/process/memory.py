@@ -15,5 +15,5 @@ _from_memory: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
 
 
 def window(address: int, size: int) -> memoryview:
-    """The caller keeps the memory's owner alive for as long as it uses this."""
+    """A writable view of raw memory. The caller must keep the memory's owner alive while it uses the view."""
     return _from_memory(address, size, _WRITABLE)

@@ -31,10 +31,10 @@ def is_standard(package: str) -> bool:
 
 
 def is_versioned(package: str) -> bool:
-    """Published libraries nearly always have a version, and a script's helper modules hardly ever."""
+    """Whether it has a `__version__`. Published libraries nearly always do, and a script's helpers hardly ever."""
     return package != "__main__" and "__version__" in getattr(sys.modules.get(package), "__dict__", ())
 
 
 def is_known_library(package: str) -> bool:
-    """A user's own `datasets.py` has no version."""
+    """Whether it is part of Python, or a large library that we know. A user's own `datasets.py` has no version."""
     return is_standard(package) or (package in _KNOWN and is_versioned(package))

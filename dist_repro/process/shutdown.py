@@ -27,7 +27,7 @@ def _register() -> None:
 
 
 def before_exit(stage: Stage, callback: Callable[[], None]) -> None:
-    """Forked children call it too."""
+    """Set the function that runs at this stage of the process's exit. Forked children run it too."""
     _callbacks[stage] = callback
     _register()
     # A worker process may run atexit's hooks by hand, and then leave by os._exit.

@@ -42,5 +42,6 @@ def current() -> Plan | None:
 
 
 def users_hash_seed() -> str | None:
+    """PYTHONHASHSEED, unless `verify` has set it."""
     plan, value = current(), os.environ.get("PYTHONHASHSEED")
     return None if plan and value == plan.hash_seed else value

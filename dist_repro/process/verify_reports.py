@@ -17,7 +17,7 @@ TRAINING, ERRORS = "training", "errors.txt"
 
 @dataclass
 class Report:
-    """Its lists hold counts of steps done."""
+    """One rank's account of a launch. Its lists of numbers hold counts of steps done."""
 
     world_size: int
     virtual_ranks: int | None = None

@@ -34,7 +34,7 @@ def _exit() -> None:
 
 
 def _exit_if_running() -> None:
-    """The script has ended inside its check steps, but its checkpoint is from before them."""
+    """Exit with status 75 if the script has ended inside its check steps. Its checkpoint is from before them."""
     if any(check.pid == os.getpid() for check in _running):
         _exit()
 
@@ -55,7 +55,7 @@ class CheckSteps:
         return self._rollback is not None
 
     def start_clock(self) -> None:
-        """A step's time runs from the end of the one before, without any save in between."""
+        """Start timing steps. A step's time runs from the end of the one before, without any save in between."""
         if self._since is None:
             self._since = time.monotonic()
 
@@ -63,7 +63,10 @@ class CheckSteps:
         self._since = None
 
     def step_ended(self, step: Step) -> bool:
-        """Whether the check is over. It never goes past the end of a pass, where the script may evaluate or finish."""
+        """Time the step, and return whether the check steps are over.
+
+        They never go past the end of a pass, where the script may evaluate or finish.
+        """
         now = time.monotonic()
         if self._since is not None:
             self._seconds.append(now - self._since)
@@ -74,7 +77,7 @@ class CheckSteps:
         return self._left <= 0 or step.ends_pass or step.defers_save or step.outcome is not Outcome.FINISHED
 
     def begin(self, steps_done: int, place: dict[str, Any]) -> bool:
-        """Collective, right after the save. False if there is no time for even one step."""
+        """Collective, after the save: copy the state and start the check steps. False if there is no time for one."""
         if not self._count:
             return False
 

@@ -44,7 +44,7 @@ def discard(path: Location) -> None:
 
 
 def make_all(cluster: Cluster | None = None) -> None:
-    """Collective. A run that an uncaught exception has ended is left at its last checkpoint."""
+    """Collective: make the saves that are waiting. A run that an uncaught exception has ended gets none."""
     while _waiting:
         path, waiting = _waiting.popitem()
         ours = waiting.cluster.pid == os.getpid() and cluster in (None, waiting.cluster)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Steps(Generic[T]):
-    """It has the length of what it wraps, for progress bars."""
+    """The iterable that `run.steps` returns. It has the length of what it wraps, for progress bars."""
 
     def __init__(self, parts: Parts, saver: Saver | OwnCheckpoints, over: int | Iterable[T]) -> None:
         self._parts, self._saver, self._over = parts, saver, over

@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 
 class Parts:
-    """Making them is not collective, and raises if the state cannot be stored."""
+    """A run's registry, tracer and stepper.
+
+    Making them is not collective, and raises for state that cannot be saved.
+    """
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ _SIGNAL, _STOP, _TIME, _FAILED_SAVE = "signal", "stop", "time", "failed save"
 
 
 class _Requests:
-    """Other threads and signal handlers hold this, so that they do not keep a run alive."""
+    """The flags that other threads and signal handlers set. They hold only this, so that they keep no run alive."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.sync_point = sync_point.SyncPoint(cluster)
@@ -53,7 +53,7 @@ class Preemption(Observer):
         self.signalled = False
 
     def start(self, call: str, steps_done: int) -> None:
-        """Collective."""
+        """Collective: set up the sync point for the steps from here on."""
         self._requests.sync_point = sync_point.arrange(self._cluster, call, steps_done)
         self._restart_clock()
         if self._must_stop():
@@ -65,7 +65,7 @@ class Preemption(Observer):
         self._listener.steps_begun += 1
 
     def after_step(self, step: Step) -> None:
-        """Nearly always there is no reason to meet, and then nothing is sent."""
+        """Meet the other ranks if any has asked to. Nearly always none has, and then nothing is sent."""
         self._listener.busy = False
         if step.outcome is not Outcome.FINISHED:
             return
@@ -89,7 +89,7 @@ class Preemption(Observer):
         self._restart_clock()
 
     def stop(self) -> None:
-        """Safe on any thread, and in a signal handler."""
+        """Ask all ranks to save and stop. It is safe on any thread, and in a signal handler."""
         self._requests.stop = True
         self._requests.meet()
 

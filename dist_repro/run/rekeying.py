@@ -9,7 +9,7 @@ from dist_repro.rng.counters import counters
 
 class Rekeyer(Observer):
     def __init__(self, seed: int, rank: int | None) -> None:
-        """With virtual ranks, `rank` is None: they have the ranks' streams, and the rest is the same everywhere."""
+        """With virtual ranks `rank` is None: the turns have their own streams, and the rest is alike everywhere."""
         self._seed, self._rank = seed, rank
 
     def before_step(self, step: Step) -> None:

@@ -32,9 +32,9 @@ class SaveInterval:
         return str(self.steps) if self._seconds is None else f"{self._seconds:g} s"
 
     def restart(self) -> None:
-        """A time span counts from the end of the last save, so that slow saves cannot crowd training out."""
+        """Start the time span again. It counts from the end of a save, so slow saves cannot crowd training out."""
         self._since = time.monotonic()
 
     def timed_out(self) -> bool:
-        """Clocks differ, so only one rank's answer may count."""
+        """Whether the time span is over. Ask only one rank, since clocks differ."""
         return self._seconds is not None and time.monotonic() - self._since >= self._seconds

@@ -32,7 +32,7 @@ class SavePolicy:
         self.pending = pending._replace(stop=stop or pending.stop)
 
     def saved_inside_step(self, tags: Iterable[str]) -> tuple[str, ...]:
-        """Such a save is made again when the step ends. Returns the tags of all of them in this step."""
+        """Note a save inside a step, which is made again when the step ends. Returns all of this step's tags."""
         self._inside = tuple(sorted({*tags, *(self._inside or ())}))
         return self._inside
 
@@ -57,7 +57,7 @@ class SavePolicy:
         return self.pending if self._deferred else None
 
     def saved(self, *, stopped: bool = False) -> None:
-        """Any save meets a request, except one to stop."""
+        """Note that a save was made. It meets any pending request, except that a request to stop needs `stopped`."""
         if stopped or not (self.pending and self.pending.stop):
             self.pending, self._deferred = None, False
 

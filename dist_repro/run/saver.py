@@ -25,7 +25,7 @@ logger = logging.getLogger("dist_repro")
 
 
 class Saver(Observer):
-    """All that it does is collective."""
+    """The observer that saves a run with a directory. All that it does is collective."""
 
     def __init__(
         self, parts: Parts, checkpointer: Checkpointer, preemption: Preemption, *, background: bool, check_steps: int
@@ -44,13 +44,13 @@ class Saver(Observer):
     # Starting
 
     def prepare_resume(self) -> None:
-        """If the resume then fails, no step may follow as though it had not been tried."""
+        """Mark the run as not started, so that after a failed resume no step goes on as though none had been tried."""
         self._require_open()
         self._started = False
         last_save.discard(self._checkpointer.store.path)
 
     def start(self, call: str, steps_done: int, place: Mapping[str, Any], *, repeats: bool, exact: bool = True) -> None:
-        """`repeats` says that the steps from here on should equal any earlier record of them."""
+        """Go on from a step. `repeats` says that the steps from here on should equal any earlier record of them."""
         self._parts.stepper.restart(steps_done)
         self._parts.policy.reset()
         with well_formed(self._checkpointer.store.folder(steps_done).location):
@@ -143,7 +143,11 @@ class Saver(Observer):
                 self._exit()
 
     def _make_last(self) -> None:
-        """The script may have been cut short in the code after the epoch, and the older checkpoint is then better."""
+        """Make the save that was waiting for a next step.
+
+        It is left out if a scheduler has yet to take its step after the epoch. The script was then cut short there, and
+        the older checkpoint is better.
+        """
         if self._parts.cluster.agree("the last save", lambda: not self.place.gaps.is_behind(), all):
             policy, waiting = self._parts.policy, self._parts.policy.deferred()
             self._save(waiting.tags if waiting else (), Moment.BY_HAND, background=False)
@@ -186,7 +190,10 @@ class Saver(Observer):
         raise self._preemption.exit_request()
 
     def close(self, *, failed: bool) -> None:
-        """With `failed` it is not collective, since an exception may have been raised on one rank only."""
+        """Make a save that is due, and release the run's directory and signals.
+
+        With `failed` it saves nothing and is not collective, since an exception may have been raised on one rank only.
+        """
         if self._closed:
             return
         parts, last = self._parts, self._parts.stepper.last

@@ -42,7 +42,7 @@ class Stepper:
         return step
 
     def end(self, outcome: Outcome, *, may_save: bool = True, defer_save: bool = False) -> None:
-        """See `Step.may_save` and `Step.defers_save` for the options."""
+        """End the step in progress. See `Step.may_save` and `Step.defers_save` for the options."""
         step = self.step
         assert step is not None
         error = None

@@ -15,7 +15,7 @@ _IRREGULAR = 0
 
 
 class UpdatePeriod:
-    """Learns how many steps lie between two updates of one pass, and holds the resumed pass to that."""
+    """Learns how many steps lie between two updates of one pass, and warns if the resumed pass departs from that."""
 
     def __init__(self, saved: Mapping[str, Any]) -> None:
         self._period: int | None = saved.get("period")

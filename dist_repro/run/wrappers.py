@@ -114,14 +114,20 @@ def finished_loaders(saved: Description) -> Iterator[tuple[str, int]]:
 
 
 def reopen_passes(whole: Part) -> None:
-    """A resumed `islice` may have no item left to ask for. Its pass must still end with it, as the saved one did."""
+    """Open each unfinished pass at once.
+
+    A resumed `islice` may have no item left to ask for. Its pass must still end with it, as the saved one did.
+    """
     for part in whole.all_parts():
         if isinstance(part.source, PassIterator) and part.source.reader.position.unfinished():
             part.source.reopen()
 
 
 def _is_the_same(saved_length: int, now: int, taken: int) -> bool:
-    """Whether a part that begins as the saved one did is that one, and not what the script has left of it."""
+    """Whether a part has the saved part's items, and not just those that the script knows to be left.
+
+    It warns if the length fits neither.
+    """
     if now == saved_length or not taken:
         return True
     if now == saved_length - taken or now < taken:
@@ -207,7 +213,7 @@ class _Slice(Part):
 
 
 class _HiddenSlice(Part):
-    """From Python 3.14 on, an islice does not tell how far it counts."""
+    """An islice from Python 3.14 on, which no longer tells how far it counts."""
 
     kind = "hidden islice"
 
@@ -305,7 +311,7 @@ _WRAPPERS: dict[type, type[Part]] = {
 
 
 def take_apart(value: Any) -> Part:
-    """Nothing is read from it."""
+    """The parts that an iterable is made of. No item is read from it."""
     value = FirstBatches.__iter__(value) if isinstance(value, FirstBatches) else value
     cls = type(value)
     if isinstance(value, (ResumableLoader, PassIterator)):

@@ -77,5 +77,5 @@ def environment() -> dict[str, Any]:
 
 
 def changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """A key that only one side has was not known then, such as a GPU not yet started."""
+    """The values that differ. A key that only one side has is left out, as a GPU's is before it has started."""
     return {name: (then[name], now[name]) for name in then if name in now and then[name] != now[name]}

@@ -90,7 +90,7 @@ def init(
 
 
 def rejoin(default_seed: int | None) -> None:
-    """Collective, for a trainer that has just set up its ranks, and may have changed settings on the way."""
+    """Collective: join the ranks that a trainer has just set up, and renew the settings in case it changed them."""
     if not job.started():
         init(default_seed)
         return
@@ -134,6 +134,7 @@ def _own_seed(seed: Any) -> int | None:
 
 
 def _settle(proposals: list[Any]) -> dict[str, Any]:
+    """On rank 0: choose the seed, and number the ranks on each host."""
     seeds = [seed for seed, _ in proposals]
     given = set(seeds) - {None}
     # With init(stored_seed(path)) and no shared file system, only the checkpoint's host knows the seed.

@@ -64,7 +64,7 @@ def require_same_run(cluster: Cluster, call: str, registry: Registry, *, weights
 
 
 def _compare_contents(cluster: Cluster, call: str, registry: Registry) -> None:
-    """This only warns, since the fingerprint may take in something that differs by rank and does no harm."""
+    """Warn if the ranks' datasets differ. It is no error, since the fingerprint may cover something harmless."""
 
     def shared_contents() -> dict[str, str]:
         names = [name for name, loader in registry.loaders.items() if loader.reader.shares_dataset()]
@@ -99,7 +99,7 @@ def _about_data(registry: Registry) -> list[Claim]:
 
 
 def about_weights(name: str, digests: Mapping[str, str], *, of_trainer: bool = False) -> list[Claim]:
-    """`digests` are by shard."""
+    """The claims that a model's initial weights are equal on all ranks. `digests` are by shard."""
     subject, remedy = (
         f"the initial weights of {path(name)}",
         _use_shared("build the model", name, of_trainer=of_trainer),

@@ -51,7 +51,7 @@ def _refill(container: Any, contents: Any) -> None:
 
 
 def written_into(original: Any, saved: Any) -> Any:
-    """The original with the saved contents, or else the saved value."""
+    """Write the saved contents into the original and return it. If they do not fit, return the saved value."""
     if type(original) is not type(saved):
         return saved
     if not _is_array(original):
@@ -72,12 +72,12 @@ class Originals:
         self._items = dict(_mutable_items(container))
 
     def remaining(self) -> list[Place]:
-        """The places that still hold their first item. The others' are let go, since they may be large."""
+        """The places that still hold their first item. Replaced items are forgotten, since they may be large."""
         self._items = {place: item for place, item in _mutable_items(self._container) if self._items.get(place) is item}
         return list(self._items)
 
     def restore(self, saved: Any, remaining: Collection[Place]) -> None:
-        """`remaining` is that of the run which saved it."""
+        """Refill the container. At the places in the saved run's `remaining`, the original objects are written into."""
         originals = {place: self._items[place] for place in remaining if place in self._items}
 
         def merged(value: Any, place: Place) -> Any:

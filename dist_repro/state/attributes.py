@@ -131,7 +131,11 @@ class _Walk:
             yield path, value
 
     def is_followed(self, value: Any) -> bool:
-        """The user's own objects are, and a library's parts and transforms. A logger or an open file is not."""
+        """Whether to look into an object's attributes.
+
+        We do for the user's own objects, and for a library's parts and transforms. We do not for a logger or an open
+        file.
+        """
         cls = type(value)
         if cls not in self._followed:
             package = packages.top(cls.__module__)
@@ -177,7 +181,7 @@ class Snapshot:
                 self._copies[path], room = copy_of(slot.value), room - size
 
     def undo_changes(self) -> list[str]:
-        """Returns the paths that had changed."""
+        """Put the attributes back as they were, and return the paths of those that had changed."""
         walk = self._walk_again()
         signer = signatures.Signer(walk.is_followed)
         changed = [path for path, slot in walk.slots.items() if signer.sign(slot.value) != self._signatures.get(path)]
@@ -195,8 +199,10 @@ class Snapshot:
 
 
 class Attributes:
+    """Follows the attributes that some objects reach, and finds those that have changed since it was made."""
+
     def __init__(self, roots: Mapping[str, Any], boundary: Boundary, *, generators: bool = True) -> None:
-        """A loader keys its generators, and saves none."""
+        """`generators` is false for a loader, which seeds its generators for each batch and so saves none."""
         self._roots, self._boundary, self._generators = roots, boundary, generators
         walk = self._walk()
         #: By path, the optimizers and the like that were found.
@@ -216,6 +222,7 @@ class Attributes:
         return _Walk(self._roots, self._boundary, generators=self._generators)
 
     def changes(self, hashed: Encoder | None = None) -> Changes:
+        """The attributes that have changed. Tensors that `hashed` has seen are not hashed again."""
         walk = self._walk()
         signer, room = signatures.Signer(walk.is_followed), signatures.MAX_TOTAL
         values: dict[str, tuple[Any, bool]] = {}
@@ -248,7 +255,7 @@ class Attributes:
         return Snapshot(self._walk)
 
     def restore(self, values: Mapping[str, tuple[Any, bool]]) -> list[str]:
-        """Returns the paths that lead nowhere now."""
+        """Write saved values back, and return the paths that lead nowhere now."""
         walk, missing = self._walk(), []
         for path, (value, in_place) in values.items():
             above, _, name = path.rpartition(".")
@@ -264,7 +271,7 @@ class Attributes:
 
 
 def _storable(value: Any, first: _First | None) -> Any:
-    """A generator that was there from the start is stored as its state, and a member of an enum as its name."""
+    """A value as it is stored: a generator that was there from the start as its state, an enum's member as its name."""
     if isinstance(value, enum.Enum) and first and first.cls is type(value):
         return value.name
     kind = global_generators.kind_of(value) if first and first.is_generator else None
@@ -272,7 +279,7 @@ def _storable(value: Any, first: _First | None) -> Any:
 
 
 def _size(value: Any, hashed: Encoder | None) -> int | None:
-    """None if it is too large, or if a checkpoint cannot hold it."""
+    """A value's bytes in arrays. None if it is too large, or if a checkpoint cannot hold it."""
     size, trial = signatures.measure(value), Encoder(hashed)
     try:
         if size is not None:
@@ -283,7 +290,10 @@ def _size(value: Any, hashed: Encoder | None) -> int | None:
 
 
 def _may_describe_a_cache(slot: Slot, *, replaced: bool) -> bool:
-    """Restoring `opened = True` without the file, or a cache's length without the cache, would break the object."""
+    """Whether a value may describe another attribute of its owner, which could not be saved.
+
+    Restoring `opened = True` without the file, or a cache's length without the cache, would break the object.
+    """
     if slot.managed or type(slot.value) is float or signatures.is_array(slot.value):
         return False
     return replaced or slot.value is True
@@ -306,7 +316,7 @@ def _assign(slot: Slot, value: Any) -> None:
 
 
 def signature_of(roots: Mapping[str, Any], *, quick: bool = False) -> dict[str, object]:
-    """Equal at two times if nothing that the roots reach has changed in between, generators aside."""
+    """A value that stays equal for as long as nothing that the roots reach changes, generators aside."""
     walk = _Walk(roots, None, generators=False)
     signer = signatures.Signer(walk.is_followed, quick=quick)
     return {path: signer.sign(slot.value) for path, slot in walk.slots.items()}

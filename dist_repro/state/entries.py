@@ -74,7 +74,7 @@ class Entry:
             self.attributes = Attributes(roots, boundary)
 
     def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
-        """`by_hand` says that the script itself has asked for the save, between two steps."""
+        """The attributes to save. `by_hand` says that the script itself has asked for the save, between two steps."""
         return self.attributes.changes(hashed) if self.attributes else Changes({}, [])
 
     def fingerprinted(self) -> Any:
@@ -148,7 +148,7 @@ class Entry:
 
 
 def _placed(saved: Any, present: Any, place: Callable[[Any, Any], Any] | None) -> Any:
-    """It changes the saved containers in place."""
+    """The saved value, with each tensor sharded as the present one is. The saved containers are changed in place."""
     if place is None:
         return saved
     if isinstance(saved, dict) and isinstance(present, dict):
@@ -231,7 +231,7 @@ class _Container(Entry):
         return {f"[{key!r}]": value for key, value in items if type(key) is str and hyperparameters.looks_typed(value)}
 
     def overridden(self, found: list[Override], state: Any) -> list[Override]:
-        """A value that training has moved on is a counter."""
+        """Only the settings that training had left alone. A value that it has changed is a counter."""
         saved = {f"[{key!r}]": value for key, value in state.items()} if found else {}
         return [one for one in found if repr(saved.get(one.name)) == repr(one.then)]
 
@@ -302,7 +302,11 @@ class LoaderEntry(Entry):
         return "a place in its own share of the data" if own_data or own_order or own_place else None
 
     def expect_save(self) -> None:
-        """A save waits for the next step. That step's batch is fetched first, and must leave no trace in it."""
+        """Prepare for a save that waits for the next step.
+
+        That step's batch is fetched before the save. So the dataset's attributes are copied as the next pass opens,
+        before fetching changes them.
+        """
         entry = weakref.proxy(self)
 
         def remember() -> None:

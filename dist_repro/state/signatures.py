@@ -40,7 +40,7 @@ def array_bytes(array: Any) -> int:
 
 
 class Signer:
-    """Make one for each walk over an entry. A walk that is `quick` samples everything but small values."""
+    """Signs the values of one walk over an entry. If `quick`, it samples everything but small values."""
 
     def __init__(self, is_followed: Callable[[Any], bool], *, quick: bool = False) -> None:
         self._is_followed, self._quick = is_followed, quick

@@ -10,7 +10,7 @@ from dist_repro.rng import keras_seeds
 
 
 def refuse(name: str, value: Any) -> None:
-    """For a value in `state` that has no `state_dict`."""
+    """Raise if a value in `state`, which has no `state_dict`, belongs to such a framework."""
     packages, backend = frameworks.packages_of(value), keras_seeds.backend()
     if frameworks.is_jax(value):
         raise ReproError(f"state[{name!r}] {frameworks.NO_JAX}")

@@ -27,7 +27,7 @@ class Reader(Protocol):
 
 
 class Folder(Protocol):
-    """A failure is an `OSError`, and a missing file is a `FileNotFoundError`."""
+    """A place for files. A failure is an `OSError`, and a missing file is a `FileNotFoundError`."""
 
     #: Whether it is in an object store, which all ranks see alike, and which can neither rename nor append.
     remote: bool
@@ -45,10 +45,10 @@ class Folder(Protocol):
     def lines(self, name: str) -> Iterator[bytes]: ...
 
     def write(self, name: str, pieces: Pieces, size: int = 0) -> None:
-        """The file appears durably and whole, or not at all. A very large one needs its `size`, roughly."""
+        """Write a file, which appears durably and whole, or not at all. A very large one needs its `size`, roughly."""
 
     def remove(self, name: str) -> None:
-        """It is no error if the file is gone already."""
+        """Remove a file. It is no error if it is gone already."""
 
 
 def read(file: Reader, offset: int, size: int) -> bytearray:

@@ -52,7 +52,7 @@ def _gone(where: object) -> ReproError:
 
 
 class Lock:
-    """Held until the last reference to it is gone."""
+    """A job's hold on a directory, which lasts until the last reference to it is gone. The base class locks nothing."""
 
     #: How many runs of this process have acquired it, and not been closed.
     holders = 0
@@ -118,7 +118,11 @@ class _FileLock(Lock):
                 os.pwrite(self._descriptor, f"{_me():128}\n{os.urandom(8).hex()}".encode(), 0)
 
     def _holder_is_dead(self) -> bool:
-        """A holder on this host is alive, or the kernel would have let go. The first release's jobs have no beat."""
+        """Whether a holder on another host has stopped rewriting the file.
+
+        A holder on this host is alive, or the kernel would have freed the lock. Jobs of the first release never rewrite
+        the file, and so count as alive.
+        """
         first = (self._folder / NAME).read_bytes()
         holder, _, beat = first.decode(errors="replace").partition("\n")
         if not beat or holder.rstrip().endswith(f" on {socket.gethostname()}"):
@@ -142,7 +146,7 @@ class _FileLock(Lock):
         raise _in_use(self._folder, holder)
 
     def is_current(self) -> bool:
-        """False if the directory was deleted since, as a notebook does to start over."""
+        """Whether the locked file is still in place. A notebook may have deleted the directory to start over."""
         with suppress(OSError):
             return self._close.alive and os.path.samestat(os.fstat(self._descriptor), os.stat(self._folder / NAME))
         return False
@@ -167,7 +171,7 @@ def _beat(reference: weakref.ref[_FileLock], released: threading.Event) -> None:
 
 
 class _Lease(Lock):
-    """An object store has no locks, so the holder keeps rewriting an object, and a newcomer watches it."""
+    """Stands for a lock in an object store. The holder keeps rewriting an object, and a newcomer watches that."""
 
     def __init__(self, folder: RemoteFolder) -> None:
         self._folder = folder

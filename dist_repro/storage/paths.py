@@ -16,7 +16,7 @@ from dist_repro.storage.local import LocalFolder
 
 
 def folder_at(path: PathLike) -> Folder:
-    """A local path is made absolute, so that a later chdir does not move the run."""
+    """The folder at a path or URL. A local path is made absolute, so that a later chdir does not move the run."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise ReproError(f"{path!r} is not a path. Pass a directory as a str or a Path.")
@@ -50,7 +50,11 @@ def to_write(path: PathLike) -> Folder:
 
 
 def to_read(path: PathLike) -> Folder:
-    """The script's own runs are read from where they were put. Any other, such as a pretrained one, is the user's."""
+    """The folder to read a run from.
+
+    Under `verify`, the script's own runs are in the scratch directory. Any other, such as a pretrained one, is read
+    where it is.
+    """
     folder = folder_at(path)
     text = str(folder.location)
     for original, replacement in _replaced.items():

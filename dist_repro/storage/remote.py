@@ -35,6 +35,7 @@ if hasattr(os, "register_at_fork"):  # before fsspec 2025.3.2, a forked worker w
 
 
 def _persist(request: Callable[[], T]) -> T:
+    """Make a request, and try it again for a while if the failure may pass."""
     deadline, pause = None, 0.25
     while True:
         try:

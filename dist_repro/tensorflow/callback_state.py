@@ -30,7 +30,7 @@ def _attributes(callback: Any) -> dict[str, tuple[Any, Any]]:
 
 
 class CallbackState:
-    """An attribute is saved once it has changed during `fit`. The others are options, which a user may edit."""
+    """Saves the callbacks' attributes that have changed during `fit`. The others are options, which a user may edit."""
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
         self._callbacks: dict[str, Any] = {}

@@ -45,7 +45,10 @@ def restore(snapshot: Any) -> None:
 
 
 def position(devices: Devices) -> bytes:
-    """The seed variables are left out: reading them takes a call into TensorFlow, and traced code draws alike."""
+    """Where the eager ops' seeds stand.
+
+    The seed variables are left out: reading them takes a call into TensorFlow, and traced code draws alike.
+    """
     return eager_seeds.position()
 
 

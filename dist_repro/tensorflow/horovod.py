@@ -16,7 +16,7 @@ from dist_repro.tensorflow import private
 
 
 class _Accumulation(Observer):
-    """With `backward_passes_per_step`, no checkpoint sees the sum that Horovod holds, so saves wait for the update."""
+    """Makes saves wait for the update under `backward_passes_per_step`, since no checkpoint sees Horovod's sum."""
 
     def __init__(self, optimizers: Sequence[Any]) -> None:
         self._optimizers = optimizers
@@ -26,7 +26,7 @@ class _Accumulation(Observer):
 
 
 class _Broadcast(Observer):
-    """Horovod's scripts start from unequal weights, and broadcast rank 0's after their first batch."""
+    """Compares the ranks' weights only after the first step. Horovod's scripts broadcast rank 0's during that step."""
 
     def __init__(self, models: Mapping[str, Entry]) -> None:
         self._models = {name: entry for name, entry in models.items() if not entry.per_rank}

@@ -65,7 +65,7 @@ def generators_of(target: Any) -> Iterator[Any]:
 
 
 def all_generators() -> list[Any]:
-    """Those on the whole heap that have a TensorFlow variable. Keras 3 also keeps generators of other backends."""
+    """Every generator on the heap that has a TensorFlow variable. Keras 3 also keeps generators of other backends."""
     kinds = (tf.random.Generator, *(k.random.SeedGenerator for k in private.keras_modules() if private.is_keras3(k)))
     found = (value for value in gc.get_objects() if issubclass(type(value), kinds) and "pending" not in vars(value))
     return [value for value in found if isinstance(variables.copies(value.state)[0], tf.Variable)]
@@ -198,7 +198,7 @@ def capture() -> tuple[bytes | None, dict[str, Any]]:
 
 
 def restore(key: bytes | None, values: Mapping[str, Any]) -> None:
-    """A generator that was made since the capture starts where `rekey` would have put it."""
+    """Put back what `capture` returned. A generator that was made since starts where `rekey` would have put it."""
     _set_key(key)
     if bank := _current_bank(create=False):
         fitting = {name: words for name, words in values.items() if len(words) == bank.sizes.get(name)}

@@ -22,7 +22,7 @@ _DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
 
 
 class _Variables(Entry):
-    """Stored as a list, by position: Keras numbers its names by how many layers the process has made."""
+    """An object's variables. They are stored by position, since Keras's names count the layers that it has made."""
 
     kind = "tensorflow variables"
 
@@ -71,7 +71,10 @@ class _Module(_Variables):
 
 
 class ModelEntry(_Module):
-    """The state is what `model.set_weights` takes. Its layers' seeds are part of the RNG state."""
+    """A Keras model or layer.
+
+    Its state is what `set_weights` takes, and its layers' seeds are part of the RNG state.
+    """
 
     kind = "keras.Layer"
 
@@ -98,7 +101,10 @@ class ModelEntry(_Module):
 
 
 class _Optimizer(_Variables):
-    """Slots are made at the first update, so a resume has to make them, for the same variables."""
+    """A Keras optimizer.
+
+    Its slots are made at the first update, so a resume has to make them, for the same variables.
+    """
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
@@ -140,7 +146,7 @@ class _Optimizer(_Variables):
 
 
 class _Generator(Entry):
-    """It is tracked, so the RNG state holds it."""
+    """A generator. The RNG state holds it, so this entry stores nothing."""
 
     kind = "tensorflow generator"
 

@@ -10,7 +10,7 @@ from dist_repro.tensorflow import private, variables
 
 
 def find(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
-    """`graphs.StepWatcher` finds the generators."""
+    """The optimizers that `known` does not cover. `graphs.StepWatcher` finds the generators."""
     optimizers = [value for value in known if private.is_optimizer(value)]
     covered = {id(inner) for value in optimizers for inner in (value, *vars(value).values())}
     candidates = {cls for cls in set(map(type, objects)) if any("Optimizer" in b.__name__ for b in cls.__mro__)}

@@ -21,7 +21,7 @@ def copies(variable: Any) -> Sequence[Any]:
 
 
 def read(variables: Iterable[Any]) -> list[Any]:
-    """Arrays, or tensors for the types that NumPy lacks."""
+    """The variables' values: arrays, or tensors for the types that NumPy lacks."""
     tensors = [copies(variable)[0].read_value() for variable in variables]
     return [tensor if tensor.dtype in (tf.bfloat16, tf.string) else np.asarray(tensor).copy() for tensor in tensors]
 

@@ -18,11 +18,11 @@ def is_capturing(tensor: torch.Tensor) -> bool:
 
 
 def current_stream(device: torch.device) -> Any:
-    """None on a device without CUDA streams."""
+    """The device's current CUDA stream. None on a device without streams."""
     return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 @functools.cache
 def side_stream(device: torch.device) -> Any:
-    """Its short kernels go ahead of the backward pass's, since other ranks are waiting for them."""
+    """A stream of high priority for reductions, whose kernels other ranks are waiting for."""
     return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None

@@ -58,7 +58,7 @@ def _handling(handler: Any) -> Iterator[None]:
 
 @contextmanager
 def launched(command: Sequence[str], variables: Mapping[str, str], log: Path) -> Iterator[Launched]:
-    """On exit, all its processes have been killed with SIGKILL. A signal to this one takes effect only then."""
+    """Run a command, and on exit kill all its processes with SIGKILL. A signal to this one takes effect only then."""
     tag, received = os.urandom(12).hex(), []
     with _handling(lambda number, _: received.append(number)), log.open("wb") as file:
         leader = subprocess.Popen(
@@ -82,5 +82,5 @@ class Launched:
         self._leader, self._received = leader, received
 
     def status(self) -> int | None:
-        """None while it is to go on."""
+        """The command's exit status, or minus a signal that this process has received. None while it is to go on."""
         return -self._received[0] if self._received else self._leader.poll()

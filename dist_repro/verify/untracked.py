@@ -54,7 +54,7 @@ def _suspects(registry: Registry) -> Iterator[_Suspect]:
 
 
 def _fingerprint(suspect: _Suspect) -> str:
-    """Some objects cannot be read at any time, as a ZeroRedundancyOptimizer cannot before it is consolidated."""
+    """A hash of the object's state. "" if it cannot be read now, as with an unconsolidated ZeroRedundancyOptimizer."""
     try:
         return fingerprints.of(suspect.read()).result()
     except (RuntimeError, AssertionError):
@@ -62,7 +62,7 @@ def _fingerprint(suspect: _Suspect) -> str:
 
 
 class Watch:
-    """Make it as the first step begins."""
+    """Notices which of the objects outside `state` change. Make it as the first step begins."""
 
     def __init__(self, registry: Registry) -> None:
         self._unchanged = list(_suspects(registry))
@@ -71,9 +71,8 @@ class Watch:
 
     def _read(self) -> list[str]:
         with isolate_rng():
-            global_generators.rekey(
-                bytes(32), global_generators.HOST
-            )  # so that the global generators, which are saved, look unchanged
+            # One fixed key makes the global generators, which are saved anyway, look unchanged.
+            global_generators.rekey(bytes(32), global_generators.HOST)
             return list(map(_fingerprint, self._unchanged))
 
     def changed(self) -> list[str]:

@@ -9,7 +9,7 @@ from dist_repro.watch.session import Session
 
 
 def patch(session: Session, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """The replacement gets the stock function as its first argument."""
+    """Replace `owner.name` until the session stops. The replacement gets the stock function as its first argument."""
     stock = getattr(owner, name)
 
     @functools.wraps(stock)

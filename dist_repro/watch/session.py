@@ -60,7 +60,7 @@ class Session:
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """An error of ours ends the watching, and never the script."""
+        """Catch and report an error of ours, which ends the watching and never the script."""
         try:
             yield
         except Exception:
@@ -76,6 +76,7 @@ class Session:
             self.undo.pop()()
 
     def before_update(self) -> None:
+        """Note any checkpoint that the script has written, and stop here if the plan says so."""
         if self.plan is None:
             return
         if self.plan.folder:
@@ -90,7 +91,7 @@ class Session:
             self._sender.terminate()
 
     def add(self, record: Record, final: Callable[[], dict[str, str]]) -> None:
-        """`final` reads the weights as the process ends."""
+        """Write the record of one update. `final` reads the weights as the process ends."""
         if self.number is None:
             self.number = self._start(record, final)
         self._writer.add(self.number, record, is_step=True)
@@ -123,7 +124,10 @@ class Session:
         return start
 
     def _find_step(self, record: Record) -> int:
-        """Where the straight run had these weights. Some models get theirs only in their first step."""
+        """The step at which the straight run had these weights, or -1.
+
+        It looks after each update too, since some models get their weights only in their first step.
+        """
         from dist_repro.storage.local import LocalFolder
         from dist_repro.trace.reader import History
 

@@ -111,7 +111,7 @@ def _generators(dataset: Any) -> dict[str, str]:
 
 
 def _note_draws(session: Session, dataset: Any, before: dict[str, str]) -> None:
-    """Of a worker's first batch in a pass."""
+    """Write down which generators a worker drew from for its first batch of a pass, and where they stood."""
     assert session.plan
     drawn = {name: before[name] + now for name, now in _generators(dataset).items() if before.get(name, now) != now}
     worker = getattr(torch.utils.data.get_worker_info(), "id", 0)

@@ -22,7 +22,7 @@ def _is_compiling() -> bool:
 
 
 def install(name: str) -> None:
-    """This runs as torch's import ends, so the rest of our code is imported only when the script first needs it."""
+    """Hook into torch. This runs as torch's import ends, so the rest of our code is imported only when it is needed."""
     session = sessions.current()
     known: list[weakref.ref[Any]] = []
 

@@ -57,6 +57,8 @@ def chunked_nodes(tree: Any) -> Iterator[Node]:
 
 
 class Encoder:
+    """Turns values into JSON trees, and collects the array bytes that those refer to."""
+
     def __init__(self, earlier: Encoder | None = None, *, leave_on_device: bool = False) -> None:
         """With `earlier`, memory that it has hashed is not hashed again.
 
@@ -76,7 +78,7 @@ class Encoder:
         self.hashed: dict[Hashable, tuple[str, Blob]] = earlier.hashed if earlier else {}
 
     def add(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable = None) -> str:
-        """`memory` identifies where the bytes are, for as long as `read` lives."""
+        """Keep an array's bytes and return their name. `memory` says where they are, for as long as `read` lives."""
         if memory in self.hashed:
             name, blob = self.hashed[memory]
         else:
@@ -200,7 +202,7 @@ class Encoder:
 
 
 class Decoder:
-    """Every array it returns has memory of its own, even where equal bytes were stored once."""
+    """Turns trees back into values. Each array gets memory of its own, even where equal bytes were stored once."""
 
     def __init__(
         self,

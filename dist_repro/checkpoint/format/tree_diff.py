@@ -49,7 +49,7 @@ def digest(tree: Any) -> str:
 
 
 def holds_set(node: Any) -> bool:
-    """Whether there is one with several items anywhere in it."""
+    """Whether the tree holds a set of several items anywhere."""
     if isinstance(node, list):
         return any(map(holds_set, node))
     if not isinstance(node, dict) or "items" not in node:

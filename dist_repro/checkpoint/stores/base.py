@@ -31,7 +31,7 @@ def step_name(step: int) -> str:
 
 
 class Store(abc.ABC):
-    """One rank changes it. The others only write their own files into a staging folder."""
+    """A run's checkpoints. One rank commits and prunes, and the others only write their files into a staging folder."""
 
     def __init__(self, home: Folder) -> None:
         self.home = home
@@ -72,7 +72,7 @@ class Store(abc.ABC):
         return [match[0] for match in self._matches(_SET_ASIDE)]
 
     def tags(self, step: int) -> list[str] | None:
-        """None if the manifest is damaged or missing."""
+        """A checkpoint's tags. None if its manifest is damaged or missing."""
         with suppress(Damaged):
             return verified_read.manifest(self.folder(step)).tags
         return None
@@ -95,7 +95,10 @@ class Store(abc.ABC):
                 target.remove(name)
 
     def _settle_tags(self, new: Manifest) -> None:
-        """The tags of a checkpoint that is being replaced stay with its weights."""
+        """Keep the tags of the checkpoint that a save replaces.
+
+        If the weights are the same, the new checkpoint gets the tags. Otherwise the old one is kept as a tagged copy.
+        """
         try:
             old = verified_read.manifest(self.folder(new.step))
         except Damaged:
@@ -120,7 +123,10 @@ class Store(abc.ABC):
         return [(step, self.root / f"tagged-{step_name(step)}-{number}") for step, number in self._tagged_copies()]
 
     def prune(self, keep: int, newest: int) -> None:
-        """Keep that many up to the one just written, and any that is tagged, unreadable or holds a user's files."""
+        """Remove all but the last `keep` checkpoints up to step `newest`.
+
+        One that is tagged, is unreadable or holds a user's files stays.
+        """
         for step in [step for step in self.steps() if step <= newest][:-keep]:
             if step in self._tagged:
                 continue

@@ -32,7 +32,7 @@ class DiskStore(Store):
                 LocalFolder(made.parent).sync()
 
     def claim(self) -> None:
-        """Also try what a save does, since a mounted bucket may allow writing but not renaming."""
+        """Claim the directory, and try what a save does there. A mounted bucket may allow writing but not renaming."""
         super().claim()
         first, second = (Path(self.path) / self._scratch("trying") for _ in range(2))
         try:

@@ -24,7 +24,7 @@ class ObjectStore(Store):
         self._seen_committed: set[int] = set()
 
     def _create(self, folder: Folder) -> None:
-        """Folders exist only as the names of objects."""
+        """Does nothing, since folders exist only as the names of objects."""
 
     def _committed(self, step: int) -> bool:
         if step not in self._seen_committed:
@@ -45,10 +45,10 @@ class ObjectStore(Store):
         return step_name(step)
 
     def abandon(self, staging: str) -> None:
-        """The store has just failed, and asking it again would double the wait."""
+        """Does nothing. The store has just failed, and asking it again would double the wait."""
 
     def _publish(self, staging: str, manifest: Manifest) -> None:
-        """The files are in place already."""
+        """Does nothing, since the files were written in place."""
 
     def _clear(self, folder: Folder) -> None:
         for name in sorted(filter(is_ours, folder.names()), key=lambda n: (n != manifests.NAME, n == UNFINISHED)):

@@ -84,7 +84,7 @@ class CollectiveTransport:
         return self._in_time("A transfer between ranks", move)
 
     def side_channel(self) -> None:
-        """Every message would need all ranks to take part."""
+        """There is none, since every message would need all ranks to take part."""
 
     def abort(self) -> None:
         # The library's exit handler would wait for ranks that are waiting for this one.

@@ -62,14 +62,14 @@ class _MpiSideChannel:
         return [text for _, text in iter(lambda: self._mail.hear(MPI.ANY_SOURCE, _SIDE_CHANNEL), None)]
 
     def before_closing(self, callback: Callable[[], None]) -> None:
-        """MPI_Finalize begins by deleting the attributes of COMM_SELF."""
+        """Call back as MPI_Finalize begins, which it does by deleting the attributes of COMM_SELF."""
         name = MPI.Comm.Create_keyval(delete_fn=lambda *_: callback())
         MPI.COMM_SELF.Set_attr(name, True)
         atexit.register(lambda: None if MPI.Is_finalized() else MPI.COMM_SELF.Delete_attr(name))
 
 
 class MpiTransport:
-    """It uses a communicator of its own, and never blocks in MPI, which knows no timeouts."""
+    """Works on a communicator of its own. It polls and never blocks, because MPI has no timeouts."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout

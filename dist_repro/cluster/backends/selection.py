@@ -77,7 +77,10 @@ def _guess(launch: Launch) -> str:
 
 
 def _choose(backend: str) -> tuple[str, Launch]:
-    """A live group knows best, and the launcher adds the local rank where the two agree."""
+    """The backend, and this process's place.
+
+    A group that is set up already decides, and the launcher adds the local rank.
+    """
     if backend == "single":
         return backend, _ALONE
     live = _live_groups()

@@ -80,7 +80,7 @@ class StoreBarrier:
             store_kv.erase(self._store, f"{last}/verdict")
 
     def _propose(self, here: str, verdict: str) -> None:
-        """The first verdict stands, so all ranks get the same one, latecomers too."""
+        """Post a verdict, unless there is one. So all ranks get the same, latecomers too."""
         if self._store.add(f"{here}/proposals", 1) == 1:
             store_kv.post(self._store, f"{here}/verdict", verdict)
 

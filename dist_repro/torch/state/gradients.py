@@ -66,10 +66,10 @@ class Updates(Observer):
         return False
 
     def capture(self, parameters: Iterable[torch.Tensor]) -> dict[int, torch.Tensor | None]:
-        """By index. A spent gradient is None, and comes back as zeros.
+        """The gradients to save, by their parameter's index.
 
-        It must come back at all because, after `zero_grad(set_to_none=False)`, an optimizer updates an idle parameter
-        only if it has a gradient.
+        One that an optimizer is done with is saved as None, and comes back as zeros. It must come back at all because,
+        after `zero_grad(set_to_none=False)`, an optimizer updates an idle parameter only if it has a gradient.
         """
         found: dict[int, torch.Tensor | None] = {}
         for index, parameter in enumerate(parameters):

@@ -40,7 +40,7 @@ def slots(owner: Any) -> Iterable[tuple[str, Slot]] | None:
 
 
 def _of_module(module: torch.nn.Module) -> Iterator[tuple[str, Slot]]:
-    """Paths are those of the bare model, so that they hold with or without wrappers."""
+    """A module's attributes. Their paths are those of the bare model, so that they hold with or without wrappers."""
     exempt = vars(module).get(EXEMPT, getattr(type(module), EXEMPT, ()))
     yield ".training", Slot(module, "training", module.training, managed=True)
     if not private.is_wrapper_module(module):

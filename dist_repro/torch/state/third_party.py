@@ -16,7 +16,7 @@ def is_stateful_loader(value: Any) -> bool:
 
 
 def is_of_deepspeed(value: Any) -> bool:
-    """Of a user's subclasses, only those that hide partitioned state: a scheduler's `state_dict` is all of it."""
+    """Whether it is DeepSpeed's, or a user's subclass of an engine or of an optimizer that partitions its state."""
     return (
         type(value).__module__.partition(".")[0] == "deepspeed"
         or is_instance(value, "deepspeed", "DeepSpeedEngine")
@@ -36,7 +36,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def refuse_inexact_modes(state: Any) -> None:
-    """`state` is Accelerate's."""
+    """Raise if Accelerate, whose `state` this is, runs in a mode that cannot be resumed exactly."""
     mode = state.distributed_type.name
     if mode in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (mode == "FSDP" and state.fsdp_plugin.fsdp_version != 2):
         raise ReproError(
@@ -88,7 +88,7 @@ def adapt(target: Any) -> Entry | None:
 
 
 def check(entries: Mapping[str, Entry]) -> None:
-    """What prepared optimizers leave to the Accelerator must be saved too."""
+    """Raise if a prepared optimizer relies on an Accelerator that is not in `state`."""
     prepared = [
         e.given for e in entries.values() if is_instance(e.given, "accelerate.optimizer", "AcceleratedOptimizer")
     ]

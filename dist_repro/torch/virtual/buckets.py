@@ -20,7 +20,7 @@ class Bucket:
 
     @functools.cached_property
     def flat(self) -> torch.Tensor:
-        """Made on first use, so that a single process never pays for it."""
+        """The buffer. It is made on first use, so that a single process never pays for it."""
         return self._parameters[0].new_zeros(sum(self._sizes))
 
     @functools.cached_property
@@ -32,7 +32,7 @@ class Bucket:
 
 
 def group(parameters: Sequence[torch.Tensor]) -> list[Bucket]:
-    """Last parameters first, which is about the order in which a backward pass reaches them."""
+    """Make the buckets. The last parameters come first, which is about the order of a backward pass."""
     sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
     limit = min(_LARGEST, max(_SMALLEST, sum(sizes) // _PARTS))
     groups: list[list[int]] = []

@@ -72,7 +72,7 @@ class Buffers:
         return True
 
     def rewind(self) -> None:
-        """Before each turn but the first."""
+        """Put the buffers back as they were at the loop's start. Call it before each turn but the first."""
         if self._first is None:
             self._first = [buffer.detach().clone() for buffer in self.tensors]
         self._write(self._start)

@@ -86,7 +86,7 @@ class Loop:
         return self._means[len(values) - 1]
 
     def finish(self) -> Forecast:
-        """Collective, also after a problem, which it then raises on all processes."""
+        """Collective: reduce the gradients and the metrics. If any process had a problem, it raises that on all."""
         self._streams.close()
         self._buffers.keep_first()
         if self.problem:

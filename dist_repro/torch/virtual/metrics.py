@@ -14,7 +14,7 @@ from dist_repro.errors import ReproError
 
 
 def as_metric(value: Any) -> torch.Tensor:
-    """Tensors of float32 or less are added in float32, and everything else in float64."""
+    """A copy to be averaged: in float32 for a float tensor of up to 32 bits, and in float64 for anything else."""
     if isinstance(value, torch.Tensor) and not value.is_complex():
         narrow = value.is_floating_point() and value.dtype != torch.float64
         return value.detach().to(torch.float32 if narrow else torch.float64, copy=True)

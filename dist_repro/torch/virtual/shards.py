@@ -20,13 +20,13 @@ _ROUNDED_BY_PLACE = ("SGD", "RMSprop")
 
 
 def parameters_of(models: Sequence[torch.nn.Module]) -> list[torch.nn.Parameter]:
-    """The sharded ones. After a forward pass, a model lists the whole ones that stand in for them."""
+    """The models' sharded parameters. After a forward pass, `parameters()` would list whole stand-ins for them."""
     units = (unit for model in models for unit in private.fsdp_units(model))
     return [parameter for unit in units for parameter, _ in private.fsdp_parameters(unit)]
 
 
 def take_over(models: Sequence[torch.nn.Module]) -> list[fsdp_hook.Reducer]:
-    """The reducers of the sharded models, if there are any."""
+    """Pin the sharded models for virtual ranks, and return their reducers. Plain models have none."""
     units, job = [unit for model in models for unit in private.fsdp_units(model)], current()
     managed = {id(parameter) for unit in units for pair in private.fsdp_parameters(unit) for parameter in pair}
     for name, parameter in (pair for model in models for pair in model.named_parameters()):
@@ -68,7 +68,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
 
 
 class ShardedGradients:
-    """The reducers do the work, during each turn's backward pass."""
+    """As `Gradients`, for a sharded model. The reducers do the work, during each turn's backward pass."""
 
     def __init__(
         self, reducers: Sequence[fsdp_hook.Reducer], parameters: Sequence[torch.Tensor], count: int, turns: int
@@ -84,7 +84,7 @@ class ShardedGradients:
             reducer.begin(fsdp_hook.Round(self._round, self._count, idle=rank >= self._count))
 
     def on_backward(self, index: int) -> None:
-        """Before the last round FSDP has only been given -0.0, which is not worth its memory."""
+        """Drop a gradient from before the last round. FSDP has only been given -0.0, which is not worth its memory."""
         if self._round + 1 < self._turns and self._had_none[index]:
             self._parameters[index].grad = None
 
@@ -95,7 +95,7 @@ class ShardedGradients:
         self._round += 1
 
     def discard(self) -> None:
-        """Until the last round, the parameters' gradients are as they were before the loop."""
+        """Reset the reducers. Until the last round, the parameters' gradients are as they were before the loop."""
         for reducer in self._reducers:
             reducer.reset()
 

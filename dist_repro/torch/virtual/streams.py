@@ -29,7 +29,7 @@ class Streams:
         self._entries = self._entries_after = counters.entries
 
     def enter(self, rank: int) -> None:
-        """Within one step, a rank goes on where the last loop left it."""
+        """Put the generators on a virtual rank's stream. Within one step, it goes on where the last loop left it."""
         counters.entries = self._entries.copy()
         if self._step is not None:
             self._step.virtual_rank = rank

@@ -40,7 +40,7 @@ def check(models: Sequence[torch.nn.Module]) -> None:
 
 
 def check_not_in_ddp(models: Sequence[torch.nn.Module]) -> None:
-    """A module does not know what wraps it, so this asks the garbage collector."""
+    """Raise if DDP wraps a model. A module does not know what wraps it, so this asks the garbage collector."""
     ours = {id(parameter) for model in models for parameter in model.parameters()}
 
     def wrapped() -> bool:
