@@ -19,6 +19,11 @@ from dist_repro.run.schedule_gaps import ScheduleGaps
 from dist_repro.run.update_period import UpdatePeriod
 
 _TIME_LIMIT = "To end a job early, call run.stop(), which saves where the loop stands."
+_REORDERED = (
+    "run.steps() was given other items, or another order of them, than the loop in which the checkpoint was saved, so "
+    "this resume is not exact. If the script shuffles them, seed that by the epoch, as in "
+    "np.random.default_rng(dist_repro.derive_seed('order', epoch)), or use dist_repro.torch.DataLoader."
+)
 
 
 class Loop:
@@ -94,6 +99,9 @@ class LoopPlace(Observer):
             loop.resumed, self._loop = True, loop
             items = iter(part.resumed(saved["parts"], saved["taken"]))
             wrappers.reopen_passes(part)
+            # Only rank 0 is sure to have its own record: `run.state_dict()` gives one rank's to all.
+            if self._exact and self._parts.job.rank == 0 and any(one.reordered for one in part.all_parts()):
+                warn(_REORDERED)
             return loop, items
         # Released scripts begin a new epoch here. After only one loop, the job may just as well have finished.
         alike = all(loop.describe()[key] == saved["parts"][key] for key in ("settings", "length"))

@@ -47,6 +47,8 @@ class Part:
         self.length: int | None = None
         #: How many of those were passed over as this loop began.
         self.skipped = 0
+        #: Whether it stands for a saved part that began with another item, as a list does that is shuffled anew.
+        self.reordered = False
 
     def settings(self) -> Any:
         """What a script changes if it moves the part on by itself."""
@@ -148,6 +150,7 @@ class _Sequence(Part):
         super().__init__(source)
         self.length = len(items) - start
         self._first = fingerprints.of(items[start]).result() if self.length else None
+        self._is_range = type(items) is range
 
     def settings(self) -> Any:
         return self._first
@@ -158,6 +161,7 @@ class _Sequence(Part):
         if not (alike and _is_the_same(saved["length"], length, done)):
             return self.source
         self.skipped = done
+        self.reordered = saved["settings"] != self._first and done < length and not self._is_range
         return self.source[done:] if type(self.source) is range else itertools.islice(self.source, done, None)
 
 
