@@ -14,6 +14,10 @@ class Environment(NamedTuple):
     needs: str = "bash"
     #: Slow files of those folders that another environment runs. Here they run only when they are named.
     spared: str = ""
+    #: Environments with older and newer versions. When they all run too, this one leaves out the tests that they share.
+    between: str = ""
+    #: It mostly waits, for a scheduler, a server or a launcher's grace period, so it needs no core of its own.
+    waits: bool = False
 
 
 _SLOW_TORCH = "torch/test_habits.py torch/test_iterables.py torch/test_launches.py torch/test_virtual.py"
@@ -25,7 +29,7 @@ QUICK = "quick"
 #: The longest first, so that those that run side by side end together.
 ENVIRONMENTS = {
     QUICK: Environment("development", ".venv", "core torch"),
-    "torch": Environment("development", ".venv", "torch manual"),
+    "torch": Environment("development", ".venv", "torch manual", between="oldest newest-torch"),
     "horovod": Environment(
         "oldest",
         ".venv-oldest",
@@ -33,18 +37,19 @@ ENVIRONMENTS = {
         "micromamba",
         "tensorflow/test_proof.py tensorflow/test_strategy.py",
     ),
-    "launchers": Environment("development", ".venv", "core backends launch gallery packaging"),
     "tensorflow": Environment("tensorflow", ".venv-tensorflow", "tensorflow backends launch manual"),
     "peers": Environment("development", ".venv", "peers manual"),
     "oldest": Environment("oldest", ".venv-oldest", "core torch", "micromamba", _SLOW_TORCH),
-    "gpu-script": Environment("development", ".venv", "gpu_script"),
-    "deepspeed": Environment("development; deepspeed", ".venv", "deepspeed_zero"),
-    "slurm": Environment("development", ".venv", "slurm", "slurmctld"),
+    "gallery": Environment("development", ".venv", "core gallery packaging", between="oldest newest-python"),
     "newest-torch": Environment(
         "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", f"{_SLOW_TORCH} torch/test_faults.py"
     ),
-    "s3": Environment("development; seaweedfs", ".venv", "s3", "micromamba"),
+    "gpu-script": Environment("development", ".venv", "gpu_script"),
     "newest-python": Environment("newest_python", ".venv-newest-python", "core", "micromamba"),
+    "deepspeed": Environment("development; deepspeed", ".venv", "deepspeed_zero"),
+    "slurm": Environment("development", ".venv", "slurm", "slurmctld", waits=True),
+    "launchers": Environment("development", ".venv", "backends launch", waits=True),
+    "s3": Environment("development; seaweedfs", ".venv", "s3", "micromamba", waits=True),
 }
 
 

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,8 +14,6 @@ from tests.environments import ENVIRONMENTS, QUICK, foreign_folders
 TESTS = Path(__file__).resolve().parent
 FAILED, INTERRUPTED, NO_TESTS = 1, 2, 5  # as in pytest
 REMEDIES = {"micromamba": "See https://mamba.readthedocs.io.", "slurmctld": "On Debian: apt install slurm-wlm munge."}
-#: Two at once would write the same files of the editable install.
-installing = threading.Lock()
 
 
 def suited(name, arguments):
@@ -27,25 +24,49 @@ def suited(name, arguments):
     return None if dropped and dropped == folders.keys() else [a for a in arguments if a not in dropped]
 
 
-def run(name, arguments, *, live):
+def install(name):
+    """None, or the status to end with."""
     environment = ENVIRONMENTS[name]
     if not shutil.which(environment.needs):
         print(f"Left out: the '{name}' tests, which need {environment.needs}. {REMEDIES[environment.needs]}")
         return FAILED if os.environ.get("CI") else NO_TESTS
-    with installing:
-        if subprocess.call(["bash", "-euc", f"source scripts/environments.sh; {environment.recipe}"]):
-            print(f"== {name}: could not be installed")
-            return FAILED
+    if subprocess.call(["bash", "-euc", f"source scripts/environments.sh; {environment.recipe}"]):
+        print(f"== {name}: could not be installed")
+        return FAILED
+    return None
+
+
+def run(name, arguments, installation, company):
+    if status := installation.result():
+        return status
+    environment = ENVIRONMENTS[name]
     programs = [str(TESTS.parent / folder / "bin") for folder in (environment.folder, ".venv-seaweedfs")]
     variables = {**os.environ, "TEST_ENVIRONMENT": name, "PATH": os.pathsep.join([*programs, os.environ["PATH"]])}
+    variables["TEST_COMPANY"] = " ".join(other for other in company if shutil.which(ENVIRONMENTS[other].needs))
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start hundreds of processes
     print(f"== {name}: started")
     began, command = time.monotonic(), [f"{programs[0]}/python", "-m", "pytest", *arguments]
     with tempfile.TemporaryFile("w+", errors="replace") as log:  # a pipe would wait for any process left behind
-        status = subprocess.call(command, env=variables, stdout=None if live else log, stderr=subprocess.STDOUT)
+        output = log if len(company) > 1 else None
+        status = subprocess.call(command, env=variables, stdout=output, stderr=subprocess.STDOUT)
         log.seek(0)
         print(f"{log.read()}== {name}: status {status} after {time.monotonic() - began:.0f} s")
     return status
+
+
+def run_all(chosen):
+    """The status of each. Environments are made ahead of their turn."""
+    installer = ThreadPoolExecutor(1)  # two at once would write the same files of the editable install
+    busy, waiting = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2)), ThreadPoolExecutor(1)
+    try:
+        futures = {}
+        for name, arguments in chosen.items():
+            lane = waiting if ENVIRONMENTS[name].waits else busy
+            futures[name] = lane.submit(run, name, arguments, installer.submit(install, name), chosen)
+        return {name: future.result() for name, future in futures.items()}
+    finally:
+        for threads in (installer, busy, waiting):
+            threads.shutdown(wait=False, cancel_futures=True)
 
 
 def main(arguments):
@@ -57,13 +78,10 @@ def main(arguments):
     if unknown := [name for name in names if name not in ENVIRONMENTS]:
         sys.exit(f"Unknown environment '{unknown[0]}'. Choose from: {' '.join(ENVIRONMENTS)}.")
     chosen = {name: kept for name in names if (kept := suited(name, arguments)) is not None}
-    with ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2)) as threads:
-        futures = {name: threads.submit(run, name, kept, live=len(chosen) == 1) for name, kept in chosen.items()}
-        try:
-            statuses = {name: future.result() for name, future in futures.items()}
-        except KeyboardInterrupt:  # the terminal has sent it to pytest too
-            threads.shutdown(cancel_futures=True)
-            return INTERRUPTED
+    try:
+        statuses = run_all(chosen)
+    except KeyboardInterrupt:  # the terminal has sent it to pytest too
+        return INTERRUPTED
     if failed := [name for name, status in statuses.items() if status not in (0, NO_TESTS)]:
         print(f"Failed in: {', '.join(failed)}")
         return FAILED

@@ -151,6 +151,7 @@ def test_the_users_files_and_sitecustomize_survive(tmp_path):
     assert files.contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_replay_leaves_the_run_alone(tmp_path):
     def replay(steps, *changes):
         command = [sys.executable, edited(tmp_path, NUMPY_JOB, *changes), tmp_path / "run"]

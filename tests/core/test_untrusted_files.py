@@ -63,6 +63,7 @@ def mutate(path, others, choose):
     path.write_bytes(choose.choice(variants))
 
 
+@pytest.mark.slow
 def test_any_mutation_gives_an_error_or_the_right_state(tmp_path):
     finish(tmp_path, 4, save_every=2, trace=False)
     right = {step: exactly(dist_repro.load(tmp_path, step=step)) for step in (2, 4)}

@@ -8,12 +8,12 @@ import torch
 import dist_repro
 from tests.deepspeed_zero import jobs
 from tests.harness.pool import Pool
-from tests.harness.processes import torchrun
+from tests.harness.processes import forking, torchrun
 
 
 @pytest.fixture(scope="module")
 def three():
-    yield (ranks := Pool(lambda: torchrun(3), 3, jobs.join_group))
+    yield (ranks := Pool(lambda: torchrun(3), 3, jobs.join_group, forking()))
     ranks.close()
 
 

@@ -6,20 +6,26 @@ import sys
 import pytest
 
 from tests.gpu.parts import PARTS
-from tests.harness.processes import ROOT, variables
+from tests.harness.processes import ROOT, forking, variables
+
+#: Of the files that would only run a second time on a CPU, one test is enough.
+REPEATS = {
+    "exact": "-k 'not test_device_costs or test_the_trace_adds_under_a_call'",
+    "nccl": "-k 'not test_exact or test_virtual_ranks'",
+}
 
 
-def gpu(folder, *arguments):
+def gpu(folder, *arguments, **more):
     for absent in ("albumentations", "s3fs", "submitit", "webdataset"):  # as on a bare host
         (folder / f"{absent}.py").write_text("raise ImportError('not on this host')")
     command = [ROOT / "scripts" / "gpu", "--report", folder / "report.md", *arguments]
-    changes = {"PYTHON": sys.executable, "PYTHONPATH": folder, "CUDA_VISIBLE_DEVICES": ""}
+    changes = {"PYTHON": sys.executable, "PYTHONPATH": folder, "CUDA_VISIBLE_DEVICES": "", **forking(), **more}
     return subprocess.run(command, env=variables(changes), capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("name", PARTS)
 def test_a_part_passes_and_is_reported(tmp_path, name):
-    result = gpu(tmp_path, "--device", "cpu", "--brief", name)
+    result = gpu(tmp_path, "--device", "cpu", "--brief", name, PYTEST_ADDOPTS=REPEATS.get(name))
     assert result.returncode == 0, result.stdout + result.stderr
     count = len(PARTS[name].benchmarks.split()) or 1
     assert (tmp_path / "report.md").read_text().count(f"## {name}, ") == count

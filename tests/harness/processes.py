@@ -50,6 +50,11 @@ def torchrun(ranks, *options):
     ]
 
 
+def forking(*modules):
+    """Variables under which any torchrun imports torch and these modules once, and forks its ranks."""
+    return {"TEST_FORKED_RANKS": " ".join(["torch._dynamo", *modules])}
+
+
 def forked(ranks):
     return [sys.executable, ROOT / "tests" / "harness" / "forking.py", ranks]
 
@@ -57,6 +62,7 @@ def forked(ranks):
 #: More ranks than cores, also as root, under MPICH and Open MPI.
 MPI_VARIABLES = {
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": 1,
+    "MPIR_CVAR_POLLS_BEFORE_YIELD": 1,
     "OMPI_ALLOW_RUN_AS_ROOT": 1,
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
     "OMPI_MCA_mpi_yield_when_idle": 1,
@@ -79,7 +85,7 @@ def by_hand(rank, world_size, port):
 
 def variables(changes):
     """None removes one."""
-    usual = {**os.environ, **MPI_VARIABLES}
+    usual = {**os.environ, **MPI_VARIABLES, "TEST_COMPANY": None}
     usual.update(PYTHONPATH=_PYTHONPATH, PYTHONFAULTHANDLER=1, OMP_NUM_THREADS=1, TF_CPP_MIN_LOG_LEVEL=2)
     return {name: str(value) for name, value in {**usual, **(changes or {})}.items() if value is not None}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.harness import files
-from tests.harness.processes import ROOT, Process, free_port, script
+from tests.harness.processes import ROOT, Process, forking, free_port, script
 
 pytestmark = pytest.mark.only_in("launchers")
 
@@ -75,7 +75,7 @@ def test_killed_and_resumed_also_with_node_ranks_swapped(tmp_path):
         processes, port = [], free_port()
         for node_rank, index in enumerate(order):
             (home := tmp_path / folder / f"host{index}").mkdir(parents=True, exist_ok=True)
-            variables = {"NODES": 2, "NODE_RANK": node_rank, "RANKS": 2 - index, "MASTER_PORT": port}
+            variables = {"NODES": 2, "NODE_RANK": node_rank, "RANKS": 2 - index, "MASTER_PORT": port, **forking()}
             variables.update(MASTER_ADDR=hosts[order[0]].address, GLOO_SOCKET_IFNAME=hosts[index].interface)
             command = [*hosts[index].prefix, ROOT / "launch" / "torchrun_nodes.sh", job, stop]
             processes.append(Process(command, variables, cwd=home))

@@ -1,5 +1,6 @@
 """The recipes of launch/ and the examples, each run to the end and then again from a checkpoint in mid-epoch."""
 
+import os
 import re
 import shutil
 import sys
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from tests.harness import files
-from tests.harness.processes import ROOT, Process
+from tests.harness.processes import ROOT, Process, forking
 
 
 def weights(output):
@@ -45,12 +46,13 @@ def test_an_example_resumes_in_new_processes(tmp_path, recipe, example):
 def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
     def launch(recipe, name):
         command = [ROOT / "launch" / recipe, ROOT / "examples" / "digits.py", tmp_path / name, "--workers=0"]
-        return Process(command, {"RANKS": 3})
+        return Process(command, {"RANKS": 3, **forking("sklearn.datasets")})
 
     straight = launch("torchrun_one_node.sh", "straight").finish()
     job = launch("torchrun_restarts.sh", "restarted")
     job.wait_for("epoch 1,")
-    psutil.Process(job.popen.pid).children()[-1].kill()
+    ranks = [child for child in psutil.Process(job.popen.pid).children() if os.getsid(child.pid) == child.pid]
+    ranks[-1].kill()
     restarted = job.finish()
     assert "resumed at step" in restarted
     assert weights(restarted) == weights(straight)

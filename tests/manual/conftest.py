@@ -4,7 +4,7 @@ import pytest
 
 from tests.conftest import ENVIRONMENT
 from tests.harness.pool import Pool
-from tests.harness.processes import mpirun, torchrun
+from tests.harness.processes import forking, mpirun, torchrun
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -30,6 +30,6 @@ def join_horovod():
 def ranks():
     """Three of them, in this environment's framework."""
     launcher, set_up = (mpirun, join_horovod) if ENVIRONMENT == "horovod" else (torchrun, join_group)
-    pool = Pool(lambda: launcher(3), 3, set_up)
+    pool = Pool(lambda: launcher(3), 3, set_up, forking())
     yield pool
     pool.close()

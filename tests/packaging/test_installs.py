@@ -15,6 +15,23 @@ from tests.harness.cli import NUMPY_JOB
 from tests.harness.processes import ROOT, Process, by_hand, free_port
 
 OUTSIDE = {"PYTHONPATH": None}
+#: It does not import dist_repro, so only the installed package's own start-up hook can watch it.
+STOCK = """
+import os, sys, torch
+
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+path, start = os.path.join(sys.argv[1], "last.pt"), 0
+if os.path.exists(path):
+    start, weights = torch.load(path)
+    model.load_state_dict(weights)
+for step in range(start, 6):
+    optimizer.zero_grad()
+    model(torch.full((2, 4), step / 6)).square().mean().backward()
+    optimizer.step()
+    torch.save((step + 1, model.state_dict()), path)
+"""
 
 
 def sources():
@@ -58,6 +75,14 @@ class Installation:
         assert float(re.search(r"held-out accuracy: ([\d.]+)", output)[1]) > 0.8
         assert "step-000000000090" in self.finish(self.command, "inspect", "--json", "run")
 
+    def verify(self, *arguments):
+        report = self.finish(self.command, "verify", "--json", *arguments)
+        assert json.JSONDecoder().raw_decode(report[report.index("{") :])[0]["verdict"] == "exact"
+
+    def watch_an_unchanged_script(self):
+        (self.folder / "stock.py").write_text(STOCK)
+        self.verify("--steps=4", "--kill-at=2", "--", self.python, "stock.py", "{dir}")
+
 
 def test_a_wheel(repository, tmp_path):
     here = Installation(tmp_path)
@@ -70,12 +95,13 @@ def test_a_wheel(repository, tmp_path):
     installed = {path.name.partition("-")[0].lower() for path in here.packages.glob("*.dist-info")}
     assert "numpy" in installed and not installed & {"torch", "tensorflow", "keras", "mpi4py", "horovod"}
     (tmp_path / "train.py").write_text(NUMPY_JOB)
-    report = here.finish(here.command, "verify", "--json", "--", here.python, "train.py", "numpy-run")
-    assert json.JSONDecoder().raw_decode(report[report.index("{") :])[0]["verdict"] == "exact"
+    here.verify("--", here.python, "train.py", "numpy-run")
     here.main_job()
+    here.watch_an_unchanged_script()
 
 
 def test_a_git_url(repository, tmp_path):
     here = Installation(tmp_path)
     here.pip("install", "--no-deps", f"git+{repository.as_uri()}")
     here.main_job()
+    here.watch_an_unchanged_script()

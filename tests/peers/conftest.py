@@ -2,22 +2,31 @@ import os
 
 import pytest
 
+from tests.harness.pool import Pool
 from tests.harness.preloaded import Preloaded
-from tests.harness.processes import torchrun
+from tests.harness.processes import forking, torchrun
 from tests.harness.release import released_ranks
-from tests.torch.conftest import join_group, three  # noqa: F401
+from tests.torch.conftest import join_group
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+
+TRAINERS = "lightning.pytorch", "transformers.trainer"
+
+
+@pytest.fixture(scope="session")
+def three():
+    yield (ranks := Pool(lambda: torchrun(3), 3, join_group, forking(*TRAINERS)))
+    ranks.close()
 
 
 @pytest.fixture(scope="module")
 def release():
     """Under torchrun, which the trainers recognise."""
-    with released_ranks(lambda: torchrun(3), 3, join_group) as ranks:
+    with released_ranks(lambda: torchrun(3), 3, join_group, forking(*TRAINERS)) as ranks:
         yield ranks
 
 
 @pytest.fixture(scope="package")
 def preloaded():
-    yield (server := Preloaded("lightning.pytorch", "transformers.trainer", "sklearn.datasets"))
+    yield (server := Preloaded(*TRAINERS, "sklearn.datasets"))
     server.close()

@@ -4,7 +4,7 @@ import pytest
 
 import dist_repro
 from tests.harness.pool import Pool
-from tests.harness.processes import python, torchrun
+from tests.harness.processes import forking, python, torchrun
 
 
 def join():
@@ -16,7 +16,7 @@ def join():
 
 @pytest.fixture(scope="module")
 def on_torch():
-    pool = Pool(lambda: torchrun(3), 3, join, {"KERAS_BACKEND": "torch"})
+    pool = Pool(lambda: torchrun(3), 3, join, {"KERAS_BACKEND": "torch", **forking()})
     yield pool
     pool.close()
 

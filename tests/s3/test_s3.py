@@ -16,7 +16,7 @@ from dist_repro.storage import locks, remote
 from tests.harness.cli import diff, here
 from tests.harness.numpy_job import finish, new_run, train
 from tests.harness.pool import Pool
-from tests.harness.processes import python, torchrun
+from tests.harness.processes import forking, python, torchrun
 from tests.torch.conftest import join_group
 from tests.torch.sharded import Sharded, loaded
 
@@ -234,6 +234,6 @@ def test_three_ranks_write_their_own_shards(url, tmp_path):
         job = Sharded(url)
         return job.run.resume(), job.train(9) == straight, job.run.save() and loaded(url) == straight
 
-    three = Pool(lambda: torchrun(3), 3, join_group)
+    three = Pool(lambda: torchrun(3), 3, join_group, forking())
     assert three.run(launch) == [(6, True, True)] * 3
     three.close()

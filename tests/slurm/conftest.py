@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.processes import Process, eventually, free_port
+from tests.harness.processes import Process, eventually, forking, free_port
 
 CONFIG = """
 ClusterName=test
@@ -53,7 +53,7 @@ def slurm():
         daemons = [Process(["munged", "--foreground", "--force", *(f"--{o}={home / n}" for o, n in paths.items())])]
 
         def command(*arguments):
-            return Process(arguments, variables).finish()
+            return Process(arguments, {**variables, **forking()}).finish()
 
         try:
             eventually((home / "munge.socket").exists, lambda: daemons[0].output)

@@ -66,8 +66,14 @@ RECIPES = {
 }
 
 
+@pytest.fixture(scope="module")
+def straights():
+    """The unbroken result of each job. Two of the recipes run the same one."""
+    return {}
+
+
 @pytest.mark.parametrize("kind", RECIPES)
-def test_a_warned_job_saves_is_requeued_and_ends_on_straights_bits(slurm, tmp_path, kind):
+def test_a_warned_job_saves_is_requeued_and_ends_on_straights_bits(slurm, straights, tmp_path, kind):
     def logs():
         return "\n".join(path.read_text() for path in tmp_path.glob("*.out"))
 
@@ -79,4 +85,6 @@ def test_a_warned_job_saves_is_requeued_and_ends_on_straights_bits(slurm, tmp_pa
         return (tmp_path / f"{name}.result").read_text().split(" ", 1)
 
     start, resumed = result("warned", *RECIPES[kind][1].split())
-    assert int(start) > 2 and resumed == result("straight")[1], logs()
+    if (job := "lightning" if kind == "lightning" else "run") not in straights:
+        straights[job] = result("straight")[1]
+    assert int(start) > 2 and resumed == straights[job], logs()

@@ -81,6 +81,7 @@ def test_a_mismatch_names_what_differed_and_the_suspects(tmp_path):
         build().train()
 
 
+@pytest.mark.slow
 def test_stop_on_one_ranks_thread_stops_all(launch, tmp_path):
     def script(path, stop=False):
         torch.distributed.init_process_group("gloo")

@@ -18,7 +18,7 @@ from dist_repro import ReproError
 from dist_repro.cluster.backends import store_kv
 from tests.harness import files
 from tests.harness.cli import diff
-from tests.harness.processes import ROOT, Process, by_hand, eventually, free_port, python, script, torchrun
+from tests.harness.processes import ROOT, Process, by_hand, eventually, forking, free_port, python, script, torchrun
 from tests.torch.training import Job
 
 
@@ -113,7 +113,7 @@ def check_preempted(three, tmp_path, output):
 @pytest.mark.only_in("torch")
 @pytest.mark.slow
 def test_sigterm_to_torchrun_reaches_ranks_and_workers(three, tmp_path):
-    job = Process([*torchrun(3), script(tmp_path, PREEMPTED), tmp_path / "run"])
+    job = Process([*torchrun(3), script(tmp_path, PREEMPTED), tmp_path / "run"], forking())
     eventually(lambda: job.output.count("at step 2") == 3, lambda: job.output)
     job.popen.terminate()
     check_preempted(three, tmp_path, job.finish(succeeds=False))

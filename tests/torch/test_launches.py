@@ -8,7 +8,7 @@ import pytest
 
 import dist_repro
 from tests.harness import files
-from tests.harness.processes import ROOT, Process, by_hand, free_port, python, script, torchrun
+from tests.harness.processes import ROOT, Process, by_hand, forking, free_port, python, script, torchrun
 from tests.torch.training import Job, draws
 
 pytestmark = pytest.mark.slow
@@ -56,7 +56,8 @@ def test_ranks_that_have_exited_are_not_waited_for(tmp_path):
     """
     # Before torch 2.4, only the static rendezvous puts the store in torchrun itself.
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", f"--master-port={free_port()}"]
-    output = Process([*launcher, "--monitor-interval=0.1", script(tmp_path, code), tmp_path]).finish(succeeds=False)
+    job = Process([*launcher, "--monitor-interval=0.1", script(tmp_path, code), tmp_path], forking())
+    output = job.finish(succeeds=False)
     assert re.search(r"ranks 1, 2 did not arrive \(rank \d has already exited\)", output)
 
 
@@ -73,7 +74,7 @@ def test_a_kill_in_the_second_save_then_a_torchrun_restart(three, tmp_path):
         rank = dist_repro.current().rank
         (path / f"seed-{attempt}-{rank}").write_text(str(drawn))
         dist.init_process_group("gloo", f"file://{path}/group-{attempt}", rank=rank, world_size=3)
-        job = Job(path, save_every=4)
+        job = Job(path, save_every=4, stop_on=[])  # or torchrun gives the other ranks 30 s to save
         (path / f"start-{attempt}").write_text(str(job.run.resume()))
 
         def die_while_writing(descriptor, fsync=os.fsync):
@@ -86,7 +87,8 @@ def test_a_kill_in_the_second_save_then_a_torchrun_restart(three, tmp_path):
         dist.destroy_process_group()
     """
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", f"--master-port={free_port()}"]
-    Process([*launcher, "--max-restarts=1", "--monitor-interval=0.1", script(tmp_path, code), tmp_path]).finish()
+    options = "--max-restarts=1", "--monitor-interval=0.1"
+    Process([*launcher, *options, script(tmp_path, code), tmp_path], forking()).finish()
     seeds = [{path.read_text() for path in tmp_path.glob(f"seed-{attempt}-*")} for attempt in (0, 1)]
     assert len(seeds[0]) == len(seeds[1]) == 1 and seeds[0] != seeds[1]
     assert (tmp_path / "start-1").read_text() == "4"
@@ -149,7 +151,7 @@ def test_a_group_that_init_could_not_see_is_an_error(three, tmp_path):
 
 @pytest.mark.only_in("torch")
 def test_the_demo():
-    output = Process([sys.executable, ROOT / "scripts" / "demo.py"]).finish()
+    output = Process([sys.executable, ROOT / "scripts" / "demo.py"], forking("sklearn.datasets")).finish()
     assert "SIGKILL" in output and "resumed at step" in output
     accuracies, hashes = zip(*re.findall(r"(0\.\d+) +([0-9a-f]{64})", output))
     assert len(hashes) == 3 and len(set(hashes)) == 1
@@ -159,6 +161,6 @@ def test_the_demo():
 def test_the_stock_loader_example_resumes_at_an_epochs_end(tmp_path):
     def weights(name, epochs):
         command = [*torchrun(2), ROOT / "examples" / "stock_loader.py", tmp_path / name, f"--epochs={epochs}"]
-        return re.search("weights sha256: (.*)", Process(command).finish())[1]
+        return re.search("weights sha256: (.*)", Process(command, forking("sklearn.datasets")).finish())[1]
 
     assert weights("resumed.pt", 1) != weights("resumed.pt", 2) == weights("straight.pt", 2)

@@ -71,6 +71,7 @@ def test_the_thread_count_that_a_launcher_leaves_does_not_reach_the_bits(monkeyp
     assert total(1, False) != total(2, False)
 
 
+@pytest.mark.slow
 def test_tf32_is_recorded_through_either_interface():
     output = python("""
         import json, torch, dist_repro

@@ -26,6 +26,7 @@ def unsharded(tmp_path_factory):
     return path, train(path, (), trace=range(2, 4))
 
 
+@pytest.mark.only_in("torch")
 def test_every_layout_equals_the_unsharded_run_and_its_trace(one, two, three, four, unsharded, tmp_path):
     layouts = [(one, (1,)), (two, (2,)), (three, (3,)), (four, (4,)), (four, (2, 2))]
     for ranks, mesh in layouts:

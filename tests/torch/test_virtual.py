@@ -16,7 +16,7 @@ from dist_repro.torch.reduction import all_reduce
 from dist_repro.torch.reduction.p2p import GroupChannel
 from tests.harness import files
 from tests.harness.pool import Pool
-from tests.harness.processes import eventually, torchrun
+from tests.harness.processes import eventually, forking, torchrun
 from tests.torch import virtual
 from tests.torch.training import Job, Noisy, bits, network
 from tests.torch.virtual import plain
@@ -24,7 +24,7 @@ from tests.torch.virtual import plain
 
 def without_group(size):
     """Virtual ranks need no init_process_group."""
-    return Pool(lambda: torchrun(size), size, lambda: dist_repro.init(0).rank)
+    return Pool(lambda: torchrun(size), size, lambda: dist_repro.init(0).rank, forking())
 
 
 @pytest.fixture(scope="module")

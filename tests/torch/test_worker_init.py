@@ -22,6 +22,7 @@ def test_no_draw_repeats_across_workers_ranks_or_epochs(three):
     assert len(set(control)) < len(control)
 
 
+@pytest.mark.slow
 def test_every_start_method_gives_the_same_draws():
     def case(method, worker_init):
         dist_repro.init(1)
