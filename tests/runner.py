@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from tests.environments import ENVIRONMENTS, QUICK, foreign_folders
@@ -71,6 +72,9 @@ def run_all(chosen):
 
 def main(arguments):
     sys.stdout.reconfigure(line_buffering=True)
+    # With more ranks than cores, a thread that wakes preempts the one whose lock it then spins on.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     everywhere = "--all" in arguments or suited(QUICK, arguments) != arguments
     arguments = [argument for argument in arguments if argument != "--all"]
     usual = [name for name in ENVIRONMENTS if name != QUICK] if everywhere else [QUICK]
