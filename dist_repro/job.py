@@ -31,6 +31,12 @@ def publish(job: Job, launch_id: str = "") -> None:
     _inherited().update({"dist_repro": job, "dist_repro launch": launch_id})
 
 
+def init_options() -> dict[str, Any]:
+    """The arguments with which `init` would set a rank up as this process is now. Child processes inherit them."""
+    options: dict[str, Any] = _inherited().setdefault("dist_repro options", {})
+    return options
+
+
 def launch_id() -> str:
     """A random name that the ranks of one `init` share."""
     return str(_inherited().get("dist_repro launch", ""))

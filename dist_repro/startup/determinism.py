@@ -8,7 +8,7 @@ from typing import Any, Callable, Literal, Protocol, Union
 
 import threadpoolctl
 
-from dist_repro import frameworks
+from dist_repro import frameworks, job
 from dist_repro.cluster.backends import horovod
 from dist_repro.errors import ReproError, check_integer, warn
 
@@ -76,6 +76,7 @@ def configure(enabled: Mode, threads: int | None) -> None:
     global _mode, _threads
     _undo.close()
     _mode, _threads = enabled, threads
+    job.init_options().update(deterministic=enabled, threads=threads)
     if threads is not None:
         _undo.enter_context(threadpoolctl.threadpool_limits(threads, user_api="blas"))
     if enabled:

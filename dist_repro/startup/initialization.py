@@ -75,6 +75,7 @@ def init(
     this = Job(agreed["seed"], group.rank, group.world_size, local_rank, group.backend)
 
     job.publish(this, agreed["launch_id"])
+    job.init_options().update(per_rank=per_rank, timeout=seconds)
     if this.world_size > 1:
         split_check.clean_up_at_exit()
     counters.restart(-1)
@@ -94,10 +95,10 @@ def rejoin(default_seed: int | None) -> None:
     if not job.started():
         init(default_seed)
         return
-    seed, mode, threads = job.current().seed, determinism.mode(), determinism.threads()
-    timeout = (_cluster and _cluster.transport.timeout) or DEFAULT_TIMEOUT
+    options = job.init_options()
+    mode, threads = options["deterministic"], options["threads"]
     if _cluster is None or _cluster.pid != os.getpid() or selection.has_changed(_cluster):
-        init(seed, deterministic=mode, threads=threads, timeout=timeout)
+        init(job.current().seed, **options)
         threads = cluster().agree("init()", determinism.threads, lambda counts: counts[0])
     determinism.configure(mode, threads)
 
