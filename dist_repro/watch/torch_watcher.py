@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable
 from typing import Any, Callable
@@ -19,6 +21,12 @@ _inside = threading.local()
 
 def _is_compiling() -> bool:
     return bool(getattr(getattr(torch, "compiler", None), "is_compiling", bool)())
+
+
+def _updates_in_progress() -> int:
+    """torch calls an optimizer's hooks from a function named `wrapper`, so this counts those on the stack."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(code.co_filename == optimizers.__file__ and "wrapper" in code.co_name for code in codes)
 
 
 def install(name: str) -> None:
@@ -67,6 +75,8 @@ def install(name: str) -> None:
 
     def before_update(optimizer: Any, *_: Any) -> None:
         """Only the outermost counts, where one optimizer steps another."""
+        if updating and not _is_compiling() and _updates_in_progress() == 1:
+            updating.clear()  # the last one raised, and the script went on
         updating.append(id(optimizer))
         if len(updating) == 1:
             tell(lambda: steps().before_update(optimizer))

@@ -30,6 +30,15 @@ BROKEN = {
         [in_step("x = x + np.random.default_rng().random() * ((step, rank) == (4, 1))")],
         (4, [1], "unseeded randomness"),
     ),
+    "a fresh generator after an update that raised": (
+        1,
+        [
+            set_up("from contextlib import suppress"),
+            in_step("x = x + np.random.default_rng().random() * (step == 4)"),
+            in_step("with suppress(ZeroDivisionError): step == 1 and optimizer.step(lambda: 1 / 0)"),
+        ],
+        (4, [0], "unseeded randomness"),
+    ),
     "generators not restored": (1, [without('torch.set_rng_state(saved["rng"])')], (3, [0], "generators")),
     "NumPy's not restored": (1, [in_step("x = x + np.random.rand()")], (3, [0], "generators")),
     "optimizer not restored": (1, [without('optimizer.load_state_dict(saved["optimizer"])')], (3, [0], "optimizer")),
