@@ -249,6 +249,8 @@ class Attributes:
             if id(slot.owner) in incomplete and _may_describe_a_cache(slot, replaced=incomplete[id(slot.owner)]):
                 del values[path]
                 suspects.append(path)
+        deleted = (path for path in self._first if path not in walk.slots)
+        suspects += [path for path in deleted if path.rpartition(".")[0] in walk.objects]
         return Changes(values, suspects)
 
     def snapshot(self) -> Snapshot:

@@ -11,7 +11,7 @@ import dist_repro
 from dist_repro import ReproError, ReproWarning
 from dist_repro.run import check_steps
 from tests.harness import files
-from tests.torch.training import Job, bits
+from tests.torch.training import Job, bits, network
 
 
 def preempted(job, step, each_step=lambda step: None):
@@ -79,6 +79,19 @@ def test_a_mismatch_names_what_differed_and_the_suspects(tmp_path):
     preempted(job, 1, lambda step: setattr(job.model.scale, "value", 0.5))
     with pytest.warns(ReproWarning, match=r"Step 2 differs .* gradients.* Suspects: state\['model'\].scale changed"):
         build().train()
+
+
+def test_a_deleted_attribute_is_a_suspect(tmp_path):
+    def net():
+        model = network()
+        model.warm = True
+        model.register_forward_hook(lambda model, x, y: y * (1 + hasattr(model, "warm")))
+        return model
+
+    job = Job(tmp_path, net=net)
+    preempted(job, 1, lambda step: vars(job.model).pop("warm", None))
+    with pytest.warns(ReproWarning, match=r"Step 2 differs .* Suspects: state\['model'\].warm changed"):
+        Job(tmp_path, net=net).train()
 
 
 @pytest.mark.slow
