@@ -9,6 +9,7 @@ import torch
 import dist_repro
 from benchmarks.ranks import arguments, settle
 from benchmarks.timing import alternate, report
+from dist_repro.rng import dataset_generators, derivations
 
 BATCHES, BATCH, SAMPLE_SECONDS = 250, 64, 7e-6
 
@@ -40,6 +41,21 @@ def measure(args, data, workers, trace=True):
     report(f"an epoch with {workers} workers, {trace=}: ours / stock", seconds["ours"], seconds["stock"])
 
 
+def measure_floor(args, data):
+    """The least that batches with streams of their own can cost: the stock loader, with only the generators' part."""
+    stock = torch.utils.data.DataLoader(data, batch_size=BATCH, shuffle=True)
+
+    def seeded():
+        batches = iter(stock)
+        for position in range(BATCHES):
+            with dataset_generators.preserved([]):
+                dataset_generators.rekey([], derivations.batch(bytes(32), position))
+                next(batches)
+
+    seconds = alternate({"seeded": seeded, "stock": lambda: deque(stock, 0)}, rounds=args.rounds)
+    report("the stock loader with only our seeding of each batch / without", seconds["seeded"], seconds["stock"])
+
+
 if __name__ == "__main__":
     parsed = arguments(__doc__, 40).parse_args()
     dist_repro.init(0)
@@ -47,3 +63,4 @@ if __name__ == "__main__":
     measure(parsed, samples, 0)
     measure(parsed, samples, 0, trace=False)
     measure(parsed, samples, 2)
+    measure_floor(parsed, samples)

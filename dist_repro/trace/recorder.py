@@ -107,12 +107,11 @@ class Recorder:
                 unused = f"{name} #{count}"
             values[unused] = value
 
-    def add_gradient(self, index: int, name: str, part: Part) -> None:
+    def add_gradients(self, by_index: Sequence[tuple[int, Part]]) -> None:
+        """Each comes with its parameter's index, so that the order of their arrival does not count."""
         if self._gradients is not None:
             for rank in self._turn():
-                self._gradients[rank].append((index, part))
-        if self.detailed:
-            self.add("backward", name, Fingerprint([part]))
+                self._gradients[rank] += by_index
 
     def is_waiting(self) -> bool:
         return bool(self._waiting)

@@ -93,8 +93,8 @@ class Steps:
         if isinstance(tensors, torch.Tensor) and tensors.numel() == 1:
             self._record["logged"] = {"loss": fingerprints.loggable(tensors)}
 
-    def add_gradient(self, index: int, name: str, part: Part) -> None:
-        self._gradients.append((index, part))
+    def add_gradients(self, by_index: list[tuple[int, Part]]) -> None:
+        self._gradients += by_index
 
     def before_update(self, optimizer: Any) -> None:
         self._session.before_update()

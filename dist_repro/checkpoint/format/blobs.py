@@ -31,6 +31,7 @@ SAFETENSORS_TYPES = {
 _WIDTHS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
 #: The alignment of torch's own tensors, on which some BLAS kernels' rounding depends.
 ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
 #: Bytes hashed and moved at a time, which are then still in the processor's cache.
 PIECE = 1 << 20
 
@@ -70,8 +71,10 @@ def describe(dtype: str, shape: Sequence[int], size: int, read: Callable[[], Dat
 
 
 def allocate(size: int) -> memoryview:
-    block = np.empty(size + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
+    """Aligned memory. A large block starts on a huge page, since those are much quicker to fill."""
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else ALIGNMENT
+    block = np.empty(size + alignment, np.uint8)
+    start = -block.ctypes.data % alignment
     return block[start : start + size].data
 
 

@@ -13,6 +13,7 @@ import torch
 
 from dist_repro.torch import devices, private
 from dist_repro.torch.trace.tensor_fingerprints import Group, is_plain, of_memory, part
+from dist_repro.trace.fingerprints import Fingerprint, Part
 from dist_repro.trace.recorder import Recorder
 
 #: On the host, a gradient of so many bytes is best read at once, while it is still in the cache.
@@ -27,7 +28,7 @@ class Gradients:
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
         #: The gradients that are read as a backward pass ends, and the passes that will see to it.
-        self._group, self._on_host, self._passes = Group(), list[tuple[int, str, torch.Tensor]](), set[int]()
+        self._group, self._on_host, self._passes = Group(), list[tuple[int, torch.Tensor]](), set[int]()
         self._lock = threading.Lock()  # each GPU has its own thread in a backward pass
 
     def hook(self, parameter: torch.Tensor, index: int, name: str, *, can_wait: bool) -> Callable[[torch.Tensor], None]:
@@ -40,9 +41,13 @@ class Gradients:
             # A view may lie in a bucket that is about to be reduced in place.
             if waits and is_plain(gradient) and not private.is_view(gradient):
                 with self._lock:
-                    recorder.add_gradient(index, name, self._group.add(gradient))
-            elif (found := part(gradient)) is not None:
-                recorder.add_gradient(index, name, found)
+                    found: Part | None = self._group.add(gradient)
+            else:
+                found = part(gradient)
+            if found is not None:
+                recorder.add_gradients([(index, found)])
+                if recorder.detailed:
+                    recorder.add("backward", name, Fingerprint([found]))
 
         def later(parameter: torch.Tensor) -> None:
             if is_compiling() or (recorder := self.recorder) is None:
@@ -55,7 +60,7 @@ class Gradients:
                 and not recorder.detailed  # which records the order too
                 and (private.backward_id() in self._passes or self._expect_end_of_backward())
             ):
-                self._on_host.append((index, name, gradient))
+                self._on_host.append((index, gradient))
             else:
                 at_once(parameter)
 
@@ -78,10 +83,8 @@ class Gradients:
             group, on_host = self._group, self._on_host
             self._group, self._on_host, self._passes = Group(), [], set()
         group.close()
-        if (recorder := self.recorder) is not None:
-            for index, name, gradient in on_host:
-                if found := of_memory(gradient) or part(gradient):
-                    recorder.add_gradient(index, name, found)
+        if on_host and (recorder := self.recorder) is not None:
+            recorder.add_gradients([(index, found) for index, one in on_host if (found := of_memory(one) or part(one))])
 
 
 def _is_small_on_host(parameter: torch.Tensor) -> bool:
