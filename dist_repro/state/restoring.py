@@ -191,13 +191,18 @@ class _Restoring:
         self._compare_provenance()
         if self._own_streams:
             set_rng_state(self.tree["rng"])
+        self._compare_environment()
+        return self._warnings
+
+    def _compare_environment(self) -> None:
         changed = environments.changes(self.tree["environment"], self._registry.environment())
+        if releases := changed.pop("dist_repro", None):  # a new release keeps the bits, so it is only a suspect
+            self._registry.lost.append("dist_repro was {} and is {}".format(*releases))
         if changes := [f"{name}: {then} -> {now}" for name, (then, now) in changed.items()]:
             self._warnings.append(
                 f"The environment has changed since {self._checkpoint.where} was saved, so the bits may differ "
                 f"from an unbroken run's: {'; '.join(changes)}. Change it back for an exact resume."
             )
-        return self._warnings
 
     def _load_state(self, name: str) -> None:
         self._entries[name].load(self._decoded[name].state, self._decoded[name].notes, exact=self._exact)
@@ -241,7 +246,8 @@ class _Restoring:
         for name in changes.get("data", ()):
             self._warnings.append(
                 f"The data of {path(name)} is not what it was when {self._checkpoint.where} was saved: its values or "
-                f"the order of its files have changed. Restore it, sort any listing of files, or {_OPT_IN}."
+                f"the order of its files have changed. Restore it, sort any listing of files, or {_OPT_IN}. If the "
+                "dataset holds a cache, name that in its class, as in dist_repro_exempt = ('cache',)."
             )
 
     def _read_back(self, name: str) -> None:

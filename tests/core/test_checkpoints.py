@@ -57,11 +57,11 @@ def test_with_no_whole_checkpoint_every_attempt_fails(tmp_path, trained):
 @pytest.mark.parametrize("sealed", [True, False])
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, trained, sealed):
     path = files.file_of(tmp_path, 6, "manifest")
-    rest = path.read_text().split("\n", 1)[1].replace('"version": 1', '"version": 2')
+    rest = path.read_text().split("\n", 1)[1].replace('"version": 2', '"version": 3')
     path.write_text(f'{{"checksum": "{xxhash.xxh3_128_hexdigest(rest.encode())}",\n{rest}' if sealed else "{" + rest)
     before = files.contents(tmp_path)
     for read in (new_run(tmp_path)[0].resume, lambda: dist_repro.load(tmp_path)):
-        with pytest.raises(ReproError, match=r"format 2.*Upgrade"):
+        with pytest.raises(ReproError, match=r"format 3.*Upgrade"):
             read()
     assert files.contents(tmp_path) == before
 
@@ -159,6 +159,11 @@ def test_a_changed_environment_is_listed(tmp_path, trained, monkeypatch):
     monkeypatch.setattr(np, "__version__", "9.9")
     with pytest.warns(ReproWarning, match=r"numpy: \S+ -> 9\.9; MKL_CBWR: None -> COMPATIBLE"):
         new_run(tmp_path)[0].resume()
+
+
+def test_an_upgrade_of_dist_repro_raises_no_alarm(tmp_path, trained, monkeypatch):
+    monkeypatch.setattr("dist_repro.startup.environments.__version__", "9.0.0")
+    assert new_run(tmp_path)[0].resume() == 6
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from dist_repro.errors import ReproError
 
 NAME = "manifest.json"
 FORMAT = "dist_repro.checkpoint"
-VERSION = 1
+#: Version 2 adds keys to the state file. A reader of version 1 would ignore them, and resume with less.
+VERSION = 2
 
 #: Enough for the shard files of 100,000 ranks.
 MAX_SIZE = 1 << 24
@@ -115,7 +116,7 @@ def parse(data: bytes, where: str) -> Manifest:
             f"{where} has checkpoint format {version}, and this release of dist_repro reads up to "
             f"{VERSION}. Upgrade dist_repro to use it."
         )
-    if sealed and version == VERSION:
+    if sealed and version in range(1, VERSION + 1):
         with suppress(LookupError, TypeError, ValueError):
             manifest = Manifest(**{name: fields[name] for name in Manifest.__dataclass_fields__})
             manifest.seed = int(fields["seed"][:400])
