@@ -18,7 +18,7 @@ def need(owner: Any, path: str) -> Any:
         name = getattr(owner, "__name__", type(owner).__name__)
         raise ReproError(
             f"dist_repro needs {name}.{path}, which this release of the trainer does not have. Upgrade dist_repro, or "
-            "use a version that docs/guarantees.md lists as tested."
+            "use a version that docs/support.md lists as tested."
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""Decides when a save that has been asked for is made. It is pure: docs/runs.md has its table."""
+"""Decides when a save that has been asked for is made. It is pure, and docs/runs.md has its rules."""
 
 from __future__ import annotations
 

@@ -235,7 +235,7 @@ class Driver:
             if check.first_difference or not steps_left:
                 break
 
-        self._result.covered += [f"a resume from a save {stop.what} (step {stop.step})" for stop in made]
+        self._result.covered += [f"a resume from a save {stop.what} (stopped at step {stop.step})" for stop in made]
         if not check.first_difference:
             self._result.not_covered += stops.not_covered(straight, made)
 

@@ -1,4 +1,4 @@
-"""The table under "Saving" in docs/runs.md, row by row."""
+"""The rules under "When a periodic save is made" in docs/runs.md."""
 
 import pytest
 
