@@ -93,6 +93,7 @@ def scramble(node, choose):
         node[name] = choose.choice([None, -1, 10**30, 1.5, "", "|O", "os.system", "../x", [], [[0]], {}, {"$": "eval"}])
 
 
+@pytest.mark.slow
 def test_nonsense_with_right_checksums_is_a_clear_error(folder, tmp_path):
     choose, outcomes = random.Random(0), set()
     originals = {path: path.read_bytes() for path in folder.iterdir()}

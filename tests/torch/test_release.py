@@ -8,6 +8,8 @@ from tests.torch import iterables, virtual
 from tests.torch.sharded import Sharded
 from tests.torch.training import Job
 
+pytestmark = pytest.mark.slow
+
 
 def test_ddp(release, three, tmp_path):
     straight = release.run(lambda: Job(tmp_path / "a").train())
