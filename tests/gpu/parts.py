@@ -32,7 +32,7 @@ PARTS = {
     "exact": Part("gpu/test_exact.py gpu/test_start.py torch/test_device_costs.py"),
     "nccl": Part("gpu/test_exact.py gpu/test_sharded.py", backend="nccl"),
     "features": Part("gpu/test_features.py gpu/test_trainers.py"),
-    "costs": Part(benchmarks="checkpoint step epoch kernels"),
+    "costs": Part(benchmarks="checkpoint step tiny_tensors epoch kernels"),
     "scaling": Part(benchmarks="ddp virtual sharded reduction"),
 }
 #: Enough to see that a benchmark runs.
