@@ -167,7 +167,9 @@ def test_a_save_moves_each_byte_once_on_the_rank_that_writes_it(three, tmp_path,
 
 def test_a_save_by_signatures_writes_the_same_arrays(three, tmp_path):
     def train(name):
-        Job(tmp_path / name, device=DEVICE, save_every=4, background=True).train()
+        job = Job(tmp_path / name, device=DEVICE, save_every=4, background=True)
+        job.train()
+        job.run.close()  # waits for the last save
 
     def case():
         with pytest.MonkeyPatch.context() as patch:
