@@ -1,5 +1,6 @@
 """An epoch of shuffled 7 µs samples in batches of 64, fingerprinted for the trace, beside the stock loader's."""
 
+import statistics
 import tempfile
 import timeit
 from collections import deque
@@ -19,9 +20,13 @@ class Samples(torch.utils.data.Dataset):
 
     def __init__(self):
         self.rows, self.work = torch.randn(BATCHES * BATCH, 64), 0
-        while (seconds := min(timeit.repeat(lambda: self[0], number=500, repeat=5)) / 500) < SAMPLE_SECONDS:
-            self.work += 5
-        print(f"a sample takes {seconds * 1e6:.1f} µs")
+        alone = self.seconds()
+        self.work = 1000
+        self.work = int(self.work * (SAMPLE_SECONDS - alone) / (self.seconds() - alone))
+        print(f"a sample takes {self.seconds() * 1e6:.1f} µs")
+
+    def seconds(self):
+        return statistics.median(timeit.repeat(lambda: self[0], number=500, repeat=400)) / 500
 
     def __len__(self):
         return len(self.rows)
@@ -35,9 +40,10 @@ def measure(args, data, workers, trace=True):
     options = {"batch_size": BATCH, "shuffle": True, "num_workers": workers, "pin_memory": args.device != "cpu"}
     ours, stock = dist_repro.torch.DataLoader(data, **options), torch.utils.data.DataLoader(data, **options)
     with tempfile.TemporaryDirectory() as path:
-        dist_repro.Run(path, {"loader": ours}, trace=trace)
+        run = dist_repro.Run(path, {"loader": ours}, trace=trace)  # batches are fingerprinted while it lives
         contenders = {"ours": lambda: deque(ours, 0), "stock": lambda: deque(stock, 0)}
         seconds = alternate(contenders, rounds=args.rounds, settle=settle)
+        run.close()
     report(f"an epoch with {workers} workers, {trace=}: ours / stock", seconds["ours"], seconds["stock"])
 
 
