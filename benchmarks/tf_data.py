@@ -36,7 +36,7 @@ def main(folder):
     plain, ours = pipeline(folder), pipeline(folder)
     run = dist_repro.Run(f"{folder}/run", {"data": ours})
     sides = {"plain": lambda: drain(plain), "in state": lambda: drain(ours), "in steps": lambda: drain(run.steps(ours))}
-    seconds = alternate(sides, rounds=16)
+    seconds = alternate(sides, rounds=60)
     for name in ("in state", "in steps"):
         report(f"an epoch {name} / plain", seconds[name], seconds["plain"])
 
