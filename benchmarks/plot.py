@@ -9,14 +9,13 @@ import matplotlib.pyplot as plt
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 #: The axis, in percent. A bar beyond it is cut off, and its figure is written at the edge.
 LIMITS = (-20, 50)
-ROW = re.compile(
-    r"^\| [^|]+ \| (.+) \| (.+) \| (the same|(\d+)% (slower|faster)) \| (\S+)% to (\S+)% \|", re.MULTILINE
-)
+ROW = re.compile(r"^\| [^|]+ \| (.+) \| (.+) \| (the same|(\d+)% (slower|faster)) \| (\S+)% to (\S+)% \|", re.MULTILINE)
 
 
 def rows():
     section = (DOCS / "benchmarks.md").read_text().partition("\n## Time\n")[2].partition("\n## ")[0]
-    for ours, beside, words, size, way, low, high in ROW.findall(section.replace("`", "").replace("\N{MINUS SIGN}", "-")):
+    plain = section.replace("`", "").replace("\N{MINUS SIGN}", "-")
+    for ours, beside, words, size, way, low, high in ROW.findall(plain):
         yield f"{ours} / {beside}", words, int(size or 0) * (-1 if way == "faster" else 1), int(low), int(high)
 
 
