@@ -18,7 +18,9 @@ warned = bool(warning) and "SLURM_RESTART_COUNT" not in os.environ
 
 def in_step(step):
     if warned and step == 2 and dist.get_rank() == 0:
-        subprocess.run(["scancel", *warning, os.environ["SLURM_JOB_ID"]], check=True)
+        # scancel is a process of the job too, so the warning may reach it before it exits.
+        deaf = ["bash", "-c", 'trap "" USR1 USR2 TERM; exec "$@"', "bash"]
+        subprocess.run([*deaf, "scancel", *warning, os.environ["SLURM_JOB_ID"]], check=True)
     if warned and step >= 2:
         time.sleep(2)  # so that the job is still training when it is stopped
     steps.append(step)
