@@ -107,7 +107,10 @@ class Position:
         self.finished_epoch: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_owners": weakref.WeakSet(), "_left": None}  # a copy of a loader is in no run's state
+        return {**vars(self), "_owners": None, "_left": None}  # a copy of a loader is in no run's state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _owners=weakref.WeakSet())
 
     @property
     def epoch(self) -> int:

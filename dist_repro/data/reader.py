@@ -46,6 +46,9 @@ class Reader(abc.ABC):
         #: Moves each batch to a device, as the loader that this one has replaced did.
         self.move: Callable[[Any], Any] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "on_open": None}  # a copy of a loader is in no run's state
+
     @abc.abstractmethod
     def layout(self) -> dict[str, Any]:
         """Everything besides the seed that decides what a position means."""

@@ -1,5 +1,6 @@
 """Where a loop goes on after a stop, and what it is told where its intent cannot be known."""
 
+import pickle
 from contextlib import suppress
 from itertools import chain, islice
 
@@ -326,3 +327,10 @@ def test_without_close_it_is_made_as_the_process_ends(tmp_path, launch, size):
 
     assert all(leg.status == 0 and not leg.warnings for leg in launch(size, script))
     assert files.saved_steps(tmp_path) == [2, 4]
+
+
+def test_a_pickled_loader_goes_on_as_the_original_does(tmp_path):
+    job = Job(tmp_path, save_every=7)
+    list(job.run.steps(job.a))  # a save now waits for the next step
+    for loader in job.a, job.b:
+        assert repr(list(pickle.loads(pickle.dumps(loader)))) == repr(list(loader))
