@@ -15,6 +15,7 @@ from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run import wrappers
 from dist_repro.run.loop_counters import Counters
 from dist_repro.run.parts import Parts
+from dist_repro.run.resume_watch import ResumeWatch
 from dist_repro.run.schedule_gaps import ScheduleGaps
 from dist_repro.run.update_period import UpdatePeriod
 
@@ -81,10 +82,18 @@ class LoopPlace(Observer):
         self._usual_work: set[str] | None = None
         self.gaps = ScheduleGaps(self._parts.registry.entries, saved.get("gaps", {}) if exact else {})
         self._doubted = False
+        #: Whether a step has ended, and no other has begun.
+        self._after_step = False
+        self._watch: ResumeWatch | None = None
         if (loop := saved.get("loop")) and not loop["ended"]:
             finished = dict(wrappers.finished_loaders(loop["parts"]))
             for position in self._parts.stepper.inbox.own:
                 position.finished_epoch = finished.get(position.name)
+
+    def watch_resume(self) -> None:
+        """Call it on all ranks after an exact resume, once the tracer has started."""
+        speaks = self._parts.job.rank == 0 and not self._parts.tracer.has_record()
+        self._watch = ResumeWatch(self._parts.registry, self._saved, self.gaps, speaks=speaks)
 
     # What a `run.steps` loop calls
 
@@ -97,6 +106,8 @@ class LoopPlace(Observer):
         del self._saved["loop"]
         if not saved["ended"]:
             loop.resumed, self._loop = True, loop
+            if self._watch:
+                self._watch.loop_resumed(loop.positions)
             items = iter(part.resumed(saved["parts"], saved["taken"]))
             wrappers.reopen_passes(part)
             # Only rank 0 is sure to have its own record: `run.state_dict()` gives one rank's to all.
@@ -132,8 +143,11 @@ class LoopPlace(Observer):
         self._in_steps_loop, self._announced = self._announced, False
         if loop is not None and loop is not self._loop and not loop.positions and not (loop.resumed or loop.taken):
             self._loops += 1
-        self._loop = loop
-        if any(position.began_anew() for position in self._parts.stepper.inbox.own):
+        anew = any(position.began_anew() for position in self._parts.stepper.inbox.own)
+        if self._watch:
+            self._watch.step_begins(new_epoch=anew or loop is not self._loop)
+        self._loop, self._after_step = loop, False
+        if anew:
             self.gaps.pass_ended()
         self.gaps.end(check_resume=not self._parts.tracer.has_record())
         if self._doubted:
@@ -160,6 +174,8 @@ class LoopPlace(Observer):
         if loop is not None and loop.resumed:
             still = self._parts.registry.moved_on()
             if reset := [name for name in moved_on if name not in still]:
+                if self._watch:
+                    self._watch.reset_was_told()
                 warn(
                     f"The script has reset {', '.join(reset[:3])} since run.resume(), so the resumed epoch lacks the "
                     "steps before the save. Reset it after the inner loop, and not before it."
@@ -181,6 +197,9 @@ class LoopPlace(Observer):
             self._updates.count(step)
         self.gaps.begin(ends_pass=step.ends_pass)
         inbox = self._parts.stepper.inbox
+        self._after_step = True
+        if self._watch:
+            self._watch.step_ended(inbox.used)
         used = [position.name for position in inbox.used]
         if self._reading and not set(self._reading) & set(used):
             known = self._alternates or (self._loop and self._loop.resumed) or self._parts.tracer.has_record()
@@ -221,6 +240,7 @@ class LoopPlace(Observer):
     def record(self, *, by_hand: bool) -> dict[str, Any]:
         """The loop's place as plain values, for a checkpoint."""
         stepper, loop = self._parts.stepper, self._loop
+        at_step_end = stepper.step is not None or (self._after_step and not by_hand)
         found = {
             "loops": self._loops,
             "epoch": self._epochs.record(),
@@ -228,6 +248,8 @@ class LoopPlace(Observer):
             "updates": self._updates.record(),
             "alternates": self._alternates,
             "reading": [p.name for p in stepper.inbox.own if p.name in self._reading and p.unfinished()],
+            "entered": [p.name for p in stepper.inbox.own if p.training and (p.unfinished() or p.unstepped_batches())],
+            "after block": at_step_end and not self._in_steps_loop,
             "gaps": self.gaps.record(),
             "doubts": [*self._saved.get("doubts", ()), *self._doubts(by_hand=by_hand)],
             "loop": self._saved.get("loop"),

@@ -56,6 +56,8 @@ class Saver(Observer):
         with well_formed(self._checkpointer.store.folder(steps_done).location):
             self.place.restart(place, exact=exact)
         self._set_out(call, repeats=repeats)
+        if repeats:
+            self.place.watch_resume()
         self._whole, self._once = WholeSteps(), Once()
 
     def _set_out(self, call: str, *, repeats: bool) -> None:

@@ -53,6 +53,11 @@ class ScheduleGaps:
         if self._kind is not None:
             self._kind = _AFTER_A_PASS
 
+    def skip_resume(self) -> None:
+        """The user has been told of this resume already."""
+        if self._at_resume:
+            self._kind, self._at_resume = None, False
+
     def end(self, *, check_resume: bool) -> None:
         """Close the gap, as a step begins."""
         kind, self._kind = self._kind, None

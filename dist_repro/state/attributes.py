@@ -156,6 +156,8 @@ class Changes(NamedTuple):
     values: dict[str, tuple[Any, bool]]
     #: The paths of those that have changed but are not saved.
     suspects: list[str]
+    #: Those of the suspects that held code at first, and hold other code now.
+    replaced: tuple[str, ...] = ()
 
 
 class _First(NamedTuple):
@@ -163,6 +165,7 @@ class _First(NamedTuple):
     identity: int
     is_generator: bool
     cls: type
+    is_code: bool
 
 
 class Snapshot:
@@ -214,6 +217,7 @@ class Attributes:
                 id(slot.value),
                 global_generators.kind_of(slot.value) is not None,
                 type(slot.value),
+                _is_code(slot.value),
             )
             for path, slot in walk.slots.items()
         }
@@ -249,9 +253,21 @@ class Attributes:
             if id(slot.owner) in incomplete and _may_describe_a_cache(slot, replaced=incomplete[id(slot.owner)]):
                 del values[path]
                 suspects.append(path)
+        was_code = (path for path in suspects if path in self._first and self._first[path].is_code)
+        replaced = tuple(path for path in was_code if _is_code(walk.slots[path].value))
         deleted = (path for path in self._first if path not in walk.slots)
         suspects += [path for path in deleted if path.rpartition(".")[0] in walk.objects]
-        return Changes(values, suspects)
+        return Changes(values, suspects, replaced)
+
+    def originals(self, paths: Collection[str]) -> dict[str, object]:
+        """By path, the values at those of the paths that are still as they were at first."""
+        walk = self._walk()
+        signer = signatures.Signer(walk.is_followed)
+        values = {path: slot.value for path, slot in walk.slots.items() if path in paths and path in self._first}
+        return {path: value for path, value in values.items() if signer.sign(value) == self._first[path].signature}
+
+    def numbers(self) -> dict[str, Any]:
+        return {path: slot.value for path, slot in self._walk().slots.items() if signatures.is_number(slot.value)}
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self._walk)
@@ -270,6 +286,11 @@ class Attributes:
             if path in self._first and not in_place:
                 self._first[path] = self._first[path]._replace(identity=0)
         return missing
+
+
+def _is_code(value: Any) -> bool:
+    """Whether it is a function, a layer or the like, or a list of such, as a pipeline of transforms is."""
+    return bool(value) and all(map(callable, value)) if type(value) in (list, tuple) else callable(value)
 
 
 def _storable(value: Any, first: _First | None) -> Any:

@@ -81,6 +81,14 @@ class Entry:
         """What the steps after a save record of the object. It must hold no clock reading."""
         return list(_arrays_in(self.state())) if self.comparable else None
 
+    def lasting(self) -> Any:
+        """What a step builds on, and so cannot make good if the script has changed it."""
+        return self.fingerprinted()
+
+    def numbers(self) -> dict[str, Any]:
+        """By path, the single numbers that a script may set, such as a temperature or a learning rate."""
+        return self.attributes.numbers() if self.attributes else {}
+
     def moved_on(self) -> list[str]:
         """If it is a meter or the like, the paths of the numbers in it that are not at their first values."""
         values = self.attributes.changes().values if self.attributes and self.is_meter() else {}
@@ -212,6 +220,10 @@ class _Container(Entry):
         self.kind = "dict" if isinstance(target, dict) else "list"
         self._originals = Originals(target)
         self._first = self.settings()
+
+    def numbers(self) -> dict[str, Any]:
+        items = self.target.items() if self.kind == "dict" and len(self.target) <= 1024 else ()
+        return {f"[{key!r}]": value for key, value in items if signatures.is_number(value)}
 
     def moved_on(self) -> list[str]:
         now = self.settings()

@@ -74,6 +74,8 @@ class Registry:
         #: What may have been lost at the last resume, and the bytes of the last capture.
         self.lost: list[str] = []
         self.size = 0
+        #: By entry, the paths of code that the last resume's checkpoint had seen replaced.
+        self.replaced: dict[str, list[str]] = {}
         self._check_loader_names()
         self.virtual_ranks = self._count_virtual_ranks()
 
@@ -213,6 +215,8 @@ class Registry:
                 encoder.sharded.update(list(encoder.blobs)[known:])
             changes = entry.changed_attributes(encoder, by_hand=by_hand)
             self._devices[name] = encoder.devices
+            if changes.replaced:
+                found["replaced"] = list(changes.replaced[:16])
             return {**found, "attributes": encoder.encode(changes.values, where), "suspects": changes.suspects[:16]}
 
         tree = {

@@ -210,6 +210,6 @@ class Remainder:
             restored = restoring.restore(self._cluster, call, view, checkpoint, exact=exact)
         except ReproError as error:
             raise ReproError(str(error).replace("run.resume(exact=False)", "exact=False")) from error.__cause__
-        self._registry.lost, self._differing = view.lost, differing
+        self._registry.lost, self._registry.replaced, self._differing = view.lost, view.replaced, differing
         agreement.require_same_run(self._cluster, call, self._registry, weights=True)
         return restored

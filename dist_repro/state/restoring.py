@@ -173,7 +173,7 @@ class _Restoring:
         registry, entries = self._registry, self._entries
         loaded = [name for name, entry in entries.items() if self._own_streams or not isinstance(entry, GeneratorEntry)]
         overrides = {name: self._overrides(name) for name in loaded}
-        registry.lost = []
+        registry.lost, registry.replaced = [], {}
         loaders = [name for name in loaded if name in registry.loaders]
         others = [name for name in loaded if name not in registry.loaders]
         for names, load in [
@@ -212,6 +212,7 @@ class _Restoring:
         if attributes is not None and self._own_streams:
             lost += attributes.restore(self._decoded[name].attributes)
         self._registry.lost += [f"{path(name)}{place} changed, and could not be saved" for place in lost]
+        self._registry.replaced[name] = list(self._saved[name].get("replaced", ()))
         if tree_diff.holds_set(self._saved[name]["state"]):
             self._registry.lost.append(f"{path(name)} holds a set, whose order no resume restores")
 

@@ -33,6 +33,10 @@ def is_array(value: Any) -> bool:
     return any(inspector.is_tensor(value) for f in frameworks.active() if (inspector := f.inspector))
 
 
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) or isinstance(value, (np.integer, np.floating))
+
+
 def array_bytes(array: Any) -> int:
     with suppress(RuntimeError):  # a sparse tensor has no such count
         return int(array.nbytes)

@@ -1,5 +1,8 @@
 """Mixed precision, CUDA graphs, compilation and FSDP2."""
 
+import warnings
+from contextlib import suppress
+
 import torch
 from torch import nn
 
@@ -8,7 +11,7 @@ from dist_repro.torch import VirtualRanks
 from tests.harness.device import DEVICE
 from tests.torch import test_state, test_trace
 from tests.torch.sharded import Sharded
-from tests.torch.training import Job, bits, network
+from tests.torch.training import Job, Stop, bits, network
 
 
 def test_fingerprints_see_every_bit(alone):
@@ -97,3 +100,19 @@ def test_a_compiled_model_resumes(group_of_one, tmp_path):
     straight = group_of_one.run(lambda: job("a").train())
     group_of_one.run(lambda: job("b", save_every=4).train_until("step", 6))  # its first batch will be the short one
     assert group_of_one.run(lambda: job("b").train()) == straight
+
+
+def test_a_model_that_moves_to_the_card_after_the_resume_is_not_told_as_changed(alone, tmp_path):
+    def train(stop):
+        dist_repro.init(1)
+        run = dist_repro.Run(tmp_path, {"model": (net := network())}, save_every=1)
+        run.resume()
+        net.to(DEVICE)
+        with warnings.catch_warnings(record=True) as caught, suppress(Stop):
+            warnings.simplefilter("always")
+            for step in run.steps(range(4)):
+                if step == stop:
+                    raise Stop
+        return run.steps_done, [str(one.message) for one in caught if "The script changed" in str(one.message)]
+
+    assert alone.run(lambda: [train(2), train(None)][1]) == [(4, [])]

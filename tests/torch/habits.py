@@ -50,7 +50,7 @@ FLAT_LOOPS = {
 EVALUATIONS = ("none", "training loader", "own loader", "in mid-epoch", "peek")
 HIDDEN = ("attribute", "buffer", "loose", "inner optimizer", "freezing", "eval mode", "dataset", "cache", "schedule")
 #: No resume can undo these, so it must tell of them.
-MISTAKES = ("variable", "enumerate outside", "epochs from 0", "code after the step")
+MISTAKES = ("variable", "enumerate outside", "epochs from 0", "code after the step", "top of the epoch", "decay")
 WAYS = ("SIGTERM", "stop", "SIGKILL", "Ctrl-C", "exception", "break")
 
 
@@ -78,9 +78,11 @@ def draw(seed, *, mistakes):
     choose = random.Random(seed)
     mistake = choose.choice(MISTAKES) if mistakes else ""
     loop = choose.choice([*EPOCH_LOOPS, *FLAT_LOOPS]) if mistake in ("", "variable") else "plain"
+    if mistake == "top of the epoch":
+        loop = choose.choice(["plain", *EPOCH_LOOPS])
     habits = Habits(
         loop,
-        block=mistake == "code after the step" or (loop == "plain" and choose.random() < 0.5),
+        block=mistake in ("code after the step", "decay") or (loop == "plain" and choose.random() < 0.5),
         evaluation=choose.choice(EVALUATIONS),
         accumulation=3 if mistake == "enumerate outside" else choose.choice([1, 1, 3]),
         hidden=tuple(choose.sample(HIDDEN, choose.randrange(4))),
@@ -215,12 +217,16 @@ class Script:
                     break
                 if habits.mistake == "code after the step":
                     self.schedule.step()
+                if habits.mistake == "decay":
+                    self.net.last.weight.data.mul_(0.99)
         finally:
             del pairs  # as a `for` loop lets go of its iterator
 
     def epochs(self):
         habits = self.habits
         for _epoch in range(0 if habits.mistake == "epochs from 0" else self.a.epoch, EPOCHS):
+            if habits.mistake == "top of the epoch":
+                self.net.last.weight.data.mul_(0.9)
             self.epoch()
             if self.broken or self.reach("epoch", self.run.steps_done):
                 break

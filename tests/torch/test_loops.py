@@ -240,7 +240,7 @@ def scheduler_first(job):
         (in_turn, 9, "middle of a pass over loader '4'"),
         (in_turn, 20, "middle of a pass over loader '4'"),
         (scheduler_after_the_step, 1, r"'schedule'\] takes 1 step.* between two steps, but took 0"),
-        (scheduler_first, 10, r"'schedule'\] takes 0 step.* between two steps, but took 1"),
+        (scheduler_first, 10, r"changed state\['schedule'\] between the resume and the loop"),
     ],
 )
 def test_a_loop_that_miscounts_is_told_once_with_no_step_to_repeat(tmp_path, script, stop, message):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dist_repro.errors import ReproError
-from dist_repro.state import hyperparameters
+from dist_repro.state import hyperparameters, signatures
 from dist_repro.state.entries import Entry, check_shapes
 from dist_repro.state.hyperparameters import Override, Settings
 from dist_repro.torch.state.gradients import Updates
@@ -64,6 +64,19 @@ class OptimizerEntry(Entry):
     def fingerprinted(self) -> Any:
         rates = [group.get("lr") for group in self.target.param_groups]
         return [rates, [parameter.detach() for parameter in self._loose()]]
+
+    def lasting(self) -> Any:
+        """How much state it has, which shows a reset, and its own parameters."""
+        return [sum(map(len, self._tables()[len(self.target.param_groups) :])), self.fingerprinted()[1]]
+
+    def numbers(self) -> dict[str, Any]:
+        options = {
+            f".param_groups[{number}][{key!r}]": value
+            for number, group in enumerate(self.target.param_groups)
+            for key, value in group.items()
+            if signatures.is_number(value)
+        }
+        return {**super().numbers(), **options}
 
     def check(self, state: Any, *, exact: bool) -> None:
         then, now = (
