@@ -12,7 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 import dist_repro
 from dist_repro.torch import DataLoader, VirtualRanks
 from dist_repro.torch.trace import gradients, tensor_fingerprints
+from dist_repro.trace import fingerprints
 from tests.harness.cli import COMMAND, diff, found
+from tests.harness.device import gpu_paths
 from tests.harness.processes import Process, by_hand, free_port
 from tests.torch.training import Job, Noisy, network
 
@@ -190,3 +192,18 @@ def test_small_gradients_that_are_read_late_have_the_same_fingerprints(three, tm
     for name in ("tied", "ddp", "views"):
         report = diff(tmp_path / name / "late", tmp_path / name / "at once")
         assert (report["verdict"], report["steps"]) == ("identical", 4)
+
+
+def test_a_worker_sends_a_finished_fingerprint_of_a_batch_on_a_device(launch):
+    def script():
+        def collate(numbers):
+            return fingerprints.of(torch.tensor(numbers))
+
+        with gpu_paths():
+            here, there = (
+                next(iter(torch.utils.data.DataLoader(range(8), 8, collate_fn=collate, num_workers=count)))
+                for count in (0, 1)
+            )
+            return [type(one.parts[0]) is bytes for one in (here, there)], here.result() == there.result()
+
+    assert launch(1, script)[0].value == ([False, True], True)

@@ -158,7 +158,10 @@ def part(value: Any) -> Part | None:
     tensor = readable(value)
     if tensor is None or not tensor.numel() or devices.is_capturing(tensor):
         return _UNREAD
-    return on_device(tensor) if devices.is_gpu(tensor) else xxhash.xxh3_64_digest(raw_bytes(tensor))
+    if not devices.is_gpu(tensor):
+        return xxhash.xxh3_64_digest(raw_bytes(tensor))
+    # A transfer cannot leave its process: sending it to another would free the memory that its result is read from.
+    return on_device(tensor) if torch.utils.data.get_worker_info() is None else bytes(on_device(tensor).result())
 
 
 def scalar(value: Any) -> bool | int | float | Pending | None:
