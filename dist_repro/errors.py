@@ -9,7 +9,7 @@ import site
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -36,6 +36,15 @@ def _installed() -> tuple[str, ...]:
 
 def is_library_code(filename: str) -> bool:
     return filename.startswith((*_installed(), "<frozen"))
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The frames of the user's functions that are running, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not is_library_code(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
 
 
 def warn(message: str, *, suspect: str | None = None) -> None:

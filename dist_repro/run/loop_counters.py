@@ -9,28 +9,24 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Mapping
-from types import FrameType
 from typing import Any
 
-from dist_repro.errors import is_library_code, warn
+from dist_repro.errors import user_frames, warn
 
 
 def _integers() -> dict[str, int]:
     """The integer variables of the user's functions that are running."""
     found: dict[str, int] = {}
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if not is_library_code(frame.f_code.co_filename):
-            variables, function = frame.f_locals, frame.f_code.co_name
-            where = "" if function == "<module>" else f" in {function}()"
-            # The list is a copy, because another thread may add a global meanwhile.
-            own = {f"`{name}`{where}": value for name, value in list(variables.items()) if type(value) is int}
-            found = {**own, **found}
-            # Before Python 3.13 the frame keeps this copy, and with it objects that the script has let go of.
-            is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-            if is_copy and sys.getrefcount(variables) <= 3 and sys.gettrace() is None:
-                variables.clear()
-        frame = frame.f_back
+    for frame in user_frames():
+        variables, function = frame.f_locals, frame.f_code.co_name
+        where = "" if function == "<module>" else f" in {function}()"
+        # The list is a copy, because another thread may add a global meanwhile.
+        own = {f"`{name}`{where}": value for name, value in list(variables.items()) if type(value) is int}
+        found = {**own, **found}
+        # Before Python 3.13 the frame keeps this copy, and with it objects that the script has let go of.
+        is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        if is_copy and sys.getrefcount(variables) <= 3 and sys.gettrace() is None:
+            variables.clear()
     return found
 
 

@@ -7,13 +7,12 @@ import functools
 import itertools
 import json
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from dist_repro.errors import is_library_code
+from dist_repro.errors import user_frames
 from dist_repro.frameworks import is_instance
 from dist_repro.state import signatures
 from dist_repro.trace import fingerprints
@@ -49,12 +48,7 @@ def _assignments(code: CodeType) -> dict[str, int]:
 def live() -> list[Variable]:
     """The variables of the user's functions that are running, innermost first, and of their modules."""
     found: dict[str, Variable] = {}
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if not is_library_code(frame.f_code.co_filename):
-            frames.append(frame)
-        frame = frame.f_back
+    frames = list(user_frames())
     for frame, names in [*((one, one.f_locals) for one in frames), *((one, one.f_globals) for one in frames)]:
         file, lines = os.path.basename(frame.f_code.co_filename), _assignments(frame.f_code)
         for name, value in list(names.items()):
