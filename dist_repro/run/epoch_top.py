@@ -7,20 +7,15 @@ from __future__ import annotations
 
 import dis
 import inspect
-import sys
 from collections.abc import Collection
-from types import FrameType
 
-from dist_repro.errors import is_library_code, warn
+from dist_repro.errors import user_frames, warn
 from dist_repro.run.readings import Key, Reading, Readings, listed
-from dist_repro.state.registry import Registry
 
 
 def in_for_statement() -> bool:
     """Whether the script is beginning a `for` loop. If it calls `next` instead, it may be in a loop's body already."""
-    frame: FrameType | None = sys._getframe()
-    while frame and is_library_code(frame.f_code.co_filename):
-        frame = frame.f_back
+    frame = next(user_frames(), None)
     if frame is None or frame.f_code.co_flags & inspect.CO_GENERATOR:
         return False
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("GET_ITER", "FOR_ITER")
@@ -29,16 +24,15 @@ def in_for_statement() -> bool:
 class EpochTop:
     """Made as a checkpoint from inside an epoch has been loaded. It warns only if it `speaks`."""
 
-    def __init__(self, registry: Registry, *, speaks: bool) -> None:
-        self._readings, self._loaders, self._speaks = Readings(registry), registry.loaders.keys(), speaks
-        self._loaded = self._readings.take(list(self._readings.entries))
+    def __init__(self, readings: Readings, loaded: Reading, *, speaks: bool) -> None:
+        self._readings, self._loaded, self._speaks = readings, loaded, speaks
         #: What had changed when the loop was taken up, and then those of it that may be mere counters.
         self._changed: Reading = {}
         self._counters: Reading = {}
 
-    def loop_resumed(self, loaders: Collection[str]) -> bool:
-        """The saved loop is taken up, over these entries. Returns whether weights or a schedule have changed."""
-        loaded, self._loaded, idle = self._loaded, {}, self._loaders - set(loaders)
+    def loop_resumed(self, idle: Collection[str]) -> bool:
+        """The saved loop is taken up, without the `idle` loaders. Returns whether weights or a schedule changed."""
+        loaded, self._loaded = self._loaded, {}
         now = self._readings.take_again(loaded)
         self._changed |= {key: now[key] for key in self._readings.changed(loaded, now) if key.entry not in idle}
         return self._tell([key for key in self._changed if not key.place and key.entry in self._readings.trained])
@@ -47,9 +41,10 @@ class EpochTop:
         """A number that the first step has written anew did no harm."""
         changed, self._changed, self._loaded = self._changed, {}, {}
         if changed:
-            now = self._readings.numbers({key.entry for key in changed})
+            readings = self._readings
+            now = readings.numbers({key.entry for key in changed})
             self._counters = {key: value for key, value in changed.items() if not key.place or now.get(key) is value}
-            self._tell([key for key in self._counters if key.entry in (*self._loaders, *self._readings.trained)])
+            self._tell([key for key in self._counters if key.entry in (*readings.loaders, *readings.trained)])
 
     def epoch_began(self) -> None:
         """A counter that has moved again counts epochs. One that has not may count launches."""

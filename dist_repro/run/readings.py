@@ -39,7 +39,7 @@ def _devices(arrays: Any) -> frozenset[str]:
 
 class Readings:
     def __init__(self, registry: Registry) -> None:
-        self.entries = registry.all_entries()
+        self.entries, self.loaders = registry.all_entries(), list(registry.loaders)
         #: The models, optimizers and schedulers. Other entries may only keep count.
         self.trained = [n for n, e in self.entries.items() if e.is_saved_by_user() or e.schedule_step() is not None]
         self._began = [clock() for clock in _CLOCKS]

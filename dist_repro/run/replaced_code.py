@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from dist_repro.errors import warn
-from dist_repro.state.registry import Registry, path
+from dist_repro.run.readings import Key, listed
+from dist_repro.state.registry import Registry
 
 
 class ReplacedCode:
@@ -17,23 +18,22 @@ class ReplacedCode:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         # The objects are held, so that no new one can get the id of an old one.
-        self._held = self._originals(registry.all_entries())
+        self._held = self._originals()
 
-    def _originals(self, names: Collection[str]) -> dict[tuple[str, str], object]:
+    def _originals(self) -> dict[Key, object]:
         return {
-            (name, place): code
+            Key(name, place): code
             for name, entry in self._registry.all_entries().items()
-            if name in names and entry.attributes and (places := self._registry.replaced.get(name))
+            if entry.attributes and (places := self._registry.replaced.get(name))
             for place, code in entry.attributes.originals(places).items()
         }
 
-    def check(self, loaders: Collection[str]) -> None:
-        """Call it after the first step, which has read these entries. The script has had its chance by then."""
-        idle = self._registry.loaders.keys() - set(loaders)
-        now = self._originals(self._registry.all_entries().keys() - idle)
-        if lost := [path(name) + place for (name, place), code in now.items() if self._held.get((name, place)) is code]:
+    def check(self, idle: Collection[str]) -> None:
+        """Call it after the first step, which has not read the `idle` loaders. The script has had its chance by now."""
+        now = self._originals()
+        if lost := [key for key, code in now.items() if key.entry not in idle and self._held.get(key) is code]:
             warn(
-                f"The saved run had replaced {', '.join(lost[:3])}, but a checkpoint holds no code, so this run has "
+                f"The saved run had replaced {listed(lost)}, but a checkpoint holds no code, so this run has "
                 "the original. If training uses it, the resume is not exact. Replace it after a resume too, as with "
                 "`if epoch >= 3` in place of `if epoch == 3`."
             )

@@ -8,6 +8,7 @@ from typing import Any
 
 from dist_repro.data.position import Position
 from dist_repro.run.epoch_top import EpochTop, in_for_statement
+from dist_repro.run.readings import Readings
 from dist_repro.run.replaced_code import ReplacedCode
 from dist_repro.run.schedule_gaps import ScheduleGaps
 from dist_repro.run.skipped_code import SkippedCode
@@ -21,8 +22,10 @@ class ResumeWatch:
         self._loaders, self._gaps = registry.loaders, gaps
         in_loop = (loop := place.get("loop")) and not loop["ended"]
         entered = [e.reader for e in self._loaders.values() if e.reader.position.name in place.get("entered", ())]
-        self._top = EpochTop(registry, speaks=speaks) if in_loop or entered else None
-        self._skipped = SkippedCode(registry, speaks=speaks) if place.get("after block") else None
+        readings, in_epoch, after_block = Readings(registry), in_loop or entered, place.get("after block")
+        loaded = readings.take(list(readings.entries) if in_epoch else readings.trained if after_block else [])
+        self._top = EpochTop(readings, loaded, speaks=speaks) if in_epoch else None
+        self._skipped = SkippedCode(readings, loaded, speaks=speaks) if after_block else None
         self._code = ReplacedCode(registry) if speaks and any(registry.replaced.values()) else None
         watch, positions = weakref.ref(self), [reader.position for reader in entered]
 
@@ -34,11 +37,12 @@ class ResumeWatch:
         for reader in self._hooked:
             reader.on_open = pass_opened
 
-    def _names(self, positions: Collection[Position]) -> list[str]:
-        return [name for name, entry in self._loaders.items() if entry.reader.position in positions]
+    def _idle(self, read: Collection[Position]) -> list[str]:
+        """The loaders that training does not read, such as one for validation. What changes in them does no harm."""
+        return [name for name, entry in self._loaders.items() if entry.reader.position not in read]
 
     def loop_resumed(self, positions: Collection[Position]) -> None:
-        if self._top and self._top.loop_resumed(self._names(positions)):
+        if self._top and self._top.loop_resumed(self._idle(positions)):
             self._gaps.skip_resume()
 
     def reset_was_told(self) -> None:
@@ -60,4 +64,4 @@ class ResumeWatch:
             self._skipped.step_ended()
         if code := self._code:
             self._code = None
-            code.check(self._names(used))
+            code.check(self._idle(used))

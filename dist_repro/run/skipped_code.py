@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dist_repro.errors import warn
 from dist_repro.run.readings import Key, Reading, Readings, listed
-from dist_repro.state.registry import Registry
 
 #: So many gaps between steps must all change a value. One could be the turn of something periodic.
 _GAPS = 2
@@ -13,9 +12,9 @@ _GAPS = 2
 class SkippedCode:
     """Made as a checkpoint from the end of such a block has been loaded. It warns only if it `speaks`."""
 
-    def __init__(self, registry: Registry, *, speaks: bool) -> None:
-        self._readings, self._speaks = Readings(registry), speaks
-        self._opening: Reading = self._readings.take(self._readings.trained)
+    def __init__(self, readings: Readings, loaded: Reading, *, speaks: bool) -> None:
+        self._readings, self._speaks = readings, speaks
+        self._opening = {key: value for key, value in loaded.items() if key.entry in readings.trained}
         #: What the script left alone before the first step, and has changed in each gap since.
         self._missed: list[Key] | None = None
         self._gaps_left = _GAPS

@@ -221,9 +221,12 @@ class _Container(Entry):
         self._originals = Originals(target)
         self._first = self.settings()
 
+    def _items(self) -> list[tuple[Any, Any]]:
+        """The items of a dict of counters or settings. A list or a long dict holds data."""
+        return list(self.target.items()) if self.kind == "dict" and len(self.target) <= 1024 else []
+
     def numbers(self) -> dict[str, Any]:
-        items = self.target.items() if self.kind == "dict" and len(self.target) <= 1024 else ()
-        return {f"[{key!r}]": value for key, value in items if signatures.is_number(value)}
+        return {f"[{key!r}]": value for key, value in self._items() if signatures.is_number(value)}
 
     def moved_on(self) -> list[str]:
         now = self.settings()
@@ -239,7 +242,7 @@ class _Container(Entry):
         self._originals.restore(_placed(state, self.target, self.placed_like), notes or ())
 
     def settings(self) -> Settings:
-        items = self.target.items() if self.kind == "dict" and len(self.target) <= 1024 else ()
+        items = self._items()
         return {f"[{key!r}]": value for key, value in items if type(key) is str and hyperparameters.looks_typed(value)}
 
     def overridden(self, found: list[Override], state: Any) -> list[Override]:

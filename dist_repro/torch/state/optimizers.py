@@ -58,8 +58,11 @@ class OptimizerEntry(Entry):
         states = (self.target.state.get(parameter, {}) for parameter in self._parameters() if not parameter.is_cpu)
         return sorted({name for state in states for name, v in state.items() if torch.is_tensor(v) and v.is_cpu})
 
+    def _states(self) -> list[dict[Any, Any]]:
+        return [self.target.state.get(parameter, {}) for parameter in self._parameters()]
+
     def _tables(self) -> list[dict[Any, Any]]:
-        return [*self.target.param_groups, *(self.target.state.get(parameter, {}) for parameter in self._parameters())]
+        return [*self.target.param_groups, *self._states()]
 
     def fingerprinted(self) -> Any:
         rates = [group.get("lr") for group in self.target.param_groups]
@@ -67,7 +70,7 @@ class OptimizerEntry(Entry):
 
     def lasting(self) -> Any:
         """How much state it has, which shows a reset, and its own parameters."""
-        return [sum(map(len, self._tables()[len(self.target.param_groups) :])), self.fingerprinted()[1]]
+        return [sum(map(len, self._states())), [parameter.detach() for parameter in self._loose()]]
 
     def numbers(self) -> dict[str, Any]:
         options = {
