@@ -40,11 +40,13 @@ class Data(torch.utils.data.Dataset):
 
 
 class Net(nn.Module):
+    dist_repro_exempt = ("shown",)
+
     def __init__(self):
         super().__init__()
         self.first, self.activation = nn.Linear(4, 8), nn.ReLU()
         self.dropout, self.last = nn.Dropout(0.1), nn.Linear(8, 1)
-        self.temperature, self.squash, self.scorer = 1.0, lambda x: x, None
+        self.temperature, self.squash, self.scorer, self.shown = 1.0, lambda x: x, None, 0.0
 
     def forward(self, x):
         return self.squash(self.last(self.dropout(self.activation(self.first(x)))) * self.temperature)
@@ -166,6 +168,10 @@ def start_timers(job, epoch):
     job.model.began, job.model.second, job.counts["began"] = time.perf_counter(), int(time.time()), time.time()
 
 
+def show(job, epoch):
+    job.model.shown += 0.5
+
+
 WRONG = {
     "a rate": (halve_rate, "changed state['optimizer'].param_groups[0]['lr'] between"),
     "a rate, once": (once(halve_rate), "['lr']"),
@@ -200,6 +206,7 @@ SOUND = {
     "evaluation": {"top": evaluate},
     "a peek": {"top": lambda job, epoch: next(iter(job.loader))},
     "a copy of the loader": {"top": lambda job, epoch: pickle.dumps(job.loader)},
+    "an exempt number for the log": {"top": show, "after": show},
     "timers": {"top": start_timers, "after": start_timers},
 }
 in_both_loops = pytest.mark.parametrize("loop", ["steps", "block"])
