@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Collection
 
 from dist_repro.errors import user_frames, warn
-from dist_repro.run.readings import Key, Reading, Readings, listed
+from dist_repro.run.readings import Key, Reading, Readings, listed, verdict
 
 
 def in_for_statement() -> bool:
@@ -60,8 +60,8 @@ class EpochTop:
             self.drop()
             if self._speaks:
                 warn(
-                    f"The script changed {listed(keys)} between the resume and the loop that was saved, so the resume "
-                    "is not exact. Code at the top of an epoch runs again after a resume. Move the change after the "
-                    "inner loop, or compute the value from the epoch."
+                    f"The script changed {listed(keys)} between the resume and the loop that was saved: code at the "
+                    "top of an epoch runs again after a resume. "
+                    + verdict(keys, "Move the change after the inner loop, or compute the value from the epoch.")
                 )
         return bool(keys)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from dist_repro.rng.dataset_generators import EXEMPT
 from dist_repro.state.registry import Registry, path
 from dist_repro.trace import fingerprints
 
@@ -31,6 +32,17 @@ Reading = dict[Key, Any]
 
 def listed(keys: list[Key]) -> str:
     return ", ".join(map(str, keys[:3]))
+
+
+def verdict(keys: list[Key], remedy: str) -> str:
+    """The end of a warning that these have changed. A plain attribute may be one that training never reads."""
+    names = tuple(dict.fromkeys(key.place.rpartition(".")[2] for key in keys))
+    if not all(name.isidentifier() for name in names):
+        return f"So the resume is not exact. {remedy}"
+    return (
+        f"If training reads that, the resume is not exact. {remedy} If it is only for your log, name it in its class: "
+        f"{EXEMPT} = {names[:3]}."
+    )
 
 
 def _devices(arrays: Any) -> frozenset[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dist_repro.errors import warn
-from dist_repro.run.readings import Key, Reading, Readings, listed
+from dist_repro.run.readings import Key, Reading, Readings, listed, verdict
 
 #: So many gaps between steps must all change a value. One could be the turn of something periodic.
 _GAPS = 2
@@ -38,6 +38,6 @@ class SkippedCode:
         if self._missed and self._speaks and not self._gaps_left and not scheduled:
             warn(
                 f"The script changes {listed(self._missed)} after each `with run.step():` block. The checkpoint was "
-                "saved as the block ended, so this resume has skipped one such change and is not exact. Move that "
-                "code into the block."
+                "saved as the block ended, so this resume has skipped one such change. "
+                + verdict(self._missed, "Move that code into the block.")
             )

@@ -243,6 +243,22 @@ def test_a_change_after_the_block_is_told_once(tmp_path, habit, message):
     assert resumed(tmp_path / "at an epoch's end", 4, "block", after=habit) == (True, [])
 
 
+@pytest.mark.parametrize("place", ["top", "after"])
+def test_the_warning_of_a_plain_attribute_allows_that_it_is_for_the_log_and_its_advice_works(
+    tmp_path, monkeypatch, place
+):
+    def count(job, epoch):
+        job.model.reports = getattr(job.model, "reports", 0) + 1
+
+    exact, (told,) = resumed(tmp_path / "told", 5, "block", **{place: count})
+    assert exact and "If training reads that" in told and told.endswith("dist_repro_exempt = ('reports',).")
+    monkeypatch.setattr(Net, "dist_repro_exempt", ("reports",))
+    assert resumed(tmp_path / "exempt", 5, "block", **{place: count}) == (True, [])
+    for habit in halve_rate, average:
+        exact, (told,) = resumed(tmp_path / habit.__name__, 5, "block", **{place: habit})
+        assert not exact and "So the resume is not exact" in told and "exempt" not in told
+
+
 @in_both_loops
 @pytest.mark.parametrize("name", SOUND)
 def test_code_that_may_run_twice_is_exact_and_quiet(tmp_path, name, loop):
