@@ -102,10 +102,15 @@ def test_what_is_refused(one, three):
         model, _ranks = small(3)
         getattr(torch.optim, name)(model.parameters(), **options).step()
 
+    def updating_matrices():
+        model, _ranks = small(3)
+        torch.optim.Muon([parameter for parameter in model.parameters() if parameter.ndim == 2]).step()
+
     assert "same backward passes" in one.refusal(skipping)
     assert "outside its ranks.each()" in one.refusal(outside)
     assert "a fused AdamW depends on where" in three.refusal(lambda: updating("AdamW", {"fused": True}))
     assert "the Adafactor depends on where" in three.refusal(lambda: updating("Adafactor", {}))
+    assert "the Muon depends on where" in three.refusal(updating_matrices)
     assert "not managed by fully_shard" in three.refusal(lambda: VirtualRanks(3, small(3)[0], nn.Linear(1, 1)))
 
 
