@@ -68,8 +68,8 @@ class UserFiles:
         found = ((json.loads(note.read_text()), note.with_suffix("")) for note in self._kept.glob("*.json"))
         notes = sorted((name, was, copy) for (name, was), copy in found)
         runs = [run for launch in self._scratch.glob(f"*/{verify_plan.RUNS}") for run in paths_in(launch)]
-        marks = list(self._scratch.glob(f"*/{verify_reports.TRAINING}"))
-        began = min((mark.stat().st_mtime_ns for mark in marks), default=None)
+        reports = list(self._scratch.glob(f"*/{verify_reports.TRAINING}"))
+        began = min((report.stat().st_mtime_ns for report in reports), default=None)
         for name, was, _ in reversed(notes):
             if was == "absent":
                 with suppress(OSError):
@@ -82,7 +82,7 @@ class UserFiles:
                 self._put_back(name, was, copy)
             except OSError as error:
                 raise NotRestored(f"Cannot put {name} back ({error}). Its content is in {copy}.") from None
-        for path in [*self._kept.iterdir(), *marks]:
+        for path in [*self._kept.iterdir(), *reports]:
             path.unlink()
 
     def _remove_new(self, path: Path, runs: Sequence[Path], began: int | None) -> None:
