@@ -45,8 +45,10 @@ class MisuseDetector:
         self._rest_was_read = False
         #: False once we have looked, or `run.steps` has seen what reads the loader. Looking scans the heap.
         self.may_be_cycled = True
-        #: Where the last two passes that began at the first batch ended, and where a resumed one began and ended.
+        #: Where the last two passes that began at the first batch were cut short. It is saved, and stays empty in a
+        #: loop that reads whole passes, so that such a loop's checkpoints have the same bytes after a resume.
         self.ends: list[int] = []
+        #: Where a resumed pass began and ended.
         self._resumed_pass: tuple[int, int] | None = None
         self._once = Once()
 
@@ -101,8 +103,10 @@ class MisuseDetector:
         """Notices a limit on an epoch's batches that has counted from 0 again in the resumed epoch."""
         if start:
             self._resumed_pass = start, end
-        else:
+        elif end < length:
             self.ends = [*self.ends[-1:], end]
+        else:
+            self.ends, self._resumed_pass = [], None
         if self._resumed_pass and self.ends:
             (start, end), limit = self._resumed_pass, self.ends[-1]
             cut_short = self.ends == [limit, limit] and start <= limit < end == length <= start + limit
