@@ -42,12 +42,12 @@ class Reader(abc.ABC):
         self._seed = current().seed
         self._once = Once()
         #: Called when a pass has been opened, and nothing of it has been fetched yet.
-        self.on_open: Callable[[], None] | None = None
+        self.on_open: dict[str, Callable[[], None]] = {}
         #: Moves each batch to a device, as the loader that this one has replaced did.
         self.move: Callable[[Any], Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "on_open": None}  # a copy of a loader is in no run's state
+        return {**vars(self), "on_open": {}}  # a copy of a loader is in no run's state
 
     @abc.abstractmethod
     def layout(self) -> dict[str, Any]:
@@ -83,8 +83,8 @@ class Reader(abc.ABC):
     def read(self, *, reopened: bool = False) -> Generator[Any, None, None]:
         """One pass, with each batch reported to the position. If `reopened`, it first yields once without a batch."""
         current, batches = self.open()
-        if self.on_open is not None:
-            self.on_open()
+        for hook in self.on_open.values():
+            hook()
         position, ending = self.position, Ending.RAISED
         try:
             position.check_thread(draws_here=self.draws_here)

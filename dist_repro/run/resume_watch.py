@@ -35,7 +35,7 @@ class ResumeWatch:
 
         self._hooked = [] if in_loop else entered
         for reader in self._hooked:
-            reader.on_open = pass_opened
+            reader.on_open["resume"] = pass_opened
 
     def _idle(self, read: Collection[Position]) -> list[str]:
         """The loaders that training does not read, such as one for validation. What changes in them does no harm."""
@@ -51,7 +51,7 @@ class ResumeWatch:
 
     def step_begins(self, *, new_epoch: bool) -> None:
         while self._hooked:
-            self._hooked.pop().on_open = None
+            self._hooked.pop().on_open.pop("resume", None)
         if self._top and new_epoch:
             self._top.epoch_began()
         if self._skipped:

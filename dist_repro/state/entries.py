@@ -329,13 +329,14 @@ class LoaderEntry(Entry):
                 changes = entry.attributes.changes()
                 entry.remember_before_pass(changes._replace(values=copy_of(changes.values)))
 
-        self.reader.on_open = remember
+        self.reader.on_open["save"] = remember
 
     def remember_before_pass(self, changes: Changes) -> None:
         self._before_pass = changes
 
     def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
-        before, self._before_pass, self.reader.on_open = self._before_pass, None, None
+        before, self._before_pass = self._before_pass, None
+        self.reader.on_open.pop("save", None)
         if before is not None and self.reader.position.unstepped_batches():
             return before
         return super().changed_attributes(hashed, by_hand=by_hand)

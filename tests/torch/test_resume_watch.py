@@ -266,6 +266,18 @@ def test_code_that_may_run_twice_is_exact_and_quiet(tmp_path, name, loop):
         assert resumed(tmp_path / str(stop), stop, loop, **SOUND[name]) == (True, [])
 
 
+@in_both_loops
+def test_a_save_right_after_the_resume_hides_nothing(tmp_path, loop):
+    def train(job, stop, loop, **habits):
+        if job.run.steps_done:
+            job.run.save()
+        return job.train(stop, loop, **habits)
+
+    exact, told = resumed(tmp_path / "wrong", 6, loop, train, top=halve_rate)
+    assert not exact and len(told) == 1 and "['lr'] between" in told[0]
+    assert resumed(tmp_path / "sound", 6, loop, train, top=set_rate) == (True, [])
+
+
 @pytest.mark.parametrize("batches", [iter, endless, lambda loader: (batch for batch in loader)])
 def test_code_before_next_is_not_taken_for_the_top_of_an_epoch(tmp_path, batches):
     assert resumed(tmp_path, 1, batches, Job.train_without_epochs, before=once(halve_rate)) == (True, [])
