@@ -113,8 +113,8 @@ class MisuseDetector:
             if cut_short or (start <= limit and end == start + limit < length):
                 self._once.warn(
                     f"This loop takes {limit} batches of loader {self.name!r} in an epoch, but took {end} in the "
-                    "resumed one, so the resume is not exact. Count inside run.steps(), as in "
-                    "`run.steps(itertools.islice(loader, limit))`, or with loader.position."
+                    "resumed one. If that epoch had the same limit, the resume is not exact. Count inside run.steps(), "
+                    "as in `run.steps(itertools.islice(loader, limit))`, or with loader.position."
                 )
             if len(self.ends) == 2 or end < length:
                 self._resumed_pass = None
