@@ -90,10 +90,12 @@ class LoopPlace(Observer):
             for position in self._parts.stepper.inbox.own:
                 position.finished_epoch = finished.get(position.name)
 
-    def watch_resume(self) -> None:
-        """Call it on all ranks after an exact resume, once the tracer has started."""
-        speaks = self._parts.job.rank == 0 and not self._parts.tracer.has_record()
-        self._watch = ResumeWatch(self._parts.registry, self._saved, self.gaps, speaks=speaks)
+    def watch_resume(self, call: str) -> None:
+        """Collective. Call it after an exact resume, once the tracer has started."""
+        parts = self._parts
+        # Rank 0 decides, since it alone warns and all ranks must read the state alike.
+        if not parts.cluster.agree(call, parts.tracer.has_record, lambda by_rank: by_rank[0]):
+            self._watch = ResumeWatch(parts.registry, self._saved, self.gaps, speaks=parts.job.rank == 0)
 
     # What a `run.steps` loop calls
 

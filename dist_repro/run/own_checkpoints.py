@@ -176,6 +176,6 @@ class OwnCheckpoints(Observer):
                 self._guessed = global_generators.fingerprints() if tree["drawn"] and exact else None
         parts.tracer.start(_LOAD, done, repeats=exact)
         if exact:
-            self.place.watch_resume()
+            self.place.watch_resume(_LOAD)
         self._started, self._taken, self._whole = True, 0, WholeSteps()
         parts.stepper.inbox.awaits_first_step = True

@@ -57,7 +57,7 @@ class Saver(Observer):
             self.place.restart(place, exact=exact)
         self._set_out(call, repeats=repeats)
         if repeats:
-            self.place.watch_resume()
+            self.place.watch_resume(call)
         self._whole, self._once = WholeSteps(), Once()
 
     def _set_out(self, call: str, *, repeats: bool) -> None:

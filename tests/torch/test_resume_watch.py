@@ -12,6 +12,7 @@ from torch import nn
 
 import dist_repro
 from dist_repro import ReproWarning, Run
+from dist_repro.run.readings import Readings
 from dist_repro.torch import DataLoader
 from tests.torch.habits import endless, quiet_bar
 from tests.torch.training import Stop, bits
@@ -276,6 +277,15 @@ def test_a_save_right_after_the_resume_hides_nothing(tmp_path, loop):
     exact, told = resumed(tmp_path / "wrong", 6, loop, train, top=halve_rate)
     assert not exact and len(told) == 1 and "['lr'] between" in told[0]
     assert resumed(tmp_path / "sound", 6, loop, train, top=set_rate) == (True, [])
+
+
+@pytest.mark.parametrize(("stop", "reads"), [(5, True), (6, False)])
+def test_the_state_is_read_only_if_no_step_is_repeated(tmp_path, monkeypatch, stop, reads):
+    Job(tmp_path, save_every=5).train(stop, "block")
+    take, taken = Readings.take, []
+    monkeypatch.setattr(Readings, "take", lambda self, names: taken.append(names) or take(self, names))
+    Job(tmp_path, save_every=None).train(None, "block")
+    assert bool(taken) == reads
 
 
 @pytest.mark.parametrize("batches", [iter, endless, lambda loader: (batch for batch in loader)])
