@@ -16,6 +16,7 @@ from dist_repro.checkpoint.format import blobs, patches
 from dist_repro.checkpoint.format.contents import compact
 from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.checkpoint.stores.base import Saved
 from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import Alone
@@ -51,7 +52,8 @@ def main():
         start = time.perf_counter()
         share = gathering.gather(cluster, "save", first.tree, first.blobs, ())
         manifest = Manifest(0, 0, count, None, first.tree["environment"])
-        writing.Writing(cluster, store, store.begin(0), manifest, share, None).finish("save")
+        staged = writing.Staged(Saved(0), store.begin(Saved(0)))
+        writing.Writing(cluster, store, staged, manifest, share, lambda: None).finish("save")
         saved = time.perf_counter()
         checkpoint = reading.open_checkpoint(folder)
         dist_repro.set_rng_state(checkpoint.tree(count - 1)["rng"])

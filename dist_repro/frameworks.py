@@ -43,6 +43,8 @@ class Framework(NamedTuple):
     untracked: Finder
     #: Finds the attributes of its objects that training may change. None where Python attributes steer nothing.
     inspector: Inspector | None = None
+    #: Mends those of its functions that would draw otherwise on another rank, or when they are repeated.
+    patch: Callable[[], None] = lambda: None
     #: Makes what watches the gradients of the objects in `state`. None where they cannot be seen.
     probe: Callable[[Mapping[str, Any]], Probe | None] | None = None
 

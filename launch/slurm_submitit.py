@@ -1,7 +1,7 @@
 """python launch/slurm_submitit.py LOGS TASKS train.py ARGS...
 
-Submits a script through submitit, which warns of the time limit with SIGUSR2 and then requeues the job. The script
-must save on that signal: Run(..., stop_on=[signal.SIGUSR2, signal.SIGTERM]).
+Submits a script through submitit, which warns of the time limit with SIGUSR2 and then requeues the job. A Run
+saves on that signal first.
 """
 
 import runpy

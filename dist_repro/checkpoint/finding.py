@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
 from dist_repro.checkpoint.format import blobs, verified_read
@@ -10,7 +9,7 @@ from dist_repro.checkpoint.format import manifest as manifests
 from dist_repro.checkpoint.format.blobs import Blob
 from dist_repro.checkpoint.format.contents import Checkpoint
 from dist_repro.checkpoint.format.manifest import Damaged, Manifest
-from dist_repro.checkpoint.stores.base import Store
+from dist_repro.checkpoint.stores.base import EXTRA, MAIN, Saved, Store
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, check_integer, warn
 from dist_repro.storage.folders import Folder
@@ -28,37 +27,43 @@ def is_checkpoint(folder: Folder) -> bool:
 class Wanted:
     """Which checkpoint to read: the newest in a run directory, one step or tag of it, or one by its path."""
 
-    def __init__(self, store: Store, step: int | None = None, tag: str | None = None) -> None:
+    def __init__(
+        self, store: Store, step: int | None = None, tag: str | None = None, *, to_train: bool = False
+    ) -> None:
+        """`to_train` leaves out the checkpoints that are in doubt, unless a tag or a path has named one."""
         self.store = store
         self.step = None if step is None else check_integer("step", step, 0)
         self.tag = tag
-        self._direct = is_checkpoint(store.home)
+        self._direct, self._to_train = is_checkpoint(store.home), to_train and tag is None
 
-    def folder(self, step: int) -> Folder:
-        if self._direct:
-            return self.store.home
-        if self.tag is not None and self.tag not in (self.store.tags(step) or ()):
-            for other, copy in reversed(self.store.tagged_copies()):
-                with suppress(Damaged):
-                    if other == step and self.tag in verified_read.manifest(copy).tags:
-                        return copy
-        return self.store.folder(step)
+    def folder(self, saved: Saved) -> Folder:
+        return self.store.home if self._direct else self.store.folder(saved)
 
-    def steps(self) -> list[int]:
-        """The candidates that this process can see."""
-        steps = [verified_read.manifest(self.store.home).step] if self._direct else self.store.steps()
-        if self.tag is not None and not self._direct:
-            steps = sorted({*steps, *(step for step, _ in self.store.tagged_copies())})
-        return [step for step in steps if self.step in (None, step) and self._tagged(step)]
+    def manifest(self, saved: Saved) -> Manifest:
+        return verified_read.manifest(self.folder(saved), saved.step)
 
-    def manifest(self, step: int) -> Manifest:
-        return verified_read.manifest(self.folder(step), step)
+    def candidates(self) -> list[tuple[Saved, int]]:
+        """Those that this process can see, each with its precedence among the checkpoints of its step."""
+        listed = [Saved(verified_read.manifest(self.store.home).step)] if self._direct else self.store.listing()
+        return [(saved, self._precedence(saved)) for saved in listed if self.step in (None, saved.step)]
 
-    def _tagged(self, step: int) -> bool:
+    def _precedence(self, saved: Saved) -> int:
+        """An extra checkpoint is what the script asked for, where the main one may have been added after it."""
+        if saved.kind != EXTRA:
+            return 1 if saved.kind == MAIN else -1
+        manifest = self.store.manifest(saved)
+        return 0 if self.tag is None and (manifest is None or manifest.tags) else 2
+
+    def fits(self, saved: Saved) -> bool:
+        if self._to_train and saved.kind != MAIN:
+            return False
         try:
-            return self.tag is None or self.tag in self.manifest(step).tags
+            manifest = self.manifest(saved)
         except Damaged:
             return True  # it may have been the one, so it gets its warning
+        if self._to_train and manifest.doubt and not self._direct:
+            return False
+        return self.tag is None or self.tag in manifest.tags
 
     def absent(self) -> ReproError:
         which = (f" of step {self.step}" if self.step is not None else "") + (
@@ -73,8 +78,9 @@ class Wanted:
 
 class Found(NamedTuple):
     checkpoint: Checkpoint
-    #: The newer steps that were passed over.
-    damaged: list[int]
+    saved: Saved
+    #: The newer ones that were passed over.
+    damaged: list[Saved]
 
 
 def find(cluster: Cluster, call: str, wanted: Wanted) -> Found | None:
@@ -86,19 +92,22 @@ def find(cluster: Cluster, call: str, wanted: Wanted) -> Found | None:
     def look() -> list[Any]:
         if wanted.store.home.remote and cluster.rank != 0:
             return [[], []]
-        return [wanted.steps(), wanted.store.set_aside_names()]
+        return [wanted.candidates(), wanted.store.set_aside_names()]
 
     holders, set_aside = cluster.agree(call, look, _holders)
-    problems: dict[int, str] = {}
-    for step, holder in holders:
+    problems: dict[Saved, str] = {}
+    for fields, holder in holders:
+        saved = Saved(*fields)
         try:
-            checkpoint = _Delivery(cluster, call, wanted, step, holder).complete()
+            checkpoint = _Delivery(cluster, call, wanted, saved, holder).complete()
         except Damaged as damage:
-            problems[step] = str(damage)
+            problems[saved] = str(damage)
+            continue
+        if checkpoint is None:
             continue
         for problem in problems.values():
-            warn(f"A checkpoint is damaged: {problem}. The one of step {step} is used instead.")
-        return Found(checkpoint, list(problems))
+            warn(f"A checkpoint is damaged: {problem}. The one of step {saved.step} is used instead.")
+        return Found(checkpoint, saved, list(problems))
     if problems or (set_aside and wanted.step is None and wanted.tag is None):
         causes = "; ".join(problems.values()) or f"only {', '.join(set_aside)} is left"
         raise ReproError(
@@ -109,27 +118,33 @@ def find(cluster: Cluster, call: str, wanted: Wanted) -> Found | None:
 
 
 def _holders(listings: list[Any]) -> list[Any]:
-    """Each step, newest first, with the lowest rank that sees it."""
-    holders: dict[int, int] = {}
-    for rank, (steps, _) in enumerate(listings):
-        for step in steps:
-            holders.setdefault(step, rank)
-    return [sorted(holders.items(), reverse=True), sorted({name for _, names in listings for name in names})]
+    """Each candidate, best first, with the lowest rank that sees it."""
+    holders: dict[Saved, int] = {}
+    order: dict[Saved, tuple[int, int, int]] = {}
+    for rank, (candidates, _) in enumerate(listings):
+        for fields, precedence in candidates:
+            saved = Saved(*fields)
+            holders.setdefault(saved, rank)
+            order[saved] = saved.step, precedence, saved.number
+    best_first = [(saved, holders[saved]) for saved in sorted(order, key=order.__getitem__, reverse=True)]
+    return [best_first, sorted({name for _, names in listings for name in names})]
 
 
 class _Delivery:
     """One rank reads what rank 0 wrote, and sends it on. The shard files are read by all, a share each."""
 
-    def __init__(self, cluster: Cluster, call: str, wanted: Wanted, step: int, holder: int) -> None:
-        self._cluster, self._call, self._wanted, self._step, self._holder = cluster, call, wanted, step, holder
-        self._folder = wanted.folder(step)
+    def __init__(self, cluster: Cluster, call: str, wanted: Wanted, saved: Saved, holder: int) -> None:
+        self._cluster, self._call, self._wanted, self._saved, self._holder = cluster, call, wanted, saved, holder
+        self._folder = wanted.folder(saved)
         self._manifest: Any = None
         self._state: Any = b""
         self._held: dict[str, Blob] = {}
 
-    def complete(self) -> Checkpoint:
-        """Raises `Damaged` on all ranks or on none."""
+    def complete(self) -> Checkpoint | None:
+        """None if it is not what was wanted. Raises `Damaged` on all ranks or on none."""
         cluster, holder = self._cluster, self._holder
+        if not cluster.agree(self._call, lambda: cluster.rank == holder and self._wanted.fits(self._saved), any):
+            return None
         self._check(self._read if cluster.rank == holder else lambda: None)
         if cluster.world_size > 1:
             header = self._manifest.serialize() if cluster.rank == holder else b""
@@ -152,7 +167,7 @@ class _Delivery:
             raise Damaged(problem)
 
     def _read(self) -> None:
-        self._manifest = self._wanted.manifest(self._step)
+        self._manifest = self._wanted.manifest(self._saved)
         self._state = verified_read.state(self._folder, self._manifest.state_file)
         self._held = verified_read.tensors(self._folder, self._manifest.tensor_file)
 

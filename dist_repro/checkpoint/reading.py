@@ -12,6 +12,7 @@ from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import Alone
 from dist_repro.errors import ReproError, check_integer, warn
+from dist_repro.process import secrets
 from dist_repro.storage import paths
 from dist_repro.storage.folders import PathLike
 
@@ -35,6 +36,7 @@ def load(path: PathLike, *, step: int | None = None, tag: str | None = None, ran
     if rank >= checkpoint.manifest.world_size:
         raise ReproError(f"{checkpoint.where} has no rank {rank}. Pass one below {checkpoint.manifest.world_size}.")
     decoder = checkpoint.decoder()
+    decoder.secret = secrets.MASK
     with well_formed(checkpoint.where):
         return {name: decoder.decode(entry["state"]) for name, entry in checkpoint.tree(rank)["entries"].items()}
 
@@ -42,11 +44,11 @@ def load(path: PathLike, *, step: int | None = None, tag: str | None = None, ran
 def stored_seed(path: PathLike) -> int | None:
     """The seed of the checkpoints at a path, or None if there are none: `init(stored_seed(path))`."""
     wanted = finding.Wanted(store_in(paths.to_read(path)))
-    steps = wanted.steps()
-    for step in reversed(steps):
+    candidates = wanted.candidates()
+    for saved, _ in reversed(candidates):
         with suppress(Damaged):
-            return wanted.manifest(step).seed
-    if steps:
+            return wanted.manifest(saved).seed
+    if candidates:
         # Not an error: this may be one rank of many, and `resume` is about to refuse on all of them.
         warn(f"Every manifest in {wanted.store.path} is damaged, so its seed is unknown. Restore a backup.")
     return None

@@ -8,17 +8,17 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from dist_repro.checkpoint.format import blobs
 from dist_repro.checkpoint.format.manifest import Manifest
 from dist_repro.checkpoint.format.verified_read import MAX_HEADER
 from dist_repro.checkpoint.gathering import Share
-from dist_repro.checkpoint.stores.base import Store
+from dist_repro.checkpoint.stores.base import EXTRA, Saved, Store
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
 from dist_repro.process.polling import polls
-from dist_repro.process.shutdown import before_exit
+from dist_repro.process.shutdown import before_exit, set_exit_status
 
 #: Seconds that a shared file system gets to show rank 0 the files that others have finished.
 _VISIBLE_WITHIN = 60.0
@@ -28,24 +28,51 @@ _unheard: list[Writing] = []
 
 
 @contextmanager
-def reporting(store: Store, step: int) -> Iterator[None]:
+def reporting(store: Store, saved: Saved) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise ReproError(
-            f"Cannot write {store.folder(step).location} ({error}). Earlier checkpoints are unharmed. Free some "
+            f"Cannot write {store.folder(saved).location} ({error}). Earlier checkpoints are unharmed. Free some "
             "space, or fix the permissions or the connection, then save or resume again."
         ) from error
+
+
+class Staged(NamedTuple):
+    saved: Saved
+    #: The name of the folder that its files are written in.
+    staging: str
+
+
+def stage(cluster: Cluster, call: str, store: Store, step: int, *, extra: bool = False) -> Staged:
+    """Collective: have rank 0 choose a checkpoint's place, and make the folder to write it in."""
+
+    def begin() -> Staged | None:
+        if cluster.rank != 0:
+            return None
+        saved = store.unused(step, EXTRA) if extra else Saved(step)
+        with reporting(store, saved):
+            return Staged(saved, store.begin(saved))
+
+    fields, staging = cluster.agree(call, begin, lambda by_rank: by_rank[0])
+    return Staged(Saved(*fields), staging)
 
 
 class Writing:
     """Each rank writes its share. Rank 0 commits once it sees all files, and then prunes."""
 
     def __init__(
-        self, cluster: Cluster, store: Store, staging: str, manifest: Manifest, share: Share, keep: int | None
+        self,
+        cluster: Cluster,
+        store: Store,
+        staged: Staged,
+        manifest: Manifest,
+        share: Share,
+        tidy: Callable[[], None],
     ) -> None:
-        self._cluster, self._store, self._staging = cluster, store, staging
-        self._manifest, self._share, self._keep = manifest, share, keep
+        """`tidy` removes the checkpoints that this one makes needless."""
+        self._cluster, self._store, (self._saved, self._staging) = cluster, store, staged
+        self.manifest, self._share, self._tidy = manifest, share, tidy
         manifest.files = share.files
         self._thread: threading.Thread | None = None
         self._written = threading.Event()
@@ -121,9 +148,9 @@ class Writing:
 
     def _write(self) -> None:
         folder, share = self._store.root / self._staging, self._share
-        with reporting(self._store, self._manifest.step):
+        with reporting(self._store, self._saved):
             if (state := share.state) is not None:
-                folder.write(self._manifest.state_file.name, lambda: [state])
+                folder.write(self.manifest.state_file.name, lambda: [state])
             for name, held in share.tensors.items():
                 # Each array takes under 1,000 bytes of the header, so few saves need it built a second time.
                 if len(held) > MAX_HEADER // 1000 and len(blobs.header(held)) > MAX_HEADER:
@@ -136,19 +163,18 @@ class Writing:
     def _commit(self) -> None:
         if self._cluster.rank != 0:
             return
-        with reporting(self._store, self._manifest.step):
+        with reporting(self._store, self._saved):
             if not self._shards_arrive():
                 return
-            self._store.commit(self._staging, self._manifest)
+            self._store.commit(self._staging, self._saved, self.manifest)
         try:
-            if self._keep is not None:
-                self._store.prune(self._keep, self._manifest.step)
+            self._tidy()
         except (OSError, ReproError) as error:
             self._warning = f"Cannot remove old checkpoints from {self._store.path} ({error}). Remove them by hand."
 
     def _shards_arrive(self) -> bool:
         """Wait until the other ranks' files can be seen. False if the save is cancelled first."""
-        missing = {record.name for record in self._manifest.shard_files}
+        missing = {record.name for record in self.manifest.shard_files}
         while missing:
             patience = self._patience
             for _ in polls(patience, 0.5):
@@ -173,5 +199,4 @@ def _settle_at_exit() -> None:
         settle()
     except Exception as error:
         print(f"dist_repro: the last background save failed. {error}", file=sys.stderr, flush=True)
-        sys.stdout.flush()
-        os._exit(1)  # an exception here would leave the exit status at 0
+        set_exit_status(1)  # an exception here would leave it at 0

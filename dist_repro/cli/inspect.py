@@ -28,6 +28,8 @@ def _examine(folder: Folder, step: Any) -> dict[str, Any]:
             world_size=manifest.world_size,
             virtual_ranks=manifest.virtual_ranks,
             tags=manifest.tags,
+            doubt=manifest.doubt,
+            non_finite=manifest.non_finite,
             bytes=sum(record.size for record in manifest.files),
             environment=manifest.environment,
         )
@@ -36,7 +38,7 @@ def _examine(folder: Folder, step: Any) -> dict[str, Any]:
             verified_read.tensors(folder, record, keep=False)
         with well_formed(folder.location):
             found["entries"] = {name: entry["kind"] for name, entry in checkpoint.tree(0)["entries"].items()}
-            found["provenance"] = checkpoint.tree(0).get("provenance", {})
+            found["provenance"] = provenance.masked(checkpoint.tree(0).get("provenance", {}))
         found["whole"] = True
     except Damaged as damage:
         found["problem"] = str(damage)
@@ -46,10 +48,9 @@ def _examine(folder: Folder, step: Any) -> dict[str, Any]:
 def _report(path: str) -> dict[str, Any]:
     home = folder_at(path)
     store = store_in(home)
-    folders: list[Any] = (
-        [(home, None)] if finding.is_checkpoint(home) else [(store.folder(s), s) for s in store.steps()]
-    )
-    folders += [(folder, step) for step, folder in store.tagged_copies()]
+    folders: list[Any] = [(store.folder(saved), saved.step) for saved in store.listing()]
+    if finding.is_checkpoint(home):
+        folders = [(home, None)]
     traces = runs.histories(home)
     if not folders and not traces and not store.set_aside_names():
         raise ReproError(f"{home.location} holds no checkpoint and no trace. Pass a run's directory or a checkpoint.")
@@ -62,7 +63,7 @@ def _report(path: str) -> dict[str, Any]:
         "path": str(home.location),
         "seed": newest.get("seed"),
         "environment": newest.get("environment", {}),
-        "provenance": newest.get("provenance", {}),
+        "provenance": provenance.masked(newest.get("provenance", {})),
         "checkpoints": checkpoints,
         "set_aside": store.set_aside_names(),
         "trace": {"ranks": list(traces), "steps": steps},
@@ -74,6 +75,10 @@ def _row(found: dict[str, Any]) -> list[object]:
     if "seed" not in found:
         return [found["step"], "", "", "", state]
     ranks = f"{found['world_size']}" + (f" ({found['virtual_ranks']} virtual)" if found["virtual_ranks"] else "")
+    if found["whole"] and found["doubt"]:
+        state = output.text(f"whole, but not resumed from ({found['doubt']})", "yellow")
+    elif found["whole"] and found["non_finite"]:
+        state = output.text(f"whole, with {found['non_finite']:,} NaN or infinite weights", "yellow")
     return [found["step"], ranks, f"{found['bytes'] / 1e6:,.2f} MB", ", ".join(found["tags"]), state]
 
 

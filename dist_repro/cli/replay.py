@@ -11,6 +11,7 @@ from dist_repro.errors import ReproError
 from dist_repro.storage.paths import folder_at
 from dist_repro.verify import driver
 from dist_repro.verify import replay as replays
+from dist_repro.verify.isolation import Method
 
 
 def _span(text: str) -> range:
@@ -33,6 +34,7 @@ def replay(
     ] = None,
     timeout: verify.Timeout = 900,
     scratch: verify.Scratch = None,
+    method: verify.IsolationMethod = Method.AUTO,
     as_json: output.AsJson = False,
 ) -> None:
     """Run some steps of a real run again, and compare them with its trace.
@@ -46,5 +48,7 @@ def replay(
     """
     with output.refusals(as_json, driver.UNDECIDED):
         repeat = functools.partial(replays.replay, folder_at(run), _span(steps), command, ranks=ranks, timeout=timeout)
-        result = verify.in_scratch(scratch, lambda folder, announce: repeat(scratch=folder, announce=announce))
+        result = verify.in_scratch(
+            scratch, command, method, lambda view, announce: repeat(isolation=view, announce=announce)
+        )
     verify.conclude(result, as_json)

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import sys
 import tempfile
 from dataclasses import asdict
@@ -13,9 +12,10 @@ import typer
 
 from dist_repro.cli import output
 from dist_repro.errors import ReproError
+from dist_repro.process import secrets
 from dist_repro.verify import driver, stops
 from dist_repro.verify.driver import Counts, Driver, Options, Result
-from dist_repro.verify.user_files import NotRestored
+from dist_repro.verify.isolation import Isolation, Method, isolated
 
 _MAX_COUNT = 1024
 _STYLES = {driver.EXACT: "green", driver.NOT_EXACT: "red", driver.UNDECIDED: "yellow", driver.NOT_RUN: "dim"}
@@ -40,16 +40,28 @@ Scratch = Annotated[
         metavar="DIR", help="Keep the runs and their output under DIR. On several hosts, name a shared folder."
     ),
 ]
+IsolationMethod = Annotated[
+    Method,
+    typer.Option(
+        "--isolation",
+        help="How the script is kept away from your files: by an overlay of the file system, or by a copy of the "
+        "working directory. `auto` takes the overlay where the host allows it.",
+    ),
+]
 
 
-def in_scratch(scratch: Optional[Path], work: Callable[[Path, driver.Announce], Result]) -> Result:
+def in_scratch(
+    scratch: Optional[Path], command: list[str], method: Method, work: Callable[[Isolation, driver.Announce], Result]
+) -> Result:
     """With a progress bar."""
     if sys.platform == "win32":
         raise ReproError("This command stops a job with signals that Windows lacks. Run it under WSL.")
     if scratch is not None:
         scratch.mkdir(parents=True, exist_ok=True)
-    folder, keep = Path(tempfile.mkdtemp(prefix="dist-repro-verify-", dir=scratch)).absolute(), scratch is not None
-    try:
+    folder, keep = Path(tempfile.mkdtemp(prefix="dist-repro-verify-", dir=scratch)).resolve(), scratch is not None
+    secrets.learn_command(command)
+    with isolated(folder, command, method, keep_scratch=keep) as isolation:
+        output.say(isolation.notice, stderr=True)
         with output.progress() as shown:
             task = shown.add_task("")
 
@@ -59,13 +71,7 @@ def in_scratch(scratch: Optional[Path], work: Callable[[Path, driver.Announce], 
                     output.say(f"{title} ...", stderr=True)
                 return lambda done: shown.update(task, completed=done)
 
-            result = work(folder, announce)
-    except NotRestored:
-        keep = True
-        raise
-    finally:
-        if not keep:
-            shutil.rmtree(folder, ignore_errors=True)
+            result = work(isolation, announce)
     if keep:
         result.notes.append(f"The runs and their output are in {folder}.")
     return result
@@ -137,6 +143,7 @@ def verify(
     ] = "",
     timeout: Timeout = 900,
     scratch: Scratch = None,
+    method: IsolationMethod = Method.AUTO,
     as_json: output.AsJson = False,
 ) -> None:
     """Check that a training script repeats and resumes exactly.
@@ -146,9 +153,8 @@ def verify(
 
     Example: `dist-repro verify --resume-with=--resume -- torchrun --nproc-per-node 3 train.py --out {dir}`
 
-    Files that the script overwrites or deletes are put back, and new files that training writes are removed. That
-    covers Python's own file functions, torch.save, safetensors and h5py. It does not cover shell commands,
-    TensorFlow's writers, databases or anything remote. The script sees DIST_REPRO_VERIFY=1, so it can turn its
+    The script runs on a private view of your files, and what it writes there is discarded. Before the first launch,
+    a note says which writes that does not cover on this host. The script sees DIST_REPRO_VERIFY=1, so it can turn its
     experiment trackers off.
 
     Exit status: 0 exact, 1 not exact, 2 could not tell.
@@ -158,5 +164,5 @@ def verify(
             raise ReproError(f"--kill-at {kill_at} is not before --steps {steps}. Lower it, or raise --steps.")
         sizes = _counts("--ranks", ranks, 1), _counts("--workers", workers, 0)
         options = Options(command, *sizes, steps, kill_at, timeout, _words(resume_with))
-        result = in_scratch(scratch, lambda folder, announce: Driver(options, folder, announce).run())
+        result = in_scratch(scratch, command, method, lambda view, announce: Driver(options, view, announce).run())
     conclude(result, as_json)

@@ -42,6 +42,8 @@ class _Left(NamedTuple):
     place: Place
     #: `sys.last_value` then. Another one shows that it was an exception, which has since reached a prompt.
     last_error: object
+    #: Whether it seems to have been an exception, which the script may since have caught.
+    by_exception: bool
 
 
 @dataclass(eq=False)
@@ -58,6 +60,8 @@ class Pass:
     steps_before: int
     #: Whether an exception has come between its last batch and the next.
     interrupted: bool = False
+    #: Whether its iterator seems to have been dropped by an exception.
+    by_exception: bool = False
     #: Whether a `run.steps` loop over it has run out since its last batch, as one over an `islice` does.
     limited: bool = False
     #: The batches handed out since the last step ended.
@@ -234,7 +238,7 @@ class Position:
         elif current.limited:
             self._limit = reached.position
         elif current.taken < current.length:
-            self._left = _Left(reached, getattr(sys, "last_value", None))
+            self._left = _Left(reached, getattr(sys, "last_value", None), current.by_exception)
 
     def _close_untrained(self, current: Pass) -> None:
         """Decide whether a whole pass that no step has used moves the epoch on."""
@@ -294,6 +298,9 @@ class Position:
     def left_early(self) -> Place | None:
         """Where the last pass was dropped, unless the one before it was dropped at the same position."""
         return self._left.place if self._left and self._left.place.position != self._limit else None
+
+    def left_by_exception(self) -> bool:
+        return self._left is not None and self._left.by_exception and self.left_early() is not None
 
     def unfinished(self) -> bool:
         """Whether a resume from here would begin in the middle of a pass."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import sys
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any, Callable, NamedTuple
@@ -11,7 +12,8 @@ from dist_repro.data.position import Ending, Pass, Place, Position
 from dist_repro.data.sharding import Sharding
 from dist_repro.errors import Once, ReproError
 from dist_repro.job import current
-from dist_repro.process.steps import BatchFingerprints
+from dist_repro.process.frames import how_left
+from dist_repro.process.steps import BatchFingerprints, Exit
 
 #: How many evenly spaced rows of an in-memory dataset stand for its split.
 ROWS_COMPARED = 64
@@ -98,7 +100,7 @@ class Reader(abc.ABC):
                     position.check_thread(draws_here=self.draws_here)
             ending = Ending.EXHAUSTED
         except GeneratorExit:
-            ending = Ending.DROPPED
+            ending, current.by_exception = Ending.DROPPED, how_left(sys._getframe().f_back) is not Exit.BREAK
             raise
         finally:
             position.close(current, ending)

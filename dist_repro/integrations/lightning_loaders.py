@@ -12,7 +12,7 @@ from dist_repro.data.resumable import reader_of
 from dist_repro.errors import ReproError
 from dist_repro.integrations import private
 from dist_repro.job import current
-from dist_repro.torch.data.loader import DataLoader
+from dist_repro.torch.data.loader import DataLoader, converted
 
 
 class Takeover:
@@ -42,7 +42,7 @@ class Takeover:
             return stock(loader, shuffle=shuffle, mode=mode)
         if loader not in self._made:
             name = f"data {number}" if number else "data"
-            self._made[loader] = DataLoader.from_loader(loader, name=name, **self._division(loader))
+            self._made[loader] = converted(loader, name=name, **self._division(loader))
         return self._made[loader]
 
     def _division(self, loader: Any) -> dict[str, Any]:

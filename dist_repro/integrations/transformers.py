@@ -29,7 +29,7 @@ from dist_repro.startup import initialization
 from dist_repro.state import agreement
 from dist_repro.storage import paths
 from dist_repro.storage.local import LocalFolder
-from dist_repro.torch.data.loader import DataLoader
+from dist_repro.torch.data.loader import DataLoader, converted
 from dist_repro.torch.state import third_party
 
 __all__ = ["ReproTrainer", "reproducible"]
@@ -191,7 +191,7 @@ def reproducible(cls: type[T]) -> type[T]:
 def _taken_over(loader: Any) -> Any:
     if isinstance(loader, _Endless):
         return loader
-    ours = DataLoader.from_loader(loader)
+    ours = converted(loader)
     return ours if transformers.trainer_utils.has_length(ours) else _Endless(ours)
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import atexit
+import ctypes
 import logging
+import math
 import os
 import signal
 import sys
@@ -13,9 +15,10 @@ import time
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 from dist_repro.errors import ReproError
+from dist_repro.process.shutdown import before_exit, set_exit_status
 
 #: The exit status after a save on a signal: EX_TEMPFAIL, which says "try again".
 STATUS = 75
@@ -27,6 +30,11 @@ _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 #: The signals that loader workers ignore: the usual ones, and those of every run so far.
 _shielded = set(SIGNALS)
 _leaving_until = 0.0
+#: By signal, the earlier handlers that wait for the save, and whether one of them is running.
+_held: dict[int, Callable[..., Any]] = {}
+_releasing = False
+#: What another thread has asked the main one to do.
+_errands: list[Callable[[], None]] = []
 
 
 def check_signals(given: Any) -> tuple[signal.Signals, ...]:
@@ -36,7 +44,16 @@ def check_signals(given: Any) -> tuple[signal.Signals, ...]:
         chosen = None
     if chosen is None or any(number.name in ("SIGKILL", "SIGSTOP") for number in chosen):
         raise ReproError(f"stop_on={given!r} is not valid. Pass signals that can be caught, as in [signal.SIGTERM].")
-    return chosen
+    return tuple(dict.fromkeys([*chosen, *_of_submitit()])) if given is SIGNALS else chosen
+
+
+def _of_submitit() -> list[signal.Signals]:
+    """The signal by which submitit warns of the time limit, if this job is one of its own."""
+    if "submitit" not in sys.modules:
+        return []
+    handlers = {number: signal.getsignal(number) for number in signal.Signals}
+    inner = {number: one.previous if type(one) is _Handler else one for number, one in handlers.items()}
+    return [number for number, one in inner.items() if getattr(one, "__name__", "").startswith("checkpoint_and_")]
 
 
 def _die(number: int) -> None:
@@ -48,50 +65,103 @@ def _ignore(*_: Any) -> None:
     """A handler that does nothing. Unlike SIG_IGN, it is not inherited by the programs that a process starts."""
 
 
+def _overlook_dead_workers() -> None:
+    """The signal may have killed a stock loader's workers, for which torch would raise wherever the main thread is.
+
+    That may be inside our own handler, so this comes before anything that takes time.
+    """
+    on_child_exit = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+    if getattr(on_child_exit, "__module__", "").startswith("torch."):
+        signal.signal(signal.SIGCHLD, _ignore)
+
+
 class _Handler:
-    """Passes a signal to the listeners, and then to the handler that it has replaced."""
+    """Passes a signal to the listeners. The handler that it has replaced may exit, so that one waits for the save."""
 
     def __init__(self, previous: Any) -> None:
         self.previous = previous
         self._pid = os.getpid()
-        self._running = False
 
     def __call__(self, number: int, frame: Any) -> None:
         listeners = [listener for listener in _listeners if number in listener.signals and self._pid == os.getpid()]
-        for listener in listeners:
-            listener.hear(number, insist=number == signal.SIGTERM and not callable(self.previous))
-        if not callable(self.previous):
-            if not listeners and time.monotonic() > _leaving_until:
-                _die(number)
-        elif not self._running and self.previous is not signal.default_int_handler:
-            self._running = True  # the user's handler may itself call the one that it replaced
-            try:
+        is_users = callable(self.previous) and self.previous is not signal.default_int_handler
+        if _errands:
+            _errands.pop()()
+        elif _releasing:  # the user's handler is calling the one that it replaced
+            if is_users:
                 self.previous(number, frame)
-            except SystemExit as request:
-                # submitit's handler requeues the job and exits. SIGTERM may leave no time, so its exit is not delayed.
-                if number == signal.SIGTERM or not listeners:
-                    raise
-                for listener in listeners:
-                    listener.hold(request)
-            finally:
-                self._running = False
-        elif not self._running and not listeners:
-            raise KeyboardInterrupt
+        elif listeners:
+            _overlook_dead_workers()
+            if is_users:
+                _held[number] = self.previous
+            for listener in listeners:
+                listener.hear(number)
+        elif callable(self.previous):
+            self.previous(number, frame)
+        elif time.monotonic() > _leaving_until:
+            _die(number)
+
+
+def call_held_handlers() -> None:
+    """Call the handlers whose signals we have taken. They may raise, as submitit's does once it has requeued."""
+    global _releasing
+    _releasing = True
+    try:
+        while _held:
+            number, handler = _held.popitem()
+            handler(number, sys._getframe())
+    finally:
+        _releasing = False
+
+
+def _call_held_handlers_at_exit() -> None:
+    try:
+        call_held_handlers()
+    except SystemExit as request:
+        set_exit_status(request.code if isinstance(request.code, int) else int(request.code is not None))
+
+
+class _Exit(SystemExit):
+    """Another thread can raise only a class, so this one knows its status."""
+
+    def __init__(self) -> None:
+        super().__init__(STATUS)
+
+
+def _on_main_thread(errand: Callable[[], None], numbers: Collection[int]) -> bool:
+    """Have the main thread run a function now, even if it sleeps. False if none of these signals leads to us."""
+    number = next((number for number in numbers if type(signal.getsignal(number)) is _Handler), None)
+    if number is not None:
+        _errands.append(errand)
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+    return number is not None
+
+
+def _exit() -> NoReturn:
+    raise SystemExit(STATUS)
+
+
+def interrupt(thread: threading.Thread, numbers: Collection[int]) -> None:
+    """From another thread, make this one exit as it would after a save."""
+    if thread is not threading.main_thread() or not _on_main_thread(_exit, numbers):
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Exit))
 
 
 class Listener:
     """While one is alive, its signals call `on_signal` instead of ending the process."""
 
-    def __init__(self, signals: Collection[signal.Signals], on_signal: Callable[[], None]) -> None:
+    def __init__(
+        self, signals: Collection[signal.Signals], on_signal: Callable[[], None], on_idle: Callable[[], None]
+    ) -> None:
+        """`on_idle` is called if the script is ended because no step has followed the signal."""
         self.signals = signals
-        self._on_signal = on_signal
+        self._on_signal, self._on_idle = on_signal, on_idle
         self.heard: int | None = None
         #: Set during a step or a save, either of which may take long.
         self.busy = False
         self.steps_begun = 0
-        #: The exit that the signal's earlier handler asked for, which waits for the save.
-        self.held_exit: SystemExit | None = None
-        self._listening = False
+        self._listening = self._watching = False
+        self._answered_at = -math.inf
         _shielded.update(signals)
         self._answered = threading.Event()
 
@@ -105,40 +175,45 @@ class Listener:
         if not self._listening:
             self._listening = True
             _listeners.add(self)
+            before_exit("handlers", _call_held_handlers_at_exit)
             if self.signals and threading.current_thread() is not threading.main_thread():
                 logging.getLogger("dist_repro").warning(
                     "dist_repro: training is not on the main thread, so a signal ends it without a save. Call "
                     "run.stop() when the job must end, and pass Run(..., stop_on=()) to silence this."
                 )
 
-    def hear(self, number: int, *, insist: bool) -> None:
-        """Note a signal. With `insist`, the process also ends if no step follows."""
-        if insist and self.heard is None:
-            self._start_idle_watch()
+    def hear(self, number: int) -> None:
+        # A script that is on its way out after a save is left to finish its `finally` blocks.
+        if (number == signal.SIGTERM or number in _held) and not self._watching and not self._is_leaving():
+            self._watching = True
+            # The thread is given the event, because `answer` may replace it before the thread first runs.
+            threading.Thread(target=self._watch, args=[number, self._answered], daemon=True).start()
         self.heard = number
         self._on_signal()
-        # The signal may have killed a stock loader's workers, for which torch would raise in the middle of the save.
-        on_child_exit = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
-        if getattr(on_child_exit, "__module__", "").startswith("torch."):
-            signal.signal(signal.SIGCHLD, _ignore)
 
-    def hold(self, request: SystemExit) -> None:
-        """Put off another handler's exit until after the save."""
-        self.held_exit = request
-        self._start_idle_watch()
+    def _is_leaving(self) -> bool:
+        return time.monotonic() < self._answered_at + IDLE_LIMIT
 
-    def _start_idle_watch(self) -> None:
-        # The thread is given the event, because `answer` may replace it before the thread first runs.
-        threading.Thread(target=self._end_if_idle, args=[self._answered], daemon=True).start()
+    def _watch(self, number: int, answered: threading.Event) -> None:
+        """Act on the signal if no step follows it. Training may be over, and SIGTERM must still work then."""
+        begun, since = self.steps_begun, time.monotonic()
+        while not answered.wait(IDLE_LIMIT / 60) and threading.main_thread().is_alive():
+            if self.busy or begun != self.steps_begun:
+                begun, since = self.steps_begun, time.monotonic()
+            elif time.monotonic() - since >= IDLE_LIMIT:
+                self._watching = False
+                _on_main_thread(self._give_up, [number, *self.signals])
+                return
 
-    def _end_if_idle(self, answered: threading.Event) -> None:
-        """End the process if no step follows the signal. Training may be over, and SIGTERM must still work then."""
-        begun = self.steps_begun
-        while not answered.wait(IDLE_LIMIT):
-            if begun == self.steps_begun and not self.busy:
-                print("dist_repro: no step followed the signal, so nothing new was saved.", file=sys.stderr, flush=True)
-                os._exit(128 + signal.SIGTERM)
-            begun = self.steps_begun
+    def _give_up(self) -> None:
+        self._on_idle()
+        if _held:  # the user's handler decides what becomes of the process
+            call_held_handlers()
+        else:
+            logging.getLogger("dist_repro").warning(
+                "dist_repro: no step has followed SIGTERM, so the script ends here."
+            )
+            raise SystemExit(128 + signal.SIGTERM)
 
     def answer(self) -> None:
         """Note that the request has been met. A program that catches the exit may go on, and be signalled again."""
@@ -148,12 +223,14 @@ class Listener:
         for number in self.signals:
             atexit.register(signal.signal, number, signal.SIG_IGN)
         self._answered.set()
-        self.heard, self._answered = None, threading.Event()
+        self._answered_at = time.monotonic()
+        self.heard, self._answered, self._watching = None, threading.Event(), False
 
     def close(self) -> None:
         """Stop listening, so that the signals act as they did before."""
         _listeners.discard(self)
         self._answered.set()
+        call_held_handlers()
 
 
 def _forget_in_child() -> None:
@@ -161,6 +238,7 @@ def _forget_in_child() -> None:
 
     A helper such as a pool's worker must die of `terminate()`, even while it runs no Python.
     """
+    _held.clear()
     for number in signal.Signals:
         if type(handler := signal.getsignal(number)) is _Handler:
             signal.signal(number, handler.previous)

@@ -13,11 +13,19 @@ BatchFingerprints = Mapping[Optional[int], Any]
 
 class Outcome(enum.Enum):
     FINISHED = enum.auto()
-    #: The body of a `run.steps` loop did not come back. `break` and an exception look alike from there, so the step
-    #: counts, as `break` would have it, but no save follows by itself.
+    #: The body of a `run.steps` loop did not come back. The step counts, as `break` would have it, but no save
+    #: follows by itself.
     LEFT = enum.auto()
     #: The step does not count.
     RAISED = enum.auto()
+
+
+class Exit(enum.Enum):
+    """How a step that did not finish was left, as far as that can be seen."""
+
+    BREAK = enum.auto()
+    SYSTEM_EXIT = enum.auto()
+    EXCEPTION = enum.auto()
 
 
 class DeferredError:
@@ -37,6 +45,7 @@ class Step:
     #: Zero-based.
     number: int
     outcome: Outcome | None = None
+    exit: Exit | None = None
     #: False for a micro-step of gradient accumulation.
     may_save: bool = True
     #: Whether the step used the last batch of a pass over a loader in `state`.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 VARIABLE = "DIST_REPRO_VERIFY_PLAN"
@@ -11,6 +12,15 @@ VARIABLE = "DIST_REPRO_VERIFY_PLAN"
 PUBLIC_VARIABLE = "DIST_REPRO_VERIFY"
 #: In a launch's scratch folder: the run directories that the script has named, a line of JSON each.
 RUNS = "runs.jsonl"
+
+
+class View(NamedTuple):
+    """Where the launches' private view of the user's files is made."""
+
+    #: The folder that holds the launches' own, and one on this host that no other needs to see.
+    scratch: str
+    private: str
+    working_directory: str
 
 
 class Plan(NamedTuple):
@@ -30,6 +40,8 @@ class Plan(NamedTuple):
     straight: str | None = None
     #: The steps done before the kill that this launch resumes from.
     killed_at: int = 0
+    #: The fields of a `View`.
+    view: Sequence[str] = ()
 
     def as_variables(self) -> dict[str, str]:
         hashing = {} if self.hash_seed is None else {"PYTHONHASHSEED": self.hash_seed}

@@ -9,10 +9,12 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from dist_repro.process import secrets
+
 #: Seconds after which a waiting rank kills itself. It may be on a host that verify cannot reach.
 _WAIT = 60
-#: Files in a launch's folder: one that is made as training begins, and one for errors in our own code.
-TRAINING, ERRORS = "training", "errors.txt"
+#: In a launch's folder: the errors in our own code.
+ERRORS = "errors.txt"
 
 
 @dataclass
@@ -75,4 +77,4 @@ def read_reports(run: Path) -> list[Report]:
 
 def report_error(launch: str, text: str) -> None:
     with open(os.path.join(launch, ERRORS), "a", errors="replace") as file:
-        file.write(text)
+        file.write(secrets.masked(text))

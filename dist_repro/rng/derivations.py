@@ -30,6 +30,11 @@ def shared(seed: int, name: str, last_step: int, entry: int, group: int | None) 
     return key(seed, "shared", name, last_step, entry, NONE if group is None else group)
 
 
+def split(seed: int, last_step: int, count: int) -> bytes:
+    """For a `random_split` between steps, on several ranks."""
+    return key(seed, "split", last_step, count)
+
+
 def derived(seed: int, *path: Part) -> bytes:
     return key(seed, "derive", *path)
 

@@ -1,4 +1,4 @@
-"""Warns of a random split that differs between ranks, where no collective call is possible.
+"""Refuses a random split that differs between ranks, where no collective call is possible.
 
 Each rank leaves a note of its splits in a temporary folder, so only ranks on one host are compared.
 """
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from dist_repro import job
-from dist_repro.errors import warn
+from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
 from dist_repro.process.shutdown import before_exit
 
@@ -40,6 +40,8 @@ def clean_up_at_exit() -> None:
 
 
 def _subsets(dataset: Any, depth: int = 4) -> Iterator[Any]:
+    if getattr(dataset, "__dict__", {}).get("dist_repro_per_rank"):
+        return
     if is_instance(dataset, "torch.utils.data", "Subset"):
         yield dataset
     for part in getattr(dataset, "__dict__", {}).values() if depth else ():
@@ -53,28 +55,49 @@ def _read(path: Path) -> list[Any]:
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
-def _overlaps_partly(subset: Any, kind: str) -> bool:
-    """Each rank's nth split of a size is compared with the others' nth. Disjoint shares are made on purpose."""
-    indices, folder = np.asarray(subset.indices), _folder()
-    rows, name = sorted(set(indices[indices < _ROWS].tolist())), f"{kind}-{len(subset)}-of-{len(subset.dataset)}"
+def _exchange(name: str, note: Any) -> list[Any]:
+    """Leave this rank's nth note of a name, and return the nth of the ranks that have been here before."""
+    folder = _folder()
     folder.mkdir(mode=0o700, exist_ok=True)
     own = folder / f"{name}.{job.current().rank}"
-    if rows in (earlier := _read(own)):
-        return False
-    with open(own, "a") as file:
-        print(json.dumps(rows), file=file)
-    others = (splits[len(earlier)] for path in folder.glob(f"{name}.*") if len(splits := _read(path)) > len(earlier))
+    earlier = _read(own)
+    number = earlier.index(note) if note in earlier else len(earlier)
+    if number == len(earlier):
+        with open(own, "a") as file:
+            print(json.dumps(note), file=file)
+    return [notes[number] for path in folder.glob(f"{name}.*") if len(notes := _read(path)) > number]
+
+
+def _overlaps_partly(subset: Any, kind: str) -> bool:
+    """Disjoint shares are made on purpose."""
+    indices = np.asarray(subset.indices)
+    rows = sorted(set(indices[indices < _ROWS].tolist()))
+    others = _exchange(f"{kind}-{len(subset)}-of-{len(subset.dataset)}", rows)
     return any(theirs != rows and not set(rows).isdisjoint(theirs) for theirs in others)
 
 
 def compare(dataset: Any, kind: str) -> None:
     """`kind` keeps apart the places that it is called from."""
-    leaks = False
     with suppress(OSError, TypeError, ValueError):
-        leaks = job.current().world_size > 1 and any(_overlaps_partly(one, kind) for one in _subsets(dataset))
-    if leaks:
-        warn(
-            "This dataset is another random split than on other ranks, so they train on rows that this one holds out. "
-            "After init() each rank draws its own numbers. Make the split inside `with dist_repro.shared('setup'):`, "
-            "or call dist_repro.init(seed, per_rank=False)."
-        )
+        if job.current().world_size > 1 and any(_overlaps_partly(one, kind) for one in _subsets(dataset)):
+            raise ReproError(
+                "This dataset is another random split than on other ranks, so they would train on rows that this one "
+                "holds out. After init() each rank draws its own numbers. Make the split inside "
+                "`with dist_repro.shared('setup'):`. If each rank splits data of its own, say so with an attribute on "
+                "the Subset: subset.dist_repro_per_rank = True."
+            )
+
+
+def compare_outcome(rows: int, outcome: str) -> None:
+    """For a `random_split` that has drawn from a generator which the script itself has seeded."""
+    with suppress(OSError, ValueError):
+        if job.current().world_size > 1 and set(_exchange(f"random_split-{rows}", outcome)) != {outcome}:
+            raise ReproError(differs_between_ranks(rows))
+
+
+def differs_between_ranks(rows: object) -> str:
+    return (
+        f"random_split has split {rows} rows otherwise on another rank, so each would train on rows that the other "
+        "holds out. Has the script seeded torch by rank, or split on one rank alone? Make the split inside "
+        "`with dist_repro.shared('split'):`. If the ranks differ on purpose, pass random_split a generator."
+    )

@@ -6,10 +6,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from dist_repro.errors import ReproError, check_integer, warn
+from dist_repro.errors import ReproError, check_integer
 from dist_repro.job import current
 from dist_repro.rng import derivations, global_generators, keys, workers
 from dist_repro.rng.counters import counters
+from dist_repro.rng.set_up_draws import SHARED, set_up_draws
+
+#: Among the counters of `shared`, that of `random_split`. No block has a negative group.
+SPLITS = ("random_split", -1)
+
+#: The group of each `shared` block that is open, innermost last.
+_blocks: list[int | None] = []
+
+
+def in_shared_block(*, per_group: bool = False) -> bool:
+    """With `per_group`, only a block whose draws differ between groups counts."""
+    return bool(_blocks) and not (per_group and _blocks[-1] is None)
 
 
 def derive_seed(*path: int | str | bytes, bits: int = 63) -> int:
@@ -36,19 +48,30 @@ def shared(name: str, *, group: int | None = None) -> Iterator[None]:
     if group is not None:
         group = check_integer("group", group, 0)
     if workers.worker_info() is not None:
-        warn(
-            "shared() was entered while a loader was fetching. Workers know no steps, so its draws depend on their "
-            "number and on resumes. Draw in the training loop, or seed a generator with derive_seed(name, index)."
+        raise ReproError(
+            "shared() was entered while a loader was fetching. Workers know no steps, so its draws would depend on "
+            "their number and on resumes. Draw in the training loop, or seed a generator with "
+            "derive_seed(name, index)."
         )
-    count = counters.entries[name, group]
-    stream = derivations.shared(current().seed, name, counters.step, count, group)
-    counters.entries[name, group] += 1
+    stream = _stream_of(name, group)
     outer = global_generators.capture()
+    _blocks.append(group)
     try:
         global_generators.rekey(stream)
         yield
     finally:
+        _blocks.pop()
         global_generators.restore(outer)
+
+
+def _stream_of(name: str, group: int | None) -> bytes:
+    subject = repr([name, group])
+    if (source := set_up_draws.again(SHARED, subject)) is not None:
+        return bytes.fromhex(source)
+    stream = derivations.shared(current().seed, name, counters.step, counters.entries[name, group], group)
+    counters.entries[name, group] += 1
+    set_up_draws.note(SHARED, subject, stream.hex()[:12], stream.hex())
+    return stream
 
 
 @contextmanager

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import os
 import statistics
-import sys
 import threading
 import time
 from collections import deque
-from typing import Any
+from typing import Any, Callable
 
 from dist_repro.cluster.group import Cluster
 from dist_repro.process import signals
-from dist_repro.process.shutdown import before_exit
+from dist_repro.process.shutdown import before_exit, set_exit_status
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.state.registry import Registry
 from dist_repro.state.rollback import Rollback
 
 #: Seconds that they may be expected to take, with the copying of the state.
 BUDGET = 5.0
-#: Seconds after which the process exits without them. An evaluation may have begun, or another rank may be gone.
+#: Seconds after which the script is ended without them. An evaluation may have begun, or another rank may be gone.
 LIMIT = 30.0
 #: A cautious guess at the bytes per second at which state is copied out and back.
 _COPY_RATE = 5e8
@@ -27,16 +26,12 @@ _COPY_RATE = 5e8
 _running: set[CheckSteps] = set()
 
 
-def _exit() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(signals.STATUS)
-
-
-def _exit_if_running() -> None:
+def _set_status_if_running() -> None:
     """Exit with status 75 if the script has ended inside its check steps. Its checkpoint is from before them."""
-    if any(check.pid == os.getpid() for check in _running):
-        _exit()
+    for check in _running:
+        if check.pid == os.getpid():
+            check.watchdog.cancel()
+            set_exit_status(signals.STATUS)
 
 
 class CheckSteps:
@@ -76,8 +71,11 @@ class CheckSteps:
         self._left -= 1
         return self._left <= 0 or step.ends_pass or step.defers_save or step.outcome is not Outcome.FINISHED
 
-    def begin(self, steps_done: int, place: dict[str, Any]) -> bool:
-        """Collective, after the save: copy the state and start the check steps. False if there is no time for one."""
+    def begin(self, steps_done: int, place: dict[str, Any], *, give_up: Callable[[], None]) -> bool:
+        """Collective, after the save: copy the state and start the check steps. False if there is no time for one.
+
+        Another thread calls `give_up` if they take too long.
+        """
         if not self._count:
             return False
 
@@ -89,11 +87,11 @@ class CheckSteps:
         if self._left <= 0:
             return False
         self._rollback, self.saved = Rollback(self._registry), (steps_done, place)
-        self._watchdog = threading.Timer(LIMIT, _exit)
-        self._watchdog.daemon = True
-        self._watchdog.start()
+        self.watchdog = threading.Timer(LIMIT, give_up)
+        self.watchdog.daemon = True
+        self.watchdog.start()
         _running.add(self)
-        before_exit("status", _exit_if_running)
+        before_exit("status", _set_status_if_running)
         return True
 
     def undo(self) -> None:
@@ -101,5 +99,5 @@ class CheckSteps:
         rollback, self._rollback = self._rollback, None
         assert rollback is not None
         _running.discard(self)
-        self._watchdog.cancel()
+        self.watchdog.cancel()
         rollback.apply()

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
-from dist_repro.checkpoint import finding, gathering, offloading, writing
+from dist_repro.checkpoint import gathering, offloading, writing
+from dist_repro.checkpoint.format import manifest as manifests
 from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.checkpoint.format.manifest import Manifest
 from dist_repro.checkpoint.snapshot import Snapshot
-from dist_repro.checkpoint.stores.base import Store
-from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.checkpoint.stores.base import EXTRA, MAIN, TAGGED, Saved, Store
 from dist_repro.cluster.group import Cluster
-from dist_repro.errors import Once, ReproError, name_ranks, warn
+from dist_repro.errors import Once, ReproError, warn
 from dist_repro.job import current
 from dist_repro.process.polling import polls
+from dist_repro.run.starting_point import Request, StartingPoint, is_in
 from dist_repro.state import agreement, restoring
 from dist_repro.state.registry import Capture, Digests, Registry, path
-from dist_repro.storage import paths
-from dist_repro.storage.folders import Location, PathLike
 
 _VISIBLE_WITHIN = 5.0
 
@@ -28,16 +27,39 @@ class Resumed(NamedTuple):
     #: Whether the coming steps should equal the trace's record of them: the checkpoint is this run's own, and no
     #: hyperparameter has been changed on purpose.
     repeats: bool
+    exact: bool
     #: See `LoopPlace.record`.
     place: dict[str, Any]
 
 
-def _same_place(left: Location, right: Location) -> bool:
-    return Path(left).resolve() == right.resolve() if isinstance(right, Path) else left == right
+class Order(NamedTuple):
+    """What one save is to be."""
+
+    step: int | None = None
+    tags: Sequence[str] = ()
+    #: See `Manifest.doubt`.
+    doubt: str | None = None
+    #: Whether the script has called `run.save()`, and whether the moment is of the script's choosing.
+    asked: bool = False
+    by_hand: bool = False
+
+
+class Written(NamedTuple):
+    saved: Saved
+    digests: Digests
+    #: The error with which the run must stop, now that its state is safe.
+    refusal: ReproError | None
+
+
+class _Taken(NamedTuple):
+    capture: Capture
+    non_finite: int
+    #: Why the run must stop, once its state is safe.
+    refusal: str | None
 
 
 class Checkpointer:
-    """Every method is collective."""
+    """Its methods are collective, unless they say otherwise."""
 
     def __init__(
         self,
@@ -58,6 +80,10 @@ class Checkpointer:
         self._once = Once()
         #: After going back or elsewhere, the run's own checkpoints from this step on are of another history.
         self._superseded_from: int | None = None
+        #: See `Manifest.origin`. None until the first resume.
+        self._origin: list[str] | None = None
+        #: The step of this launch's last extra checkpoint.
+        self._extra_at: int | None = None
         self._snapshot, self._offloaded = Snapshot(), Snapshot()
         self._in_flight: tuple[str, writing.Writing] | None = None
         #: Whether this rank changes the directory's listing. Each host may have its own, but not in an object store.
@@ -67,10 +93,10 @@ class Checkpointer:
         """For a run that never called `resume`."""
 
         def check() -> None:
-            if self._tidies and (steps := self.store.steps()):
+            if self._tidies and (listed := self.store.listing()):
                 raise ReproError(
-                    f"{self.store.path} already holds checkpoints, up to step {steps[-1]}. Call run.resume() "
-                    "before training to continue that run, or use a new directory."
+                    f"{self.store.path} already holds checkpoints, up to step {listed[-1].step}. Call "
+                    "run.resume() before training to continue that run, or use a new directory."
                 )
 
         self._cluster.together(call, check)
@@ -87,45 +113,40 @@ class Checkpointer:
 
         self._cluster.together(call, check)
 
-    def resume(
-        self, source: PathLike | None, step: int | None, tag: str | None, *, exact: bool, keep_new: bool
-    ) -> Resumed | None:
+    def resume(self, request: Request, *, exact: bool, keep_new: bool) -> Resumed | None:
         """None if there is no checkpoint yet."""
-        call = "run.resume()"
-        cluster = self._cluster
+        call, cluster = "run.resume()", self._cluster
         self.finish()
-        wanted = cluster.together(
-            call,
-            lambda: finding.Wanted(self.store if source is None else store_in(paths.to_read(source)), step, tag),
-        )
-        found = finding.find(cluster, call, wanted)
-        chosen = (source, step, tag) != (None, None, None)
-        if found is None and chosen:
-            raise wanted.absent()
-        if found is None:
+        start = StartingPoint(cluster, call, self.store).choose(request, first_resume=self._origin is None)
+        if start is None:
             self._refuse_lost_checkpoints(call)
-        agreement.require_same_run(cluster, call, self._registry, weights=found is None)
-        if found is None:
+        agreement.require_same_run(cluster, call, self._registry, weights=start is None)
+        if start is None:
+            self._origin = []
             return None
 
-        restored = restoring.restore(cluster, call, self._registry, found.checkpoint, exact=exact, keep_new=keep_new)
-        done = found.checkpoint.manifest.step
-        own = _same_place(found.checkpoint.where, self.store.folder(done).location)
+        checkpoint = start.found.checkpoint
+        if request.source is not None and not start.chosen:  # `exact=False` was for the source
+            exact = exact or restoring.is_same_job(self._registry, checkpoint.manifest)
+        restored = restoring.restore(cluster, call, self._registry, checkpoint, exact=exact, keep_new=keep_new)
+        done = checkpoint.manifest.step
+        own = is_in(self.store.folder(Saved(done)).location, checkpoint.where) and not checkpoint.manifest.doubt
 
         def set_aside() -> None:
             if own and self._tidies:
-                for damaged in found.damaged:
+                for damaged in start.found.damaged:
                     self.store.set_aside(damaged, "damaged")
 
         cluster.together(call, set_aside)
-        self._superseded_from = (done + 1 if own else done) if chosen else None
-        return Resumed(done, own and not restored.changed_on_purpose, restored.place)
+        self._superseded_from = (done + 1 if own else done) if start.chosen else None
+        self._origin, self._extra_at = start.origin, None
+        return Resumed(done, own and not restored.changed_on_purpose, exact, restored.place)
 
     def require_shared_storage(self, call: str) -> None:
         """Each rank writes its own shards, so find out now, and not at the first save, whether rank 0 sees them."""
         if self.store.home.remote or self._cluster.world_size == 1:
             return
-        staging = self._stage(call, 0)
+        staging = writing.stage(self._cluster, call, self.store, 0).staging
 
         def look() -> None:
             # An NFS client may remember for a while that the directory was not there.
@@ -141,95 +162,123 @@ class Checkpointer:
             if self._cluster.rank == 0:
                 self.store.abandon(staging)
 
-    def _stage(self, call: str, step: int) -> str:
-        def begin() -> str | None:
-            with writing.reporting(self.store, step):
-                return self.store.begin(step) if self._cluster.rank == 0 else None
-
-        return str(self._cluster.agree(call, begin, lambda names: names[0]))
-
     def finish(self) -> None:
         """Wait for the save that is in the background, if there is one, and raise its error."""
         if self._in_flight is not None:
             (call, save), self._in_flight = self._in_flight, None
             save.finish(call)
-            self.has_committed = True
+            self.has_committed |= not save.manifest.doubt
 
     def settle(self) -> None:
         """As `finish`, but not collective."""
         self._in_flight = None
         writing.settle()
 
-    def save(
-        self,
-        step: int,
-        tags: list[str],
-        place: dict[str, Any],
-        *,
-        by_hand: bool,
-        inside_step: bool = False,
-        in_background: Callable[[], None] | None = None,
-    ) -> Digests:
+    def save(self, order: Order, place: dict[str, Any], *, in_background: Callable[[], None] | None = None) -> Written:
         """With `in_background`, the files are written on a thread, which calls that function if it fails."""
-        call = f"run.save() at step {step}" + (f" with tags {tags}" if tags else "")
-        cluster = self._cluster
+        assert order.step is not None
+        call = f"run.save() at step {order.step}" + (f" with tags {list(order.tags)}" if order.tags else "")
+        cluster, registry = self._cluster, self._registry
         self.finish()
-        capture = self._capture(call, step, by_hand=by_hand)
-        if self._superseded_from is not None:
-            self._supersede(call, self._superseded_from)
+        capture, non_finite, refusal = self._take(call, order)
+        doubt = manifests.REFUSED if refusal else order.doubt
+        if self._superseded_from is not None and order.doubt != manifests.WENT_BACK:
+            self._supersede(call)
         share = gathering.gather(cluster, call, {**capture.tree, "loop": place}, capture.blobs, capture.sharded)
         if in_background is not None:
             share = share._replace(tensors=cluster.together(call, lambda: self._snapshot.take_files(share.tensors)))
-        virtual_ranks, environment = self._registry.virtual_ranks, capture.tree["environment"]
-        manifest = Manifest(step, self._seed, cluster.world_size, virtual_ranks, environment, tags, inside_step)
-        keep = None if inside_step else self._keep
-        save = writing.Writing(cluster, self.store, self._stage(call, step), manifest, share, keep)
-        if in_background is None:
-            save.finish(call)
-            self.has_committed = True
+        manifest = Manifest(
+            order.step,
+            self._seed,
+            cluster.world_size,
+            registry.virtual_ranks,
+            capture.tree["environment"],
+            list(order.tags),
+            inside_step=order.doubt == manifests.INSIDE_STEP,
+            doubt=doubt,
+            non_finite=non_finite,
+            origin=self._origin or [],
+        )
+        staged = writing.stage(cluster, call, self.store, order.step, extra=doubt not in (None, manifests.INSIDE_STEP))
+        save = writing.Writing(cluster, self.store, staged, manifest, share, self._tidying(staged.saved, order))
+        self._in_flight = call if in_background is None else f"the end of {call}", save
+        if in_background is None or refusal:
+            self.finish()
         else:
-            self._in_flight = f"the end of {call}", save
             save.start(in_background)
-        self._warn_of_gaps(share.differing if virtual_ranks else [])
-        return capture.digests
-
-    def _warn_of_gaps(self, differing_between_processes: list[str]) -> None:
-        for name in differing_between_processes:
+        for name in share.differing if registry.virtual_ranks else []:
             self._once.warn(
                 f"{path(name)} differs between processes, so this run cannot resume on another number of them. Pass "
                 "every trained model to VirtualRanks, and change other state only outside ranks.each().",
                 about=name,
             )
-        for message in self._registry.set_since():
-            self._once.warn(message)
+        kept = f"What the run holds now is in {self.store.folder(staged.saved).location}."
+        return Written(staged.saved, capture.digests, ReproError(f"{refusal} {kept}") if refusal else None)
 
-    def _capture(self, call: str, step: int, *, by_hand: bool) -> Capture:
-        encoder = Encoder(leave_on_device=True)
-        draft = self._cluster.together(call, lambda: self._registry.encode(encoder, by_hand=by_hand))
-        tree = offloading.offload(self._cluster, call, encoder, draft, self._offloaded)
+    def _tidying(self, saved: Saved, order: Order) -> Callable[[], None]:
+        """What removes the checkpoints that a save makes needless."""
+        store, keep = self.store, None if order.doubt in (manifests.INSIDE_STEP, manifests.WENT_BACK) else self._keep
+        # What the script has just saved stays beside a save that we add.
+        replaces = order.asked or self._extra_at != saved.step
+        if saved.kind == EXTRA:
+            self._extra_at = saved.step
+
+        def tidy() -> None:
+            if replaces:
+                store.remove_replaced(saved, order.tags)
+            if keep is not None:
+                store.prune(keep, saved.step)
+
+        return tidy
+
+    def promote(self, saved: Saved) -> None:
+        """Let training go on from a save that was in doubt. It sends nothing."""
+        if self._cluster.rank == 0:
+            with writing.reporting(self.store, saved):
+                self.store.promote(saved)
+                if self._keep is not None and saved.kind != MAIN:
+                    self.store.prune(self._keep, saved.step)
+
+    def keep_as_extra(self, saved: Saved) -> None:
+        """Copy a checkpoint that the next save is about to replace. It sends nothing."""
+        self._extra_at = saved.step
+        if self._cluster.rank == 0:
+            with writing.reporting(self.store, saved):
+                self.store.keep_as_extra(saved)
+
+    def _take(self, call: str, order: Order) -> _Taken:
+        cluster, registry, encoder = self._cluster, self._registry, Encoder(leave_on_device=True)
+        draft = cluster.together(call, lambda: registry.encode(encoder, by_hand=order.by_hand))
+        tree = offloading.offload(cluster, call, encoder, draft, self._offloaded)
         captures: list[Capture] = []
 
-        def weights() -> object:
-            captures.append(self._registry.complete(tree, encoder))
-            return {} if self._registry.virtual_ranks else captures[0].digests.weights
+        def look() -> list[Any]:
+            captures.append(registry.complete(tree, encoder))
+            # In a save that is in doubt anyway, one rank may well have other weights swapped in.
+            weights = {} if registry.virtual_ranks or order.doubt else captures[0].digests.weights
+            return [registry.count_non_finite(), registry.set_since(), weights]
 
-        for name, ranks in self._cluster.agree(call, weights, agreement.drifted).items():
-            self._once.warn(
-                f"The replicas of {path(name)} have drifted apart: after {step} steps its weights on "
-                f"{name_ranks(ranks)} differ from the others'. Reduce every gradient, and make any other change to the "
-                f"weights on all ranks alike. If they differ on purpose, pass Run(..., per_rank=[{name!r}]).",
-                about=name,
-            )
-        return captures[0]
+        def settle(by_rank: list[Any]) -> list[Any]:
+            counts, problems, weights = zip(*by_rank)
+            return [max(counts), next(filter(None, problems), None) or agreement.drift_error(weights, order.step or 0)]
 
-    def _supersede(self, call: str, first: int) -> None:
-        """Rename the checkpoints from a step on, or the next resume would jump to them."""
+        non_finite, refusal = cluster.agree(call, look, settle)
+        return _Taken(captures[0], non_finite, refusal)
+
+    def superseded(self) -> list[Saved]:
+        """The checkpoints of another history, as far as this rank sees, that the next save will set aside."""
+        first = self._superseded_from
+        listed = self.store.listing() if self._tidies and first is not None else []
+        return [saved for saved in listed if saved.step >= (first or 0) and saved.kind != TAGGED]
+
+    def _supersede(self, call: str) -> None:
+        """Rename them, or the next resume would jump to them."""
 
         def move() -> list[int]:
-            steps = [step for step in self.store.steps() if step >= first] if self._tidies else []
-            for step in steps:
-                self.store.set_aside(step, "superseded")
-            return steps
+            later = self.superseded()
+            for saved in later:
+                self.store.set_aside(saved, "superseded")
+            return [saved.step for saved in later]
 
         moved = self._cluster.agree(call, move, lambda by_rank: sorted(set().union(*by_rank)))
         self._superseded_from = None

@@ -1,7 +1,7 @@
-"""Makes a save that fell due on training's last batch, for a script that neither saves again nor closes its run.
+"""Makes a save that waits for a next step which never comes, for a script that neither saves again nor closes its run.
 
-That save waits for a next step which never comes. So its run is kept here until the process ends, or until the
-script goes on to another `Run`.
+It fell due on training's last batch, or a signal asked for it after that. The run is kept here until the process
+ends, or until the script goes on to another `Run`.
 """
 
 from __future__ import annotations
@@ -51,8 +51,6 @@ def make_all(cluster: Cluster | None = None) -> None:
         if not ours or waiting.last_error is not getattr(sys, "last_value", None):
             continue
         try:
-            if not waiting.cluster.transport.is_open():
-                raise ReproError("The ranks are no longer connected.")
             waiting.make()
         except ReproError as error:
             logger.warning(

@@ -266,11 +266,22 @@ class LoopPlace(Observer):
 
     def _doubts(self, *, by_hand: bool) -> Iterator[str]:
         """The warnings for a resume from this save, which it drops if the trace shows that the run went on."""
-        last, inbox = self._parts.stepper.last, self._parts.stepper.inbox
-        for position in inbox.own:
+        for position in self._parts.stepper.inbox.own:
             if position.misuse.may_read_ahead and position.unfinished():
                 yield position.misuse.read_ahead()
-        if not by_hand or last is None or self._parts.stepper.step:
+        if by_hand:
+            yield from self._cut_short()
+
+    def may_be_cut_short(self) -> bool:
+        """Whether the script has left its last step, or its epoch, earlier than it usually does."""
+        return any(self._cut_short())
+
+    def missing_work(self, step: Step) -> list[str]:
+        return sorted((self._usual_work or set()) - step.work)
+
+    def _cut_short(self) -> Iterator[str]:
+        last, inbox = self._parts.stepper.last, self._parts.stepper.inbox
+        if last is None or self._parts.stepper.step:
             return
         left = [(position.name, place) for position in inbox.own if (place := position.left_early())]
         if left and not last.ends_pass:
@@ -280,7 +291,7 @@ class LoopPlace(Observer):
                 "or by dropping its iterator, and then saved. That ends the epoch, so this run skips the rest of it. "
                 f"{_TIME_LIMIT}"
             )
-        elif last.outcome is Outcome.LEFT and (missing := sorted((self._usual_work or set()) - last.work)):
+        elif last.outcome is Outcome.LEFT and (missing := self.missing_work(last)):
             yield (
                 f"The saved run left step {last.number} before its {' and '.join(missing)}, and then saved. That step "
                 f"counts as done, so this run goes on without it. {_TIME_LIMIT}"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from dist_repro.process.frames import how_left
 from dist_repro.process.steps import Outcome
 from dist_repro.run.own_checkpoints import OwnCheckpoints
 from dist_repro.run.parts import Parts
@@ -45,6 +47,7 @@ class Steps(Generic[T]):
                     yield item
                 except GeneratorExit:
                     if stepper.step is step:
+                        step.exit = how_left(sys._getframe().f_back)
                         stepper.end(Outcome.LEFT)
                         place.end(loop, exhausted=False)
                     raise

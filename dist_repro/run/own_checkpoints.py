@@ -12,9 +12,9 @@ from dist_repro.errors import Once, ReproError, warn
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.rng import derivations, global_generators
 from dist_repro.rng.streams import isolate_rng
+from dist_repro.run.doubts import Doubts
 from dist_repro.run.loop_place import LoopPlace
 from dist_repro.run.parts import Parts
-from dist_repro.run.whole_steps import WholeSteps
 from dist_repro.state import agreement, remainder
 from dist_repro.state.registry import path
 from dist_repro.state.remainder import Remainder
@@ -29,7 +29,8 @@ class OwnCheckpoints(Observer):
         self._parts: Parts = weakref.proxy(parts)
         theirs = [name for name, entry in parts.registry.entries.items() if entry.is_saved_by_user()]
         self._remainder = Remainder(parts.cluster, parts.registry, theirs, attributes=True)
-        self.place, self._whole, self._once = LoopPlace(parts), WholeSteps(), Once()
+        self.place, self._once = LoopPlace(parts), Once()
+        self._doubts = Doubts(weakref.proxy(parts.stepper), self.place)
         self._started = self._closed = False
         #: The steps that this launch has taken.
         self._taken = 0
@@ -55,7 +56,7 @@ class OwnCheckpoints(Observer):
                 "all ranks."
             )
         self.place.before_step(step)
-        self._whole.step_began()
+        self._doubts.clear()
 
     def after_step(self, step: Step) -> None:
         self.place.count(step)
@@ -69,14 +70,12 @@ class OwnCheckpoints(Observer):
                 f"{', '.join(map(path, changed))} changed after run.state_dict(), in the same step. A resume counts "
                 "that step as done, and so lacks the change. Save at the end of the step."
             )
-        if self._taken == 1 or (self._taken in _COMPARED_AFTER and self._ranks_keep_step()):
+        if self._taken == 1:  # it is the one step that all ranks are sure to take
+            registry = self._parts.registry
+            agreement.require_no_drift(self._parts.cluster, "run.step()", registry, step.steps_done, registry.pinned())
+        if self._taken == 1 or (self._taken in _COMPARED_AFTER and self._parts.registry.ranks_keep_step()):
             self._remainder.compare_ranks("run.step()")
         self._rekey()
-
-    def _ranks_keep_step(self) -> bool:
-        """Whether all ranks are known to take the same number of steps. Under DDP's `join` they need not."""
-        readers = [loader.reader for loader in self._parts.registry.loaders.values()]
-        return bool(readers) and all(reader.shares_dataset() and reader.layout().get("pad") for reader in readers)
 
     def _digests(self) -> dict[str, str]:
         """A hash of each entry, to see whether it changes. Models and optimizers are large, and get quick ones."""
@@ -112,10 +111,15 @@ class OwnCheckpoints(Observer):
     def _describe(self) -> dict[str, Any]:
         stepper = self._parts.stepper
         if stepper.step is None:
-            self._whole.check(stepper, _SAVE)
+            self._doubts.refuse_failed_step(even_if_caught=True)
+            if stepper.last is not None and not stepper.last.may_save:
+                self._once.warn(
+                    f"{_SAVE} follows a step(save=False). Gradients that are accumulating anywhere but in a torch "
+                    "model's .grad are lost on resume. Save after the step that updates the weights."
+                )
         stepper.inbox.before_save(self._once)
-        for message in self._parts.registry.set_since():
-            self._once.warn(message)
+        if problem := self._parts.registry.set_since():
+            raise ReproError(problem)
         inside = stepper.step is not None
         self._inside = self._digests() if inside else None
         drawn = not inside and self._has_drawn()
@@ -177,5 +181,6 @@ class OwnCheckpoints(Observer):
         parts.tracer.start(_LOAD, done, repeats=exact)
         if exact:
             self.place.watch_resume(_LOAD)
-        self._started, self._taken, self._whole = True, 0, WholeSteps()
+        self._started, self._taken = True, 0
+        self._doubts.clear()
         parts.stepper.inbox.awaits_first_step = True

@@ -13,9 +13,11 @@ from dist_repro.data.inbox import Inbox
 from dist_repro.job import current
 from dist_repro.process import steps, verify_plan
 from dist_repro.process.steps import Observer
-from dist_repro.rng import keras_seeds
+from dist_repro.rng import keras_seeds, replay
+from dist_repro.rng.set_up_draws import set_up_draws
 from dist_repro.run.rekeying import Rekeyer
 from dist_repro.run.save_policy import SavePolicy
+from dist_repro.run.step_checks import StepChecks
 from dist_repro.run.stepper import Stepper
 from dist_repro.run.tracer import Tracer
 from dist_repro.startup import provenance
@@ -46,8 +48,11 @@ class Parts:
         check_steps: int = 2,
     ) -> None:
         self.cluster, self.home, self.policy, self.job = cluster, home, policy, current()
+        provenance.learn_secrets(config)
         self.registry = registry = Registry(state, per_rank)
         keras_seeds.track(registry.keras_generators())
+        replay.holders.add(registry)
+        set_up_draws.run_made()
         self._of_frameworks: list[Observer] = []
         for framework in frameworks.active():
             self._of_frameworks += framework.state.prepare(registry.all_entries(), pin=pin)
@@ -67,6 +72,7 @@ class Parts:
         registry = self.registry
         self.stepper.observers = [
             *saving,
+            StepChecks(self.cluster, registry),
             *([self.agent] if self.agent else []),
             self.tracer,
             Rekeyer(self.job.seed, None if registry.virtual_ranks else self.job.rank),

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import signal
+import threading
+import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Callable
+from typing import Callable, NoReturn
 
 from dist_repro.cluster import sync_point
 from dist_repro.cluster.group import Cluster
-from dist_repro.process.signals import STATUS, Listener
+from dist_repro.process import signals as os_signals
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run.save_interval import SaveInterval
 from dist_repro.run.save_policy import SavePolicy
@@ -24,6 +27,18 @@ class _Requests:
     def __init__(self, cluster: Cluster) -> None:
         self.sync_point = sync_point.SyncPoint(cluster)
         self.save_failed = self.stop = False
+        #: The run's methods for a signal, and for one that no step follows.
+        self.on_signal: weakref.WeakMethod[Callable[[], None]] | None = None
+        self.on_idle: weakref.WeakMethod[Callable[[], None]] | None = None
+
+    def hear(self) -> None:
+        self.meet()
+        if self.on_signal and (method := self.on_signal()):
+            method()
+
+    def give_up(self) -> None:
+        if self.on_idle and (method := self.on_idle()):
+            method()
 
     def meet(self) -> None:
         self.sync_point.request()
@@ -45,12 +60,17 @@ class Preemption(Observer):
         self._cluster, self._policy, self._interval = cluster, policy, interval
         self._raise_failed_save = raise_failed_save
         self._requests = _Requests(cluster)
-        self._listener = Listener(signals, self._requests.meet)
+        self._listener = os_signals.Listener(signals, self._requests.hear, self._requests.give_up)
         #: For the thread of a background save to call.
         self.on_failed_save = self._requests.report_failed_save
         self._time_announced = False
+        self._held_exit: BaseException | None = None
         #: Whether the request to stop came from a signal, on any rank.
         self.signalled = False
+
+    def notify(self, *, on_signal: Callable[[], None], on_idle: Callable[[], None]) -> None:
+        """Have these methods called from the signal handler."""
+        self._requests.on_signal, self._requests.on_idle = weakref.WeakMethod(on_signal), weakref.WeakMethod(on_idle)
 
     def start(self, call: str, steps_done: int) -> None:
         """Collective: set up the sync point for the steps from here on."""
@@ -94,14 +114,25 @@ class Preemption(Observer):
         self._requests.meet()
 
     def stopped(self) -> None:
-        """The request to stop has been met."""
+        """The request to stop has been met, so the signal's earlier handler gets its turn.
+
+        If that raises, the error waits for the check steps. It may have had a job to requeue before any rank exits.
+        """
         self._requests.stop = self.signalled = False
         self._listener.answer()
+        try:
+            os_signals.call_held_handlers()
+        except (Exception, SystemExit) as error:
+            self._held_exit = error
 
-    def exit_request(self) -> SystemExit:
-        """What ends the process after the save."""
-        held, self._listener.held_exit = self._listener.held_exit, None
-        return held or SystemExit(STATUS)
+    def exit(self) -> NoReturn:
+        held, self._held_exit = self._held_exit, None
+        os_signals.call_held_handlers()  # those of a signal that has come since
+        raise held or SystemExit(os_signals.STATUS)
+
+    def interrupter(self) -> Callable[[], None]:
+        """A function with which another thread can make this one exit."""
+        return functools.partial(os_signals.interrupt, threading.current_thread(), self._listener.signals)
 
     def close(self) -> None:
         self._listener.close()

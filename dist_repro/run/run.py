@@ -15,7 +15,7 @@ from dist_repro.checkpoint import writing
 from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.errors import ReproError, as_integer, check_integer
 from dist_repro.process import signals, verify_plan
-from dist_repro.process.steps import Outcome
+from dist_repro.process.steps import Exit, Outcome
 from dist_repro.run import last_save, tracer, wrappers
 from dist_repro.run.checkpointer import Checkpointer
 from dist_repro.run.loops import Steps
@@ -25,6 +25,7 @@ from dist_repro.run.preemption import Preemption
 from dist_repro.run.save_interval import SaveInterval
 from dist_repro.run.save_policy import SavePolicy
 from dist_repro.run.saver import Saver
+from dist_repro.run.starting_point import Request
 from dist_repro.startup.initialization import cluster
 from dist_repro.state import agreement
 from dist_repro.storage import paths
@@ -41,7 +42,8 @@ class Run:
             With None, the checkpoints stay your own: add `state_dict()` to them.
         state: Everything that training changes, by name: objects with `state_dict` and
             `load_state_dict`, our loaders, generators, arrays, and dicts or lists of plain values.
-        save_every: Steps between checkpoints, or a time span such as "10m". With None, only `save` writes them.
+        save_every: Steps between checkpoints, or a time span such as "10m". With None, only `save` and `close`
+            write them.
         keep: How many of the newest checkpoints to keep, besides tagged ones. None keeps all.
         pin: Whether to call `pin_reduction` on DDP models.
         per_rank: Names of models or loaders in `state` that differ between ranks on purpose.
@@ -184,7 +186,7 @@ class Run:
         """Collective: load the newest whole checkpoint and return the steps done, 0 in a new directory.
 
         Args:
-            source: Another run's directory, or one checkpoint, to start from.
+            source: Another run's directory, or one checkpoint, for this run's first launch to start from.
             step: Load this step's checkpoint.
             tag: Load the newest checkpoint with this tag.
             exact: False accepts another seed, rank count or loader layout, and so other results.
@@ -196,13 +198,15 @@ class Run:
         trained, saver = self.steps_done, self._with_directory("run.resume()")
         saver.prepare_resume()
         self._stepper.inbox.adopt_loaders()
-        resumed = self._checkpointer.resume(source, step, tag, exact=exact, keep_new=bool(new_hyperparameters))
+        request = Request(source, step, tag)
+        resumed = self._checkpointer.resume(request, exact=exact, keep_new=bool(new_hyperparameters))
         if resumed is None and trained:
             raise ReproError(
                 f"This Run has taken {trained} steps and has no checkpoint to go back to. Build the model "
                 "and the Run again to start over."
             )
         steps_done, place = (resumed.steps_done, resumed.place) if resumed else (0, {})
+        exact = resumed.exact if resumed else exact
         repeats = exact and (resumed is None or resumed.repeats)
         saver.start("run.resume()", steps_done, place, repeats=repeats, exact=exact)
         self._stepper.inbox.awaits_first_step = True
@@ -214,10 +218,11 @@ class Run:
 
         `save=False` marks a micro-step of gradient accumulation, after which a save that is due waits.
         """
-        self._stepper.begin()
+        step = self._stepper.begin()
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            step.exit = Exit.SYSTEM_EXIT if isinstance(error, SystemExit) else Exit.EXCEPTION
             self._stepper.abandon()
             raise
         self._stepper.end(Outcome.FINISHED, may_save=save)
@@ -257,13 +262,14 @@ class Run:
     def save(self, *, tag: str | None = None, background: bool = False) -> Location:
         """Collective: write a checkpoint now, and return its directory. A tag exempts it from pruning.
 
-        Inside a step it counts that step as done, and is written once more when the step ends.
+        Inside a step it counts that step as done, and is written once more when the step ends. A save with other
+        weights swapped in, or of a step that was cut short, can be loaded, but `resume` does not go on from it.
         With `background`, it returns once the state has been copied.
         """
         if tag is not None and not (isinstance(tag, str) and tag):
             raise ReproError(f"tag={tag!r} is not valid. Pass a word, as in run.save(tag='best').")
-        step = self._with_directory("run.save()").save_now([] if tag is None else [tag], background=background)
-        return self._checkpointer.store.folder(step).location
+        saved = self._with_directory("run.save()").save_now([] if tag is None else [tag], background=background)
+        return self._checkpointer.store.folder(saved).location
 
     def stop(self) -> None:
         """Have all ranks save the same step and exit with status 75, as on SIGTERM. Any rank or thread may call it.
@@ -289,7 +295,7 @@ class Run:
         self._without_directory("run.load_state_dict()").load_state_dict(state_dict, exact=bool(exact))
 
     def close(self) -> None:
-        """Collective: make a save that is still due, finish background work, and release the directory."""
+        """Collective: save the last step if it is not saved yet, finish background work, and release the directory."""
         if self._stepper.step is not None:
             raise ReproError("run.close() was called inside a step. Call it after the loop, or call run.stop() here.")
         self._saver.close(failed=False)

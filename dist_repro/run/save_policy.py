@@ -31,10 +31,9 @@ class SavePolicy:
         pending = self.pending or Save()
         self.pending = pending._replace(stop=stop or pending.stop)
 
-    def saved_inside_step(self, tags: Iterable[str]) -> tuple[str, ...]:
-        """Note a save inside a step, which is made again when the step ends. Returns all of this step's tags."""
-        self._inside = tuple(sorted({*tags, *(self._inside or ())}))
-        return self._inside
+    def saved_inside_step(self, tags: Iterable[str]) -> None:
+        """Note a save inside a step, which is made again with these tags when the step ends."""
+        self._inside = tuple(sorted(set(tags)))
 
     def after_step(self, step: Step) -> Save | None:
         """The save to make now."""
@@ -43,10 +42,10 @@ class SavePolicy:
             return None
         if self._every and step.steps_done % self._every == 0:
             self.request()
+        if inside is not None and step.outcome is Outcome.FINISHED:
+            self.pending = (self.pending or Save())._replace(tags=inside)
         if step.outcome is Outcome.LEFT or not step.may_save:
             return None
-        if inside is not None:
-            self.pending = (self.pending or Save())._replace(tags=inside)
         # After an epoch's last batch, wait until the next step begins. The checkpoint then includes end-of-epoch code
         # such as `scheduler.step()`, and a resume never enters an epoch that has no batches left.
         self._deferred = self.pending is not None and (step.defers_save or (step.ends_pass and inside is None))

@@ -7,21 +7,26 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from dist_repro.checkpoint.format import manifest as manifests
 from dist_repro.checkpoint.format.contents import well_formed
+from dist_repro.checkpoint.stores.base import Saved
 from dist_repro.errors import Once, ReproError
 from dist_repro.job import current
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run import last_save
 from dist_repro.run.check_steps import CheckSteps
-from dist_repro.run.checkpointer import Checkpointer
+from dist_repro.run.checkpointer import Checkpointer, Order
 from dist_repro.run.loop_place import LoopPlace
 from dist_repro.run.parts import Parts
 from dist_repro.run.preemption import Preemption
 from dist_repro.run.save_policy import Save
+from dist_repro.run.script_saves import ScriptSaves
 from dist_repro.run.tracer import Moment
-from dist_repro.run.whole_steps import WholeSteps
 
 logger = logging.getLogger("dist_repro")
+
+#: The saves whose state the trace records. Half a step must not be compared with the whole one.
+_TRACED = (None, manifests.SWAPPED, manifests.LEFT_EPOCH)
 
 
 class Saver(Observer):
@@ -39,7 +44,8 @@ class Saver(Observer):
         self._started = self._closed = False
         #: Whether check steps were undone, so that the trace and the sync point must start again before going on.
         self._rolled_back = False
-        self._whole, self._once = WholeSteps(), Once()
+        self._script, self._once = ScriptSaves(parts, checkpointer, self.place), Once()
+        preemption.notify(on_signal=self._expect_last_save, on_idle=self._cut_gap_short)
 
     # Starting
 
@@ -53,17 +59,19 @@ class Saver(Observer):
         """Go on from a step. `repeats` says that the steps from here on should equal any earlier record of them."""
         self._parts.stepper.restart(steps_done)
         self._parts.policy.reset()
-        with well_formed(self._checkpointer.store.folder(steps_done).location):
+        with well_formed(self._checkpointer.store.folder(Saved(steps_done)).location):
             self.place.restart(place, exact=exact)
         self._set_out(call, repeats=repeats)
         if repeats:
             self.place.watch_resume(call)
-        self._whole, self._once = WholeSteps(), Once()
+        self._script.restart()
+        self._once = Once()
 
     def _set_out(self, call: str, *, repeats: bool) -> None:
         steps_done = self._parts.stepper.steps_done
         self._parts.tracer.start(call, steps_done, repeats=repeats)
         self._preemption.start(call, steps_done)
+        self._script.weights.mark()
         self._started, self._rolled_back = True, False
 
     def _require_open(self) -> None:
@@ -87,10 +95,11 @@ class Saver(Observer):
             self._exit()
         self._require_start("run.step()")
         self.place.before_step(step)
+        self._script.step_begins()
         if save := self._parts.policy.deferred():
             self._make(save, Moment.BEFORE)
         self._check.start_clock()
-        self._whole.step_began()
+        self._script.doubts.clear()
 
     def after_step(self, step: Step) -> None:
         self.place.count(step)
@@ -100,6 +109,7 @@ class Saver(Observer):
             self._exit()
         if self._check.running:
             return
+        self._script.step_ended(step)
         save = self._parts.policy.after_step(step)
         if save and self.place.at_last_item():
             # This may be training's last step, so save now. If it was only an epoch's, a checkpoint from the start of
@@ -109,31 +119,15 @@ class Saver(Observer):
         elif save:
             self._make(save, Moment.AFTER)
         elif self._parts.policy.deferred():
-            last_save.add(self._checkpointer.store.path, self._parts.cluster, self._make_last, self._own_parts())
+            self._expect_last_save()
             for loader in self._parts.registry.loaders.values():
                 loader.expect_save()
 
     # Saves
 
-    def save_now(self, tags: Sequence[str], *, background: bool) -> int:
-        """For `run.save`. Returns the step under which the checkpoint is stored."""
-        self.stop_if_checking()
-        self._require_start("run.save()")
-        stepper = self._parts.stepper
-        if stepper.step is not None:
-            all_tags = list(self._parts.policy.saved_inside_step(tags))
-            place = self.place.record(by_hand=True)
-            self._checkpointer.save(stepper.steps_done + 1, all_tags, place, by_hand=True, inside_step=True)
-            if self._parts.agent:
-                self._parts.agent.saved(stepper.steps_done + 1, by_hand=True)
-            return stepper.steps_done + 1
-        self._whole.check(stepper, "run.save()")
-        self.place.raise_saved_doubts()
-        self._save(tags, Moment.BY_HAND, background=background)
-        return stepper.steps_done
-
     def _make(self, save: Save, moment: Moment) -> None:
-        place = self._save(save.tags, moment, background=self._background and not save.stop and not save.tags)
+        background = self._background and not save.stop and not save.tags
+        _, place = self._save(Order(tags=save.tags), moment, background=background)
         if save.stop:
             self._parts.policy.saved(stopped=True)
             done, why = self._parts.stepper.steps_done, "on a signal" if self._preemption.signalled else "as asked"
@@ -141,34 +135,62 @@ class Saver(Observer):
             if self._parts.job.rank == 0:
                 path = self._checkpointer.store.path
                 logger.warning("dist_repro: stopping %s. Step %d is saved in %s.", why, done, path)
-            if not self._check.begin(done, place):
+            if not self._check.begin(done, place, give_up=self._preemption.interrupter()):
                 self._exit()
 
-    def _make_last(self) -> None:
-        """Make the save that was waiting for a next step.
-
-        It is left out if a scheduler has yet to take its step after the epoch. The script was then cut short there, and
-        the older checkpoint is better.
-        """
-        if self._parts.cluster.agree("the last save", lambda: not self.place.gaps.is_behind(), all):
-            policy, waiting = self._parts.policy, self._parts.policy.deferred()
-            self._save(waiting.tags if waiting else (), Moment.BY_HAND, background=False)
-            policy.defer(waiting)  # the run may yet go on
-
-    def _save(self, tags: Sequence[str], moment: Moment, *, background: bool) -> dict[str, Any]:
-        parts, done, by_hand = self._parts, self._parts.stepper.steps_done, moment is Moment.BY_HAND
-        last_save.discard(self._checkpointer.store.path)
+    def _save(self, order: Order, moment: Moment, *, background: bool = False) -> tuple[Saved, dict[str, Any]]:
+        """Save between two steps. Returns the checkpoint, and the loop's place in it."""
+        parts, by_hand = self._parts, moment is Moment.BY_HAND
+        done = parts.stepper.steps_done if order.step is None else order.step
+        if not order.doubt:
+            last_save.discard(self._checkpointer.store.path)
         parts.stepper.inbox.before_save(self._once)
         place = self.place.record(by_hand=by_hand)
         self._check.pause_clock()
+        order = order._replace(step=done, by_hand=by_hand)
         with self._preemption.saving():
             on_failure = self._preemption.on_failed_save if background else None
-            digests = self._checkpointer.save(done, list(tags), place, by_hand=by_hand, in_background=on_failure)
-        parts.policy.saved()
-        if parts.agent:
-            parts.agent.saved(done, by_hand=by_hand)
-        parts.tracer.saved(done, moment, tags, digests, committed=self._checkpointer.has_committed)
-        return place
+            saved, digests, refusal = self._checkpointer.save(order, place, in_background=on_failure)
+        is_sound = not order.doubt and not refusal
+        if is_sound:
+            self._script.note_saved(done, by_hand=by_hand)
+        if order.doubt in _TRACED:
+            committed = self._checkpointer.has_committed and is_sound
+            parts.tracer.saved(done, moment, order.tags, digests, committed=committed)
+        if refusal:
+            raise refusal
+        return saved, place
+
+    def _write_by_hand(self, order: Order, background: bool) -> Saved:
+        return self._save(order, Moment.BY_HAND, background=background)[0]
+
+    def save_now(self, tags: Sequence[str], *, background: bool) -> Saved:
+        """For `run.save`."""
+        self.stop_if_checking()
+        self._require_start("run.save()")
+        if self._parts.stepper.step is not None:
+            return self._script.inside_step(tags)
+        self._script.doubts.refuse_failed_step()
+        self.place.raise_saved_doubts()
+        order = Order(tags=tags, asked=True)
+        return self._script.between_steps("run.save()", order, self._write_by_hand, background=background)
+
+    # The last save
+
+    def _expect_last_save(self) -> None:
+        """Have the unsaved steps saved as the process ends, in case the script neither goes on nor closes its run."""
+        if self._started and not self._closed:
+            last_save.add(self._checkpointer.store.path, self._parts.cluster, self._make_last, self._own_parts())
+
+    def _cut_gap_short(self) -> None:
+        self._script.doubts.gap_cut_short = True
+
+    def _make_last(self) -> None:
+        waiting = self._parts.policy.deferred()
+        if self._parts.stepper.step is None and not self._check.running:
+            self._script.last_step("the last save", self._write_by_hand)
+        if waiting:
+            self._parts.policy.defer(waiting)  # the run may yet go on
 
     # Stopping
 
@@ -189,28 +211,30 @@ class Saver(Observer):
             self.place.restart(place, exact=True)
             self._rolled_back = True
         stepper.inbox.interrupt()
-        raise self._preemption.exit_request()
+        self._preemption.exit()
 
     def close(self, *, failed: bool) -> None:
-        """Make a save that is due, and release the run's directory and signals.
+        """Save the last step, and release the run's directory and signals.
 
         With `failed` it saves nothing and is not collective, since an exception may have been raised on one rank only.
         """
         if self._closed:
             return
-        parts, last = self._parts, self._parts.stepper.last
+        parts = self._parts
         try:
             self.stop_if_checking()
-            if failed:
+            if failed and not self._script.doubts.gap_cut_short:
                 self._checkpointer.settle()
                 return
             self.place.raise_saved_doubts()
-            if (due := parts.policy.pending) and last and last.may_save and not self._whole.may_be_half_done(last):
-                self._save(due.tags, Moment.BY_HAND, background=False)
+            if self._script.doubts.gap_cut_short:
+                last_save.make_all(parts.cluster)
+            elif parts.policy.pending or not self._script.doubts.failing():
+                self._script.last_step("run.close()", self._write_by_hand)
             self._checkpointer.finish()
         finally:
             self._closed = True
             last_save.discard(self._checkpointer.store.path)
             parts.tracer.close()
-            self._preemption.close()
             self._checkpointer.store.release()
+            self._preemption.close()

@@ -16,7 +16,7 @@ from dist_repro.cluster.group import Cluster
 from dist_repro.data import sharding
 from dist_repro.errors import ReproError
 from dist_repro.job import current
-from dist_repro.process import verify_plan
+from dist_repro.process import secrets, verify_plan
 from dist_repro.process.shutdown import before_exit
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.state.registry import Digests, Registry
@@ -188,7 +188,7 @@ class Tracer(Observer):
 
     def log(self, steps_done: int, values: Mapping[str, Any], *, in_step: bool) -> None:
         if recorder := self._open():
-            loggable = {name: fingerprints.loggable(value) for name, value in values.items()}
+            loggable = {name: fingerprints.loggable(_without_secret(name, value)) for name, value in values.items()}
             if in_step:
                 for name, value in loggable.items():
                     recorder.add("logged", name, value)
@@ -245,6 +245,10 @@ class Tracer(Observer):
     def close(self) -> None:
         self.flush()
         self._recorder = self._start = None
+
+
+def _without_secret(name: str, value: Any) -> Any:
+    return secrets.MASK if isinstance(value, str) and secrets.is_secret(name, value, secrets.known()) else value
 
 
 def _same_run(history: History, start: int, about: Mapping[str, Any]) -> bool:

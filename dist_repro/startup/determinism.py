@@ -23,6 +23,9 @@ class Switches(Protocol):
     def make_deterministic(self, undo: ExitStack, *, strict: bool) -> None:
         """Set every switch, pushing onto `undo` what puts it back."""
 
+    def enforce(self, *, strict: bool) -> None:
+        """Set back any switch that the script has turned off. Each step calls it, so it must be quick."""
+
     def set_threads(self, undo: ExitStack, count: int) -> None: ...
 
     def environment(self) -> dict[str, Any]:
@@ -34,6 +37,8 @@ _threads: int | None = None
 _undo = ExitStack()
 #: The variables that have their value from us, and not from the user.
 exported: set[str] = set()
+#: The settings that the last `configure` came too late for, each with its remedy.
+too_late: list[str] = []
 
 
 def mode() -> Mode:
@@ -70,11 +75,19 @@ def set_deterministic(enabled: Mode = True) -> None:
     """
     enabled = check_mode(enabled)
     configure(enabled, choose_threads(enabled, _threads if enabled else None))
+    refuse_if_too_late()
+
+
+def refuse_if_too_late() -> None:
+    """`configure` does not raise by itself, because `init` must tell all ranks."""
+    if too_late and _mode is True:
+        raise ReproError(too_late[0])
 
 
 def configure(enabled: Mode, threads: int | None) -> None:
     global _mode, _threads
     _undo.close()
+    too_late.clear()
     _mode, _threads = enabled, threads
     job.init_options().update(deterministic=enabled, threads=threads)
     if threads is not None:
@@ -93,6 +106,12 @@ def configure(enabled: Mode, threads: int | None) -> None:
             "deterministic='warn' lets nondeterministic operations run, so results may differ from run "
             "to run. Use deterministic=True for exact results."
         )
+
+
+def enforce() -> None:
+    if _mode:
+        for framework in frameworks.active():
+            framework.settings.enforce(strict=_mode is True)
 
 
 def _export(name: str, value: str, *, still_read: Callable[[], bool] = lambda: True) -> None:
@@ -116,11 +135,11 @@ def _turn_fusion_off() -> None:
 
     Horovod packs whichever gradients are ready into one buffer, so timing decides the order of their sums.
     """
-    if horovod.live() is None:
+    if (running := horovod.live()) is None:
         # Once Horovod has read it, the variable stays as the record of what it read.
         _export("HOROVOD_FUSION_THRESHOLD", "0", still_read=lambda: horovod.live() is None)
-    elif os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0":
-        warn(
+    elif os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0" and running.size() > 2:  # two numbers have one sum
+        too_late.append(
             "hvd.init() has already run with tensor fusion on, so the order in which gradients are added depends on "
             "timing. Call dist_repro.init() before hvd.init(), or export HOROVOD_FUSION_THRESHOLD=0."
         )

@@ -22,6 +22,7 @@ from dist_repro.job import Job
 from dist_repro.process import steps
 from dist_repro.rng import derivations, global_generators, keys, split_check
 from dist_repro.rng.counters import counters
+from dist_repro.rng.set_up_draws import set_up_draws
 from dist_repro.startup import determinism
 from dist_repro.startup.environments import environment
 
@@ -68,6 +69,7 @@ def init(
         if seconds is None:
             raise ReproError(f"timeout={timeout!r} is not valid. Pass a positive number of seconds.")
         determinism.choose_threads(determinism.check_mode(deterministic), threads)
+        determinism.refuse_if_too_late()
         return [_own_seed(seed), socket.gethostname()]
 
     agreed = group.agree("init()", propose, _settle)
@@ -83,11 +85,21 @@ def init(
     steps.set_current(None)
     suspicions.clear()
     global_generators.reset()
-    frameworks.on_import("seed", global_generators.join_stream)
+    set_up_draws.reset()
+    for framework in frameworks.active():
+        framework.patch()
+    frameworks.on_import("seed", _adopt)
     global_generators.rekey(derivations.set_up(this.seed, this.rank if per_rank else 0))
     if this.rank == 0:
         _report(this, agreed)
     return this
+
+
+def _adopt(library: str) -> None:
+    """For a library that is imported after `init`."""
+    global_generators.join_stream(library)
+    if library in frameworks.NAMES:
+        frameworks.get(library).patch()
 
 
 def rejoin(default_seed: int | None) -> None:

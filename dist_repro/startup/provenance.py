@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import enum
 import functools
+import itertools
 import os
 import re
 import subprocess
@@ -18,37 +19,26 @@ import numpy as np
 
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
+from dist_repro.process import secrets
+from dist_repro.process.secrets import MASK, masks_by_name
 from dist_repro.storage.folders import Folder
 
 #: For each of "config", "command", "git" and "data", values by name.
 Provenance = dict[str, dict[str, Any]]
 Changes = dict[str, dict[str, tuple[Any, Any]]]
 
-MASK = "<masked>"
 #: Stands for the run's own directory, which two runs that are otherwise alike never share.
 _RUN = "<run>"
 _MAX_SETTINGS = 10_000
 _MAX_TEXT = 500
 _GIT_STATUS = "--no-optional-locks status --porcelain=2 --branch --untracked-files=no"
-#: A value with such a word in its name is masked. For the second kind it must be text, as `key_size=64` is not.
-_SECRET = re.compile(r"pass(word|wd|phrase)|secret|credential|(^|_)(pwd|pass)$")
-_SECRET_TEXT = re.compile(r"(^|_)(api|access|auth|hf)?(token|key|auth|authorization)s?(_|$)")
-_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-_ASSIGNMENT = re.compile(r"""([\w.-]+)(["']?\s*[=:]\s*["']?)([^&\s"',}]+)""")
-
-
-def _is_secret(name: str, value: Any) -> bool:
-    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
-    is_text = isinstance(value, str) and not re.fullmatch(r"[-+.e0-9]{1,12}", value)
-    return bool(_SECRET.search(words) or (is_text and _SECRET_TEXT.search(words)))
 
 
 def _clean(text: str, home: Folder) -> str:
-    """Text without credentials in URLs or assignments, without addresses, and with a stand-in for the run."""
+    """Text without secrets, without addresses, and with a stand-in for the run."""
     if str(home.location) in (text.rstrip("/"), os.path.abspath(os.path.expanduser(text))):
         return _RUN
-    text = _ASSIGNMENT.sub(lambda m: m[1] + m[2] + MASK if _is_secret(m[1], m[3]) else m[0], text[: 10 * _MAX_TEXT])
-    return re.sub(r" at 0x[0-9a-f]+", "", _IN_URL.sub(MASK, text))[:_MAX_TEXT]
+    return re.sub(r" at 0x[0-9a-f]+", "", secrets.masked(text[: 10 * _MAX_TEXT]))[:_MAX_TEXT]
 
 
 def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
@@ -62,7 +52,7 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
-def _flatten(name: str, value: Any, home: Folder, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _flatten(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     if depth > 16:
         raise ReproError(f"config's {name:.100} is nested more than 16 deep, or contains itself. Flatten it.")
     if isinstance(value, enum.Enum):
@@ -71,16 +61,30 @@ def _flatten(name: str, value: Any, home: Folder, depth: int = 0) -> Iterator[tu
         value = value.item()
     if (mapping := _as_mapping(value)) is not None:
         for key, item in mapping.items():
-            yield from _flatten(f"{name}.{key}" if name else str(key), item, home, depth + 1)
+            yield from _flatten(f"{name}.{key}" if name else str(key), item, depth + 1)
     elif isinstance(value, (list, tuple)):
         for index, item in enumerate(value):
-            yield from _flatten(f"{name}[{index}]", item, home, depth + 1)
-    elif value is not None and type(value) is not bool and _is_secret(name, value):
-        yield name, MASK
-    elif value is None or type(value) in (bool, int) or (type(value) is float and np.isfinite(value)):
-        yield name, value
+            yield from _flatten(f"{name}[{index}]", item, depth + 1)
     else:
-        yield name, _clean(str(sorted(map(str, value)) if isinstance(value, (set, frozenset)) else value), home)
+        yield name, value
+
+
+def _is_masked(name: str, value: Any) -> bool:
+    return value is not None and type(value) is not bool and masks_by_name(name, value)
+
+
+def _recorded(name: str, value: Any, home: Folder) -> Any:
+    if _is_masked(name, value):
+        return MASK
+    if value is None or type(value) in (bool, int) or (type(value) is float and np.isfinite(value)):
+        return value
+    return _clean(str(sorted(map(str, value)) if isinstance(value, (set, frozenset)) else value), home)
+
+
+def learn_secrets(config: Any) -> None:
+    """Have the config's secrets recognised wherever else they turn up."""
+    for name, value in itertools.islice(_flatten("", config), _MAX_SETTINGS):
+        secrets.learn(re.sub(r"\[[0-9]+\]", "", name), value)
 
 
 def _config(config: Any, home: Folder) -> dict[str, Any]:
@@ -90,8 +94,8 @@ def _config(config: Any, home: Folder) -> dict[str, Any]:
             "object."
         )
     found = {}
-    for name, value in _flatten("", config, home):
-        found[name] = value
+    for name, value in _flatten("", config):
+        found[name] = _recorded(name, value, home)
         if len(found) > _MAX_SETTINGS:
             raise ReproError(f"config holds more than {_MAX_SETTINGS:,} values. Leave data out of it.")
     return found
@@ -101,10 +105,10 @@ def _command(arguments: Sequence[str], home: Folder) -> str:
     words = [os.path.basename(word) for word in arguments[:1]]
     for before, word in zip(arguments, arguments[1:1000]):
         option, equals, value = word.partition("=")
-        if before.startswith("-") and "=" not in before and not word.startswith("--") and _is_secret(before, word):
+        if before.startswith("-") and "=" not in before and not word.startswith("--") and masks_by_name(before, word):
             words.append(MASK)
         elif equals and re.fullmatch(r"[\w.+-]+", option):
-            words.append(f"{option}={MASK if _is_secret(option, value) else _clean(value, home)}")
+            words.append(f"{option}={MASK if masks_by_name(option, value) else _clean(value, home)}")
         else:
             words.append(_clean(word, home))
     return " ".join(word for word in words if not re.match(r"--local[-_]rank=", word))
@@ -126,9 +130,20 @@ def record(config: Any, home: Folder, data: Mapping[str, str], *, with_git: bool
     return found if config is None else {**found, "config": _config(config, home)}
 
 
+def masked(recorded: Provenance) -> Provenance:
+    """A stored record, without the secrets that an earlier release may have let through."""
+
+    def value_of(name: str, value: Any) -> Any:
+        return MASK if _is_masked(name, value) else secrets.masked(value) if isinstance(value, str) else value
+
+    typed = [part for part in ("config", "command") if part in recorded]
+    return {**recorded, **{part: {n: value_of(n, v) for n, v in recorded[part].items()} for part in typed}}
+
+
 def changes(then: Provenance, now: Provenance) -> Changes:
     """The values that differ. What only one side recorded is left out, except for single settings of a config."""
     found: Changes = {}
+    then, now = masked(then), masked(now)
     for part in then.keys() & now.keys():
         names = {**then[part], **now[part]} if part == "config" else [name for name in then[part] if name in now[part]]
         pairs = {name: (then[part].get(name, "absent"), now[part].get(name, "absent")) for name in names}

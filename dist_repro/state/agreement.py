@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Callable, NamedTuple
 
+from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.cluster.group import Cluster, ranks_by_value
-from dist_repro.errors import ReproError, name_ranks, warn
+from dist_repro.errors import ReproError, name_ranks
+from dist_repro.process import verify_plan
+from dist_repro.rng import split_check
+from dist_repro.rng.set_up_draws import set_up_draws, splits_in
 from dist_repro.state.registry import Registry, path
 
 #: Begins a subject that concerns only the ranks which mention it.
@@ -61,10 +65,18 @@ def require_same_run(cluster: Cluster, call: str, registry: Registry, *, weights
     if cluster.world_size > 1:
         require(cluster, call, lambda: _about_data(registry) + (_about_weights(registry) if weights else []))
         _compare_contents(cluster, call, registry)
+        cluster.agree(call, lambda: splits_in(set_up_draws.all()), _compare_splits)
+
+
+def _compare_splits(by_rank: list[dict[str, list[str]]]) -> None:
+    """The last split of a size is the one in use."""
+    for rows in {rows for theirs in by_rank for rows in theirs}:
+        if len({theirs[rows][-1] for theirs in by_rank if rows in theirs}) > 1:
+            raise ReproError(split_check.differs_between_ranks(rows))
 
 
 def _compare_contents(cluster: Cluster, call: str, registry: Registry) -> None:
-    """Warn if the ranks' datasets differ. It is no error, since the fingerprint may cover something harmless."""
+    """Raise if the ranks' datasets differ, since each would then train on rows that another holds out."""
 
     def shared_contents() -> dict[str, str]:
         names = [name for name, loader in registry.loaders.items() if loader.reader.shares_dataset()]
@@ -76,10 +88,11 @@ def _compare_contents(cluster: Cluster, call: str, registry: Registry) -> None:
         return {name: sorted(itertools.chain(*others)) for name, (_, *others) in groups.items() if others}
 
     for name, ranks in cluster.agree(call, shared_contents, differing).items():
-        warn(
+        raise ReproError(
             f"The dataset of {path(name)} has other values, or another order of files, on {name_ranks(ranks)} than on "
-            "rank 0, so the ranks' shares overlap and leave samples out. Sort any listing of files. "
+            "rank 0, so the ranks' shares would overlap and leave samples out. Sort any listing of files. "
             + _use_shared("build it", name, of_trainer=registry.of_trainer)
+            + " If the dataset holds a cache, name that in its class, as in dist_repro_exempt = ('cache',)."
         )
 
 
@@ -90,7 +103,7 @@ def _about_data(registry: Registry) -> list[Claim]:
             value,
             OWN_SHARE
             if aspect == "first items"
-            else _use_shared("split the data (random_split too)", name, of_trainer=registry.of_trainer),
+            else _use_shared("split the data", name, of_trainer=registry.of_trainer),
         )
         for name, loader in registry.loaders.items()
         if loader.reader.sharding.spans_job and name not in registry.per_rank
@@ -128,3 +141,27 @@ def drifted(by_rank: Sequence[Mapping[str, Mapping[str, str]]]) -> dict[str, lis
         for ranks in sorted(groups.values(), key=len, reverse=True)[1:]:
             found.setdefault(name, set()).update(ranks)
     return {name: sorted(ranks) for name, ranks in found.items()}
+
+
+def drift_error(by_rank: Sequence[Mapping[str, Mapping[str, str]]], steps_done: int) -> str | None:
+    if verify_plan.current():  # it reports drift itself, with the first step
+        return None
+    for name, ranks in drifted(by_rank).items():
+        return (
+            f"The replicas of {path(name)} have drifted apart: after {steps_done} steps its weights on "
+            f"{name_ranks(ranks)} differ from the others'. Reduce every gradient, and make any other change to the "
+            f"weights on all ranks alike. If they differ on purpose, pass Run(..., per_rank=[{name!r}])."
+        )
+    return None
+
+
+def require_no_drift(cluster: Cluster, call: str, registry: Registry, steps_done: int, names: Collection[str]) -> None:
+    """Collective: raise on all ranks if the replicas of these entries differ. Devices hash their own weights."""
+    if cluster.world_size == 1 or registry.virtual_ranks or not names:
+        return
+
+    def weights() -> object:
+        return registry.weights(Encoder(leave_on_device=True), only=names)
+
+    if problem := cluster.agree(call, weights, lambda by_rank: drift_error(by_rank, steps_done)):
+        raise ReproError(problem)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import enum
+import re
 import types
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -16,7 +17,7 @@ from typing import Any, Callable, NamedTuple, Protocol
 from dist_repro import frameworks
 from dist_repro.checkpoint.format.encoding import Encoder, copy_of
 from dist_repro.errors import ReproError
-from dist_repro.process import packages
+from dist_repro.process import packages, secrets
 from dist_repro.rng import global_generators
 from dist_repro.rng.dataset_generators import EXEMPT, attributes_of
 from dist_repro.state import aliases, signatures
@@ -25,6 +26,8 @@ from dist_repro.state import aliases, signatures
 _MAX_OBJECTS = 50_000
 _MAX_ITEMS = 4096
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, enum.Enum)
+#: Attributes that tell whether their owner has a good credential, such as `signed_in` and `expires_at`.
+_ABOUT_A_SECRET = re.compile(r"sign|logg?(ed)?_?in|auth|connect|session|token|credential|expir|refresh|ready|initiali")
 
 
 class Slot(NamedTuple):
@@ -210,6 +213,7 @@ class Attributes:
         walk = self._walk()
         #: By path, the optimizers and the like that were found.
         self.nested = walk.nested
+        self.generators = _generators_in(walk)
         signer = signatures.Signer(walk.is_followed)
         self._first = {
             path: _First(
@@ -228,6 +232,7 @@ class Attributes:
     def changes(self, hashed: Encoder | None = None) -> Changes:
         """The attributes that have changed. Tensors that `hashed` has seen are not hashed again."""
         walk = self._walk()
+        self.generators = _generators_in(walk)
         signer, room = signatures.Signer(walk.is_followed), signatures.MAX_TOTAL
         values: dict[str, tuple[Any, bool]] = {}
         suspects: list[str] = []
@@ -275,7 +280,7 @@ class Attributes:
     def restore(self, values: Mapping[str, tuple[Any, bool]]) -> list[str]:
         """Write saved values back, and return the paths that lead nowhere now."""
         walk, missing = self._walk(), []
-        for path, (value, in_place) in values.items():
+        for path, (value, in_place) in _with_own_secrets(values, walk).items():
             above, _, name = path.rpartition(".")
             if slot := walk.slots.get(path):
                 _write(slot, value, in_place=in_place)
@@ -286,6 +291,27 @@ class Attributes:
             if path in self._first and not in_place:
                 self._first[path] = self._first[path]._replace(identity=0)
         return missing
+
+
+def _generators_in(walk: _Walk) -> list[Any]:
+    types = tuple(kind.type for kind in global_generators.all_kinds())
+    return [slot.value for slot in walk.slots.values() if isinstance(slot.value, types)]
+
+
+def _with_own_secrets(values: Mapping[str, tuple[Any, bool]], walk: _Walk) -> dict[str, tuple[Any, bool]]:
+    """Credentials belong to the launch. An object that has none yet is left to get them as it did the first time."""
+    withheld = [path for path, (value, _) in values.items() if secrets.holds_withheld(value)]
+    owners = {path.rpartition(".")[0] for path in withheld}
+    kept = {}
+    for path, (value, in_place) in values.items():
+        owner, _, name = path.rpartition(".")
+        present = walk.slots[path].value if path in walk.slots else None
+        if path in withheld:
+            if isinstance(value, signatures.CONTAINERS) and present:
+                kept[path] = secrets.filled_in(value, present), in_place
+        elif not (owner in owners and _ABOUT_A_SECRET.search(name) and (value is True or "expir" in name)):
+            kept[path] = value, in_place
+    return kept
 
 
 def _is_code(value: Any) -> bool:

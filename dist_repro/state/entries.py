@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -32,6 +33,8 @@ class Entry:
     to_device = True
     #: Whether the state is a model's weights, which all ranks must start from alike.
     replicated = False
+    #: Whether an optimizer in `state` is known to update it.
+    optimized = False
     #: Whether each rank has a part of it in plain tensors, and writes those itself.
     sharded = False
     #: Whether the state reads the same right after loading.
@@ -99,6 +102,25 @@ class Entry:
     def is_meter(self) -> bool:
         return type(self) is Entry
 
+    def is_model(self) -> bool:
+        return self.replicated and not self.is_meter()
+
+    def is_pinned(self) -> bool:
+        """Whether we reduce its gradients, so that its replicas must be equal after every step."""
+        return False
+
+    def sample(self, *, anew: bool = False) -> Any:
+        """A copy of a few of its weights, cheap enough for every step. `anew` also finds tensors that were replaced."""
+        return None
+
+    def count_non_finite(self) -> int:
+        """How many of its weights are NaN or infinite."""
+        count = 0
+        for array in filter(signatures.is_array, _arrays_in(self.state())):
+            with suppress(RuntimeError, TypeError):  # text, or a sparse tensor
+                count += int((~(abs(array) < math.inf)).sum()) if "float" in str(array.dtype) else 0
+        return count
+
     def is_optimizer(self) -> bool:
         return "optimizer" in self.kind.lower()
 
@@ -139,7 +161,7 @@ class Entry:
 
     def is_saved_by_user(self) -> bool:
         """Whether every checkpoint holds it, as it does a model or an optimizer."""
-        return (self.replicated and not self.is_meter()) or self.is_optimizer()
+        return self.is_model() or self.is_optimizer()
 
     def buffers(self) -> Mapping[str, Any]:
         """By their keys in the state, the arrays that may differ between replicas."""
@@ -260,6 +282,9 @@ class ArrayEntry(Entry):
 
     def state(self) -> Any:
         return self.target
+
+    def sample(self, *, anew: bool = False) -> Any:
+        return self.target.flat[:: self.target.size // 64 + 1]
 
     def check(self, state: Any, *, exact: bool) -> None:
         check_shapes({"it": state}, {"it": self.state()})

@@ -15,10 +15,11 @@ from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.rng import keras_seeds
 from dist_repro.rng.portable import get_rng_state
+from dist_repro.rng.set_up_draws import set_up_draws
 from dist_repro.startup.environments import environment
 from dist_repro.state import entries
 from dist_repro.state.attributes import Boundary
-from dist_repro.state.entries import Entry, LoaderEntry
+from dist_repro.state.entries import Entry, GeneratorEntry, LoaderEntry
 from dist_repro.trace import fingerprints
 
 
@@ -102,9 +103,24 @@ class Registry:
     def has_shards(self) -> bool:
         return bool(self.meshes) or any(entry.sharded for entry in self.entries.values())
 
+    def ranks_keep_step(self) -> bool:
+        """Whether all ranks are known to take the same number of steps. Under DDP's `join` they need not."""
+        readers = [loader.reader for loader in self.loaders.values()]
+        return bool(readers) and all(reader.shares_dataset() and reader.layout().get("pad") for reader in readers)
+
+    def pinned(self) -> list[str]:
+        """The entries whose replicas must be equal after every step."""
+        return [name for name, entry in self.entries.items() if entry.is_pinned()]
+
     def contents(self) -> dict[str, str]:
         """A fingerprint of each loader's data, where one can be had."""
         return {name: content for name, loader in self.loaders.items() if (content := loader.reader.content())}
+
+    def generators(self) -> list[Any]:
+        """The generator objects that are entries, or attributes of entries."""
+        entries = self.all_entries().values()
+        held = [generator for entry in entries if entry.attributes for generator in entry.attributes.generators]
+        return held + [entry.target for entry in entries if isinstance(entry, GeneratorEntry)]
 
     def keras_generators(self) -> dict[str, list[Any]]:
         """The seed generators of Keras layers on torch, which must be keyed so that ranks draw different numbers.
@@ -148,14 +164,29 @@ class Registry:
                         "would shuffle in step with each other. Give each loader its own name=."
                     )
 
-    def set_since(self) -> list[str]:
-        """A warning for each name that the user's mapping has gained, or has given another object, since the start."""
-        return [
-            f"{path(name)} was set after the Run was made, so checkpoints do not hold that object. Put it into "
-            "`state` first, and keep values that you replace in a dict of their own, as in counters={'best': 0.0}."
-            for name, item in self._mapping.items()
-            if item is not self._as_given.get(name)
-        ]
+    def set_since(self) -> str | None:
+        """The error for a name that the user's mapping has gained, or has given another object, since the start."""
+        for name, item in self._mapping.items():
+            if item is not self._as_given.get(name):
+                return (
+                    f"{path(name)} was set after the Run was made, so a resume would not restore it. Put it into "
+                    "`state` first, and keep values that you replace in a dict of their own, as in "
+                    "counters={'best': 0.0}."
+                )
+        return None
+
+    def _models(self) -> list[Entry]:
+        """The entries that hold the weights. In a program without models, those are its plain arrays."""
+        models = [entry for entry in self.entries.values() if entry.is_model()]
+        return models or [entry for entry in self.entries.values() if entry.kind in ("array", "dict", "list")]
+
+    def trained(self) -> list[Entry]:
+        """The models that steps change. An average of the weights may well change between steps."""
+        models = self._models()
+        return [entry for entry in models if entry.optimized] or models
+
+    def count_non_finite(self) -> int:
+        return sum(entry.count_non_finite() for entry in self._models())
 
     def environment(self) -> dict[str, Any]:
         found = environment()
@@ -163,13 +194,13 @@ class Registry:
             found.update({f"{path(name)} {fact}": value for fact, value in entry.facts().items()})
         return found
 
-    def weights(self, earlier: Encoder | None = None) -> dict[str, dict[str, str]]:
+    def weights(self, earlier: Encoder | None = None, only: Collection[str] | None = None) -> dict[str, dict[str, str]]:
         """For each model that all ranks should have alike, a digest of each shard that this rank has."""
         encoder = Encoder(earlier)
         return {
             name: {shard: tree_diff.digest(encoder.encode(part, path(name))) for shard, part in entry.weights().items()}
             for name, entry in self.entries.items()
-            if entry.replicated and name not in self.per_rank
+            if entry.replicated and name not in self.per_rank and (only is None or name in only)
         }
 
     def fingerprints(self, only: Collection[str] | None = None) -> dict[str, fingerprints.Fingerprint]:
@@ -239,4 +270,6 @@ class Registry:
         """Add the generators, the environment and the digests to what `encode` returned."""
         digests = self._digests({name: saved["state"] for name, saved in tree["entries"].items()}, encoder)
         whole = {"rng": get_rng_state(), "environment": self.environment(), "provenance": self.provenance, **tree}
+        if draws := set_up_draws.all():
+            whole["set-up draws"] = [list(draw) for draw in draws]
         return Capture(whole, encoder.blobs, encoder.sharded, digests)

@@ -174,6 +174,7 @@ class Remainder:
         With `inside_step`, loading them warns that the step had not finished.
         """
         ranks = self._cluster
+        agreement.require_no_drift(ranks, call, self._registry, step, list(self._registry.entries))
         self.compare_ranks(call)
         digests = self._shared_digests(call, self._differing)
         own = ranks.together(call, lambda: self._capture(digests, extra, None))

@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
 from dist_repro.checkpoint.format.encoding import Encoder, chunked_nodes
+from dist_repro.checkpoint.format.manifest import Manifest
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
+from dist_repro.process import secrets
 from dist_repro.rng.portable import set_rng_state
+from dist_repro.rng.set_up_draws import set_up_draws, splits_in
 from dist_repro.startup import environments, provenance
 from dist_repro.state import hyperparameters
 from dist_repro.state.entries import GeneratorEntry
@@ -49,6 +52,13 @@ def restore(
     return Restored(restoring.tree.get("loop", {}), restoring.changed_on_purpose)
 
 
+def is_same_job(registry: Registry, manifest: Manifest) -> bool:
+    """Whether the seed and the number of ranks are those that a checkpoint was saved with."""
+    job = current()
+    then, now = manifest.virtual_ranks or manifest.world_size, registry.virtual_ranks or job.world_size
+    return (manifest.seed, then) == (job.seed, now)
+
+
 def _distinct(by_rank: list[list[str]]) -> list[str]:
     return list(dict.fromkeys(message for messages in by_rank for message in messages))[:16]
 
@@ -75,8 +85,11 @@ class _Restoring:
         #: Whether the saved generators are this rank's. A newcomer must not draw what a peer draws.
         self._own_streams = (regrouped or job.rank < manifest.world_size) and job.seed == manifest.seed
 
+        if exact:
+            self._check_data()
         self._decoded: dict[str, _Decoded] = {}
         self._resharded: set[str] = set()
+        self._with_secrets: set[str] = set()
         decoder = checkpoint.decoder()
         decoder.meshes = registry.meshes
         self._saved = {**self.tree.get("nested", {}), **self.tree["entries"]}
@@ -89,6 +102,9 @@ class _Restoring:
                 self._check_meshes(name, saved)
                 decoder.to_device, decoder.devices = entry.to_device, registry.devices(name)
                 state, notes = decoder.decode(saved["state"]), decoder.decode(saved["notes"])
+                if secrets.holds_withheld([state, notes] if decoder.withheld else None):
+                    self._with_secrets.add(name)
+                    state, notes = secrets.filled_in(state, entry.state()), secrets.filled_in(notes, entry.notes())
                 decoder.to_device = True
                 attributes, settings = (decoder.decode(saved.get(part)) or {} for part in ("attributes", "settings"))
                 self._decoded[name] = _Decoded(state, notes, attributes, settings)
@@ -118,6 +134,24 @@ class _Restoring:
             self._warnings.append(
                 f"{where} was saved inside a step that was not seen to finish. The resume is exact only if "
                 "nothing in that step's body changed the state after run.save()."
+            )
+
+    def _check_data(self) -> None:
+        """Other data may well be another split, whose training rows the saved run has held out."""
+        where = self._checkpoint.where
+        then, now = splits_in(self.tree.get("set-up draws", ())), splits_in(set_up_draws.all())
+        for rows in then.keys() & now.keys():
+            if set(then[rows]).isdisjoint(now[rows]):
+                raise ReproError(
+                    f"Cannot resume from {where}: random_split has split {rows} rows otherwise than in the saved run, "
+                    "so this one would train on rows that were held out. Make the same draws before the split in "
+                    f"every launch, or {_OPT_IN}. In a new run, split inside `with dist_repro.shared('split'):`."
+                )
+        for name in provenance.changes(self.tree.get("provenance", {}), self._registry.provenance).get("data", ()):
+            raise ReproError(
+                f"Cannot resume from {where}: the data of {path(name)} is not what it was. Its values, its split or "
+                f"the order of its files have changed. Restore it, sort any listing of files, or {_OPT_IN}. If the "
+                "dataset holds a cache, name that in its class, as in dist_repro_exempt = ('cache',)."
             )
 
     def _check_interchangeable(self) -> None:
@@ -191,6 +225,7 @@ class _Restoring:
         self._compare_provenance()
         if self._own_streams:
             set_rng_state(self.tree["rng"])
+        set_up_draws.resume(self.tree.get("set-up draws", ()))
         self._compare_environment()
         return self._warnings
 
@@ -213,12 +248,15 @@ class _Restoring:
             lost += attributes.restore(self._decoded[name].attributes)
         self._registry.lost += [f"{path(name)}{place} changed, and could not be saved" for place in lost]
         self._registry.replaced[name] = list(self._saved[name].get("replaced", ()))
+        if secrets.holds_withheld(self._decoded[name].attributes) or name in self._with_secrets:
+            self._registry.lost.append(f"{path(name)} holds text that was taken for a secret, and not saved")
         if tree_diff.holds_set(self._saved[name]["state"]):
             self._registry.lost.append(f"{path(name)} holds a set, whose order no resume restores")
 
     def _overrides(self, name: str) -> list[hyperparameters.Override]:
         decoded = self._decoded[name]
-        found = hyperparameters.overrides(decoded.settings, self._registry.settings[name])
+        then = secrets.filled_in(decoded.settings, self._registry.settings[name])
+        found = hyperparameters.overrides(then, self._registry.settings[name])
         return self._entries[name].overridden(found, decoded.state)
 
     def _settle_hyperparameters(self, overrides: dict[str, list[hyperparameters.Override]]) -> None:
@@ -244,18 +282,12 @@ class _Restoring:
                 "back for an exact resume, or accept it with run.resume(new_hyperparameters=True)."
             )
         self.changed_on_purpose |= self._keep_new and bool(config)
-        for name in changes.get("data", ()):
-            self._warnings.append(
-                f"The data of {path(name)} is not what it was when {self._checkpoint.where} was saved: its values or "
-                f"the order of its files have changed. Restore it, sort any listing of files, or {_OPT_IN}. If the "
-                "dataset holds a cache, name that in its class, as in dist_repro_exempt = ('cache',)."
-            )
 
     def _read_back(self, name: str) -> None:
         entry = self._entries[name]
-        if not entry.stable or name in self._resharded:
+        if not entry.stable or name in self._resharded or name in self._with_secrets:
             return
-        now = Encoder().encode(entry.state(), path(name))
+        now = Encoder(with_secrets=True).encode(entry.state(), path(name))
         for where, _, _ in itertools.islice(tree_diff.differences(self._saved[name]["state"], now, path(name)), 1):
             self._warnings.append(
                 f"After loading, {where} is not what was saved, so the resume may not be exact. Make "

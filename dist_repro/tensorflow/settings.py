@@ -7,7 +7,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_repro.errors import warn
 from dist_repro.startup import determinism
 from dist_repro.tensorflow import private
 
@@ -27,10 +26,10 @@ def set_threads(undo: ExitStack, count: int) -> None:
     # Ops run one at a time, because which buffer an op may reuse, and so its order of adding, follows timing.
     before, wanted = _threads(), (count, 1)
     if private.started() and before != wanted:
-        warn(
+        determinism.too_late.append(
             "TensorFlow has already run an op, so it is too late to set intra_op_parallelism_threads to "
             f"{count} and inter_op_parallelism_threads to 1. Call dist_repro.init() before making any tensor, "
-            "model or strategy."
+            "model or strategy. In a notebook, restart the kernel first."
         )
     undo.callback(_set_threads, *before)
     _set_threads(*wanted)
@@ -49,6 +48,11 @@ def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
             if not switches.is_tf_random_generator_enabled():
                 undo.callback(switches.disable_tf_random_generator)
             switches.enable_tf_random_generator()
+
+
+def enforce(*, strict: bool) -> None:
+    if strict and not private.op_determinism():
+        tf.config.experimental.enable_op_determinism()
 
 
 def environment() -> dict[str, Any]:

@@ -61,6 +61,18 @@ def _is_variable(value: Any) -> bool:
 
 class _Module(_Variables):
     replicated = True
+    _sampled: list[Any] | None = None
+
+    def sample(self, *, anew: bool = False) -> Any:
+        """Its two smallest trainable variables, since TensorFlow takes long over each eager op."""
+        if anew or self._sampled is None:
+            trainable = [variables.copies(one)[0] for one in self.variables() if one.trainable]
+            self._sampled = sorted(trainable, key=lambda one: one.shape.num_elements() or 0)[:2]
+        return [variable.read_value() for variable in self._sampled]
+
+    def count_non_finite(self) -> int:
+        plain = [variables.copies(one)[0] for one in self.variables() if one.trainable]
+        return sum(int(tf.math.count_nonzero(~tf.math.is_finite(one))) for one in plain if one.dtype.is_floating)
 
     def facts(self) -> Mapping[str, Any]:
         reduction = next(map(private.reduction_of, self.variables()), None)

@@ -170,8 +170,37 @@ def mark_coalesced(tensor: torch.Tensor, coalesced: bool) -> torch.Tensor:
     return tensor
 
 
-def activation_memory_budget() -> float:
-    return float(getattr(sys.modules.get("torch._functorch.config"), "activation_memory_budget", 1.0))
+def set_cudnn(*, benchmark: bool, deterministic: bool) -> None:
+    need(torch, "_C._set_cudnn_benchmark")(benchmark)
+    need(torch, "_C._set_cudnn_deterministic")(deterministic)
+
+
+def before_any_update(hook: Callable[..., None]) -> Any:
+    """Returns a handle. torch.optim hides the module that has this function."""
+    return need(_module("torch.optim.optimizer"), "register_optimizer_step_pre_hook")(hook)
+
+
+def wrap_checkpoint_generator(wrap: Callable[[Any], Any]) -> None:
+    """Replace what non-reentrant checkpointing is built on, also where the composable form has imported it."""
+    module, name = _module("torch.utils.checkpoint"), "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(module, f"{name}_impl")
+    wrapped = wrap(need(module, name))
+    for user in filter(None, (module, sys.modules.get("torch.distributed._composable.checkpoint_activation"))):
+        setattr(user, name, wrapped)
+
+
+#: The module that divides a compiled graph into its forward and backward passes.
+PARTITIONER = "torch._functorch.partitioners"
+
+
+def wrap_choice_of_saved_values(wrap: Callable[[Any], Any]) -> None:
+    module = sys.modules[PARTITIONER]
+    if hasattr(module, "choose_saved_values_set"):  # older torch has no memory budget
+        vars(module)["choose_saved_values_set"] = wrap(module.choose_saved_values_set)
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in need(operator, "_schema").arguments]
 
 
 def is_stock_iterator(value: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dist_repro.errors import warn
+from dist_repro.errors import ReproError, warn
 from dist_repro.process import verify_plan
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES, assign, mode
 from dist_repro.torch import private
@@ -22,6 +22,8 @@ _NEEDS_NO_WORKSPACE = "2.10"
 
 #: Each shape gets a graph of its own, and shapes past these limits run uncompiled, so they are raised.
 _COMPILE_LIMITS = {"cache_size_limit": 256, "accumulated_cache_size_limit": 4096}
+#: `benchmark` picks algorithms by timing.
+_CUDNN = {"benchmark": False, "deterministic": True}
 _ATTENTION = ("flash", "mem_efficient", "cudnn", "math")
 #: The functions that torch hands to MKL's vector math on the CPU.
 _VECTOR_MATH = "sqrt exp log log2 log10 erf erfc erfinv tanh trunc sin cos tan asin acos atan"
@@ -44,14 +46,42 @@ def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
     )
     # This call, unlike set_deterministic_debug_mode, also stops torch.compile choosing kernels by timing.
     torch.use_deterministic_algorithms(True, warn_only=not strict)
-    assign(undo, torch.backends.cudnn, "benchmark", False)  # it picks algorithms by timing
-    assign(undo, torch.backends.cudnn, "deterministic", True)
+    for name, value in _CUDNN.items():
+        assign(undo, torch.backends.cudnn, name, value)
+        # cuDNN keeps an algorithm that it has once chosen, so setting the switch back later would be too late.
+        assign(undo, vars(type(torch.backends.cudnn))[name], "setter", lambda value: None)
+    undo.callback(private.before_any_update(_before_update).remove)
     if hasattr(torch.utils, "deterministic"):
         # Filling new tensors with NaN costs 12 to 15% on a GPU. It only exposes reads of unwritten memory.
         assign(undo, torch.utils.deterministic, "fill_uninitialized_memory", verify_plan.current() is not None)
     _size_cublas_workspace(undo)
     _pin_compilation(undo)
     _warm_up_vector_math()
+
+
+def _is_weakened(*, strict: bool) -> bool:
+    lenient = strict and torch.is_deterministic_algorithms_warn_only_enabled()
+    return lenient or not torch.are_deterministic_algorithms_enabled()
+
+
+def enforce(*, strict: bool) -> None:
+    if _is_weakened(strict=strict):
+        torch.use_deterministic_algorithms(True, warn_only=not strict)
+    cudnn = torch.backends.cudnn
+    if cudnn.benchmark or not cudnn.deterministic:  # as inside `cudnn.flags()`
+        private.set_cudnn(**_CUDNN)
+
+
+def _before_update(*_: Any) -> None:
+    """For a script without steps of ours, and one that turns a switch off inside them."""
+    if _is_weakened(strict=mode() is True):
+        if torch.cuda.is_initialized():
+            raise ReproError(
+                "torch.use_deterministic_algorithms was turned off, or to warn_only, after dist_repro.init(), so these "
+                "gradients may differ from run to run. Remove that line, or give up exactness with "
+                "dist_repro.set_deterministic(False)."
+            )
+        enforce(strict=mode() is True)
 
 
 def _note_groups() -> None:

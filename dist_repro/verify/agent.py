@@ -70,7 +70,6 @@ class Agent(Observer):
 
     def _begin(self, start: int) -> None:
         self._report.start = start
-        Path(self._plan.scratch, verify_reports.TRAINING).touch()
         before_exit("watcher", self._record_end)
         with self._diagnosis():
             self._watch = Watch(self._registry)

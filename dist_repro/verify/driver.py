@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 from collections.abc import Sequence
@@ -13,11 +14,12 @@ from dist_repro.diff import causes, runs
 from dist_repro.diff.report import Difference
 from dist_repro.process import verify_plan
 from dist_repro.process.verify_plan import Plan
-from dist_repro.verify import commands, findings, launches, stops, user_files
+from dist_repro.verify import commands, findings, launches, stops
 from dist_repro.verify.comparison import Comparison
+from dist_repro.verify.isolation import Isolation
 from dist_repro.verify.launches import Outcome, Undecided
 from dist_repro.verify.stops import Stop
-from dist_repro.watch import file_guard
+from dist_repro.watch import files
 
 EXACT, NOT_EXACT, UNDECIDED, NOT_RUN = "exact", "not exact", "could not tell", "not run"
 
@@ -83,15 +85,15 @@ class Result:
 
 
 class Driver:
-    def __init__(self, options: Options, scratch: Path, announce: Announce) -> None:
-        self._options, self._scratch, self._announce = options, scratch, announce
+    def __init__(self, options: Options, isolation: Isolation, announce: Announce) -> None:
+        self._options, self._isolation, self._announce = options, isolation, announce
+        self._scratch = scratch = Path(isolation.view.scratch)
         commands.with_ranks(options.command, options.ranks.before)
         self._free_hashing = os.environ.get("PYTHONHASHSEED", "") in ("", "random")
         # A script that calls init() without a seed would draw another one in each launch.
         self._variables = {"DIST_REPRO_SEED": os.environ.get("DIST_REPRO_SEED", "0")}
         self._steps = options.steps or max(stops.STEPS, (options.kill_at or 0) + 10)
         self._folder = scratch / "dir" if any(DIR in word for word in options.command) else None
-        self._files = user_files.UserFiles(scratch, options.command)
         ranks, workers = options.ranks, options.workers
         self._checks: list[tuple[Check, Callable[[Check], None]]] = [
             (Check("replicas", "Replicas stay equal"), self._replicas),
@@ -118,21 +120,18 @@ class Driver:
             result.notes += dict.fromkeys(self._comparison.notes)
         except Undecided as reason:
             check.verdict, result.reason = UNDECIDED, str(reason)
-        finally:
-            self._files.restore()
         if result.verdict == EXACT and result.forgotten:
             result.notes.append(
                 f"Training changes what is not in `state`: {', '.join(result.forgotten)}. That made no difference in "
                 "these steps, but a resume loses it."
             )
-        result.notes += self._files.notes()
         return result
 
     def _launch(self, title: str, name: str, *, resume: bool = False, ranks: int | None = None, **plan: Any) -> Outcome:
         """Run the command once. Unless it resumes, it starts from empty folders and the user's original files."""
         options, folder = self._options, str(self._folder) if self._folder else None
         if not resume:
-            self._files.restore()
+            self._isolation.renew()
             for stale in filter(None, (self._scratch / name, self._folder)):
                 shutil.rmtree(stale, ignore_errors=True)
                 stale.mkdir()
@@ -142,7 +141,7 @@ class Driver:
         words = [word.replace(DIR, folder or DIR) for word in given]
         command, chosen = commands.with_ranks(words, ranks or options.ranks.before), usual._replace(**plan)
         on_step = self._announce(title, chosen.stop_at)
-        return launches.launch(title, command, chosen, self._variables, options.timeout, on_step)
+        return launches.launch(title, command, chosen, self._isolation, self._variables, options.timeout, on_step)
 
     def _run_straight(self) -> None:
         """Run the command unbroken, which gives the record for all checks and decides which of them can be made."""
@@ -281,13 +280,17 @@ class Driver:
             )
         return resumed
 
+    def _paths_in(self, record: Path) -> list[Path]:
+        lines = record.read_text().splitlines() if record.exists() else []
+        return [self._isolation.logical(json.loads(line)) for line in lines]
+
     def _wiped(self, resumed: Outcome) -> Path | None:
         """The checkpoints' folder, if the script has removed it as it started."""
         launch = resumed.path.parent
-        homes = user_files.paths_in(launch / verify_plan.RUNS)
+        homes = self._paths_in(launch / verify_plan.RUNS)
         if resumed.report.own_checkpoints:
             homes = [] if resumed.report.start or not self._folder else [self._folder.resolve()]
-        removed = user_files.paths_in(launch / file_guard.REMOVED)
+        removed = self._paths_in(launch / files.REMOVED)
         inner = [home / "checkpoints" for home in homes]
         return next((one for one in removed if any(one == path or one in path.parents for path in inner)), None)
 

@@ -14,6 +14,7 @@ from dist_repro.process.verify_plan import Plan
 from dist_repro.process.verify_reports import ERRORS, Report, read_reports
 from dist_repro.storage.local import LocalFolder
 from dist_repro.verify import processes
+from dist_repro.verify.isolation import Isolation
 from dist_repro.watch import entry
 
 _TAIL = 15
@@ -58,6 +59,7 @@ def launch(
     title: str,
     command: Sequence[str],
     plan: Plan,
+    isolation: Isolation,
     variables: Mapping[str, str],
     timeout: float,
     on_step: Callable[[int], None],
@@ -68,7 +70,9 @@ def launch(
     for stale in [*scratch.glob("*/report-*.json"), *scratch.glob("*.jsonl"), *scratch.glob(ERRORS)]:
         stale.unlink()
     log = scratch / "output.log"
-    with processes.launched(command, {**variables, **entry.variables(), **plan.as_variables()}, log) as job:
+    variables = {**variables, **isolation.variables(), **entry.variables()}
+    variables.update(plan._replace(view=isolation.view).as_variables())
+    with processes.launched(command, variables, log, tag=isolation.view.scratch, **isolation.popen_options()) as job:
         seen, since = None, time.monotonic()
         while True:
             status = job.status()

@@ -9,36 +9,56 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TextIO
 
 import psutil
 
+from dist_repro.process import secrets
 from dist_repro.process.polling import polls
 
 #: Inherited by all descendants, so that those whose parent has died can still be recognised.
 _TAG = "DIST_REPRO_LAUNCH"
+_MAX_LINE = 1 << 14
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
-def _descendants(leader: subprocess.Popen[bytes], tag: str) -> list[psutil.Process]:
+def _descendants(tag: str, leader: int | None) -> list[psutil.Process]:
     found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             if process.status() != psutil.STATUS_ZOMBIE and (
-                os.getsid(process.pid) == leader.pid or process.environ().get(_TAG) == tag
+                os.getsid(process.pid) == leader or process.environ().get(_TAG) == tag
             ):
                 found.update([process, *process.children(recursive=True)])
-    return sorted(found, key=lambda process: process.pid != leader.pid)  # the launcher first, or it restarts ranks
+    return sorted(found, key=lambda process: process.pid != leader)  # the launcher first, or it restarts ranks
 
 
-def _kill_all(leader: subprocess.Popen[bytes], tag: str) -> None:
+def kill_all(tag: str, leader: int | None = None) -> None:
     for _ in polls(30, 0.1):
-        if not (alive := _descendants(leader, tag)):
+        if not (alive := _descendants(tag, leader)):
             break
         for process in alive:
             with suppress(psutil.Error):
                 process.kill()
-    leader.wait()
+
+
+@contextmanager
+def _logging(log: Path) -> Iterator[BinaryIO]:
+    """A pipe whose lines go into a file, without their secrets. Scripts often print their settings."""
+
+    def copy(descriptor: int, file: TextIO) -> None:
+        with open(descriptor, errors="replace") as lines, file:
+            for line in iter(lambda: lines.readline(_MAX_LINE), ""):
+                print(secrets.masked(line), end="", file=file, flush=True)
+
+    reading, writing = os.pipe()
+    thread = threading.Thread(target=copy, args=[reading, log.open("w", errors="replace")], daemon=True)
+    thread.start()
+    try:
+        with open(writing, "wb") as pipe:
+            yield pipe
+    finally:
+        thread.join(10)
 
 
 @contextmanager
@@ -57,10 +77,15 @@ def _handling(handler: Any) -> Iterator[None]:
 
 
 @contextmanager
-def launched(command: Sequence[str], variables: Mapping[str, str], log: Path) -> Iterator[Launched]:
-    """Run a command, and on exit kill all its processes with SIGKILL. A signal to this one takes effect only then."""
-    tag, received = os.urandom(12).hex(), []
-    with _handling(lambda number, _: received.append(number)), log.open("wb") as file:
+def launched(
+    command: Sequence[str], variables: Mapping[str, str], log: Path, *, tag: str, **options: Any
+) -> Iterator[Launched]:
+    """Run a command, and on exit kill all its processes with SIGKILL. A signal to this one takes effect only then.
+
+    `options` are for `Popen`.
+    """
+    received: list[int] = []
+    with _handling(lambda number, _: received.append(number)), _logging(log) as file:
         leader = subprocess.Popen(
             command,
             env={**os.environ, **variables, _TAG: tag},
@@ -68,11 +93,13 @@ def launched(command: Sequence[str], variables: Mapping[str, str], log: Path) ->
             stdout=file,
             stderr=subprocess.STDOUT,
             start_new_session=True,
+            **options,
         )
         try:
             yield Launched(leader, received)
         finally:
-            _kill_all(leader, tag)
+            kill_all(tag, leader.pid)
+            leader.wait()
             if received:
                 raise SystemExit(128 + received[0])
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import fsspec
 
+from dist_repro.checkpoint import finding
 from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.diff import runs
 from dist_repro.diff.report import Report
@@ -16,21 +17,23 @@ from dist_repro.storage.folders import Folder
 from dist_repro.storage.local import LocalFolder
 from dist_repro.verify import commands, launches
 from dist_repro.verify.driver import EXACT, NOT_EXACT, Announce, Check, Result
+from dist_repro.verify.isolation import Isolation
 from dist_repro.verify.launches import Undecided
-from dist_repro.verify.user_files import UserFiles
 
 
 def _copy_checkpoint(home: Folder, before: int, copy: Folder) -> int:
     """Copy the newest checkpoint at or before a step, and return its step. 0 if there is none."""
     store = store_in(home)
-    start = max((step for step in store.steps() if step <= before), default=None)
-    if start is not None:
-        files, source = fsspec.core.url_to_fs(str(store.folder(start).location))
-        target = Path(store_in(copy).folder(start).location)
-        target.mkdir(parents=True)
-        for name in store.folder(start).names():
-            files.get_file(f"{source}/{name}", str(target / name))
-    return start or 0
+    wanted = finding.Wanted(store, to_train=True)
+    saved = next((one for one in reversed(store.listing()) if one.step <= before and wanted.fits(one)), None)
+    if saved is None:
+        return 0
+    files, source = fsspec.core.url_to_fs(str(store.folder(saved).location))
+    target = Path(store_in(copy).folder(saved).location)
+    target.mkdir(parents=True)
+    for name in store.folder(saved).names():
+        files.get_file(f"{source}/{name}", str(target / name))
+    return saved.step
 
 
 def _blame_device(report: Report) -> None:
@@ -50,7 +53,7 @@ def replay(
     command: Sequence[str],
     *,
     ranks: int | None,
-    scratch: Path,
+    isolation: Isolation,
     timeout: float,
     announce: Announce,
 ) -> Result:
@@ -63,17 +66,14 @@ def replay(
             f"The trace in {home.location} lacks some of these steps. Choose other --steps: `dist-repro inspect` "
             "shows how many it holds."
         )
-    about, launch = history.about(steps[0]), scratch / "replay"
+    about, launch = history.about(steps[0]), Path(isolation.view.scratch, "replay")
     start = _copy_checkpoint(home, steps[0], LocalFolder(launch / "0"))
     launch.mkdir(exist_ok=True)
     hashing = about["environment"].get("PYTHONHASHSEED")
     variables = {"DIST_REPRO_SEED": about["seed"], **({"PYTHONHASHSEED": hashing} if hashing else {})}
-    files, title = UserFiles(scratch, command), f"The replay from step {start}"
+    title = f"The replay from step {start}"
     words, plan = commands.with_ranks(command, ranks), Plan(str(launch), steps.stop)
-    try:
-        outcome = launches.launch(title, words, plan, variables, timeout, announce(title, steps.stop))
-    finally:
-        files.restore()
+    outcome = launches.launch(title, words, plan, isolation, variables, timeout, announce(title, steps.stop))
     if outcome.report.watched or outcome.report.start != start:
         raise Undecided(f"The command did not go on from step {start}. It must make a Run, and call run.resume().")
     report = runs.compare_traces(home, outcome.home)
@@ -83,4 +83,4 @@ def replay(
     first = report.first_difference
     detail = f"from step {start}, on {name_ranks(report.ranks)}"
     check = Check("replay", f"Steps {steps.start} to {steps[-1]}", NOT_EXACT if first else EXACT, detail, first)
-    return Result([check], notes=[*report.notes, *files.notes()])
+    return Result([check], notes=report.notes)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dist_repro import frameworks
 from dist_repro.process import verify_plan
-from dist_repro.watch import file_guard
+from dist_repro.watch import files
 
 #: The directory of `run --trace`.
 TRACE = "DIST_REPRO_WATCH"
@@ -24,7 +24,7 @@ def variables() -> dict[str, str]:
 def enter() -> None:
     plan = verify_plan.current()
     if plan is not None:
-        file_guard.install(Path(plan.scratch))
+        files.enter(verify_plan.View(*plan.view), Path(plan.scratch))
     if plan is not None or os.environ.get(TRACE):
         frameworks.after_imports(_WATCHERS, _arrived)
 

@@ -84,8 +84,8 @@ class Session:
             if self.number is not None and before is not None and self._files - before:
                 self.report.own_saves.append(self.number)
         if self.number is None:
-            Path(self.plan.scratch, verify_reports.TRAINING).touch()
-        elif self.number >= self.plan.stop_at or self.report.start == -1:
+            return
+        if self.number >= self.plan.stop_at or self.report.start == -1:
             self._sender.wait_to_be_killed()
         elif self.number == self.plan.terminate_at:
             self._sender.terminate()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from dist_repro.errors import user_frames
 from dist_repro.frameworks import is_instance
+from dist_repro.process import secrets
 from dist_repro.state import signatures
 from dist_repro.trace import fingerprints
 
@@ -90,12 +91,15 @@ def reachable(variables: list[Variable]) -> Iterator[Variable]:
     return itertools.islice(walk(), _MAX_VALUES)
 
 
-def _text(value: Any) -> str | None:
+def _text(name: str, value: Any) -> str | None:
     cls = type(value)
     if value is None or cls in (bool, float) or (cls is int and abs(value) < 1 << 128):
         return repr(value)
     if cls is str:
-        return repr(value) if len(value) <= 40 else None
+        if len(value) > 40:
+            return None
+        is_secret = secrets.masks_by_name(name, value) or secrets.masked(value) != value
+        return secrets.MASK if is_secret else repr(value)
     if cls is list and len(value) > 8:
         return f"a list of {len(value)}"
     if signatures.is_array(value) and all(isinstance(size, int) for size in value.shape):
@@ -105,7 +109,7 @@ def _text(value: Any) -> str | None:
 
 
 def record(home: Path, rank: int, step: int, variables: list[Variable]) -> None:
-    found = {one.name: [text, one.place] for one in variables if (text := _text(one.value)) is not None}
+    found = {one.name: [text, one.place] for one in variables if (text := _text(one.name, one.value)) is not None}
     with open(home / f"variables-{rank:05d}.jsonl", "a") as file:
         print(json.dumps([step, found]), file=file)
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import dist_repro
-from dist_repro import ReproError, ReproWarning, Run
+from dist_repro import ReproError, Run
 from dist_repro.state.aliases import Originals
+from tests.harness import files
 
 
 def train(path, steps):
@@ -61,12 +62,13 @@ def test_a_container_that_holds_itself_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["counters", "added"])
-def test_a_later_change_to_the_mapping_itself_is_reported_once(tmp_path, name):
+def test_a_later_change_to_the_mapping_itself_stops_the_run_and_loses_nothing(tmp_path, name):
     dist_repro.init(3)
     state = {"counters": {"best": 0}, "unused": None}
     run = Run(tmp_path, state)
     run.save()
     state[name] = {"best": 1}
-    with pytest.warns(ReproWarning, match=rf"state\['{name}'\] was set after the Run was made"):
-        run.save()
-    run.save()
+    for go_on in run.save, lambda: list(run.steps(1)):
+        with pytest.raises(ReproError, match=rf"state\['{name}'\] was set after the Run was made"):
+            go_on()
+    assert files.checkpoints(tmp_path) == ["extra-step-000000000000-1", "step-000000000000"]

@@ -89,7 +89,7 @@ def test_pruning_spares_tags_and_users_files(tmp_path):
 def test_saving_a_step_again_replaces_it_or_leaves_it_whole(tmp_path, monkeypatch, failing):
     run, state = new_run(tmp_path)
     run.save()
-    state["weights"] += 1
+    state["counters"]["losses"] = np.ones(3)
     replace, calls = os.replace, iter(range(9))
 
     def unreliable(source, target):
@@ -103,7 +103,7 @@ def test_saving_a_step_again_replaces_it_or_leaves_it_whole(tmp_path, monkeypatc
             run.save()
     else:
         assert len(list(run.save().iterdir())) == 3
-    assert dist_repro.load(tmp_path)["weights"][0] == (failing == 3)
+    assert ("losses" in dist_repro.load(tmp_path)["counters"]) == (failing == 3)
     assert files.checkpoints(tmp_path) == ["step-000000000000"]
 
 

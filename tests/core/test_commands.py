@@ -12,7 +12,7 @@ import pytest
 
 from tests.harness import files
 from tests.harness.cli import COMMAND, NUMPY_JOB, cli, edited, here, verify
-from tests.harness.processes import ROOT, Process, eventually, variables
+from tests.harness.processes import Process, eventually, variables
 
 LOG = "    run.log(loss=weights.sum())\n"
 
@@ -58,21 +58,26 @@ def test_verify_stops_early_and_leaves_the_users_run_alone(tmp_path):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, None])
 def test_verify_leaves_no_process_behind(tmp_path, ending):
-    orphan = f"os.system('setsid sleep 999 & echo $$ $! >> {tmp_path}/pids'.replace('$$', str(os.getpid())))\n"
+    orphan = "os.system('setsid sleep 999 &'); time.sleep(0.2)\n"
     pause = [(LOG, "    time.sleep(999)\n")] if ending else []
     train = edited(tmp_path, NUMPY_JOB, ("run.resume()\n", f"run.resume()\n{orphan}"), *pause)
-    (tmp_path / "pids").touch()
+    marked = {"TMPDIR": tmp_path, "TEST_MARK": tmp_path}
+
+    def left():
+        found = psutil.process_iter(["status", "environ", "name"])
+        alive = [one.info for one in found if one.info["status"] != "zombie"]
+        return [one["name"] for one in alive if (one["environ"] or {}).get("TEST_MARK") == str(tmp_path)]
+
     # A shell that starts the tests in the background has them ignore SIGINT.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    job = Process([*COMMAND, "verify", sys.executable, train, tmp_path / "run"], {"TMPDIR": tmp_path})
+    job = Process([*COMMAND, "verify", sys.executable, train, tmp_path / "run"], marked)
     signal.signal(signal.SIGINT, before)
-    eventually((tmp_path / "pids").read_text, lambda: job.output)
+    eventually(lambda: "sleep" in left(), lambda: job.output)
     if ending:
         job.popen.send_signal(ending)
     job.finish(succeeds=not ending)
-    pids = set(map(int, (tmp_path / "pids").read_text().split()))
-    assert not [p for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"]
-    assert not list(tmp_path.glob("dist-repro-verify-*"))
+    assert not left()
+    assert not list(tmp_path.glob("dist-repro-*"))
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -120,35 +125,6 @@ def test_doctor_gives_each_finding_its_remedy():
 @pytest.mark.parametrize("command", ["verify", "diff", "inspect", "doctor", "run", "replay", "export"])
 def test_help(command):
     assert command in here("--help").output and "Usage" in here(command, "--help").output
-
-
-OWN_FILES = """
-import pathlib, shutil
-assert os.environ["DIST_REPRO_VERIFY"] == "1" and sys.customized
-os.chdir(os.path.dirname(__file__))
-assert not os.path.exists("result")
-open("log", "a").write("more")
-shutil.rmtree("old", ignore_errors=True)
-if os.path.exists("moved/model"):
-    os.rename("moved", "elsewhere")
-os.system("echo again >> by-the-shell")
-"""
-
-
-def test_the_users_files_and_sitecustomize_survive(tmp_path):
-    for name in ("log", "model", "old/deep/model", "moved/model", "by-the-shell"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text("finished")
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.customized = True")
-    changes = [("weights = np", OWN_FILES + "weights = np"), (LOG, "    open('model', 'w').write('early')\n")]
-    train = edited(tmp_path, NUMPY_JOB, *changes, ("run.save()", "open('result', 'w').close()"))
-    before = files.contents(tmp_path)
-    env = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}", "PYTHONDONTWRITEBYTECODE": 1}
-    report = verify("--kill-at=9", "--", sys.executable, train, tmp_path, env=env)
-    assert report["verdict"] == "exact", report
-    assert "put back" in report["notes"][0] and "by-the-shell changed meanwhile" in report["notes"][1]
-    (tmp_path / "by-the-shell").write_text("finished")
-    assert files.contents(tmp_path) == before
 
 
 @pytest.mark.slow

@@ -14,7 +14,6 @@ import pytest
 
 import dist_repro
 from dist_repro import ReproError, Run
-from dist_repro.storage import locks
 from dist_repro.storage.local import LocalFolder
 from tests.harness import files
 from tests.harness.numpy_job import finish, new_run, train
@@ -99,47 +98,6 @@ def test_state_that_changes_during_a_save_is_not_committed(tmp_path, monkeypatch
     with pytest.raises(ReproError, match="changed while it was being saved"):
         train(run, state, 2)
     assert dist_repro.load(tmp_path)["weights"].tobytes() == weights
-
-
-HOLDER = """
-    import os, shutil, sys, time
-    from tests.harness.numpy_job import new_run
-    run, _ = new_run(sys.argv[1])
-    shutil.copy(run.path / "lock", run.path / "backup")
-    run.save()
-    if os.fork():
-        print("holding")
-    while os.path.exists(run.path / "backup"):
-        time.sleep(0.1)
-"""
-
-
-def test_a_live_job_is_refused_and_a_dead_one_keeps_nobody_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(locks, "_DYING", 0.1)
-    holder = python(HOLDER, tmp_path)
-    try:
-        holder.wait_for("holding")
-        with pytest.raises(ReproError, match=rf"in use by another live job \(process {holder.popen.pid} on"):
-            new_run(tmp_path)
-        assert dist_repro.load(tmp_path)["counters"] == {"seen": 0}
-        holder.popen.kill()  # its forked child lives on, as a loader worker may
-        holder.popen.wait()
-        assert new_run(tmp_path)[0].path == tmp_path
-    finally:
-        (tmp_path / "backup").unlink()
-        holder.kill()
-
-
-def test_one_process_may_reopen_its_run_and_lets_go_when_done(tmp_path):
-    other = "import sys, dist_repro; dist_repro.init(1); dist_repro.Run(sys.argv[1], {})"
-    path = tmp_path / "run"
-    runs = [new_run(path)[0], new_run(path)[0]]
-    shutil.rmtree(path)
-    runs.append(new_run(path)[0])
-    del runs[:2]
-    assert "another live job" in python(other, path).finish(succeeds=False)
-    runs.clear()
-    python(other, path).finish()
 
 
 @pytest.fixture

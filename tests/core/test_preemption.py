@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -44,7 +43,6 @@ def test_a_signal_waits_for_the_end_of_accumulation(tmp_path):
 
 
 ENDINGS = {
-    "no step follows": ("signals.IDLE_LIMIT = 0.2", "", 143),
     "the run is gone": ("del run", "", -signal.SIGTERM),
     "stop_on is empty": ("", "stop_on=()", -signal.SIGTERM),
     "in a forked child": ("sys.exit(os.waitstatus_to_exitcode(os.wait()[1])) if os.fork() else None", "", 256 - 15),
@@ -56,7 +54,6 @@ def test_sigterm_still_ends_a_process(tmp_path, name):
     before, options, status = ENDINGS[name]
     code = f"""
         import os, sys, time
-        from dist_repro.process import signals
         from tests.harness.numpy_job import new_run, train
         run, state = new_run(sys.argv[1], {options})
         train(run, state, 2)
@@ -75,16 +72,18 @@ def test_bad_signals(tmp_path, given):
         new_run(tmp_path, stop_on=given)
 
 
-def test_a_handler_that_exits_waits_for_the_save(tmp_path):
-    before = signal.signal(signal.SIGUSR2, lambda *_: sys.exit(3))
+@pytest.mark.parametrize("number", [signal.SIGUSR2, signal.SIGTERM])
+@pytest.mark.parametrize("ending", [SystemExit, TimeoutError])
+def test_a_handler_that_ends_the_job_is_called_after_the_save(tmp_path, number, ending):
+    def requeue(*_):
+        raise ending(files.saved_steps(tmp_path))
+
+    before = signal.signal(number, requeue)
     try:
-        with pytest.raises(SystemExit, match="3"):
-            finish(
-                tmp_path, 9, lambda step: step == 3 and signal.raise_signal(signal.SIGUSR2), stop_on=[signal.SIGUSR2]
-            )
+        with pytest.raises(ending, match=r"\[4\]"):
+            finish(tmp_path, 9, lambda step: step == 3 and signal.raise_signal(number), stop_on=[number])
     finally:
-        signal.signal(signal.SIGUSR2, before)
-    assert files.saved_steps(tmp_path) == [4]
+        signal.signal(number, before)
 
 
 def test_training_on_another_thread_is_told_that_signals_are_off(tmp_path, caplog):

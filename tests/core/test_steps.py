@@ -61,8 +61,11 @@ def test_a_due_save_waits_for_the_end_of_accumulation(tmp_path):
         with run.step(save=index % 3 == 2):
             pass
     assert files.saved_steps(tmp_path) == [6, 9, 12]
-    with pytest.warns(ReproWarning, match="lost on resume"):
-        run.save()
+    assert run.save().name == "extra-step-000000000013-1"
+    for index in range(13, 15):
+        with run.step(save=index % 3 == 2):
+            pass
+    assert files.saved_steps(tmp_path) == [6, 9, 12, 15]
 
 
 def test_a_half_done_step_is_never_saved(tmp_path):

@@ -165,17 +165,17 @@ def test_could_not_tell(preloaded, tmp_path, changes, reason):
     assert report["verdict"] == "could not tell" and reason in report["reason"], report
 
 
-def test_what_torch_and_safetensors_overwrite_is_put_back(preloaded, tmp_path):
+def test_what_torch_and_safetensors_write_reaches_no_original(preloaded, tmp_path):
     (tmp_path / "out").mkdir()
     for name in ("last-0.pt", "net.safetensors"):
         (tmp_path / "out" / name).write_text("finished")
     export = after_step("__import__('safetensors.torch').torch.save_file(net.state_dict(), 'out/net.safetensors')")
     report = check(preloaded, tmp_path, 1, [export], folder="out")
-    assert report["verdict"] == "exact" and "has been put back" in report["notes"][0]
+    assert report["verdict"] == "exact"
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["finished"] * 2
 
 
-def test_a_temporary_folder_that_another_program_filled_is_not_put_back(preloaded, tmp_path):
+def test_a_temporary_folder_that_another_program_filled_is_not_left_behind(preloaded, tmp_path):
     build = "os.mkdir(d := f'build-{os.getpid()}'); os.system(f'touch {d}/a.o'); shutil.rmtree(d)"
     report = check(preloaded, tmp_path, 1, [set_up(build)])
     assert (report["verdict"], report["notes"], list(tmp_path.glob("build-*"))) == ("exact", [], [])

@@ -60,10 +60,9 @@ def test_uneven_delays_change_no_sum(ranks):
     assert ranks.run(five_runs_of_many_small_tensors) == [1] * 3
 
 
-def test_with_fusion_they_do_and_init_says_so(fused):
+def test_with_fusion_they_do_and_init_refuses(fused):
     assert min(fused.run(five_runs_of_many_small_tensors)) > 1
-    _, warning = fused.warned(lambda: dist_repro.init(0))
-    assert "before hvd.init(), or export HOROVOD_FUSION_THRESHOLD=0" in warning
+    assert "before hvd.init(), or export HOROVOD_FUSION_THRESHOLD=0" in fused.refusal(lambda: dist_repro.init(0))
 
 
 def check(ranks, tmp_path, train):

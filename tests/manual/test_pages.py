@@ -116,7 +116,11 @@ BLOCKS = {
     "own-checkpoints": [("torch", TORCH + OWN, "run.steps_done == 40 and (rank or os.path.exists('last.pt'))")],
     "pytorch": [("torch", TORCH, "sizes == [8, 8, 8, 8, 1 if dist_repro.current().rank else 2]")],
     "runs": [
-        ("torch", TORCH + "model = DistributedDataParallel(net)", "run.resume() == 40 and progress['samples'] == 320"),
+        (
+            "torch",
+            TORCH + "model = DistributedDataParallel(net)",
+            "dist_repro.load('runs/a')['progress'] == progress == {'samples': 320} and run.steps_done == 40",
+        ),
         ("torch", TORCH + A_RUN, "run.steps_done == 10_004"),
         ("torch", TORCH + A_RUN + "net[0].bias.data += 1", "net[0].bias.tolist() == untrained"),
     ],

@@ -84,9 +84,10 @@ COMMANDS = {
     "doctor": ["--json", "--timeout"],
     "export": ["--entry", "--step", "--tag", "file", "run"],
     "inspect": ["--json", "path"],
-    "replay": ["--json", "--ranks", "--scratch", "--steps", "--timeout", "command", "run"],
+    "replay": ["--isolation", "--json", "--ranks", "--scratch", "--steps", "--timeout", "command", "run"],
     "run": ["--trace", "command"],
     "verify": [
+        "--isolation",
         "--json",
         "--kill-at",
         "--ranks",

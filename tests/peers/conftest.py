@@ -5,7 +5,7 @@ import pytest
 from tests.harness.pool import Pool
 from tests.harness.preloaded import Preloaded
 from tests.harness.processes import forking, torchrun
-from tests.harness.release import released_ranks
+from tests.harness.release import RELEASES, released_ranks
 from tests.torch.conftest import join_group
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
@@ -19,10 +19,10 @@ def three():
     ranks.close()
 
 
-@pytest.fixture(scope="module")
-def release():
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
     """Under torchrun, which the trainers recognise."""
-    with released_ranks(lambda: torchrun(3), 3, join_group, forking(*TRAINERS)) as ranks:
+    with released_ranks(request.param, lambda: torchrun(3), 3, join_group, forking(*TRAINERS)) as ranks:
         yield ranks
 
 

@@ -20,6 +20,8 @@ def loaders(pl, kind, workers):
         data.DataLoader(data.Subset(jobs.Data(), range(size)), 4, shuffle=True, num_workers=workers)
         for size in (70, 48)
     )
+    if kind == "split by hand":
+        return data.DataLoader(data.Subset(jobs.Data(), torch.randperm(70)[:60].tolist()), 4)
     if kind == "split":
         return data.DataLoader(data.random_split(jobs.Data(), [60, 10])[0], 4)
     if kind in ("min_size", "max_size"):
@@ -101,9 +103,10 @@ def test_control_without_the_callback_differs(three, tmp_path):
 @pytest.mark.only_in("peers")
 def test_what_is_refused_and_that_the_advice_works(three, tmp_path):
     assert "'max_size_cycle' or 'min_size'" in three.refusal(lambda: fit(tmp_path / "b", "max_size"))
-    message = three.refusal(lambda: fit(tmp_path / "c", "split"))
+    message = three.refusal(lambda: fit(tmp_path / "c", "split by hand"))
     assert "init(seed, per_rank=False)" in message and "Run(" not in message
-    assert three.run(lambda: resumes_exactly(tmp_path, "split", [7], per_rank=False)) == [[True]] * 3
+    assert three.run(lambda: resumes_exactly(tmp_path, "split by hand", [7], per_rank=False)) == [[True]] * 3
+    assert three.run(lambda: resumes_exactly(tmp_path / "d", "split", [7])) == [[True]] * 3
 
 
 @pytest.mark.only_in("peers")

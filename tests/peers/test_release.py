@@ -1,4 +1,4 @@
-"""Trainers' checkpoints of the last release, resumed with today's code, against that release's unbroken run."""
+"""Trainers' checkpoints of earlier releases, resumed with today's code, against that release's unbroken run."""
 
 import pytest
 

@@ -131,6 +131,17 @@ def test_a_live_job_is_refused_and_a_dead_ones_lease_runs_out(url, monkeypatch):
     assert new_run(url)[0].save() == f"{url}/checkpoints/step-000000000000"
 
 
+def test_extra_checkpoints_are_kept_promoted_and_pruned(server, url):
+    run, state = new_run(url, keep=1)
+    for step in 1, 2:
+        train(run, state, step)
+        state["weights"] *= 0.5
+        assert run.save() == f"{url}/checkpoints/extra-step-{step:012d}-1"
+    weights = train(run, state, 3)
+    assert listing(server, url) == ["extra-step-000000000002-1", "step-000000000002"]
+    assert finish(url, 3) == (2, weights)
+
+
 def test_a_job_that_lost_its_lease_cannot_save(server, url):
     run, _ = new_run(url)
     server.files.pipe(f"{url}/lock", b"a newcomer\n1")

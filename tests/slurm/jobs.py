@@ -1,7 +1,6 @@
 """Jobs that have SLURM send them its warning in their first launch. Usage: jobs.py KIND FOLDER [SCANCEL'S OPTIONS]"""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -28,7 +27,7 @@ def in_step(step):
 
 def with_a_run():
     dist.init_process_group("gloo")
-    job = Job(folder, stop_on=[signal.SIGUSR2, signal.SIGTERM])
+    job = Job(folder)
     return job.train(lambda point, step: point == "step" and in_step(step))["model"]
 
 

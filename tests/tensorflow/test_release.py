@@ -1,4 +1,4 @@
-"""Keras jobs that the last release began, resumed with today's code, against that release's unbroken run."""
+"""Keras jobs that earlier releases began, resumed with today's code, against that release's unbroken run."""
 
 import sys
 
@@ -6,13 +6,13 @@ import pytest
 import tensorflow as tf
 
 from tests.harness import files
-from tests.harness.release import released_ranks
+from tests.harness.release import RELEASES, released_ranks
 from tests.tensorflow.training import Job
 
 
-@pytest.fixture(scope="module")
-def release():
-    with released_ranks(lambda: [sys.executable], 1, lambda: 0) as process:
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    with released_ranks(request.param, lambda: [sys.executable], 1, lambda: 0) as process:
         yield process
 
 

@@ -45,7 +45,7 @@ def test_the_shards_of_a_shuffle_cover_the_data(ranks, tmp_path, make, shared):
     assert first != second
 
 
-def test_without_a_run_they_overlap_and_that_is_told(ranks):
+def test_without_a_run_they_would_overlap_and_are_refused(ranks):
     def read(make):
         return [int(x) for x in make(dist_repro.init(1).rank)]
 
@@ -53,26 +53,25 @@ def test_without_a_run_they_overlap_and_that_is_told(ranks):
         with dist_repro.shared("data"):
             return sharded(rank)
 
-    by_rank, warning = ranks.warned(read, lambda rank: sharded(rank).map(lambda x: x).prefetch(1))
-    assert covered(by_rank) < 30 and "Shard first" in warning
+    assert "Shard first" in ranks.refusal(read, lambda rank: sharded(rank).map(lambda x: x).prefetch(1))
     assert covered(ranks.run(read, inside_shared)) == 30
     assert covered(ranks.run(read, lambda rank: Dataset.range(30).shard(3, rank).shuffle(30, seed=7))) == 30
 
 
-def test_shards_of_different_fixed_orders_are_told(ranks, tmp_path):
+def test_shards_of_different_fixed_orders_are_stopped(ranks, tmp_path):
     def make(rank):
         return Dataset.range(30).shuffle(30, seed=7, reshuffle_each_iteration=False).shard(3, rank)
 
-    assert "shards overlap" in ranks.warned(lambda: epochs(tmp_path / "a", make))[1]
+    assert "shards overlap" in ranks.refusal(lambda: epochs(tmp_path / "a", make))
     assert covered([mine[0] for mine in ranks.run(lambda: epochs(tmp_path / "b", make, shared=True))]) == 30
 
 
 @pytest.mark.parametrize("wrap", [lambda data: data, iter])
-def test_ranks_that_read_the_same_samples_are_told(ranks, tmp_path, wrap):
+def test_ranks_that_read_the_same_samples_are_stopped(ranks, tmp_path, wrap):
     def read(name, **options):
         return epochs(tmp_path / name, lambda _: Dataset.range(30).shuffle(30), wrap=wrap, **options)
 
-    assert "All ranks read the same samples" in ranks.warned(lambda: read("a", shared=True))[1]
+    assert "All ranks read the same samples" in ranks.refusal(lambda: read("a", shared=True))
     ranks.run(lambda: read("b", shared=True, per_rank=["data"]))
     first, second, third = ranks.run(read, "c")  # as in Horovod's examples
     assert first != second != third
@@ -82,8 +81,8 @@ def test_however_far_each_iterator_has_read_ahead(ranks, tmp_path):
     def ahead(rank):
         return Dataset.range(30).shuffle(30).batch(1 + 4 * rank).unbatch()
 
-    assert "All ranks read the same samples" in ranks.warned(lambda: epochs(tmp_path, ahead, shared=True, wrap=iter))[1]
+    assert "All ranks read the same samples" in ranks.refusal(lambda: epochs(tmp_path, ahead, shared=True, wrap=iter))
 
 
 def test_so_are_those_of_a_py_dataset(ranks, tmp_path):
-    assert "All ranks read the same samples" in ranks.warned(lambda: epochs(tmp_path, lambda _: Noisy()))[1]
+    assert "All ranks read the same samples" in ranks.refusal(lambda: epochs(tmp_path, lambda _: Noisy()))

@@ -129,11 +129,15 @@ def test_tensorflow_before_or_after_init():
     assert first == second != ""
 
 
-def test_a_late_init_names_the_threads_and_v1_graphs_are_seeded():
-    output = python("""
+def test_an_init_too_late_for_the_threads_is_refused():
+    output = python("import tensorflow as tf, dist_repro; tf.constant(1); dist_repro.init(1)").finish(succeeds=False)
+    assert "ReproError: TensorFlow has already run an op" in output
+
+
+def test_v1_graphs_are_seeded():
+    python("""
         import tensorflow as tf, dist_repro
         v1 = tf.compat.v1
-        tf.constant(1)
         v1.disable_eager_execution()
 
         def draws(seed):
@@ -147,4 +151,3 @@ def test_a_late_init_names_the_threads_and_v1_graphs_are_seeded():
         assert draws(1) == draws(1)
         assert all(a != b for a, b in zip(draws(1), draws(2)))
     """).finish()
-    assert "too late to set intra_op_parallelism_threads" in output

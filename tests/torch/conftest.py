@@ -7,7 +7,7 @@ import torch.distributed as dist
 from tests.harness import legs
 from tests.harness.pool import Pool
 from tests.harness.processes import forked, torchrun
-from tests.harness.release import released_ranks
+from tests.harness.release import RELEASES, released_ranks
 
 
 def pytest_runtest_setup(item):
@@ -48,10 +48,10 @@ def launch():
     parent.close()
 
 
-@pytest.fixture(scope="module")
-def release():
-    """Three ranks of the last release."""
-    with released_ranks(lambda: forked(3), 3, join_group) as ranks:
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    """Three ranks of each earlier release."""
+    with released_ranks(request.param, lambda: forked(3), 3, join_group) as ranks:
         yield ranks
 
 

@@ -267,10 +267,10 @@ def test_persistent_workers_see_a_change_between_passes():
     assert firsts == [0, 0, 100]
 
 
-def test_state_that_changes_in_a_worker_is_told_unless_it_is_a_cache():
+def test_state_that_changes_in_a_worker_is_refused_unless_it_is_a_cache():
     dist_repro.init(1)
     list(DataLoader(Curriculum(), batch_size=2, num_workers=2))
-    with pytest.warns(ReproWarning, match=r"Fetching changes dataset\.level"):
+    with pytest.raises(dist_repro.ReproError, match=r"Fetching changes dataset\.level"):
         list(DataLoader(Curriculum(counting=True), batch_size=2, num_workers=2))
 
 

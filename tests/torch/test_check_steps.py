@@ -1,5 +1,6 @@
 """A preemption takes steps after its save, for the resume to repeat."""
 
+import multiprocessing
 import signal
 import threading
 import time
@@ -138,3 +139,28 @@ def test_a_script_that_ends_inside_them_still_exits_with_75(launch, tmp_path):
 def test_a_bad_count(tmp_path, count):
     with pytest.raises(ReproError, match="check_steps"):
         Job(tmp_path, check_steps=count)
+
+
+def test_a_stock_worker_that_dies_of_the_signal_while_we_handle_it_does_not_stop_the_save(launch, tmp_path):
+    def script():
+        job = Job(tmp_path)
+        idle = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True)
+        list(idle)
+        (worker,) = multiprocessing.active_children()
+        start = threading.Thread.start
+
+        def start_slowly(thread):
+            """As the handler starts its thread on a busy machine."""
+            threading.Thread.start = start
+            worker.kill()
+            time.sleep(0.3)
+            start(thread)
+
+        def at(point, step):
+            if (point, step) == ("step", 1):
+                threading.Thread.start = start_slowly
+                signal.raise_signal(signal.SIGTERM)
+
+        job.train(at)
+
+    assert launch(1, script)[0].status == 75 and files.saved_steps(tmp_path) == [2]

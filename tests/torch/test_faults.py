@@ -105,6 +105,7 @@ PREEMPTED = """
 
 
 def check_preempted(three, tmp_path, output):
+    assert len(files.saved_steps(tmp_path / "run")) == 1, output
     (step,) = files.saved_steps(tmp_path / "run")
     assert output.count(f"stopped after {step} with 75") == 3, output
     assert three.run(lambda: Job(tmp_path / "run").train()) == three.run(lambda: Job(tmp_path / "straight").train())

@@ -1,14 +1,12 @@
 """Stock loaders that are taken over, and splits that differ between ranks."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils import data
 
 import dist_repro
-from dist_repro import ReproError, ReproWarning
+from dist_repro import ReproError
 from dist_repro.torch import DataLoader
 from tests.torch.training import Noisy, bits
 
@@ -72,40 +70,29 @@ def test_what_is_refused():
 
 
 def split(how):
-    if how == "by hand":
+    if how == "disjoint":
         return data.Subset(ROWS, ROWS[dist.get_rank() :: 3])
-    with dist_repro.shared("setup") if how == "shared" else torch.no_grad():
+    if how == "random_split":
         return data.random_split(ROWS, [24, 12])[0]
+    with dist_repro.shared("setup") if how == "shared" else torch.no_grad():
+        rows = data.Subset(ROWS, torch.randperm(36)[:24].tolist())
+    rows.dist_repro_per_rank = how == "on purpose"
+    return rows
 
 
-class Telling(data.Dataset):
-    """Each sample is what its worker has been warned of."""
-
-    def __init__(self, rows):
-        self.rows, self.said = rows, 0
-
-    def __len__(self):
-        return 1
-
-    def __getitem__(self, index):
-        return self.said
-
-    def start_worker(self, worker):
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always", ReproWarning)
-            dist_repro.worker_init(worker)
-        self.said = len(said)
+def is_refused(action):
+    try:
+        action()
+    except ReproError as error:
+        return "another random split" in str(error)
+    return False
 
 
-@pytest.mark.parametrize(("how", "told"), [("per rank", True), ("shared", False), ("by hand", False)])
-def test_a_split_that_leaks_is_told_with_only_init(three, how, told):
+@pytest.mark.parametrize("how", ["per rank", "shared", "random_split", "disjoint", "on purpose"])
+def test_a_split_that_leaks_is_refused_with_only_init(three, how):
     def launch():
         dist_repro.init(3)
-        dataset = Telling(split(how))
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always", ReproWarning)
-            DataLoader.from_loader(data.DataLoader(dataset.rows))
-        (in_worker,) = data.DataLoader(dataset, num_workers=1, worker_init_fn=dataset.start_worker)
-        return any("another random split" in str(one.message) for one in said), bool(in_worker)
+        stock = data.DataLoader(split(how), num_workers=1, worker_init_fn=dist_repro.worker_init)
+        return is_refused(lambda: DataLoader.from_loader(stock)), is_refused(lambda: list(stock))
 
-    assert [any(place) for place in zip(*three.run(launch))] == [told, told]
+    assert [any(place) for place in zip(*three.run(launch))] == [how == "per rank"] * 2

@@ -20,6 +20,8 @@ def problem(launch, path, size, chosen, stop):
     saved = max(files.saved_steps(path / "stopped"), default=0)
     repeats_steps = any(History(folder_at(path / "stopped"), 0).steps(saved))
     second = launch(size, habits.train, path / "stopped", chosen)
+    if all("was saved after half a step" in leg.error for leg in second) and stop.point == "start" and not saved:
+        return None  # it is stopped, having nothing whole to go on from
     if errors := [leg.error for leg in (*straight, *second) if leg.status]:
         return errors[0]
     exact = [leg.value for leg in second] == [leg.value for leg in straight]

@@ -61,10 +61,10 @@ def save(path, names, **options):
 
 
 @pytest.mark.parametrize("other", [NAMES[::-1], np.arange(999), torch.arange(999)])
-def test_changed_data_is_told_and_moved_data_is_not(tmp_path, other):
+def test_changed_data_is_refused_and_moved_data_is_not(tmp_path, other):
     save(tmp_path, NAMES)
     save(tmp_path, [name.replace("/mnt/a", "/scratch") for name in NAMES])
-    with pytest.warns(ReproWarning, match=r"The data of state\['loader'\]"):
+    with pytest.raises(dist_repro.ReproError, match=r"the data of state\['loader'\]"):
         save(tmp_path, other)
     save(tmp_path, NAMES, exact=False)
 
@@ -73,4 +73,4 @@ def test_ranks_compare_their_data(three, tmp_path):
     def case():
         save(tmp_path, NAMES[::-1] if torch.distributed.get_rank() == 2 else NAMES)
 
-    assert "another order of files, on rank 2" in three.warned(case)[1]
+    assert "another order of files, on rank 2" in three.refusal(case)

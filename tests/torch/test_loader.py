@@ -118,10 +118,11 @@ def test_collation_is_keyed_too():
     assert alone == two_epochs(collate_fn=Mixup(), num_workers=2)
 
 
-def test_a_shared_stream_in_a_worker_is_reported():
+def test_a_shared_stream_in_a_worker_is_refused():
     def collate(items):
-        with pytest.warns(ReproWarning) as caught, dist_repro.shared("size"):
-            return str(caught[0].message)
+        with pytest.raises(ReproError) as caught, dist_repro.shared("size"):
+            pass
+        return str(caught.value)
 
     (said,) = DataLoader(range(1), num_workers=1, collate_fn=collate, multiprocessing_context="fork")
     assert "Workers know no steps" in said

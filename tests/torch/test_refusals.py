@@ -110,8 +110,8 @@ class Wrapped(data.Dataset):
 
 
 DISAGREEMENTS = {
-    "random_split": (lambda: DataLoader(data.random_split(range(30), [20, 10])[0]), "split"),
-    "wrapped split": (lambda: DataLoader(Wrapped(data.random_split(range(30), [20, 10])[0])), "split"),
+    "subset": (lambda: DataLoader(data.Subset(range(30), torch.randperm(30)[:20].tolist())), "split"),
+    "wrapped subset": (lambda: DataLoader(Wrapped(data.Subset(range(30), torch.randperm(30)[:20].tolist()))), "split"),
     "tensors": (lambda: DataLoader(data.TensorDataset(torch.randperm(30)[:20])), "split"),
     "sampler": (lambda: DataLoader(range(30), sampler=data.SubsetRandomSampler(torch.randperm(30)[:20])), "split"),
     "length": (lambda: DataLoader(range(int(torch.randint(10, 9999, ())))), "dataset length"),

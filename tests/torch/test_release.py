@@ -1,4 +1,4 @@
-"""Jobs that the last release began, resumed with today's code, against that release's unbroken run."""
+"""Jobs that an earlier release began, resumed with today's code, against that release's unbroken run."""
 
 import pytest
 

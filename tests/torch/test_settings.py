@@ -98,10 +98,48 @@ def test_vector_math_is_first_called_on_one_element():
     }
 
 
-@pytest.mark.only_in("torch", "newest-torch")
-def test_a_compile_memory_budget_is_told(tmp_path):
-    from torch._functorch import config
+TURNED_OFF = {
+    "benchmark": lambda: setattr(torch.backends.cudnn, "benchmark", True),
+    "deterministic": lambda: setattr(torch.backends.cudnn, "deterministic", False),
+    "set_flags": lambda: torch.backends.cudnn.set_flags(_benchmark=True, _deterministic=False),
+    "algorithms": lambda: torch.use_deterministic_algorithms(False),
+    "warn_only": lambda: torch.use_deterministic_algorithms(True, warn_only=True),
+}
 
+
+@pytest.mark.parametrize("name", TURNED_OFF)
+def test_a_switch_that_the_script_turns_off_is_on_in_every_step(name):
     dist_repro.init(1)
-    with config.patch(activation_memory_budget=0.5), pytest.warns(dist_repro.ReproWarning, match="memory_budget"):
-        list(dist_repro.Run(tmp_path, {}).steps(1))
+    wanted, run = switches(), dist_repro.Run(None, {})
+    TURNED_OFF[name]()
+    for _ in run.steps(2):
+        assert switches() == wanted
+        TURNED_OFF[name]()
+
+
+@pytest.mark.parametrize("name", ["benchmark", "deterministic", "algorithms", "warn_only"])
+def test_without_a_run_it_is_on_by_the_first_update(name):
+    dist_repro.init(1)
+    wanted = switches()
+    TURNED_OFF[name]()
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1).step()
+    assert switches() == wanted
+
+
+def test_gradients_that_cuda_has_computed_without_it_are_refused(monkeypatch):
+    dist_repro.init(1)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        optimizer.step()
+        TURNED_OFF["algorithms"]()
+        with pytest.raises(dist_repro.ReproError, match="turned off"):
+            optimizer.step()
+
+
+def test_a_script_that_gives_exactness_up_has_its_switches_back(monkeypatch):
+    dist_repro.init(1)
+    dist_repro.set_deterministic(False)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    for _ in dist_repro.Run(None, {}).steps(1):
+        assert torch.backends.cudnn.benchmark and not torch.are_deterministic_algorithms_enabled()

@@ -114,7 +114,7 @@ def test_what_is_refused(one, three):
     assert "not managed by fully_shard" in three.refusal(lambda: VirtualRanks(3, small(3)[0], nn.Linear(1, 1)))
 
 
-def test_sgd_on_16_bit_shards_is_told_and_on_float32_is_not(one):
+def test_sgd_on_16_bit_shards_is_refused_and_on_float32_is_not(one):
     def update(dtype):
         from torch.distributed.fsdp import fully_shard
 
@@ -122,7 +122,7 @@ def test_sgd_on_16_bit_shards_is_told_and_on_float32_is_not(one):
         _ranks = VirtualRanks(3, model := fully_shard(nn.Linear(5, 5, dtype=dtype)))
         torch.optim.SGD(model.parameters()).step()
 
-    assert "rounds 16-bit weights" in one.warned(lambda: update(torch.bfloat16))[1]
+    assert "rounds 16-bit weights" in one.refusal(lambda: update(torch.bfloat16))
     one.run(update, torch.float32)
 
 

@@ -59,17 +59,14 @@ def test_a_difference_is_traced_to_its_rank_and_module(three, tmp_path):
     assert max(map(len, steps.read_bytes().splitlines()[1:])) < 200
 
 
-def test_replicas_that_drift_are_reported_at_saves(three, tmp_path):
+def test_replicas_that_drift_are_stopped_and_diff_finds_where(three, tmp_path):
     def launch():
         train(tmp_path / "b", lambda layer: layer.bias.data.add_(1e-6), save_every=4)
 
-    _, said = three.warned(launch)
-    assert (
-        said.count("drifted") == 1 and "state['model'] have drifted apart: after 8 steps its weights on rank 2" in said
-    )
+    assert "state['model'] have drifted apart: after 8 steps its weights on rank 2" in three.refusal(launch)
     three.run(lambda: train(tmp_path / "a", save_every=4))
     assert found(diff(tmp_path / "a", tmp_path / "b")) == (6, [2], "gradients", "drift")
-    values = diff(*(tmp_path / name / "checkpoints" / "step-000000000008" for name in "ab"))["values"]
+    values = diff(*(next(tmp_path.glob(f"{name}/checkpoints/*step-*8*")) for name in "ab"))["values"]
     assert values[0]["path"] == "state['model']['0.weight']" and values[0]["detail"].startswith("float32 (67, 8), ")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import struct
@@ -17,11 +18,14 @@ from dist_repro import frameworks
 from dist_repro.checkpoint.format import blobs
 from dist_repro.checkpoint.format.blobs import Blob
 from dist_repro.errors import ReproError
+from dist_repro.process import secrets
 from dist_repro.process.memory import Data
 
 Node = dict[str, Any]
 
 MAX_DEPTH = 64
+#: A mapping with more keys holds data, such as a vocabulary, so its keys do not name secrets.
+_MAX_NAMES = 512
 
 _MAPPINGS: dict[str, Any] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter)}
 MAPPING_TAGS = (*_MAPPINGS, "defaultdict")
@@ -59,11 +63,15 @@ def chunked_nodes(tree: Any) -> Iterator[Node]:
 class Encoder:
     """Turns values into JSON trees, and collects the array bytes that those refer to."""
 
-    def __init__(self, earlier: Encoder | None = None, *, leave_on_device: bool = False) -> None:
+    def __init__(
+        self, earlier: Encoder | None = None, *, leave_on_device: bool = False, with_secrets: bool = False
+    ) -> None:
         """With `earlier`, memory that it has hashed is not hashed again.
 
         With `leave_on_device`, bytes on a device go by a signature until `rename` gives them their checksum.
+        `with_secrets` is for a tree that stays in memory.
         """
+        self._with_secrets = with_secrets
         self.leaves_on_device: bool = earlier.leaves_on_device if earlier else leave_on_device
         #: The device of the latest tensor of each type of device.
         self.devices: dict[str, Any] = {}
@@ -114,8 +122,21 @@ class Encoder:
         self.hashed = {memory: (checksums.get(name, name), blob) for memory, (name, blob) in self.hashed.items()}
         return renamed(tree) if checksums else tree
 
-    def encode(self, value: Any, path: str, depth: int = 0) -> Any:
+    @functools.cached_property
+    def _known_secrets(self) -> frozenset[str]:
+        return secrets.known()
+
+    def _is_secret(self, value: str | bytes, name: str, *, listed: bool) -> bool:
+        if self._with_secrets or len(value) < 4 or (isinstance(value, bytes) and len(value) > 1 << 16):
+            return False
+        text = value if isinstance(value, str) else value.decode("latin-1")
+        return secrets.is_secret(name, text, self._known_secrets, listed=listed or isinstance(value, bytes))
+
+    def encode(self, value: Any, path: str, depth: int = 0, name: str | None = "", *, listed: bool = False) -> Any:
+        """`name` is the value's key, by which a secret may be told. It is None for a key itself."""
         cls = type(value)
+        if cls in (str, bytes) and name is not None and self._is_secret(value, name, listed=listed):
+            return {"$": "secret"}
         if value is None or cls in (bool, str):
             return value
         if cls is int:
@@ -124,7 +145,7 @@ class Encoder:
             return value if math.isfinite(value) else {"$": "float", "hex": struct.pack(">d", value).hex()}
         if depth >= MAX_DEPTH:
             raise ReproError(f"{path:.200} is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it.")
-        node = self._container(value, path, depth + 1)
+        node = self._container(value, path, depth + 1, name)
         if node is None:
             node = self._leaf(value, path)
         if node is None and frameworks.is_jax(value):
@@ -137,17 +158,21 @@ class Encoder:
             )
         return node
 
-    def _container(self, value: Any, path: str, depth: int) -> Any:
+    def _container(self, value: Any, path: str, depth: int, name: str | None) -> Any:
         cls = type(value)
 
         def items() -> list[Any]:
-            return [self.encode(item, f"{path}[{index}]", depth) for index, item in enumerate(value)]
+            listed = cls is not tuple or len(value) != 2  # an attribute comes as a pair of its value and a flag
+            return [self.encode(item, f"{path}[{i}]", depth, name, listed=listed) for i, item in enumerate(value)]
 
         def pairs() -> list[Any]:
-            return [
-                [self.encode(name, f"A key of {path}", depth), self.encode(item, f"{path}[{name!r}]", depth)]
-                for name, item in value.items()
-            ]
+            named, found = len(value) <= _MAX_NAMES, []
+            for key, item in value.items():
+                inner = None if name is None else secrets.name_inside(name, key) if named else ""
+                encoded_key = self.encode(key, f"A key of {path}", depth, None)
+                listed = not (named and type(key) is str)
+                found.append([encoded_key, self.encode(item, f"{path}[{key!r}]", depth, inner, listed=listed)])
+            return found
 
         if cls is list:
             return items()
@@ -221,6 +246,9 @@ class Decoder:
         self.devices: Mapping[str, Any] = {}
         #: What sharded arrays are to be laid out on. With nothing here, they come back whole.
         self.meshes: Sequence[Any] = ()
+        #: What a secret comes back as, and whether there has been one.
+        self.secret: Any = secrets.WITHHELD
+        self.withheld = False
 
     def data(self, node: Node) -> Data:
         return self._stored[node["data"]].read()
@@ -244,6 +272,9 @@ class Decoder:
         tag = node["$"]
         if "items" in node:
             return _rebuild(tag, self.decode(node["items"]), node)
+        if tag == "secret":
+            self.withheld = True
+            return self.secret
         if tag == "int":
             return int(node["hex"], 16)
         if tag == "float":
@@ -267,7 +298,7 @@ class Decoder:
 
 def copy_of(value: Any, meshes: Sequence[Any] = (), *, to_device: bool = True) -> Any:
     """A value as a checkpoint would give it back."""
-    encoder = Encoder()
+    encoder = Encoder(with_secrets=True)
     tree = encoder.encode(value, "")
     decoder = Decoder(encoder.blobs)
     decoder.meshes, decoder.to_device, decoder.devices = meshes, to_device, encoder.devices

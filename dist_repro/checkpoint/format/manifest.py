@@ -27,6 +27,12 @@ DATA_FILE = re.compile(r"state-[0-9a-f]{16}\.jsonl|(tensors|shard)-[0-9a-f]{16}\
 
 # The first line holds the checksum of all bytes after it, in this and every later version.
 _FIRST_LINE = re.compile(rb'\{"checksum": "([0-9a-f]{32})",\n')
+#: The fields that are written only where they have something to say.
+_OPTIONAL = ("doubt", "non_finite", "origin")
+
+#: Why training must not go on from a checkpoint.
+SWAPPED, INSIDE_STEP, BETWEEN_STEPS = "swapped", "inside step", "between steps"
+CUT_SHORT, LEFT_EPOCH, REFUSED, WENT_BACK = "cut short", "left epoch", "refused", "went back"
 
 
 class Damaged(ReproError):
@@ -58,6 +64,12 @@ class Manifest:
     inside_step: bool = False
     #: The state file, the tensor file, and then the files that ranks wrote for themselves.
     files: list[Record] = field(default_factory=list)
+    #: If training must not go on from it, the reason.
+    doubt: str | None = None
+    #: How many of the weights are NaN or infinite, on the rank that has the most.
+    non_finite: int = 0
+    #: For a run that began with `resume(source=...)`: digests of that request, and of the checkpoint that it found.
+    origin: list[str] = field(default_factory=list)
 
     @property
     def state_file(self) -> Record:
@@ -73,6 +85,7 @@ class Manifest:
 
     def serialize(self) -> bytes:
         fields = {"format": FORMAT, "version": VERSION, **vars(self), "seed": str(self.seed)}
+        fields = {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
         fields["files"] = [record._asdict() for record in self.files]
         rest = json.dumps(fields, indent=1).encode().removeprefix(b"{\n") + b"\n"
         data = b'{"checksum": "%s",\n' % checksum(rest).encode() + rest
@@ -90,12 +103,14 @@ def nesting(text: bytes) -> int:
 
 
 def _well_formed(manifest: Manifest) -> bool:
-    counts = [manifest.step, manifest.world_size - 1, manifest.virtual_ranks or 0, *(r.size for r in manifest.files)]
+    counts = [manifest.step, manifest.world_size - 1, manifest.virtual_ranks or 0, manifest.non_finite]
+    counts += [record.size for record in manifest.files]
     return (
         all(type(count) is int and count >= 0 for count in counts)
         and isinstance(manifest.environment, dict)
         and isinstance(manifest.tags, list)
-        and all(isinstance(tag, str) for tag in manifest.tags)
+        and isinstance(manifest.origin, list)
+        and all(isinstance(text, str) for text in [*manifest.tags, *manifest.origin, manifest.doubt or ""])
         and 2 <= len(manifest.files) == len({record.name for record in manifest.files})
         and all(DATA_FILE.fullmatch(record.name) for record in manifest.files)
     )
@@ -118,7 +133,8 @@ def parse(data: bytes, where: str) -> Manifest:
         )
     if sealed and version in range(1, VERSION + 1):
         with suppress(LookupError, TypeError, ValueError):
-            manifest = Manifest(**{name: fields[name] for name in Manifest.__dataclass_fields__})
+            names = [name for name in Manifest.__dataclass_fields__ if name in fields or name not in _OPTIONAL]
+            manifest = Manifest(**{name: fields[name] for name in names})
             manifest.seed = int(fields["seed"][:400])
             manifest.files = [Record(**record) for record in fields["files"]]
             if _well_formed(manifest):

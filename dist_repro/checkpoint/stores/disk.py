@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dist_repro.checkpoint.format import manifest as manifests
 from dist_repro.checkpoint.format.manifest import Manifest
-from dist_repro.checkpoint.stores.base import Store, step_name
+from dist_repro.checkpoint.stores.base import Saved, Store
 from dist_repro.errors import ReproError
 from dist_repro.storage.folders import Folder
 from dist_repro.storage.local import LocalFolder
@@ -42,21 +42,26 @@ class DiskStore(Store):
             os.rename(first, second)
         except OSError as error:
             self.release()
-            raise ReproError(
-                f"Cannot write and rename in {self.path} ({error}), as every save must. Choose a writable directory. "
-                "If it is a mounted bucket, pass its URL instead, as in gs://bucket/run or s3://bucket/run."
-            ) from error
+            raise self._unwritable(error) from error
         finally:
             for folder in (first, second):
                 shutil.rmtree(folder, ignore_errors=True)
 
+    def _unwritable(self, error: OSError) -> ReproError:
+        return ReproError(
+            f"Cannot write and rename in {self.path} ({error}), as every save must. Choose a writable directory. "
+            "If it is a mounted bucket, pass its URL instead, as in gs://bucket/run or s3://bucket/run."
+        )
+
     def _scratch(self, purpose: str) -> str:
         return f".{purpose}-{os.urandom(8).hex()}"
 
-    def _stage(self, step: int) -> str:
-        self._create(self.root)
+    def _clear_leftovers(self) -> None:
         for leftover in self._matches(_LEFTOVER):
             self.abandon(leftover[0])
+
+    def _stage(self, saved: Saved) -> str:
+        self._create(self.root)
         staging = self._scratch("writing")
         (self.root.location / staging).mkdir()
         return staging
@@ -64,8 +69,15 @@ class DiskStore(Store):
     def abandon(self, staging: str) -> None:
         shutil.rmtree(self.root.location / staging, ignore_errors=True)
 
-    def _publish(self, staging: str, manifest: Manifest) -> None:
-        source, target = self.root / staging, self.root / step_name(manifest.step)
+    def _copy_file(self, source: Saved, name: str, staging: str) -> None:
+        original, copy = self.root.location / source.name / name, self.root.location / staging / name
+        try:
+            os.link(original, copy)
+        except OSError:  # a file system without hard links
+            shutil.copyfile(original, copy)
+
+    def _publish(self, staging: str, saved: Saved, manifest: Manifest) -> None:
+        source, target = self.root / staging, self.root / saved.name
         if target.location.exists():
             for names in ([record.name for record in manifest.files], [manifests.NAME]):
                 for name in names:
@@ -77,24 +89,11 @@ class DiskStore(Store):
             os.rename(source.location, target.location)
             self.root.sync()
 
-    def _remove(self, step: int) -> None:
+    def _remove(self, saved: Saved) -> None:
         doomed = self._scratch("removing")
-        self._rename(step, doomed)  # so that a kill never leaves half a checkpoint in view
+        self._rename(saved, doomed)  # so that a kill never leaves half a checkpoint in view
         self.abandon(doomed)
 
-    def _rename(self, step: int, name: str) -> None:
+    def _rename(self, saved: Saved, name: str) -> None:
         with suppress(FileNotFoundError):  # ranks that share a file system may race to set one aside
-            os.rename(self.folder(step).location, self.root.location / name)
-
-    def _copy(self, manifest: Manifest, name: str) -> None:
-        source, staging = self.root / step_name(manifest.step), self.root / self._scratch("writing")
-        staging.location.mkdir()
-        for record in manifest.files:
-            try:
-                os.link(source.location / record.name, staging.location / record.name)
-            except OSError:  # a file system without hard links
-                shutil.copyfile(source.location / record.name, staging.location / record.name)
-        staging.write(manifests.NAME, lambda: [manifest.serialize()])
-        staging.sync()
-        os.rename(staging.location, self.root.location / name)
-        self.root.sync()
+            os.rename(self.folder(saved).location, self.root.location / name)

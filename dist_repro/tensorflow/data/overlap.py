@@ -1,11 +1,11 @@
-"""Tells of ranks whose own pipelines do not divide the data among them."""
+"""Stops ranks whose own pipelines do not divide the data among them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from dist_repro.errors import warn
+from dist_repro.errors import ReproError
 from dist_repro.process.steps import Observer, Step
 from dist_repro.startup.initialization import cluster
 from dist_repro.state.registry import path
@@ -58,4 +58,4 @@ class OverlapCheck(Observer):
                 return {name: source.reading(ranks.world_size) for name, source in self._sources.items()}
 
             for message in ranks.agree("the second step", readings, _findings):
-                warn(message)
+                raise ReproError(message)

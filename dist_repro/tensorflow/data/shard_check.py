@@ -1,4 +1,4 @@
-"""Tells of a pipeline outside any run's `state` that shuffles with its rank's own seed and then takes a shard.
+"""Refuses a pipeline outside any run's `state` that shuffles with its rank's own seed and then takes a shard.
 
 TensorFlow mixes the global seed even into `shuffle(seed=7)`, and `init` gives each rank another.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from dist_repro.errors import warn
+from dist_repro.errors import ReproError
 from dist_repro.job import current, started
 from dist_repro.rng import derivations
 from dist_repro.tensorflow import private
@@ -26,8 +26,8 @@ class _Watcher:
     def __call__(self, op: Any, inputs: Any, attrs: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
         op, self._left = op.decode() if isinstance(op, bytes) else op, self._left - 1
         if op == "MakeIterator" and self._sharded.get(private.tensor_id(inputs[0])):
-            self._left = 0
-            warn(
+            stop()
+            raise ReproError(
                 "A tf.data pipeline shuffles and then shards. Each rank has its own seeds, which TensorFlow mixes "
                 "even into shuffle(seed=...), so the shards overlap and leave samples out. Shard first, or build the "
                 "pipeline inside `with dist_repro.shared('data'):`."

@@ -230,12 +230,11 @@ class IndexedReader(TorchReader):
         """A batch that was prefetched before the `Run` was made has none yet."""
         for result in results.values():
             if result.changed:
-                self._once.warn(
+                raise ReproError(
                     f"Fetching changes {', '.join(result.changed[:4])} in the workers of loader {self.name!r}, and "
                     "that changes the batches. Each worker has a copy of its own, so they depend on the number of "
                     "workers, and a resume is not exact. Derive the value from the index or the epoch, change it in "
-                    "the training loop, or pass num_workers=0.",
-                    about="worker state",
+                    "the training loop, or pass num_workers=0."
                 )
         return {
             rank: result.fingerprint or fingerprints.of(result.batch)

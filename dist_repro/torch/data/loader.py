@@ -96,22 +96,10 @@ class DataLoader(ResumableLoader, data.DataLoader[T_co]):  # type: ignore[misc]
 
         Accelerate or Fabric may have wrapped the loader. The batches then still go to the device.
         """
-        loader, move = conversion.unwrap(loader)
-        if not isinstance(loader, DataLoader):
-            arguments = conversion.arguments(loader)
-            if ours.keys() & {"shard", "rank", "virtual_ranks"} and samplers.is_distributed(arguments.get("sampler")):
-                sampler = arguments.pop("sampler")  # the data is to be divided in another way
-                arguments.update(shuffle=sampler.shuffle)
-            if ours.get("num_workers") == 0:
-                arguments.update(_WITHOUT_WORKERS, multiprocessing_context=None)
-            loader = cls(**{**arguments, **ours})
-            if reader_of(loader).shares_dataset():
-                split_check.compare(loader.dataset, "loader")
-        elif ours:
-            raise ReproError(f"This is a dist_repro loader already. Pass {next(iter(ours))}= where it is made.")
-        reader_of(loader).move = move or reader_of(loader).move
-        converted: DataLoader[Any] = loader
-        return converted
+        made = converted(loader, cls, **ours)
+        if made is not loader and reader_of(made).shares_dataset():
+            split_check.compare(made.dataset, "loader")
+        return made
 
     def _options(self) -> Options:
         transport = {name: getattr(self, name) for name in TRANSPORT}
@@ -131,3 +119,21 @@ class DataLoader(ResumableLoader, data.DataLoader[T_co]):  # type: ignore[misc]
         )
         if not count:
             self.multiprocessing_context = None
+
+
+def converted(loader: Any, cls: type[DataLoader[Any]] = DataLoader, /, **ours: Any) -> DataLoader[Any]:
+    """As `from_loader`, for a trainer. That compares the ranks' splits in a collective call, which stops them all."""
+    loader, move = conversion.unwrap(loader)
+    if not isinstance(loader, DataLoader):
+        arguments = conversion.arguments(loader)
+        if ours.keys() & {"shard", "rank", "virtual_ranks"} and samplers.is_distributed(arguments.get("sampler")):
+            sampler = arguments.pop("sampler")  # the data is to be divided in another way
+            arguments.update(shuffle=sampler.shuffle)
+        if ours.get("num_workers") == 0:
+            arguments.update(_WITHOUT_WORKERS, multiprocessing_context=None)
+        loader = cls(**{**arguments, **ours})
+    elif ours:
+        raise ReproError(f"This is a dist_repro loader already. Pass {next(iter(ours))}= where it is made.")
+    reader_of(loader).move = move or reader_of(loader).move
+    made: DataLoader[Any] = loader
+    return made

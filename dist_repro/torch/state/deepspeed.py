@@ -13,6 +13,7 @@ from dist_repro.errors import ReproError
 from dist_repro.process.steps import Observer, Step
 from dist_repro.state.entries import Entry, check_shapes
 from dist_repro.torch.private import need
+from dist_repro.torch.state.weights import Sampler, count_non_finite
 
 #: By the class of the optimizer, where it keeps this rank's part of the weights in full precision.
 _MASTERS = {
@@ -35,10 +36,22 @@ class EngineEntry(Entry, Observer):
         if type(self._zero).__name__ not in _MASTERS or offloads:
             raise ReproError("is an engine that dist_repro cannot save. Use ZeRO stage 1, 2 or 3, without offloading.")
         self._inner = need(self._zero, "optimizer")
+        self._sampler: Sampler | None = None
 
     def after_step(self, step: Step) -> None:
         """Make a save wait for the engine's update, because it hides gradients that are accumulating."""
         step.may_save &= self.target.micro_steps % self.target.gradient_accumulation_steps() == 0
+
+    def is_model(self) -> bool:
+        return True
+
+    def sample(self, *, anew: bool = False) -> Any:
+        if anew or self._sampler is None:
+            self._sampler = Sampler(getattr(value, "ds_tensor", value) for value in self.target.module.parameters())
+        return self._sampler.take()
+
+    def count_non_finite(self) -> int:
+        return count_non_finite(self._masters())
 
     def covered(self) -> list[Any]:
         return [*self.target.modules(), self._zero, self._inner, self.target.lr_scheduler]

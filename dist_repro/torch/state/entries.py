@@ -11,7 +11,7 @@ from dist_repro.data.resumable import ResumableLoader, reader_of
 from dist_repro.errors import ReproError, warn
 from dist_repro.frameworks import is_instance
 from dist_repro.job import current
-from dist_repro.process.steps import Observer, Step
+from dist_repro.process.steps import Observer
 from dist_repro.state.entries import Entry, only_a_snapshot
 from dist_repro.torch import private, settings
 from dist_repro.torch.reduction import ddp_hook
@@ -91,13 +91,16 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     optimizers = [entry for entry in entries.values() if isinstance(entry, OptimizerEntry)]
     updates = Updates([entry.target for entry in optimizers if private.takes_hooks(entry.target)])
     names = _parameter_names(entries)
+    optimized = {id(one) for entry in optimizers for group in entry.target.param_groups for one in group["params"]}
     for entry in entries.values():
+        held = entry.bare.parameters() if isinstance(entry, ModuleEntry) else [entry.target]
+        entry.optimized = not optimized.isdisjoint(map(id, held))
         entry.placed_like = placed_like if shard is not None else None
         if isinstance(entry, (ModuleEntry, TensorEntry, OptimizerEntry)):
             entry.updates = updates
         if isinstance(entry, OptimizerEntry):
             entry.names = names
-    return [updates, _CompileBudget(), *(entry for entry in entries.values() if isinstance(entry, Observer))]
+    return [updates, *(entry for entry in entries.values() if isinstance(entry, Observer))]
 
 
 def _parameter_names(entries: Mapping[str, Entry]) -> dict[int, str]:
@@ -109,20 +112,6 @@ def _parameter_names(entries: Mapping[str, Entry]) -> dict[int, str]:
         elif isinstance(entry, TensorEntry):
             names.setdefault(id(entry.target), name)
     return names
-
-
-class _CompileBudget(Observer):
-    def __init__(self) -> None:
-        self._steps = 0
-
-    def after_step(self, step: Step) -> None:
-        self._steps += 1
-        if self._steps == 1 and private.activation_memory_budget() < 1:
-            warn(
-                "torch.compile's activation_memory_budget is below 1, so the backward pass may draw other dropout "
-                "masks than the forward pass did. The gradients then repeat exactly, but are wrong. Leave the budget "
-                "at 1 for a model that draws random numbers, and save memory with torch.utils.checkpoint."
-            )
 
 
 def _pin(modules: list[ModuleEntry], *, pin: bool, sharded: bool) -> None:

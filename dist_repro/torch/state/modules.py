@@ -18,6 +18,7 @@ from dist_repro.torch import private
 from dist_repro.torch.reduction import ddp_hook, fsdp_hook
 from dist_repro.torch.state.gradients import Updates
 from dist_repro.torch.state.tensors import is_sharded, placed_like
+from dist_repro.torch.state.weights import Sampler, count_non_finite
 from dist_repro.torch.virtual import trainable
 from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
 
@@ -36,6 +37,7 @@ class ModuleEntry(Entry, Observer):
         self.updates = Updates()
         self.bare = bare(target)
         self._training_in_steps = self.bare.training
+        self._sampler: Sampler | None = None
 
     def before_step(self, step: Step) -> None:
         for wrapper in self.wrappers:
@@ -63,6 +65,17 @@ class ModuleEntry(Entry, Observer):
             return changes._replace(values={k: v for k, v in changes.values.items() if not k.endswith(".training")})
         return changes
 
+    def _parameters(self) -> list[torch.Tensor]:
+        return [value for value in self.named().values() if isinstance(value, torch.nn.Parameter)]
+
+    def sample(self, *, anew: bool = False) -> Any:
+        if anew or self._sampler is None:
+            self._sampler = Sampler(self._parameters())
+        return self._sampler.take()
+
+    def count_non_finite(self) -> int:
+        return count_non_finite(self._parameters(), list(self.buffers().values()))
+
     def fingerprinted(self) -> Any:
         return list(self.named().values())
 
@@ -79,7 +92,7 @@ class ModuleEntry(Entry, Observer):
 
     def weights(self) -> Mapping[str, Any]:
         seeds = keras_seeds.keyed_states()
-        return _by_shard(v for v in self.named().values() if isinstance(v, torch.nn.Parameter) and id(v) not in seeds)
+        return _by_shard(parameter for parameter in self._parameters() if id(parameter) not in seeds)
 
     def notes(self) -> Any:
         return {"sync_buffers": buffer_syncs(self.wrappers), "gradients": self.updates.capture(self.bare.parameters())}
@@ -161,6 +174,13 @@ class TensorEntry(ArrayEntry):
         super().__init__(target)
         self.replicated = target.requires_grad
         self.updates = Updates()
+        self._sampler = Sampler([target])
+
+    def sample(self, *, anew: bool = False) -> Any:
+        return self._sampler.take()
+
+    def count_non_finite(self) -> int:
+        return count_non_finite([self.target])
 
     def notes(self) -> Any:
         return {"gradients": self.updates.capture([self.target])} if self._has_gradient() else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dist_repro.errors import ReproError, warn
+from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.torch import private
 from dist_repro.torch.reduction import fsdp_hook
@@ -61,9 +61,9 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
                 "AdamW, and on a CPU leave fused=True out."
             )
         if not names.isdisjoint(_ROUNDED_BY_PLACE) and any(one.is_cpu and one.element_size() < 4 for one in shards):
-            warn(
+            raise ReproError(
                 f"On a CPU, {type(optimizer).__name__} rounds 16-bit weights by their place in a shard, so the bits "
-                "may differ on another number of processes. Keep float32 weights, with a MixedPrecisionPolicy."
+                "would differ on another number of processes. Keep float32 weights, with a MixedPrecisionPolicy."
             )
 
 

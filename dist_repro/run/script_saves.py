@@ -1,0 +1,182 @@
+"""Saves at a moment that the script chooses, and whether training may go on from them.
+
+Such a save may hold weights that are about to be swapped out again, or half a step. It is written all the same, but in
+doubt. What the script does next then clears the doubt, or leads to another save.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Callable, NamedTuple
+
+from dist_repro.checkpoint.format import manifest as manifests
+from dist_repro.checkpoint.stores.base import Saved
+from dist_repro.errors import ReproError
+from dist_repro.process.steps import Exit, Outcome, Step
+from dist_repro.run.checkpointer import Checkpointer, Order
+from dist_repro.run.doubts import Doubt, Doubts
+from dist_repro.run.loop_place import LoopPlace
+from dist_repro.run.parts import Parts
+from dist_repro.run.save_policy import Save
+from dist_repro.run.swapped_weights import SwappedWeights
+
+#: Writes a checkpoint between two steps, perhaps in the background.
+Write = Callable[[Order, bool], Saved]
+
+
+class _InDoubt(NamedTuple):
+    """A save since the last step that training does not go on from."""
+
+    saved: Saved
+    doubt: Doubt
+    #: If it holds other weights than the step left, their `SwappedWeights.reading`.
+    weights: str | None
+
+
+class _Inside(NamedTuple):
+    """A save inside the step in progress."""
+
+    saved: Saved
+    tags: Sequence[str]
+    #: Its `SwappedWeights.reading`, and whether that is another than the step began with.
+    weights: str
+    changed: bool
+
+
+class ScriptSaves:
+    """Its methods are collective."""
+
+    def __init__(self, parts: Parts, checkpointer: Checkpointer, place: LoopPlace) -> None:
+        self._parts: Parts = weakref.proxy(parts)
+        self._checkpointer, self._place = checkpointer, place
+        self.doubts = Doubts(weakref.proxy(parts.stepper), place)
+        self.weights = SwappedWeights(parts.registry)
+        self.restart()
+
+    def restart(self) -> None:
+        self.doubts.clear()
+        #: The steps done at this launch's last save that training can go on from.
+        self._saved_at: int | None = None
+        self._in_doubt: _InDoubt | None = None
+        self._inside: list[_Inside] = []
+        #: Whether the script has saved inside its last step, and then left that by `break`.
+        self._saved_and_broke = False
+
+    def note_saved(self, steps_done: int, *, by_hand: bool) -> None:
+        """Call it for every save that training can go on from."""
+        self._saved_at = steps_done
+        self._parts.policy.saved()
+        if self._parts.agent:
+            self._parts.agent.saved(steps_done, by_hand=by_hand)
+
+    # Inside a step
+
+    def inside_step(self, tags: Sequence[str]) -> Saved:
+        done = self._parts.stepper.steps_done + 1
+        order = Order(done, tags, manifests.INSIDE_STEP, asked=True, by_hand=True)
+        saved, _, refusal = self._checkpointer.save(order, self._place.record(by_hand=True))
+        if refusal:
+            raise refusal
+        weights = self.weights.reading()
+        self._inside.append(_Inside(saved, tags, weights, self.weights.are_swapped(weights)))
+        if self._parts.agent:
+            self._parts.agent.saved(done, by_hand=True)
+        return saved
+
+    def step_ended(self, step: Step) -> None:
+        self.weights.mark()
+        saves, self._inside = self._inside, []
+        if saves and step.outcome is Outcome.FINISHED:
+            self._have_saved_again(saves)
+        elif saves and self.doubts.was_left_on_purpose(step) and saves[-1].weights == self.weights.reading():
+            # That save is all there is of this step. Nothing is sent, since it may have been left on one rank only.
+            self._checkpointer.promote(saves[-1].saved)
+            self._saved_at, self._saved_and_broke = saves[-1].saved.step, step.exit is Exit.BREAK
+
+    def _have_saved_again(self, saves: list[_Inside]) -> None:
+        """Weights that the step neither began nor ended with were swapped in. Those stay, and keep their tags."""
+
+        def swapped() -> list[bool]:
+            now = self.weights.reading()
+            return [save.changed and save.weights != now for save in saves]
+
+        cluster, call = self._parts.cluster, "the end of a step with run.save()"
+        found = cluster.agree(call, swapped, lambda by_rank: list(map(any, zip(*by_rank))))
+        if found[-1] and not saves[-1].tags:
+            cluster.together(call, lambda: self._checkpointer.keep_as_extra(saves[-1].saved))
+        self._parts.policy.saved_inside_step(tag for save, was in zip(saves, found) if not was for tag in save.tags)
+
+    # Between steps
+
+    def between_steps(self, call: str, order: Order, write: Write, *, background: bool = False) -> Saved:
+        readings: list[str] = []
+
+        def look() -> list[Any]:
+            readings.append(self.weights.reading())
+            asked = order.asked or self._parts.policy.pending is not None
+            doubt = self.doubts.between_steps(asked=asked)
+            # A script that only looks at a few old steps must not set the run's later checkpoints aside by closing.
+            if not asked and self._checkpointer.superseded():
+                doubt = Doubt(manifests.WENT_BACK, may_pass=False)
+            return [self._parts.stepper.steps_done, doubt, self.weights.are_swapped(readings[0])]
+
+        def settle(by_rank: list[Any]) -> list[Any]:
+            steps, doubts, swapped = zip(*by_rank)
+            # Under DDP's `join`, ranks may end on different steps. A save that the script asks for is refused then.
+            if len(set(steps)) > 1 and not order.asked:
+                return [max(steps), Doubt(manifests.CUT_SHORT, may_pass=False), any(swapped)]
+            return [None, next(filter(None, doubts), None), any(swapped)]
+
+        step, fields, swapped = self._parts.cluster.agree(call, look, settle)
+        if not fields and not swapped:
+            self._in_doubt = None
+            return write(order, background)
+        doubt = Doubt(*fields) if fields else Doubt(manifests.SWAPPED, may_pass=True)
+        saved = write(order._replace(step=step, doubt=doubt.reason), background)
+        self._in_doubt = _InDoubt(saved, doubt, readings[0] if swapped else None)
+        return saved
+
+    def _still_holds(self, call: str, save: _InDoubt) -> bool:
+        """Whether the script has kept the weights that it saved, as opposed to swapping them out again."""
+        cluster = self._parts.cluster
+        return save.weights is None or bool(cluster.agree(call, lambda: save.weights == self.weights.reading(), all))
+
+    def step_begins(self) -> None:
+        """See to it that there will be a checkpoint to go on from."""
+        save, self._in_doubt = self._in_doubt, None
+        broke, self._saved_and_broke = self._saved_and_broke, False
+        if broke:  # that has ended an epoch, and not the job
+            self._save_now()
+        elif save is not None:
+            self._settle(save)
+
+    def _settle(self, save: _InDoubt) -> None:
+        parts, call = self._parts, "run.step()"
+        if save.doubt.may_pass and self._still_holds(call, save):
+            self._checkpointer.finish()
+            parts.cluster.together(call, lambda: self._checkpointer.promote(save.saved))
+            self.note_saved(save.saved.step, by_hand=True)
+        elif parts.stepper.last and not parts.stepper.last.may_save:
+            parts.policy.request()
+        elif self._saved_at != save.saved.step or save.doubt.reason == manifests.BETWEEN_STEPS:
+            self._save_now()
+
+    def _save_now(self) -> None:
+        self._parts.policy.defer(self._parts.policy.pending or Save())
+
+    # At the end
+
+    def last_step(self, call: str, write: Write) -> None:
+        """Save the last step, unless that has been done, or the step is known to be half of one."""
+        parts, done = self._parts, self._parts.stepper.steps_done
+        unsaved = self._saved_at != done or parts.policy.deferred()
+        if parts.stepper.last is None or not unsaved or self.doubts.step_has_failed():
+            return
+        if not parts.cluster.transport.is_open():
+            raise ReproError(
+                f"The ranks are no longer connected, so step {done} cannot be saved. Call run.close() before shutting "
+                "the backend down."
+            )
+        if self._in_doubt is None or not self._still_holds(call, self._in_doubt):
+            self.between_steps(call, Order(tags=(parts.policy.pending or Save()).tags), write)

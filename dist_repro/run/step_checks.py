@@ -1,0 +1,34 @@
+"""Stops a run, as a step begins, that could only go on to a wrong result."""
+
+from __future__ import annotations
+
+from dist_repro.cluster.group import Cluster
+from dist_repro.errors import ReproError
+from dist_repro.process.steps import Observer, Step
+from dist_repro.startup import determinism
+from dist_repro.state import agreement
+from dist_repro.state.registry import Registry
+
+
+class StepChecks(Observer):
+    def __init__(self, cluster: Cluster, registry: Registry) -> None:
+        self._cluster, self._registry = cluster, registry
+        #: The steps that this launch has begun.
+        self._begun = 0
+
+    def before_step(self, step: Step) -> None:
+        determinism.enforce()
+        if problem := self._registry.set_since():
+            raise ReproError(problem)
+        begun, self._begun = self._begun, self._begun + 1
+        # Each save compares the replicas too. This finds drift early, and in a run that makes no saves.
+        is_power_of_two = begun > 0 and begun & (begun - 1) == 0
+        loaders = self._registry.loaders.values()
+        if (
+            is_power_of_two
+            and any(one.reader.position.training for one in loaders)
+            and self._registry.ranks_keep_step()
+        ):
+            agreement.require_no_drift(
+                self._cluster, "run.step()", self._registry, step.number, self._registry.pinned()
+            )
