@@ -8,18 +8,21 @@ from hypothesis import HealthCheck, settings
 import dist_repro
 from dist_repro import job
 from dist_repro.storage import locks
-from tests.environments import ENVIRONMENTS, QUICK, foreign_folders
+from tests.environments import ENVIRONMENTS, QUICK, TESTS, foreign_paths, suite_of
+from tests.harness.torch_ranks import five, four, launch, one, release, three, two  # noqa: F401
 
 gc.set_threshold(100_000)  # as in harness/startup
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # it would ask the network for a newer release
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 
 ENVIRONMENT = os.environ.get("TEST_ENVIRONMENT", QUICK)
-collect_ignore = foreign_folders(ENVIRONMENT) + ENVIRONMENTS[ENVIRONMENT].spared.split()
+collect_ignore = [*foreign_paths(ENVIRONMENT), *ENVIRONMENTS[ENVIRONMENT].spared.split()]
 
 
 def runs_in(name, item):
-    path, only_in = item.path.relative_to(Path(__file__).parent), item.get_closest_marker("only_in")
-    collected = path.parts[0] in ENVIRONMENTS[name].tests.split() and str(path) not in ENVIRONMENTS[name].spared.split()
+    environment = ENVIRONMENTS[name]
+    path, only_in = item.path.resolve().relative_to(TESTS), item.get_closest_marker("only_in")
+    collected = suite_of(item.path) in environment.suites.split() and str(path) not in environment.spared.split()
     return collected and (not only_in or name in only_in.args)
 
 
@@ -42,7 +45,8 @@ def pytest_collection_modifyitems(config, items):
         return not only_in or ("torch" if ENVIRONMENT == QUICK else ENVIRONMENT) in only_in.args
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+    # A suite's tests run together, so that one suite's idle ranks and servers are not started ahead of another's tests.
+    items[:] = sorted(filter(belongs, items), key=lambda item: suite_of(item.path))
 
 
 settings.register_profile(

@@ -1,18 +1,42 @@
 """The environments of scripts/test. Whatever their tests import must be installed there."""
 
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
+
+TESTS = Path(__file__).resolve().parent
+
+#: The folders mirror the package, so one may hold tests with different needs. Files with the same needs are a suite.
+#: A file is in the first suite whose pattern matches its path under tests/. A star also matches slashes.
+SUITES = {
+    "old_trainers": "integrations/test_oldest_versions.py",
+    "peers": "integrations/* */with_peers/*",
+    "deepspeed": "torch/state/deepspeed_zero/*",
+    "torch": "torch/* */with_torch/*",
+    "tensorflow": "tensorflow/*",
+    "backends": "cluster/backends/*",
+    "horovod": "cluster/horovod/*",
+    "launch": "cluster/launch/*",
+    "slurm": "cluster/slurm/*",
+    "s3": "storage/s3/*",
+    "gallery": "verify/gallery/*",
+    "manual": "manual/*",
+    "packaging": "packaging/*",
+    "gpu": "gpu/*",
+    "gpu_script": "gpu_script/*",
+    "core": "*",
+}
 
 
 class Environment(NamedTuple):
     #: Calls of the functions in scripts/environments.sh that make it, and the folder that they leave its Python in.
     recipe: str
     folder: str
-    #: Folders of tests/.
-    tests: str
+    #: Names in `SUITES`.
+    suites: str
     #: A program that it cannot be made without.
     needs: str = "bash"
-    #: Slow files of those folders that another environment runs. Here they run only when they are named.
+    #: Slow files of those suites that another environment runs. Here they run only when they are named.
     spared: str = ""
     #: Environments with older and newer versions. When they all run too, this one leaves out the tests that they share.
     between: str = ""
@@ -20,7 +44,10 @@ class Environment(NamedTuple):
     waits: bool = False
 
 
-_SLOW_TORCH = "torch/test_habits.py torch/test_iterables.py torch/test_launches.py torch/test_virtual.py"
+_SLOW_TORCH = (
+    "detectors/with_torch/test_habits.py startup/with_torch/test_launches.py"
+    " torch/data/test_iterables.py torch/virtual/test_virtual.py"
+)
 
 
 #: That of `scripts/test` and of plain `pytest`. It leaves out tests marked `slow`. `--all` does not need it.
@@ -42,17 +69,37 @@ ENVIRONMENTS = {
     "oldest": Environment("oldest", ".venv-oldest", "core torch", "micromamba", _SLOW_TORCH),
     "gallery": Environment("development", ".venv", "core gallery packaging", between="oldest newest-python"),
     "newest-torch": Environment(
-        "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", f"{_SLOW_TORCH} torch/test_faults.py"
+        "newest_torch",
+        ".venv-newest-torch",
+        "torch old_trainers",
+        "micromamba",
+        f"{_SLOW_TORCH} run/with_torch/test_faults.py",
     ),
     "gpu-script": Environment("development", ".venv", "gpu_script"),
     "newest-python": Environment("newest_python", ".venv-newest-python", "core", "micromamba"),
-    "deepspeed": Environment("development; deepspeed", ".venv", "deepspeed_zero"),
+    "deepspeed": Environment("development; deepspeed", ".venv", "deepspeed"),
     "slurm": Environment("development", ".venv", "slurm", "slurmctld", waits=True),
     "launchers": Environment("development", ".venv", "backends launch", waits=True),
     "s3": Environment("development; seaweedfs", ".venv", "s3", "micromamba", waits=True),
 }
 
 
-def foreign_folders(name):
-    folders = {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
-    return sorted(folders - set(ENVIRONMENTS[name].tests.split()))
+def suite_of(file):
+    path = file.resolve().relative_to(TESTS).as_posix()
+    return next(name for name, patterns in SUITES.items() if any(fnmatchcase(path, p) for p in patterns.split()))
+
+
+def is_foreign(name, path):
+    """Whether a file or folder under tests/ has tests, and none of them is in that environment's suites."""
+    files = path.rglob("test_*.py") if path.is_dir() else [path] if path.match("test_*.py") else []
+    suites = {suite_of(file) for file in files}
+    return bool(suites) and suites.isdisjoint(ENVIRONMENTS[name].suites.split())
+
+
+def foreign_paths(name, folder=TESTS):
+    """The outermost files and folders that an environment must not import, since it may lack what they need."""
+    for path in folder.iterdir():
+        if is_foreign(name, path):
+            yield path
+        elif (path / "__init__.py").exists():
+            yield from foreign_paths(name, path)

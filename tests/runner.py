@@ -10,9 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from tests.environments import ENVIRONMENTS, QUICK, foreign_folders
+from tests.environments import ENVIRONMENTS, QUICK, TESTS, is_foreign
 
-TESTS = Path(__file__).resolve().parent
 FAILED, INTERRUPTED, NO_TESTS = 1, 2, 5  # as in pytest
 REMEDIES = {"micromamba": "See https://mamba.readthedocs.io.", "slurmctld": "On Debian: apt install slurm-wlm munge."}
 
@@ -20,9 +19,9 @@ REMEDIES = {"micromamba": "See https://mamba.readthedocs.io.", "slurmctld": "On 
 def suited(name, arguments):
     """The arguments without paths that belong elsewhere, or None if all the paths do."""
     paths = {argument: Path(argument.partition("::")[0]).resolve() for argument in arguments}
-    folders = {argument: path.relative_to(TESTS).parts[0] for argument, path in paths.items() if TESTS in path.parents}
-    dropped = {argument for argument, folder in folders.items() if folder in foreign_folders(name)}
-    return None if dropped and dropped == folders.keys() else [a for a in arguments if a not in dropped]
+    tests = {argument: path for argument, path in paths.items() if TESTS in path.parents}
+    dropped = {argument for argument, path in tests.items() if is_foreign(name, path)}
+    return None if dropped and dropped == tests.keys() else [a for a in arguments if a not in dropped]
 
 
 def install(name):

@@ -13,8 +13,6 @@ from tests.harness.device import DEVICE
 from tests.harness.pool import Pool
 from tests.harness.processes import torchrun
 
-os.environ["HF_HUB_OFFLINE"] = "1"
-
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and DEVICE != "cuda":

@@ -9,9 +9,10 @@ import dist_repro
 from dist_repro.torch import DataLoader
 from tests.harness.cli import diff
 from tests.harness.device import DEVICE
-from tests.torch import test_reduction, virtual
 from tests.torch.datasets import Draws, rows
+from tests.torch.reduction import test_reduction
 from tests.torch.training import Job, bits
+from tests.torch.virtual import loops as virtual
 
 
 class Layers(nn.Module):

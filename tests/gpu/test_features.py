@@ -9,8 +9,9 @@ from torch import nn
 import dist_repro
 from dist_repro.torch import VirtualRanks
 from tests.harness.device import DEVICE
-from tests.torch import test_state, test_trace
 from tests.torch.sharded import Sharded
+from tests.torch.state import test_state
+from tests.torch.trace import test_trace
 from tests.torch.training import Job, Stop, bits, network
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness.device import DEVICE
-from tests.peers import jobs
+from tests.integrations import jobs
 
 
 def test_lightning_resumes_from_a_step_and_from_a_save_after_fit(alone, tmp_path):

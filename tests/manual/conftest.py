@@ -1,19 +1,9 @@
-import os
-
 import pytest
 
 from tests.conftest import ENVIRONMENT
 from tests.harness.pool import Pool
 from tests.harness.processes import forking, mpirun, torchrun
-
-os.environ["HF_HUB_OFFLINE"] = "1"
-
-
-def join_group():
-    import torch.distributed as dist
-
-    dist.init_process_group("gloo")
-    return dist.get_rank()
+from tests.harness.torch_ranks import join_group
 
 
 def join_horovod():

@@ -177,7 +177,7 @@ def test_a_python_block_runs(ranks, tmp_path, page, number):
 
 @in_one_environment
 def test_no_python_block_is_left_out():
-    """tests/peers/test_recipes.py and tests/gallery/test_tutorial.py have those of their pages."""
+    """tests/integrations/test_recipes.py and tests/verify/gallery/test_tutorial.py have those of their pages."""
     assert {
         page: len(found) for page in PAGES if page not in ("recipes", "tutorial") and (found := blocks(page, "python"))
     } == {page: len(cases) for page, cases in BLOCKS.items()}

@@ -12,7 +12,7 @@ from dist_repro.tensorflow import Batches, fit, private, variables
 
 
 class Stop(Exception):
-    """Leaves the job with only its checkpoints to show for it. tests/launch resumes in new processes."""
+    """Leaves the job with only its checkpoints to show for it. tests/cluster/launch resumes in new processes."""
 
 
 def digest(arrays):

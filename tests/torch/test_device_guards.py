@@ -22,8 +22,8 @@ from dist_repro.torch.reduction import all_reduce, ddp_hook, p2p
 from dist_repro.torch.state import tensors
 from dist_repro.trace import fingerprints
 from tests.harness.cli import diff
-from tests.torch import virtual
 from tests.torch.training import bits
+from tests.torch.virtual import loops as virtual
 
 
 def test_a_tensors_device_is_no_difference():

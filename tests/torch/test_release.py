@@ -4,9 +4,10 @@ import pytest
 
 from tests.harness import files
 from tests.harness.cli import diff
-from tests.torch import iterables, virtual
+from tests.torch import iterables
 from tests.torch.sharded import Sharded
 from tests.torch.training import Job
+from tests.torch.virtual import loops as virtual
 
 pytestmark = pytest.mark.slow
 

@@ -1,0 +1,72 @@
+"""Fixtures of ranks in a torch process group, for tests in any folder. Only the ranks import torch."""
+
+import sys
+
+import pytest
+
+from tests.harness import legs
+from tests.harness.pool import Pool
+from tests.harness.processes import forked, torchrun
+from tests.harness.release import RELEASES, released_ranks
+
+
+def join_group():
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    return dist.get_rank()
+
+
+def pool(size, launcher=forked):
+    ranks = Pool(lambda: launcher(size), size, join_group)
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(scope="session")
+def three():
+    yield from pool(3, torchrun)
+
+
+def import_torch():
+    import torch._dynamo  # noqa: F401 (init and every optimizer import it)
+
+    import dist_repro.run.run
+    import dist_repro.torch.framework  # noqa: F401
+
+    return 0
+
+
+@pytest.fixture(scope="session")
+def launch():
+    """`launch(size, function, ...)` runs a function as a job of its own, and returns each rank's `Leg`."""
+    parent = Pool(lambda: [sys.executable], 1, import_torch)
+    yield lambda *args, **kwargs: parent.run(lambda: legs.launch(*args, **kwargs))[0]
+    parent.close()
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    """Three ranks of each earlier release."""
+    with released_ranks(request.param, lambda: forked(3), 3, join_group) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def one():
+    yield from pool(1)
+
+
+@pytest.fixture(scope="session")
+def four():
+    yield from pool(4)
+
+
+@pytest.fixture(scope="session")
+def two():
+    yield from pool(2)
+
+
+@pytest.fixture(scope="session")
+def five():
+    yield from pool(5)

@@ -1,0 +1,118 @@
+"""The blocks of docs/recipes.md. Those that resume are cut short, started again, and compared with an unbroken run."""
+
+import os
+import sys
+import time
+
+import pytest
+
+import dist_repro
+from tests.harness.processes import ROOT, python
+from tests.integrations.test_trainer_subclasses import language_model, table  # noqa: F401
+from tests.manual.pages import blocks
+from tests.manual.test_pages import TORCH
+from tests.torch.training import Stop, bits
+
+TRL, FABRIC, SPAWN, AHEAD, GYM, HYDRA, TRACKER = blocks("recipes", "python")
+GIVEN = """
+import os, uuid
+def get_batch(): return torch.randn(8, 4), torch.randint(3, (8,))
+"""
+
+
+def execute(folder, block, given="", stop=None):
+    """It raises `Stop` in the update with that number."""
+    names, updates = {"__name__": "recipe"}, []
+
+    def count(*_):
+        updates.append(None)
+        if len(updates) == stop:
+            raise Stop
+
+    os.makedirs(folder, exist_ok=True), os.chdir(folder)
+    try:
+        exec(TORCH + GIVEN + given, names)
+        names["optimizer"].register_step_pre_hook(count)
+        exec(block, names)
+    except Stop:
+        pass
+    finally:
+        os.chdir(ROOT)
+    return names, len(updates)
+
+
+def resumes_exactly(folder, block, given=""):
+    straight, total = execute(folder / "a", block, given)
+    execute(folder / "b", block, given, stop=total - 4)
+    resumed, rest = execute(folder / "b", block, given)
+    return bits(resumed["net"]) == bits(straight["net"]) and 0 < rest < total
+
+
+def test_trl(language_model, tmp_path):  # noqa: F811
+    given = f"from {__name__} import table; model_name = {language_model!r}\n"
+    given += "texts = table(text='{0}')['train_dataset']"
+    names, _ = execute(tmp_path, TRL, given)
+    assert names["trainer"].state.global_step == 4 and (tmp_path / "out/checkpoint-2/dist_repro.bin").exists()
+
+
+def test_fabric(three, tmp_path):
+    given = """
+from lightning.fabric import Fabric
+fabric, stock_loader = Fabric(accelerator="cpu", devices=3), torch.utils.data.DataLoader(dataset, 8, shuffle=True)
+"""
+    assert three.run(resumes_exactly, tmp_path, FABRIC.replace("every=100", "every=5"), given) == [True] * 3
+
+
+def test_a_batch_ahead_and_its_control(tmp_path):
+    assert resumes_exactly(tmp_path, AHEAD)
+    with pytest.warns(dist_repro.ReproWarning):
+        assert not resumes_exactly(tmp_path / "control", AHEAD.replace(", ahead=ahead", ""))
+
+
+def test_gymnasium_and_its_control(tmp_path):
+    given = "import gymnasium; env = gymnasium.make('CartPole-v1')"
+    assert resumes_exactly(tmp_path, GYM, given)
+    with pytest.warns(dist_repro.ReproWarning):
+        assert not resumes_exactly(tmp_path / "control", GYM.replace(", episode=episode", ""), given)
+
+
+def test_tensorboard_shows_one_run_with_each_step_once(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    given = """
+import torch.utils.tensorboard
+def SummaryWriter(folder, **options):  # its thread goes on writing after we have left the folder
+    return torch.utils.tensorboard.SummaryWriter(os.path.abspath(folder), **options)
+"""
+    curves = []
+    for name, stops in {"a": [None], "b": [3, 9, None]}.items():
+        for stop in stops:
+            execute(tmp_path / name, TRACKER, given, stop)[0]["writer"].close()
+            if stop:
+                time.sleep(1.1)  # TensorBoard orders its files by the second in their names
+        (logs,) = (tmp_path / name / "logs").iterdir()
+        curves.append([(event.step, event.value) for event in EventAccumulator(str(logs)).Reload().Scalars("loss")])
+    assert curves[0] == curves[1] and len(curves[0]) == 12
+
+
+def test_hydra(tmp_path, monkeypatch):
+    (tmp_path / "config.yaml").write_text("seed: 1\nrun: runs/a\nsteps: 4\n")
+    monkeypatch.setattr(sys, "argv", ["train.py", "hydra.job.chdir=true"])
+    block = HYDRA.replace('config_path="."', f"config_path={str(tmp_path)!r}") + "main()"
+    execute(tmp_path, block, "import hydra; __name__ = '__main__'")
+    sys.argv.append("steps=6")
+    with pytest.warns(dist_repro.ReproWarning, match="config steps was 4 and is 6"):
+        execute(tmp_path, block, "import hydra; __name__ = '__main__'")
+    assert (tmp_path / "runs/a/checkpoints/step-000000000006").exists()
+
+
+def test_spawn(tmp_path):
+    imports = TORCH.partition("dist_repro.init")[0]
+    (tmp_path / "train.py").write_text(imports + SPAWN)
+    python(f"""
+        import os, subprocess, sys
+        from tests.harness.processes import free_port
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+        subprocess.run([sys.executable, "train.py"], cwd={str(tmp_path)!r}, check=True)
+    """).finish()
+    assert bits(dist_repro.load(tmp_path / "runs/a", step=4, rank=2)) == bits(dist_repro.load(tmp_path / "runs/a"))

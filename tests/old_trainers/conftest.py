@@ -1,1 +1,0 @@
-from tests.peers.conftest import three  # noqa: F401
