@@ -3,11 +3,12 @@
 import os
 import tempfile
 
+from dist_repro.process.verify_plan import Plan
+from dist_repro.watch import entry, session
+
 from benchmarks import models
 from benchmarks.ranks import arguments
 from benchmarks.timing import alternate, report
-from dist_repro.process.verify_plan import Plan
-from dist_repro.watch import entry, session
 
 
 def measure(args, name):

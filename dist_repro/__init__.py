@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-__version__ = "0.2.0"
+from dist_repro.version import __version__ as __version__
 
 __all__ = [
     "Job",

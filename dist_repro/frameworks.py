@@ -1,6 +1,7 @@
 """Finds our support for the frameworks that the program has imported, without importing any itself.
 
-A framework is a folder of this package, named as the framework is. Its `framework.py` holds one `Framework` record.
+A framework is a folder of this package, named as the framework is. Each part of the core that needs
+something of it declares a `Slot`, and the framework's `framework.py` fills them all.
 """
 
 from __future__ import annotations
@@ -9,20 +10,12 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Callable, Literal, NamedTuple
+from typing import Any, Callable, Generic, Literal, TypeVar
 
-if TYPE_CHECKING:
-    from dist_repro.checkpoint.format.encoding import Codec
-    from dist_repro.rng.global_generators import Library
-    from dist_repro.run.tracer import Probe
-    from dist_repro.startup.determinism import Switches
-    from dist_repro.state.attributes import Inspector
-    from dist_repro.state.entries import Adapter
-    from dist_repro.trace.fingerprints import TensorFingerprinter
-    from dist_repro.verify.untracked import Finder
+T = TypeVar("T")
 
 NAMES = ("torch", "tensorflow")
 #: The imports that concern each framework. Keras may arrive after TensorFlow.
@@ -32,41 +25,42 @@ _SEEDED = ("cv2", "numba")
 NO_JAX = "belongs to JAX, which is not supported. dist_repro works with PyTorch and TensorFlow."
 
 
-class Framework(NamedTuple):
-    """All that the core knows of a framework. Most fields are modules, which mypy checks against their protocols."""
-
-    generators: Library
-    settings: Switches
-    state: Adapter
-    tensors: Codec
-    fingerprints: TensorFingerprinter
-    untracked: Finder
-    #: Finds the attributes of its objects that training may change. None where Python attributes steer nothing.
-    inspector: Inspector | None = None
-    #: Mends those of its functions that would draw otherwise on another rank, or when they are repeated.
-    patch: Callable[[], None] = lambda: None
-    #: Makes what watches the gradients of the objects in `state`. None where they cannot be seen.
-    probe: Callable[[Mapping[str, Any]], Probe | None] | None = None
-
-
 def package(name: str) -> ModuleType:
     return importlib.import_module(f"dist_repro.{name}")
-
-
-@functools.cache
-def get(name: str) -> Framework:
-    """The record of a framework, which this call imports."""
-    record: Framework = importlib.import_module(f"dist_repro.{name}.framework").FRAMEWORK
-    return record
 
 
 def imported() -> list[str]:
     return [name for name in NAMES if sys.modules.get(name) is not None]
 
 
-def active() -> list[Framework]:
-    """The records of the frameworks that the program has imported."""
-    return [get(name) for name in NAMES if sys.modules.get(name) is not None]
+@functools.cache
+def _fill_slots(name: str) -> None:
+    importlib.import_module(f"dist_repro.{name}.framework")
+
+
+class Slot(Generic[T]):
+    """One thing that frameworks provide to the core. Most are modules, which mypy checks against a protocol."""
+
+    def __init__(self) -> None:
+        self._by_framework: dict[str, T] = {}
+
+    def fill(self, name: str, value: T) -> None:
+        self._by_framework[name] = value
+
+    def of(self, name: str) -> T:
+        """Return what one framework provides. This imports the framework."""
+        _fill_slots(name)
+        return self._by_framework[name]
+
+    def active(self) -> list[T]:
+        """Return what the frameworks that the program has imported provide."""
+        found = []
+        for name in NAMES:
+            if sys.modules.get(name) is not None:
+                _fill_slots(name)
+                if name in self._by_framework:
+                    found.append(self._by_framework[name])
+        return found
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:

@@ -8,10 +8,10 @@ import typer
 
 from dist_repro.cli import output
 from dist_repro.errors import ReproError
-from dist_repro.process import verify_plan
+from dist_repro.process import overrides
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES
 from dist_repro.trace import lines
-from dist_repro.watch import entry
+from dist_repro.verify.inside import entry
 
 #: What Python or a library may read before `init` has had its turn.
 _VARIABLES = {
@@ -40,7 +40,7 @@ def run(
     Example: `dist-repro run -- python train.py`
     """
     variables = {**_VARIABLES, **os.environ}
-    if verify_plan.users_hash_seed() in (None, "", "random"):
+    if overrides.users_hash_seed() in (None, "", "random"):
         variables["PYTHONHASHSEED"] = "0"
     if trace is not None:
         with output.refusals(as_json=False):

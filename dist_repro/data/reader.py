@@ -6,9 +6,10 @@ import abc
 import sys
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, cast
 
-from dist_repro.data.position import Ending, Pass, Place, Position
+from dist_repro.data.passes import Ending, History, Pass, Passes
+from dist_repro.data.position import Position
 from dist_repro.data.sharding import Sharding
 from dist_repro.errors import Once, ReproError
 from dist_repro.job import current
@@ -17,7 +18,7 @@ from dist_repro.process.steps import BatchFingerprints, Exit
 
 #: How many evenly spaced rows of an in-memory dataset stand for its split.
 ROWS_COMPARED = 64
-STATE_KEYS = frozenset({*Place._fields, "layout"})
+STATE_KEYS = frozenset({"epoch", "position", "order", "layout"})
 
 
 class Batch(NamedTuple):
@@ -40,7 +41,7 @@ class Reader(abc.ABC):
         if not isinstance(name, str):
             raise ReproError(f"name={name!r} is not a string. Name the loader as in name='train'.")
         self.name, self.sharding, self.shuffled = name, sharding, shuffled
-        self.position = Position(name, shuffled=shuffled)
+        self.passes = Passes(name, shuffled=shuffled)
         self._seed = current().seed
         self._once = Once()
         #: Called when a pass has been opened, and nothing of it has been fetched yet.
@@ -61,7 +62,7 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def open(self) -> tuple[Pass, Batches]:
-        """Begin a pass at `position.next_start()`. Nothing is fetched until the batches are asked for."""
+        """Begin a pass at `passes.next_start()`. Nothing is fetched until the batches are asked for."""
 
     def user_objects(self) -> dict[str, Any]:
         """By name, the dataset and whatever else of the user's decides the batches."""
@@ -77,33 +78,33 @@ class Reader(abc.ABC):
 
     def notes(self) -> dict[str, Any]:
         """What an exact resume needs besides `state`."""
-        return self.position.habits()
+        return dict(self.passes.history())
 
     def load_notes(self, notes: Mapping[str, Any], *, same_layout: bool) -> None:
-        self.position.load_habits(notes)
+        self.passes.load_history(cast(History, notes))
 
     def read(self, *, reopened: bool = False) -> Generator[Any, None, None]:
-        """One pass, with each batch reported to the position. If `reopened`, it first yields once without a batch."""
+        """One pass, with each batch reported to `passes`. If `reopened`, it first yields once without a batch."""
         current, batches = self.open()
         for hook in self.on_open.values():
             hook()
-        position, ending = self.position, Ending.RAISED
+        passes, ending = self.passes, Ending.RAISED
         try:
-            position.check_thread(draws_here=self.draws_here)
+            passes.check_thread(draws_here=self.draws_here)
             with closing(batches):
                 if reopened:
-                    position.claim(current)
+                    passes.claim(current)
                     yield None
                 for batch in batches:
-                    position.take(current, batch.fingerprints)
+                    passes.take(current, batch.fingerprints)
                     yield batch.value if self.move is None else self.move(batch.value)
-                    position.check_thread(draws_here=self.draws_here)
+                    passes.check_thread(draws_here=self.draws_here)
             ending = Ending.EXHAUSTED
         except GeneratorExit:
             ending, current.by_exception = Ending.DROPPED, how_left(sys._getframe().f_back) is not Exit.BREAK
             raise
         finally:
-            position.close(current, ending)
+            passes.close(current, ending)
 
     @property
     def seed(self) -> int:
@@ -127,7 +128,8 @@ class Reader(abc.ABC):
             )
 
     def state(self) -> dict[str, Any]:
-        return {**self.position.state()._asdict(), "layout": self.layout()}
+        epoch, batches, order = self.passes.position()
+        return {"epoch": epoch, "position": batches, "order": order, "layout": self.layout()}
 
     def check_state(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not state.keys() >= STATE_KEYS:
@@ -142,9 +144,9 @@ class Reader(abc.ABC):
 
     def load(self, state: Mapping[str, Any]) -> None:
         self.check_state(state)
-        self.position.load(Place(state["epoch"], state["position"], state["order"]))
+        self.passes.load(Position(state["epoch"], state["position"], state["order"]))
 
     def load_approximately(self, state: Mapping[str, Any]) -> None:
         """Go on at the same number of samples into the epoch, rounded down to a batch, in any order."""
         then, now = ((layout["batch_size"] or 1) * layout["world_size"] for layout in (state["layout"], self.layout()))
-        self.position.load(Place(state["epoch"], state["position"] * then // now))
+        self.passes.load(Position(state["epoch"], state["position"]).rebatched(then, now))

@@ -24,13 +24,13 @@ class PassIterator:
         try:
             return next(self._batches)
         except StopIteration:
-            if self.reader.position.managed:
-                self.reader.position.misuse.ran_out(self)
+            if observer := self.reader.passes.observer:
+                observer.ran_out(self.reader.passes, self)
             raise
 
     def reopen(self) -> None:
         """Go on as the pass that was being trained on at the save, even if no batch is asked for."""
-        if inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED and not self.reader.position.training:
+        if inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED and not self.reader.passes.training:
             self._batches = self.reader.read(reopened=True)
             next(self._batches)
 
@@ -54,16 +54,16 @@ class ResumableLoader:
     @property
     def epoch(self) -> int:
         """The epoch in progress, or the one that the next pass reads."""
-        return reader_of(self).position.shown_epoch
+        return reader_of(self).passes.shown_epoch
 
     @property
     def position(self) -> int:
         """How many batches of that epoch this rank has been given."""
-        return reader_of(self).position.taken
+        return reader_of(self).passes.taken
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Naming a resumed epoch keeps its position."""
-        reader_of(self).position.set_epoch(epoch)
+        reader_of(self).passes.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         return reader_of(self).state()

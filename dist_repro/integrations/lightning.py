@@ -26,8 +26,8 @@ except ImportError as _error:
 from dist_repro.integrations import private, versions
 from dist_repro.integrations.lightning_loaders import Takeover, TrainingLoaders
 from dist_repro.integrations.requeue import DelayedHandler
-from dist_repro.integrations.trainer_run import TrainerRun
-from dist_repro.process import verify_plan
+from dist_repro.integrations.trainer_run import TrainerRun, trainer_run
+from dist_repro.process import overrides
 from dist_repro.startup import initialization
 from dist_repro.storage import paths
 
@@ -72,7 +72,7 @@ class ReproCallback(Callback):  # type: ignore[misc]
         private.wrap_loader_preparation(trainer, lambda: Takeover(trainer)).count = 0
         if stage == "fit":
             self._run = self._loaded = None
-            if verify_plan.current() is not None:
+            if overrides.current() is not None:
                 _redirect_to_scratch(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -90,15 +90,15 @@ class ReproCallback(Callback):  # type: ignore[misc]
         state.update(_numbered("scheduler", [config.scheduler for config in trainer.lr_scheduler_configs]))
         home = _home(trainer)
         save = functools.partial(trainer.save_checkpoint, f"{home}/{_VERIFY_CHECKPOINT}")
-        self._run = run = TrainerRun(home, state, trace=self._trace, save=save, shards=True)
-        if self._loaded is None:
+        self._run = run = trainer_run(home, state, trace=self._trace, save=save, shards=True)
+        if self._loaded is None:  # a trainer that goes on has taken steps already, whose streams must not come again
             run.start(_CALL, trainer.fit_loop.epoch_loop.batch_progress.total.completed)
         else:
             run.resume_from(_CALL, *self._loaded, exact=self._exact)
             _warn_of_skipped_hooks(trainer, pl_module)
         self._check_place = self._exact
         number = _requeue_signal(trainer)
-        self._requeue = None if number is None else DelayedHandler(number, _CALL, run.steps_done)
+        self._requeue = None if number is None else DelayedHandler(number, _CALL, run.core.progress.steps_done)
         self._loaders.set_epoch(trainer.current_epoch)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -113,10 +113,10 @@ class ReproCallback(Callback):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         assert self._run is not None
         if isinstance(outputs, Mapping) and "loss" in outputs:
-            self._run.log(loss=outputs["loss"])
+            self._run.core.log({"loss": outputs["loss"]})
         self._run.end_step(may_save=not trainer.is_last_batch)
         if self._requeue is not None:
-            self._requeue.step_ended(self._run.steps_done, may_save=not trainer.is_last_batch)
+            self._requeue.step_ended(self._run.core.progress.steps_done, may_save=not trainer.is_last_batch)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         assert self._run is not None
@@ -173,7 +173,7 @@ def _warn_of_skipped_hooks(trainer: Any, module: Any) -> None:
 
 
 def _home(trainer: Any) -> str:
-    if verify_plan.current() is not None:
+    if overrides.current() is not None:
         return str(paths.to_write(trainer.default_root_dir).location)
     return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.log_dir or trainer.default_root_dir)
 

@@ -22,9 +22,9 @@ except ImportError as _error:
 
 from dist_repro.data.resumable import reader_of
 from dist_repro.integrations import private, versions
-from dist_repro.integrations.trainer_run import TrainerRun
+from dist_repro.integrations.trainer_run import TrainerRun, trainer_run
 from dist_repro.integrations.trainer_state import TrainerEntry
-from dist_repro.process import verify_plan
+from dist_repro.process import overrides
 from dist_repro.startup import initialization
 from dist_repro.state import agreement
 from dist_repro.storage import paths
@@ -52,7 +52,7 @@ def _prepare(args: Any) -> None:
     for name, reason in _INEXACT.items():
         if getattr(args, name, None):
             raise ReproError(f"ReproTrainer cannot be exact with {name}, which {reason}. Leave it out.")
-    if verify_plan.current() is not None:
+    if overrides.current() is not None:
         args.output_dir = str(paths.to_write(args.output_dir).location)
         args.report_to, args.push_to_hub = [], False
 
@@ -97,7 +97,7 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
         self.add_callback(self._repro_steps)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        if resume_from_checkpoint is True or verify_plan.current() is not None:
+        if resume_from_checkpoint is True or overrides.current() is not None:
             resume_from_checkpoint = _newest_whole(Path(self.args.output_dir))
         steps, make_loader = self._repro_steps, self.get_train_dataloader
         steps.trainer, steps.source, steps.run = self, resume_from_checkpoint, None
@@ -237,7 +237,7 @@ class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
             "trainer": TrainerEntry(trainer, trainer.callback_handler.callbacks),
         }
         save = functools.partial(setattr, control, "should_save", True)
-        self.run = TrainerRun(args.output_dir, parts, trace=self._trace, save=save)
+        self.run = trainer_run(args.output_dir, parts, trace=self._trace, save=save)
         remedy = "Put output_dir where all hosts see it, or pass save_on_each_node=True."
         claim = agreement.Claim("whether there is a checkpoint to resume from", bool(self.source), remedy)
         agreement.require(initialization.cluster(), _CALL, lambda: [claim])
@@ -245,7 +245,7 @@ class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
             path = Path(self.source, _FILE)
             self.run.resume_from(_CALL, self.source, path.read_bytes() if path.exists() else None, exact=self._exact)
         else:
-            self.run.start(_CALL)
+            self.run.start(_CALL, 0)
         self._loader = loader
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -254,4 +254,4 @@ class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **__: Any) -> None:
         assert self.run is not None
-        self.run.end_step(may_save=not reader_of(self._loader).position.at_end())
+        self.run.end_step(may_save=not reader_of(self._loader).passes.at_end())

@@ -72,6 +72,16 @@ class Step:
         return self.number if self.outcome is Outcome.RAISED else self.number + 1
 
 
+@dataclass(eq=False)
+class Progress:
+    """How far a run has come. Its `Stepper` writes it, and the rest of the run reads it."""
+
+    steps_done: int = 0
+    #: The step in progress, and the one that ended last.
+    step: Step | None = None
+    last: Step | None = None
+
+
 class Observer:
     """Is told of each step. Both calls come between steps, so an observer may save or exit there."""
 

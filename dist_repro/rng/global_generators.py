@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Optional, Protocol
+from typing import Any, Callable, NamedTuple, Optional, Protocol
 
 from dist_repro import frameworks
 from dist_repro.rng import derivations, keras_seeds, numpy_global, other_libraries, python_global
@@ -50,13 +50,17 @@ class Library(Keyable, Protocol):
         """Bytes that change with every draw, quick to get. It must not start or wait for a device."""
 
 
+LIBRARIES = frameworks.Slot[Library]()
+#: Mends those of a framework's functions that would draw otherwise on another rank, or when they are repeated.
+PATCHES = frameworks.Slot[Callable[[], None]]()
+
 #: The stream keyed last. A framework that is imported later joins it.
 _stream: bytes | None = None
 
 
 def libraries() -> list[Library]:
     # Python comes last, because frameworks draw from it when they set up their own generators.
-    return [*(framework.generators for framework in frameworks.active()), numpy_global, python_global]
+    return [*LIBRARIES.active(), numpy_global, python_global]
 
 
 def keyables() -> list[Keyable]:

@@ -7,12 +7,13 @@ import statistics
 import threading
 import time
 from collections import deque
-from typing import Any, Callable
+from typing import Callable
 
 from dist_repro.cluster.group import Cluster
 from dist_repro.process import signals
 from dist_repro.process.shutdown import before_exit, set_exit_status
 from dist_repro.process.steps import Outcome, Step
+from dist_repro.run.loop_place import SavedPlace
 from dist_repro.state.registry import Registry
 from dist_repro.state.rollback import Rollback
 
@@ -43,7 +44,7 @@ class CheckSteps:
         self._since: float | None = None
         self._rollback: Rollback | None = None
         #: The steps done at the save, and where the loop stood.
-        self.saved: tuple[int, dict[str, Any]] = (0, {})
+        self.saved: tuple[int, SavedPlace] = (0, {})
 
     @property
     def running(self) -> bool:
@@ -71,7 +72,7 @@ class CheckSteps:
         self._left -= 1
         return self._left <= 0 or step.ends_pass or step.defers_save or step.outcome is not Outcome.FINISHED
 
-    def begin(self, steps_done: int, place: dict[str, Any], *, give_up: Callable[[], None]) -> bool:
+    def begin(self, steps_done: int, place: SavedPlace, *, give_up: Callable[[], None]) -> bool:
         """Collective, after the save: copy the state and start the check steps. False if there is no time for one.
 
         Another thread calls `give_up` if they take too long.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, cast
 
 from dist_repro.checkpoint import gathering, offloading, writing
 from dist_repro.checkpoint.format import manifest as manifests
@@ -15,6 +15,7 @@ from dist_repro.cluster.group import Cluster
 from dist_repro.errors import Once, ReproError, warn
 from dist_repro.job import current
 from dist_repro.process.polling import polls
+from dist_repro.run.loop_place import SavedPlace
 from dist_repro.run.starting_point import Request, StartingPoint, is_in
 from dist_repro.state import agreement, restoring
 from dist_repro.state.registry import Capture, Digests, Registry, path
@@ -28,8 +29,7 @@ class Resumed(NamedTuple):
     #: hyperparameter has been changed on purpose.
     repeats: bool
     exact: bool
-    #: See `LoopPlace.record`.
-    place: dict[str, Any]
+    place: SavedPlace
 
 
 class Order(NamedTuple):
@@ -140,7 +140,7 @@ class Checkpointer:
         cluster.together(call, set_aside)
         self._superseded_from = (done + 1 if own else done) if start.chosen else None
         self._origin, self._extra_at = start.origin, None
-        return Resumed(done, own and not restored.changed_on_purpose, exact, restored.place)
+        return Resumed(done, own and not restored.changed_on_purpose, exact, cast(SavedPlace, restored.place))
 
     def require_shared_storage(self, call: str) -> None:
         """Each rank writes its own shards, so find out now, and not at the first save, whether rank 0 sees them."""
@@ -174,7 +174,7 @@ class Checkpointer:
         self._in_flight = None
         writing.settle()
 
-    def save(self, order: Order, place: dict[str, Any], *, in_background: Callable[[], None] | None = None) -> Written:
+    def save(self, order: Order, place: SavedPlace, *, in_background: Callable[[], None] | None = None) -> Written:
         """With `in_background`, the files are written on a thread, which calls that function if it fails."""
         assert order.step is not None
         call = f"run.save() at step {order.step}" + (f" with tags {list(order.tags)}" if order.tags else "")

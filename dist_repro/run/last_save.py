@@ -24,9 +24,8 @@ _PATIENCE = 120.0
 
 class Waiting(NamedTuple):
     cluster: Cluster
+    #: It keeps the run alive, which the script may have dropped.
     make: Callable[[], None]
-    #: What `make` needs, which the script may have dropped.
-    keep_alive: object
     #: `sys.last_value` as it fell due.
     last_error: object
 
@@ -34,8 +33,8 @@ class Waiting(NamedTuple):
 _waiting: dict[Location, Waiting] = {}
 
 
-def add(path: Location, cluster: Cluster, make: Callable[[], None], keep_alive: object) -> None:
-    _waiting[path] = Waiting(cluster, make, keep_alive, getattr(sys, "last_value", None))
+def add(path: Location, cluster: Cluster, make: Callable[[], None]) -> None:
+    _waiting[path] = Waiting(cluster, make, getattr(sys, "last_value", None))
     before_exit("due saves", _at_exit)
 
 

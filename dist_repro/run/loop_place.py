@@ -1,43 +1,61 @@
 """Where the script's loop stands, beyond the count of steps and the loaders' positions.
 
-A checkpoint records it, so that a resumed `run.steps` loop can go on there. Where a save leaves open what the script
-meant, the checkpoint holds a doubt. A resume warns of that only if the trace cannot settle it.
+A checkpoint records it, so that a resumed `run.steps` loop can go on there.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypedDict, cast
 
-from dist_repro.errors import warn
+from dist_repro.data.inbox import Inbox
+from dist_repro.data.position import Position
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run import wrappers
-from dist_repro.run.loop_counters import Counters
-from dist_repro.run.parts import Parts
-from dist_repro.run.resume_watch import ResumeWatch
-from dist_repro.run.schedule_gaps import ScheduleGaps
-from dist_repro.run.update_period import UpdatePeriod
+from dist_repro.run.schedule_gaps import SavedGaps, ScheduleGaps
+from dist_repro.state.entries import Entry
 
-_TIME_LIMIT = "To end a job early, call run.stop(), which saves where the loop stands."
-_REORDERED = (
-    "run.steps() was given other items, or another order of them, than the loop in which the checkpoint was saved, so "
-    "this resume is not exact. If the script shuffles them, seed that by the epoch, as in "
-    "np.random.default_rng(dist_repro.derive_seed('order', epoch)), or use dist_repro.torch.DataLoader."
-)
+
+class SavedLoop(TypedDict):
+    parts: wrappers.Description
+    #: Its items that steps had used.
+    taken: int
+    ended: bool
+
+
+class SavedPlace(TypedDict, total=False):
+    """The `loop` of a checkpoint. It is empty where none was stored. Detectors keep their notes in it too."""
+
+    loop: SavedLoop | None
+    loops: int
+    gaps: SavedGaps
 
 
 class Loop:
     """One `run.steps` loop over an iterable."""
 
-    def __init__(self, part: wrappers.Part) -> None:
+    def __init__(self, part: wrappers.Part, saved: SavedLoop | None) -> None:
         self._part: wrappers.Part | None = part
-        self._description: wrappers.Description = {}
-        self.positions = [one.reader.position for one in part.all_parts() if isinstance(one, wrappers.LoaderPart)]
+        self._description = wrappers.Description()
+        self.loaders = [one.reader.passes for one in part.all_parts() if isinstance(one, wrappers.LoaderPart)]
+        #: The checkpoint's loop, if this one stands for it.
+        self.saved = saved
+        #: Whether it goes on from there, and whether it then has other items than that one had.
+        self.resumed, self.reordered = saved is not None and not saved["ended"], False
         #: Its items that steps have used in this process.
         self.taken = 0
-        #: Whether it goes on from a checkpoint, and whether it has ended.
-        self.resumed = self.ended = False
+        self.ended = False
+
+    def items(self) -> Iterator[object]:
+        """Return its items. In a resumed loop they go on from where the saved one stood."""
+        part = self._part
+        assert part is not None
+        if not (self.saved and self.resumed):
+            return iter(cast(Iterable[object], part.fresh()))
+        items: Iterator[object] = iter(part.resumed(self.saved["parts"], self.saved["taken"]))
+        wrappers.reopen_passes(part)
+        self.reordered = any(one.reordered for one in part.all_parts())
+        return items
 
     def describe(self) -> wrappers.Description:
         return self._part.describe() if self._part else self._description
@@ -45,254 +63,117 @@ class Loop:
     def is_used_up(self, taken: int) -> bool:
         """Whether so many items are all that is left of a loop that has no loader to say which epoch it is in."""
         found = self.describe()
-        return not self.positions and found["length"] is not None and found["skipped"] + taken >= found["length"]
+        return not self.loaders and found["length"] is not None and found["skipped"] + taken >= found["length"]
 
     def let_go(self) -> None:
         """Drop the parts and keep their description. They hold the loaders' iterators, which must close now."""
         self._description, self._part = self.describe(), None
 
+    def end(self, *, exhausted: bool) -> None:
+        self.ended = True
+        if exhausted:
+            for passes in self.loaders:
+                passes.loop_ran_out()
+
 
 class LoopPlace(Observer):
-    """Records where the script's loop stands, takes a resumed loop there, and warns if the script goes elsewhere."""
+    """Records where the script's loop stands, and takes a resumed loop there."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts: Parts = weakref.proxy(parts)
+    def __init__(self, entries: Mapping[str, Entry], inbox: Inbox) -> None:
+        self._entries, self._inbox, self._progress = entries, inbox, inbox.progress
         self.restart({}, exact=True)
 
-    def restart(self, saved: Mapping[str, Any], *, exact: bool) -> None:
+    def restart(self, saved: SavedPlace, *, exact: bool) -> None:
         """Go on from what `record` returned."""
-        #: What the checkpoint held, until the first step has ended.
-        self._saved = dict(saved)
-        self._exact = exact
-        self._loop: Loop | None = None
+        #: The checkpoint's loop, until another stands for it or the first step has ended.
+        self._saved_loop = saved.get("loop")
+        self._before_first_step = True
+        #: The loop of the last step.
+        self.loop: Loop | None = None
+        #: The loop that is about to begin a step, and whether `run.steps` is. It has no `Loop` if it is given a total.
         self._entering: Loop | None = None
-        #: Whether a `run.steps` loop is about to begin a step, and whether the last step was one of such a loop.
-        self._announced = self._in_steps_loop = False
+        self._announced = False
+        #: Whether the last step was one of `run.steps`, and whether it began another loop or a loader's pass.
+        self.in_steps_loop = self.began_epoch = False
         #: Loops over no loader of ours that have begun. They stand for epochs.
-        self._loops: int = saved.get("loops", 0)
-        self._epochs, self._steps = (Counters(unit, saved.get(unit) if exact else None) for unit in ("epoch", "step"))
-        self._steps_begun = 0
-        #: In a loop that goes on in its middle: what training had changed in counters and metrics.
-        self._moved_on = self._parts.registry.moved_on() if exact and (saved.get("loop") or {}).get("taken") else []
-        self._updates = UpdatePeriod(saved.get("updates", {}) if exact else {})
-        #: Whether a step has ever passed over a loader that was in the middle of a pass.
-        self._alternates: bool = saved.get("alternates", False)
-        self._reading: list[str] = saved.get("reading", [])
+        self.loops = saved.get("loops", 0)
+        #: The names of the loaders that the last step has left in the middle of a pass.
+        self.reading: list[str] = []
         #: What every finished step has done.
         self._usual_work: set[str] | None = None
-        self.gaps = ScheduleGaps(self._parts.registry.entries, saved.get("gaps", {}) if exact else {})
-        self._doubted = False
-        #: Whether a step has ended, and no other has begun.
-        self._after_step = False
-        self._watch: ResumeWatch | None = None
-        if (loop := saved.get("loop")) and not loop["ended"]:
-            finished = dict(wrappers.finished_loaders(loop["parts"]))
-            for position in self._parts.stepper.inbox.own:
-                position.finished_epoch = finished.get(position.name)
+        self.gaps = ScheduleGaps(self._entries, saved.get("gaps") if exact else None)
+        if self._saved_loop and not self._saved_loop["ended"]:
+            finished = dict(wrappers.finished_loaders(self._saved_loop["parts"]))
+            for passes in self._inbox.own:
+                passes.finished_epoch = finished.get(passes.name)
 
-    def watch_resume(self, call: str) -> None:
-        """Collective. Call it after an exact resume, once the tracer has started."""
-        parts = self._parts
-        # Rank 0 decides, since it alone warns and all ranks must read the state alike.
-        if not parts.cluster.agree(call, parts.tracer.has_record, lambda by_rank: by_rank[0]):
-            self._watch = ResumeWatch(parts.registry, self._saved, self.gaps, speaks=parts.job.rank == 0)
-
-    # What a `run.steps` loop calls
-
-    def open_loop(self, over: Any) -> tuple[Loop, Iterator[Any]]:
-        """Begin a loop and return its items. If it is the loop that was saved, they go on from where that stood."""
-        part = wrappers.take_apart(over)
-        loop, saved = Loop(part), self._saved.get("loop")
+    def open_loop(self, over: Iterable[object]) -> Loop:
+        part, saved = wrappers.take_apart(over), self._saved_loop
         if not saved or part.length == 0 or not part.resembles(saved["parts"]):
-            return loop, iter(part.fresh())
-        del self._saved["loop"]
-        if not saved["ended"]:
-            loop.resumed, self._loop = True, loop
-            if self._watch:
-                self._watch.loop_resumed(loop.positions)
-            items = iter(part.resumed(saved["parts"], saved["taken"]))
-            wrappers.reopen_passes(part)
-            # Only rank 0 is sure to have its own record: `run.state_dict()` gives one rank's to all.
-            if self._exact and self._parts.job.rank == 0 and any(one.reordered for one in part.all_parts()):
-                warn(_REORDERED)
-            return loop, items
-        # Released scripts begin a new epoch here. After only one loop, the job may just as well have finished.
-        alike = all(loop.describe()[key] == saved["parts"][key] for key in ("settings", "length"))
-        if self._loops == 1 and alike and part.length is not None and not loop.positions:
-            self._saved["doubts"] = [
-                *self._saved.get("doubts", ()),
-                f"The saved run had ended its only run.steps() loop after {saved['taken']} items, and this one begins "
-                "again with the first. If that is a new epoch, all is well. To train up to a number of steps, loop "
-                f"with `for step in run.steps(total)`. {_TIME_LIMIT}",
-            ]
-        return loop, iter(part.fresh())
+            return Loop(part, None)
+        loop, self._saved_loop = Loop(part, saved), None
+        if loop.resumed:
+            self.loop = loop
+        return loop
 
     def enter(self, loop: Loop | None) -> None:
-        """The next step is for an item of this loop."""
+        """Note that the next step is for an item of `run.steps`."""
         self._entering, self._announced = loop, True
-
-    def end(self, loop: Loop | None, *, exhausted: bool) -> None:
-        if loop is not None:
-            loop.ended = True
-            if exhausted:
-                for position in loop.positions:
-                    position.loop_ran_out()
-
-    # What the stepper calls
 
     def before_step(self, step: Step) -> None:
         loop, self._entering = self._entering, None
-        self._in_steps_loop, self._announced = self._announced, False
-        if loop is not None and loop is not self._loop and not loop.positions and not (loop.resumed or loop.taken):
-            self._loops += 1
-        anew = any(position.began_anew() for position in self._parts.stepper.inbox.own)
-        if self._watch:
-            self._watch.step_begins(new_epoch=anew or loop is not self._loop)
-        self._loop, self._after_step = loop, False
-        if anew:
-            self.gaps.pass_ended()
-        self.gaps.end(check_resume=not self._parts.tracer.has_record())
-        if self._doubted:
-            self._doubted = False
-            self._parts.tracer.note_continuation(step.number)
-        self._look_at_counters(step, loop)
-        if self._moved_on:
-            self._check_for_resets(loop)
-        self.raise_saved_doubts()
+        self.in_steps_loop, self._announced = self._announced, False
+        if loop is not None and loop is not self.loop and not loop.loaders and not (loop.resumed or loop.taken):
+            self.loops += 1
+        new_pass = any(passes.began_anew() for passes in self._inbox.own)
+        self.began_epoch, self.loop = new_pass or loop is not self.loop, loop
+        self.gaps.end(new_pass=new_pass)
 
-    def _look_at_counters(self, step: Step, loop: Loop | None) -> None:
-        self._steps_begun += 1
-        training = [position for position in self._parts.stepper.inbox.own if position.training]
-        if training or (loop is not None and not loop.positions):
-            self._epochs.look(min(position.epoch for position in training) if training else self._loops - 1)
-        # Only where an epoch begins can a count of steps be told from a count of batches, which may start again.
-        telling = any(position.began_anew() for position in training) if training else self._steps_begun == 2
-        if not self._in_steps_loop and (self._steps_begun == 1 or telling):
-            self._steps.look(step.number, quiet=self._epochs.found_any())
-
-    def _check_for_resets(self, loop: Loop | None) -> None:
-        """Warn of counters and metrics that the script has reset between the resume and its first step."""
-        moved_on, self._moved_on = self._moved_on, []
-        if loop is not None and loop.resumed:
-            still = self._parts.registry.moved_on()
-            if reset := [name for name in moved_on if name not in still]:
-                if self._watch:
-                    self._watch.reset_was_told()
-                warn(
-                    f"The script has reset {', '.join(reset[:3])} since run.resume(), so the resumed epoch lacks the "
-                    "steps before the save. Reset it after the inner loop, and not before it."
-                )
-
-    def raise_saved_doubts(self) -> None:
-        """Warn of the checkpoint's doubts. The resume itself does not, because a script may only want the weights."""
-        if "doubts" in self._saved:
-            self._raise_doubts(self._saved.pop("doubts"))
-
-    def count(self, step: Step) -> None:
-        """Note what a step has read and done. Call it as the step ends, before any save."""
+    def after_step(self, step: Step) -> None:
         if step.outcome is Outcome.RAISED:
             return
-        if self._loop is not None:
-            self._loop.taken += 1
+        if self.loop is not None:
+            self.loop.taken += 1
         if step.outcome is Outcome.FINISHED:
             self._usual_work = step.work if self._usual_work is None else self._usual_work & step.work
-            self._updates.count(step)
         self.gaps.begin(ends_pass=step.ends_pass)
-        inbox = self._parts.stepper.inbox
-        self._after_step = True
-        if self._watch:
-            self._watch.step_ended(inbox.used)
-        used = [position.name for position in inbox.used]
-        if self._reading and not set(self._reading) & set(used):
-            known = self._alternates or (self._loop and self._loop.resumed) or self._parts.tracer.has_record()
-            if "reading" in self._saved and not known:
-                self._raise_doubts([self._another_loop(used)], settled_by_going_on=False)
-            self._alternates = True
-        self._reading = [position.name for position in inbox.used if position.unfinished()]
-        if self._saved:
-            self._saved = {}
-            for position in inbox.own:
-                position.finished_epoch = None
-
-    def _another_loop(self, used: list[str]) -> str:
-        now = f"reads loader {used[0]!r}" if used else "does not read it"
-        return (
-            f"The checkpoint was saved in the middle of a pass over loader {self._reading[0]!r}, but the first step "
-            f"after the resume {now}. If an earlier loop is running again, this resume is not exact. Skip the loops "
-            "that were done, or join them in one: `run.steps(itertools.chain(first, second))`."
-        )
-
-    def _raise_doubts(self, doubts: list[str], *, settled_by_going_on: bool = True) -> None:
-        if self._exact and not (settled_by_going_on and self._parts.tracer.went_on()):
-            for doubt in doubts:
-                warn(doubt)
+        self.reading = [passes.name for passes in self._inbox.used if passes.unfinished()]
+        if self._before_first_step:
+            self._before_first_step, self._saved_loop = False, None
+            for passes in self._inbox.own:
+                passes.finished_epoch = None
 
     def at_last_item(self) -> bool:
-        return self._loop is not None and self._loop.is_used_up(self._loop.taken)
+        return self.loop is not None and self.loop.is_used_up(self.loop.taken)
 
     def goes_on(self) -> bool:
         """Whether another step can safely be waited for.
 
         That is so in a `run.steps` loop, whose end we will see, and while a loader has batches left in its pass.
         """
-        return self._in_steps_loop or bool(self._reading)
-
-    # What a save calls
-
-    def record(self, *, by_hand: bool) -> dict[str, Any]:
-        """The loop's place as plain values, for a checkpoint."""
-        stepper, loop = self._parts.stepper, self._loop
-        at_step_end = stepper.step is not None or (self._after_step and not by_hand)
-        found = {
-            "loops": self._loops,
-            "epoch": self._epochs.record(),
-            "step": self._steps.record(),
-            "updates": self._updates.record(),
-            "alternates": self._alternates,
-            "reading": [p.name for p in stepper.inbox.own if p.name in self._reading and p.unfinished()],
-            "entered": [p.name for p in stepper.inbox.own if p.training and (p.unfinished() or p.unstepped_batches())],
-            "after block": at_step_end and not self._in_steps_loop,
-            "gaps": self.gaps.record(),
-            "doubts": [*self._saved.get("doubts", ()), *self._doubts(by_hand=by_hand)],
-            "loop": self._saved.get("loop"),
-        }
-        if loop is not None:
-            taken = loop.taken + 1 if stepper.step else loop.taken
-            if loop.ended and loop.positions:
-                taken = 0  # the count would only show where the job last resumed
-            found["loop"] = {"parts": loop.describe(), "taken": taken, "ended": loop.ended or loop.is_used_up(taken)}
-        self._doubted = by_hand and not stepper.step
-        return found
-
-    def _doubts(self, *, by_hand: bool) -> Iterator[str]:
-        """The warnings for a resume from this save, which it drops if the trace shows that the run went on."""
-        for position in self._parts.stepper.inbox.own:
-            if position.misuse.may_read_ahead and position.unfinished():
-                yield position.misuse.read_ahead()
-        if by_hand:
-            yield from self._cut_short()
-
-    def may_be_cut_short(self) -> bool:
-        """Whether the script has left its last step, or its epoch, earlier than it usually does."""
-        return any(self._cut_short())
+        return self.in_steps_loop or bool(self.reading)
 
     def missing_work(self, step: Step) -> list[str]:
+        """Return what every finished step has done, and this one has not."""
         return sorted((self._usual_work or set()) - step.work)
 
-    def _cut_short(self) -> Iterator[str]:
-        last, inbox = self._parts.stepper.last, self._parts.stepper.inbox
-        if last is None or self._parts.stepper.step:
-            return
-        left = [(position.name, place) for position in inbox.own if (place := position.left_early())]
-        if left and not last.ends_pass:
-            name, place = left[0]
-            yield (
-                f"The saved run left epoch {place.epoch} of loader {name!r} after {place.position} batches, by `break` "
-                "or by dropping its iterator, and then saved. That ends the epoch, so this run skips the rest of it. "
-                f"{_TIME_LIMIT}"
-            )
-        elif last.outcome is Outcome.LEFT and (missing := self.missing_work(last)):
-            yield (
-                f"The saved run left step {last.number} before its {' and '.join(missing)}, and then saved. That step "
-                f"counts as done, so this run goes on without it. {_TIME_LIMIT}"
-            )
+    def left_epoch(self) -> tuple[str, Position] | None:
+        """Return the name of a loader whose epoch the script has just left earlier than it usually does, and where."""
+        last = self._progress.last
+        if last is None or last.ends_pass or self._progress.step:
+            return None
+        return next(((passes.name, where) for passes in self._inbox.own if (where := passes.left_early())), None)
+
+    def left_undone(self) -> list[str]:
+        """Return the usual work that the last step lacks because the script has left it."""
+        last = self._progress.last
+        return self.missing_work(last) if last and last.outcome is Outcome.LEFT and not self._progress.step else []
+
+    def record(self) -> SavedPlace:
+        saved, loop = self._saved_loop, self.loop
+        if loop is not None:
+            taken = loop.taken + 1 if self._progress.step else loop.taken
+            if loop.ended and loop.loaders:
+                taken = 0  # the count would only show where the job last resumed
+            saved = SavedLoop(parts=loop.describe(), taken=taken, ended=loop.ended or loop.is_used_up(taken))
+        return SavedPlace(loop=saved, loops=self.loops, gaps=self.gaps.record())

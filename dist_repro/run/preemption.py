@@ -14,8 +14,7 @@ from dist_repro.cluster import sync_point
 from dist_repro.cluster.group import Cluster
 from dist_repro.process import signals as os_signals
 from dist_repro.process.steps import Observer, Outcome, Step
-from dist_repro.run.save_interval import SaveInterval
-from dist_repro.run.save_policy import SavePolicy
+from dist_repro.run.save_policy import SaveInterval, SavePolicy
 
 #: The reasons for the ranks to meet.
 _SIGNAL, _STOP, _TIME, _FAILED_SAVE = "signal", "stop", "time", "failed save"

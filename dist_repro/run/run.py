@@ -10,24 +10,21 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from dist_repro import frameworks
 from dist_repro.checkpoint import writing
 from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.errors import ReproError, as_integer, check_integer
-from dist_repro.process import signals, verify_plan
+from dist_repro.process import overrides, signals
 from dist_repro.process.steps import Exit, Outcome
 from dist_repro.run import last_save, tracer, wrappers
-from dist_repro.run.checkpointer import Checkpointer
+from dist_repro.run.assembly import assemble
+from dist_repro.run.core import Options, RunCore
+from dist_repro.run.directory import Directory, Saving
 from dist_repro.run.loops import Steps
 from dist_repro.run.own_checkpoints import OwnCheckpoints
-from dist_repro.run.parts import Parts
-from dist_repro.run.preemption import Preemption
-from dist_repro.run.save_interval import SaveInterval
-from dist_repro.run.save_policy import SavePolicy
-from dist_repro.run.saver import Saver
+from dist_repro.run.save_policy import SaveInterval
 from dist_repro.run.starting_point import Request
 from dist_repro.startup.initialization import cluster
-from dist_repro.state import agreement
+from dist_repro.state.entries import ADAPTERS
 from dist_repro.storage import paths
 from dist_repro.storage.folders import Location, PathLike
 
@@ -69,110 +66,69 @@ class Run:
         trace: bool | range = True,
         stop_on: Collection[signal.Signals] = signals.SIGNALS,
         check_steps: int = 2,
-        config: Any = None,
+        config: object = None,
     ) -> None:
-        ranks = cluster()
-        self._saver: Saver | OwnCheckpoints
-        if path is None:
-            asks_for_files = save_every is not None or background or isinstance(trace, range)
-            self._set_up_without_directory(state, asks_for_files, pin=pin, per_rank=per_rank, config=config)
-            return
-        with suppress(ReproError):  # a bad path is reported below, on all ranks
-            last_save.discard(paths.to_write(path).location)  # this run takes the place of the one that was there
-        last_save.make_all(ranks)
+        verifying = overrides.current()
 
-        def set_up() -> list[agreement.Claim]:
+        def with_directory(path: PathLike) -> tuple[RunCore, Directory]:
             writing.settle()  # an earlier Run of this process may still be saving here
             asked = SaveInterval(save_every)
-            interval = SaveInterval(None) if verify_plan.current() else asked  # `verify` chooses when to save
+            interval = SaveInterval(None) if verifying else asked  # `verify` chooses when to save
             kept = None if keep is None else check_integer("keep", keep, 1)
             checks = check_integer("check_steps", check_steps, 0)
-            detailed, stop_signals = tracer.detailed_steps(trace), signals.check_signals(stop_on)
-            store, policy = store_in(paths.to_write(path)), SavePolicy(interval.steps)
-            self._parts = parts = Parts(
-                ranks,
-                store.home,
-                state,
-                policy,
-                detailed=detailed,
-                pin=pin,
-                per_rank=per_rank,
-                config=config,
-                check_steps=checks,
-            )
-            if ranks.rank == 0:
-                store.claim()
-            self._checkpointer = checkpointer = Checkpointer(
-                ranks, store, parts.registry, kept, parts.tracer.last_saved
-            )
-            self._preemption = preemption = Preemption(ranks, policy, interval, stop_signals, checkpointer.finish)
-            self._saver = Saver(parts, checkpointer, preemption, background=bool(background), check_steps=checks)
-            parts.assemble(self._saver, preemption)
-            if parts.agent:
-                parts.agent.before_kill.append(checkpointer.finish)
-                parts.agent.describe(periodic=save_every is not None, stop_on=stop_signals)
-            return [
-                agreement.Claim("virtual ranks", parts.registry.virtual_ranks),
-                agreement.Claim("save_every", str(asked)),
-                agreement.Claim("check_steps", checks),
-                agreement.Claim("pin", bool(pin)),
-                agreement.Claim("background", bool(background)),
-                agreement.Claim("whether to keep a trace", detailed is not None),
-            ]
+            options = Options(tracer.detailed_steps(trace), pin, per_rank, config, checks, interval.steps)
+            saving = Saving(asked, interval, kept, bool(background), signals.check_signals(stop_on))
+            store = store_in(paths.to_write(path))
+            core = RunCore(store.home, state, options)
+            return core, Directory(core, store, saving)
 
-        agreement.require(ranks, "Run()", set_up)
-        if ranks.agree("Run()", self._parts.registry.has_shards, any):
-            self._checkpointer.require_shared_storage("Run()")
-        self._stepper = self._parts.stepper
-
-    def _set_up_without_directory(self, state: Mapping[str, Any], asks_for_files: bool, **options: Any) -> None:
-        def set_up() -> list[agreement.Claim]:
-            if asks_for_files:
+        def without_directory() -> tuple[RunCore, OwnCheckpoints]:
+            if save_every is not None or background or isinstance(trace, range):
                 raise ReproError(
                     "Run(None, ...) writes nothing, so save_every=, background= and trace= do not apply. Leave them "
                     "out, or pass a directory."
                 )
-            plan = verify_plan.current()
-            home = paths.folder_at(Path(plan.scratch, "own") if plan else os.devnull)
-            detailed = tracer.detailed_steps(True) if plan else None
-            self._parts = parts = Parts(cluster(), home, state, SavePolicy(), detailed=detailed, **options)
-            self._stepper, self._saver = parts.stepper, OwnCheckpoints(parts)
-            parts.assemble(self._saver)
-            if parts.agent:
-                parts.agent.describe(periodic=False, stop_on=(), own_checkpoints=True)
-            return [
-                agreement.Claim("virtual ranks", parts.registry.virtual_ranks),
-                agreement.Claim("pin", bool(options["pin"])),
-            ]
+            home = paths.folder_at(Path(verifying.scratch, "own") if verifying else os.devnull)
+            detailed = tracer.detailed_steps(True) if verifying else None
+            core = RunCore(home, state, Options(detailed, pin, per_rank, config))
+            return core, OwnCheckpoints(core)
 
-        agreement.require(cluster(), "Run(None)", set_up)
+        self._destination: Directory | OwnCheckpoints
+        if path is None:
+            self._destination = assemble("Run(None)", without_directory)
+        else:
+            with suppress(ReproError):  # a bad path is reported below, on all ranks
+                last_save.discard(paths.to_write(path).location)  # this run takes the place of the one that was there
+            last_save.make_all(cluster())
+            self._destination = directory = assemble("Run()", lambda: with_directory(path))
+            directory.check_storage("Run()")
+        self._core = self._destination.core
 
-    def _with_directory(self, call: str) -> Saver:
-        if not isinstance(self._saver, Saver):
+    def _with_directory(self, call: str) -> Directory:
+        if not isinstance(self._destination, Directory):
             raise ReproError(
                 f"{call} needs a directory, and this is Run(None, ...). Pass one, or keep run.state_dict() in your own "
                 "checkpoints and call run.load_state_dict()."
             )
-        return self._saver
+        return self._destination
 
     def _without_directory(self, call: str) -> OwnCheckpoints:
-        if not isinstance(self._saver, OwnCheckpoints):
+        if not isinstance(self._destination, OwnCheckpoints):
             raise ReproError(
                 f"{call} is for checkpoints of your own, and this Run writes its own. Use run.save() and run.resume(), "
                 "or make it with Run(None, state)."
             )
-        return self._saver
+        return self._destination
 
     @property
     def path(self) -> Location:
         """A `Path`, or the URL as a str."""
-        self._with_directory("run.path")
-        return self._checkpointer.store.path
+        return self._with_directory("run.path").store.path
 
     @property
     def steps_done(self) -> int:
         """Finished steps. Inside a step, that is its zero-based number."""
-        return self._stepper.steps_done
+        return self._core.progress.steps_done
 
     def resume(
         self,
@@ -193,24 +149,8 @@ class Run:
             new_hyperparameters: Where the script now gives an optimizer, a scheduler or a dict of settings other
                 values than the saved run started with, keep the new ones. By default the checkpoint's replace them.
         """
-        if self._stepper.step is not None:
-            raise ReproError("run.resume() was called inside a step. Call it before the training loop.")
-        trained, saver = self.steps_done, self._with_directory("run.resume()")
-        saver.prepare_resume()
-        self._stepper.inbox.adopt_loaders()
-        request = Request(source, step, tag)
-        resumed = self._checkpointer.resume(request, exact=exact, keep_new=bool(new_hyperparameters))
-        if resumed is None and trained:
-            raise ReproError(
-                f"This Run has taken {trained} steps and has no checkpoint to go back to. Build the model "
-                "and the Run again to start over."
-            )
-        steps_done, place = (resumed.steps_done, resumed.place) if resumed else (0, {})
-        exact = resumed.exact if resumed else exact
-        repeats = exact and (resumed is None or resumed.repeats)
-        saver.start("run.resume()", steps_done, place, repeats=repeats, exact=exact)
-        self._stepper.inbox.awaits_first_step = True
-        return steps_done
+        directory = self._with_directory("run.resume()")
+        return directory.resume(Request(source, step, tag), exact=exact, keep_new=bool(new_hyperparameters))
 
     @contextmanager
     def step(self, *, save: bool = True) -> Iterator[None]:
@@ -218,14 +158,14 @@ class Run:
 
         `save=False` marks a micro-step of gradient accumulation, after which a save that is due waits.
         """
-        step = self._stepper.begin()
+        step = self._core.begin_step()
         try:
             yield
         except BaseException as error:
             step.exit = Exit.SYSTEM_EXIT if isinstance(error, SystemExit) else Exit.EXCEPTION
-            self._stepper.abandon()
+            self._core.abandon_step()
             raise
-        self._stepper.end(Outcome.FINISHED, may_save=save)
+        self._core.end_step(Outcome.FINISHED, may_save=save)
 
     @overload
     def steps(self, over: int) -> Steps[int]: ...
@@ -240,24 +180,24 @@ class Run:
         `chain`, `zip` or `tqdm`.
         """
         if as_integer(over) is not None and not isinstance(over, Sized):
-            return Steps(self._parts, self._saver, check_integer("The total of steps", over, 0))
+            return Steps(self._core, self._destination, check_integer("The total of steps", over, 0))
         if isinstance(over, (str, bytes)) or not (isinstance(over, Iterable) or hasattr(over, "__getitem__")):
             raise ReproError(f"run.steps() got {over!r}. Pass a loader, or a total such as run.steps(1000).")
-        registry = self._parts.registry
+        registry = self._core.registry
         over = next((entry.target for entry in registry.loaders.values() if entry.given is over), over)
         for part in wrappers.take_apart(over).all_parts():
             in_state = any(entry.target is part.source for entry in registry.entries.values())
             if not in_state:
-                for framework in frameworks.active():
-                    framework.state.check_iterable(part.source)
-        return Steps(self._parts, self._saver, over)
+                for adapter in ADAPTERS.active():
+                    adapter.check_iterable(part.source)
+        return Steps(self._core, self._destination, over)
 
-    def log(self, /, **values: Any) -> None:
+    def log(self, /, **values: object) -> None:
         """Add values to the trace, for `dist-repro diff` to compare and to plot. Tensors need no `.item()`.
 
         Log only what should be the same in every run: a loss, but not a timing.
         """
-        self._parts.tracer.log(self.steps_done, values, in_step=self._stepper.step is not None)
+        self._core.log(values)
 
     def save(self, *, tag: str | None = None, background: bool = False) -> Location:
         """Collective: write a checkpoint now, and return its directory. A tag exempts it from pruning.
@@ -268,16 +208,16 @@ class Run:
         """
         if tag is not None and not (isinstance(tag, str) and tag):
             raise ReproError(f"tag={tag!r} is not valid. Pass a word, as in run.save(tag='best').")
-        saved = self._with_directory("run.save()").save_now([] if tag is None else [tag], background=background)
-        return self._checkpointer.store.folder(saved).location
+        directory = self._with_directory("run.save()")
+        saved = directory.save_now([] if tag is None else [tag], background=background)
+        return directory.store.folder(saved).location
 
     def stop(self) -> None:
         """Have all ranks save the same step and exit with status 75, as on SIGTERM. Any rank or thread may call it.
 
         It returns at once. The save follows the step in progress, or one soon after it.
         """
-        self._with_directory("run.stop()")
-        self._preemption.stop()
+        self._with_directory("run.stop()").stop()
 
     def state_dict(self, *, gather: bool = False) -> dict[str, str]:
         """For `Run(None, ...)`: what a checkpoint of your models and optimizers leaves out, as one small value.
@@ -296,18 +236,18 @@ class Run:
 
     def close(self) -> None:
         """Collective: save the last step if it is not saved yet, finish background work, and release the directory."""
-        if self._stepper.step is not None:
+        if self._core.progress.step is not None:
             raise ReproError("run.close() was called inside a step. Call it after the loop, or call run.stop() here.")
-        self._saver.close(failed=False)
+        self._destination.close(failed=False)
 
     def __enter__(self) -> Run:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         ends_well = error is None or (isinstance(error, SystemExit) and not error.code)
-        self._saver.close(failed=not ends_well or self._stepper.step is not None)
+        self._destination.close(failed=not ends_well or self._core.progress.step is not None)
 
 
-def parts_of(run: Run) -> Parts:
+def core_of(run: Run) -> RunCore:
     """The way in for other drivers of a run's steps, such as Keras's `fit`."""
-    return run._parts  # noqa: SLF001
+    return run._core  # noqa: SLF001

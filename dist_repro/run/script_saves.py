@@ -6,7 +6,6 @@ doubt. What the script does next then clears the doubt, or leads to another save
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
@@ -15,11 +14,9 @@ from dist_repro.checkpoint.stores.base import Saved
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Exit, Outcome, Step
 from dist_repro.run.checkpointer import Checkpointer, Order
-from dist_repro.run.doubts import Doubt, Doubts
-from dist_repro.run.loop_place import LoopPlace
-from dist_repro.run.parts import Parts
+from dist_repro.run.core import RunCore
+from dist_repro.run.doubts import Doubt, SwappedWeights
 from dist_repro.run.save_policy import Save
-from dist_repro.run.swapped_weights import SwappedWeights
 
 #: Writes a checkpoint between two steps, perhaps in the background.
 Write = Callable[[Order, bool], Saved]
@@ -47,15 +44,12 @@ class _Inside(NamedTuple):
 class ScriptSaves:
     """Its methods are collective."""
 
-    def __init__(self, parts: Parts, checkpointer: Checkpointer, place: LoopPlace) -> None:
-        self._parts: Parts = weakref.proxy(parts)
-        self._checkpointer, self._place = checkpointer, place
-        self.doubts = Doubts(weakref.proxy(parts.stepper), place)
-        self.weights = SwappedWeights(parts.registry)
+    def __init__(self, core: RunCore, checkpointer: Checkpointer) -> None:
+        self._core, self._checkpointer = core, checkpointer
+        self.weights = SwappedWeights(core.registry)
         self.restart()
 
     def restart(self) -> None:
-        self.doubts.clear()
         #: The steps done at this launch's last save that training can go on from.
         self._saved_at: int | None = None
         self._in_doubt: _InDoubt | None = None
@@ -66,22 +60,20 @@ class ScriptSaves:
     def note_saved(self, steps_done: int, *, by_hand: bool) -> None:
         """Call it for every save that training can go on from."""
         self._saved_at = steps_done
-        self._parts.policy.saved()
-        if self._parts.agent:
-            self._parts.agent.saved(steps_done, by_hand=by_hand)
+        self._core.policy.saved()
+        self._core.supervisor.saved(steps_done, by_hand=by_hand)
 
     # Inside a step
 
     def inside_step(self, tags: Sequence[str]) -> Saved:
-        done = self._parts.stepper.steps_done + 1
+        done = self._core.progress.steps_done + 1
         order = Order(done, tags, manifests.INSIDE_STEP, asked=True, by_hand=True)
-        saved, _, refusal = self._checkpointer.save(order, self._place.record(by_hand=True))
+        saved, _, refusal = self._checkpointer.save(order, self._core.saved_place(by_hand=True))
         if refusal:
             raise refusal
         weights = self.weights.reading()
         self._inside.append(_Inside(saved, tags, weights, self.weights.are_swapped(weights)))
-        if self._parts.agent:
-            self._parts.agent.saved(done, by_hand=True)
+        self._core.supervisor.saved(done, by_hand=True)
         return saved
 
     def step_ended(self, step: Step) -> None:
@@ -89,7 +81,7 @@ class ScriptSaves:
         saves, self._inside = self._inside, []
         if saves and step.outcome is Outcome.FINISHED:
             self._have_saved_again(saves)
-        elif saves and self.doubts.was_left_on_purpose(step) and saves[-1].weights == self.weights.reading():
+        elif saves and self._core.doubts.was_left_on_purpose(step) and saves[-1].weights == self.weights.reading():
             # That save is all there is of this step. Nothing is sent, since it may have been left on one rank only.
             self._checkpointer.promote(saves[-1].saved)
             self._saved_at, self._saved_and_broke = saves[-1].saved.step, step.exit is Exit.BREAK
@@ -101,11 +93,11 @@ class ScriptSaves:
             now = self.weights.reading()
             return [save.changed and save.weights != now for save in saves]
 
-        cluster, call = self._parts.cluster, "the end of a step with run.save()"
+        cluster, call = self._core.cluster, "the end of a step with run.save()"
         found = cluster.agree(call, swapped, lambda by_rank: list(map(any, zip(*by_rank))))
         if found[-1] and not saves[-1].tags:
             cluster.together(call, lambda: self._checkpointer.keep_as_extra(saves[-1].saved))
-        self._parts.policy.saved_inside_step(tag for save, was in zip(saves, found) if not was for tag in save.tags)
+        self._core.policy.saved_inside_step(tag for save, was in zip(saves, found) if not was for tag in save.tags)
 
     # Between steps
 
@@ -114,12 +106,12 @@ class ScriptSaves:
 
         def look() -> list[Any]:
             readings.append(self.weights.reading())
-            asked = order.asked or self._parts.policy.pending is not None
-            doubt = self.doubts.between_steps(asked=asked)
+            asked = order.asked or self._core.policy.pending is not None
+            doubt = self._core.doubts.between_steps(asked=asked)
             # A script that only looks at a few old steps must not set the run's later checkpoints aside by closing.
             if not asked and self._checkpointer.superseded():
                 doubt = Doubt(manifests.WENT_BACK, may_pass=False)
-            return [self._parts.stepper.steps_done, doubt, self.weights.are_swapped(readings[0])]
+            return [self._core.progress.steps_done, doubt, self.weights.are_swapped(readings[0])]
 
         def settle(by_rank: list[Any]) -> list[Any]:
             steps, doubts, swapped = zip(*by_rank)
@@ -128,7 +120,7 @@ class ScriptSaves:
                 return [max(steps), Doubt(manifests.CUT_SHORT, may_pass=False), any(swapped)]
             return [None, next(filter(None, doubts), None), any(swapped)]
 
-        step, fields, swapped = self._parts.cluster.agree(call, look, settle)
+        step, fields, swapped = self._core.cluster.agree(call, look, settle)
         if not fields and not swapped:
             self._in_doubt = None
             return write(order, background)
@@ -139,7 +131,7 @@ class ScriptSaves:
 
     def _still_holds(self, call: str, save: _InDoubt) -> bool:
         """Whether the script has kept the weights that it saved, as opposed to swapping them out again."""
-        cluster = self._parts.cluster
+        cluster = self._core.cluster
         return save.weights is None or bool(cluster.agree(call, lambda: save.weights == self.weights.reading(), all))
 
     def step_begins(self) -> None:
@@ -152,31 +144,31 @@ class ScriptSaves:
             self._settle(save)
 
     def _settle(self, save: _InDoubt) -> None:
-        parts, call = self._parts, "run.step()"
+        core, call = self._core, "run.step()"
         if save.doubt.may_pass and self._still_holds(call, save):
             self._checkpointer.finish()
-            parts.cluster.together(call, lambda: self._checkpointer.promote(save.saved))
+            core.cluster.together(call, lambda: self._checkpointer.promote(save.saved))
             self.note_saved(save.saved.step, by_hand=True)
-        elif parts.stepper.last and not parts.stepper.last.may_save:
-            parts.policy.request()
+        elif core.progress.last and not core.progress.last.may_save:
+            core.policy.request()
         elif self._saved_at != save.saved.step or save.doubt.reason == manifests.BETWEEN_STEPS:
             self._save_now()
 
     def _save_now(self) -> None:
-        self._parts.policy.defer(self._parts.policy.pending or Save())
+        self._core.policy.defer(self._core.policy.pending or Save())
 
     # At the end
 
     def last_step(self, call: str, write: Write) -> None:
         """Save the last step, unless that has been done, or the step is known to be half of one."""
-        parts, done = self._parts, self._parts.stepper.steps_done
-        unsaved = self._saved_at != done or parts.policy.deferred()
-        if parts.stepper.last is None or not unsaved or self.doubts.step_has_failed():
+        core, done = self._core, self._core.progress.steps_done
+        unsaved = self._saved_at != done or core.policy.deferred()
+        if core.progress.last is None or not unsaved or self._core.doubts.step_has_failed():
             return
-        if not parts.cluster.transport.is_open():
+        if not core.cluster.transport.is_open():
             raise ReproError(
                 f"The ranks are no longer connected, so step {done} cannot be saved. Call run.close() before shutting "
                 "the backend down."
             )
         if self._in_doubt is None or not self._still_holds(call, self._in_doubt):
-            self.between_steps(call, Order(tags=(parts.policy.pending or Save()).tags), write)
+            self.between_steps(call, Order(tags=(core.policy.pending or Save()).tags), write)

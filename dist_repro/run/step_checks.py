@@ -24,11 +24,7 @@ class StepChecks(Observer):
         # Each save compares the replicas too. This finds drift early, and in a run that makes no saves.
         is_power_of_two = begun > 0 and begun & (begun - 1) == 0
         loaders = self._registry.loaders.values()
-        if (
-            is_power_of_two
-            and any(one.reader.position.training for one in loaders)
-            and self._registry.ranks_keep_step()
-        ):
+        if is_power_of_two and any(one.reader.passes.training for one in loaders) and self._registry.ranks_keep_step():
             agreement.require_no_drift(
                 self._cluster, "run.step()", self._registry, step.number, self._registry.pinned()
             )

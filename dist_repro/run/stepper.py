@@ -4,70 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dist_repro.data.inbox import Inbox
 from dist_repro.errors import ReproError
-from dist_repro.process import steps
-from dist_repro.process.steps import Observer, Outcome, Step
+from dist_repro.process.steps import Observer, Outcome, Progress, Step
 
 
 class Stepper:
-    """Observers nest like `with` blocks: the first in the list is told first before a step, and last after it."""
-
-    def __init__(self, observers: Sequence[Observer] = (), inbox: Inbox | None = None) -> None:
-        self.observers = list(observers)
-        self.inbox = inbox or Inbox()
-        self.steps_done = 0
-        #: The step that ended last.
-        self.last: Step | None = None
-
-    @property
-    def step(self) -> Step | None:
-        """The step in progress."""
-        return self.inbox.step
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        #: Those who are told before a step and after it, in that order.
+        self.before: Sequence[Observer] = ()
+        self.after: Sequence[Observer] = ()
 
     def restart(self, steps_done: int) -> None:
-        self.steps_done, self.last = steps_done, None
+        self.progress.steps_done, self.progress.last = steps_done, None
 
     def begin(self) -> Step:
-        if self.step is not None:
+        progress = self.progress
+        if progress.step is not None:
             raise ReproError(
                 "A step was begun inside another. Use either `with run.step():` or `run.steps(...)` "
                 "around one update, not both."
             )
-        step = Step(self.steps_done, failure=self.last.failure if self.last else None)
-        self.inbox.step_began()
-        for observer in self.observers:
+        step = Step(progress.steps_done, failure=progress.last.failure if progress.last else None)
+        for observer in self.before:
             observer.before_step(step)
-        self._enter(step)
+        progress.step = step
         return step
 
     def end(self, outcome: Outcome, *, may_save: bool = True, defer_save: bool = False) -> None:
         """End the step in progress. See `Step.may_save` and `Step.defers_save` for the options."""
-        step = self.step
+        progress, step = self.progress, self.progress.step
         assert step is not None
         error = None
         if step.failure and (outcome is Outcome.RAISED or (outcome is Outcome.FINISHED and may_save)):
             error, step.failure.error = step.failure.error, None
         step.outcome = Outcome.RAISED if error else outcome
         step.may_save, step.defers_save = may_save, defer_save
-        self._enter(None)
-        self.steps_done, self.last = step.steps_done, step
-        if step.outcome is Outcome.RAISED:
-            self.inbox.interrupt()
-        else:
-            self.inbox.step_ended(step)
         step.paused_streams.clear()
         step.after_turn.clear()
-        for observer in reversed(self.observers):
+        progress.steps_done, progress.step, progress.last = step.steps_done, None, step
+        for observer in self.after:
             observer.after_step(step)
         if error and outcome is Outcome.FINISHED:
             raise error
-
-    def abandon(self) -> None:
-        """End the step in progress, if there is one, as one that raised."""
-        if self.step is not None:
-            self.end(Outcome.RAISED)
-
-    def _enter(self, step: Step | None) -> None:
-        self.inbox.step = step
-        steps.set_current(step)

@@ -9,34 +9,26 @@ import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from dist_repro import errors, frameworks
+from dist_repro import errors
 from dist_repro.cluster.group import Cluster
 from dist_repro.data import sharding
 from dist_repro.errors import ReproError
 from dist_repro.job import current
-from dist_repro.process import secrets, verify_plan
+from dist_repro.process import overrides, secrets
 from dist_repro.process.shutdown import before_exit
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.state.registry import Digests, Registry
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import fingerprints
 from dist_repro.trace.reader import Follower, History
-from dist_repro.trace.recorder import Recorder
+from dist_repro.trace.recorder import PROBES, Recorder
 
 VARIABLE = "DIST_REPRO_TRACE"
 _EVERY_STEP = range(1 << 62)
 #: Kinds of event that are not compared.
 _COMMITTED, _CONTINUED = "checkpoint", "continued"
-
-
-class Probe(Protocol):
-    """Reports a framework's gradients, and in a detailed step its modules' outputs."""
-
-    def begin(self, recorder: Recorder) -> None: ...
-
-    def end(self) -> None: ...
 
 
 def detailed_steps(option: Any) -> range | None:
@@ -45,7 +37,7 @@ def detailed_steps(option: Any) -> range | None:
         raise ReproError(
             f"trace={option!r} is not valid. Pass True, False, or the steps to trace in detail, as in range(100, 110)."
         )
-    if verify_plan.current() is not None:
+    if overrides.current() is not None:
         return _EVERY_STEP
     text = os.environ.get(VARIABLE, "").strip().lower()
     span = re.fullmatch(r"([0-9]{1,18})\s*:\s*([0-9]{1,18})", text)
@@ -84,8 +76,8 @@ class Tracer(Observer):
         self._cluster, self._home, self._registry, self._detailed = cluster, home, registry, detailed
         self._ranks = sharding.choose(virtual_ranks=registry.virtual_ranks).ranks
         targets = {name: entry.target for name, entry in registry.entries.items()}
-        makers = [framework.probe for framework in frameworks.active()] if detailed is not None else []
-        self._probes = [probe for make in makers if make and (probe := make(targets))]
+        makers = PROBES.active() if detailed is not None else []
+        self._probes = [probe for make in makers if (probe := make(targets))]
         self._recorder: Recorder | None = None
         self._start: _Start | None = None
         #: Whether the last step was left, and so may be half of one. It is written only if the run goes on.

@@ -15,16 +15,13 @@ import operator
 import warnings
 from collections.abc import Iterator, Sized
 from types import GeneratorType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 from dist_repro.data.reader import Reader
 from dist_repro.data.resumable import FirstBatches, PassIterator, ResumableLoader, reader_of
 from dist_repro.errors import warn
 from dist_repro.frameworks import is_instance
 from dist_repro.trace import fingerprints
-
-#: A part as plain values, for a checkpoint.
-Description = dict[str, Any]
 
 _SEQUENCE_ITERATORS: tuple[type, ...] = (
     type(iter(range(0))),
@@ -33,6 +30,21 @@ _SEQUENCE_ITERATORS: tuple[type, ...] = (
     type(iter(())),
 )
 _USE_A_TOTAL = "To train up to a number of steps, loop with `for step in run.steps(total)`."
+
+
+class Description(TypedDict, total=False):
+    """A part as plain values, for a checkpoint. See `Part` for the fields that all have."""
+
+    kind: str
+    settings: Any
+    length: int | None
+    skipped: int
+    inner: list[Description]
+    #: Of a loader: its epoch as the loop began, and whether it has finished that.
+    epoch: int
+    finished: bool
+    #: Of a chain: how many items each part gave, where the loop has seen it end.
+    counts: list[int]
 
 
 class Part:
@@ -88,22 +100,22 @@ class LoaderPart(Part):
     def __init__(self, source: Any, reader: Reader) -> None:
         super().__init__(source)
         self.reader = reader
-        reader.position.misuse.may_be_cycled = False
-        self._epoch = reader.position.next_start().epoch
+        reader.passes.given_to_steps = True
+        self._epoch = reader.passes.next_start().epoch
 
     def settings(self) -> Any:
         return self.reader.name
 
     def describe(self) -> Description:
-        return {**super().describe(), "epoch": self._epoch, "finished": self.reader.position.epoch > self._epoch}
+        return {**super().describe(), "epoch": self._epoch, "finished": self.reader.passes.epoch > self._epoch}
 
     def resembles(self, saved: Description) -> bool:
         return super().resembles(saved) and saved["settings"] == self.reader.name
 
     def resumed(self, saved: Description, taken: int) -> Any:
-        if not saved["finished"] or self.reader.position.finished_epoch is None:
+        if not saved["finished"] or self.reader.passes.finished_epoch is None:
             return self.source
-        self._epoch, self.reader.position.finished_epoch = saved["epoch"], None
+        self._epoch, self.reader.passes.finished_epoch = saved["epoch"], None
         return ()
 
 
@@ -121,7 +133,7 @@ def reopen_passes(whole: Part) -> None:
     A resumed `islice` may have no item left to ask for. Its pass must still end with it, as the saved one did.
     """
     for part in whole.all_parts():
-        if isinstance(part.source, PassIterator) and part.source.reader.position.unfinished():
+        if isinstance(part.source, PassIterator) and part.source.reader.passes.unfinished():
             part.source.reopen()
 
 
@@ -158,7 +170,7 @@ class _Sequence(Part):
     def resumed(self, saved: Description, taken: int) -> Any:
         done, length = saved["skipped"] + taken, self.length or 0
         alike = length == saved["length"] or saved["settings"] == self._first
-        if not (alike and _is_the_same(saved["length"], length, done)):
+        if not (alike and _is_the_same(saved["length"] or 0, length, done)):
             return self.source
         self.skipped = done
         self.reordered = saved["settings"] != self._first and done < length and not self._is_range

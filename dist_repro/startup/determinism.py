@@ -32,6 +32,8 @@ class Switches(Protocol):
         """Versions, hardware and switches as JSON scalars. It must not start a device."""
 
 
+SWITCHES = frameworks.Slot[Switches]()
+
 _mode: Mode = False
 _threads: int | None = None
 _undo = ExitStack()
@@ -110,8 +112,8 @@ def configure(enabled: Mode, threads: int | None) -> None:
 
 def enforce() -> None:
     if _mode:
-        for framework in frameworks.active():
-            framework.settings.enforce(strict=_mode is True)
+        for switches in SWITCHES.active():
+            switches.enforce(strict=_mode is True)
 
 
 def _export(name: str, value: str, *, still_read: Callable[[], bool] = lambda: True) -> None:
@@ -146,7 +148,7 @@ def _turn_fusion_off() -> None:
 
 
 def _configure_framework(name: str) -> None:
-    switches = frameworks.get(name).settings
+    switches = SWITCHES.of(name)
     if _threads is not None:
         switches.set_threads(_undo, _threads)
     if _mode:

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from dist_repro import __version__, frameworks
-from dist_repro.process.verify_plan import users_hash_seed
+from dist_repro.process.overrides import users_hash_seed
 from dist_repro.startup import determinism
+from dist_repro.version import __version__
 
 VARIABLES = (
     "ATEN_CPU_CAPABILITY",
@@ -71,8 +71,8 @@ def environment() -> dict[str, Any]:
             found[name] = getattr(module, "__version__", None)
     if mpi := sys.modules.get("mpi4py.MPI"):
         found["mpi"] = "{} {}.{}.{}".format(mpi.get_vendor()[0], *mpi.get_vendor()[1])
-    for framework in frameworks.active():
-        found.update(framework.settings.environment())
+    for switches in determinism.SWITCHES.active():
+        found.update(switches.environment())
     return found
 
 

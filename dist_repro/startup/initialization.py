@@ -86,8 +86,8 @@ def init(
     suspicions.clear()
     global_generators.reset()
     set_up_draws.reset()
-    for framework in frameworks.active():
-        framework.patch()
+    for patch in global_generators.PATCHES.active():
+        patch()
     frameworks.on_import("seed", _adopt)
     global_generators.rekey(derivations.set_up(this.seed, this.rank if per_rank else 0))
     if this.rank == 0:
@@ -99,7 +99,7 @@ def _adopt(library: str) -> None:
     """For a library that is imported after `init`."""
     global_generators.join_stream(library)
     if library in frameworks.NAMES:
-        frameworks.get(library).patch()
+        global_generators.PATCHES.of(library)()
 
 
 def rejoin(default_seed: int | None) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple
 from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.cluster.group import Cluster, ranks_by_value
 from dist_repro.errors import ReproError, name_ranks
-from dist_repro.process import verify_plan
+from dist_repro.process import overrides
 from dist_repro.rng import split_check
 from dist_repro.rng.set_up_draws import set_up_draws, splits_in
 from dist_repro.state.registry import Registry, path
@@ -144,7 +144,7 @@ def drifted(by_rank: Sequence[Mapping[str, Mapping[str, str]]]) -> dict[str, lis
 
 
 def drift_error(by_rank: Sequence[Mapping[str, Mapping[str, str]]], steps_done: int) -> str | None:
-    if verify_plan.current():  # it reports drift itself, with the first step
+    if overrides.current():  # it reports drift itself, with the first step
         return None
     for name, ranks in drifted(by_rank).items():
         return (

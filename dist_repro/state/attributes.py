@@ -12,15 +12,15 @@ import re
 import types
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, Callable, NamedTuple, Protocol
+from typing import Any, Callable, NamedTuple
 
-from dist_repro import frameworks
 from dist_repro.checkpoint.format.encoding import Encoder, copy_of
 from dist_repro.errors import ReproError
 from dist_repro.process import packages, secrets
 from dist_repro.rng import global_generators
 from dist_repro.rng.dataset_generators import EXEMPT, attributes_of
 from dist_repro.state import aliases, signatures
+from dist_repro.state.inspection import INSPECTORS, Slot
 
 #: The most objects that are followed from one entry, and the most items of one container.
 _MAX_OBJECTS = 50_000
@@ -30,45 +30,12 @@ _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.Bui
 _ABOUT_A_SECRET = re.compile(r"sign|logg?(ed)?_?in|auth|connect|session|token|credential|expir|refresh|ready|initiali")
 
 
-class Slot(NamedTuple):
-    """One attribute of one object."""
-
-    owner: Any
-    name: str
-    value: Any
-    #: Whether it is the framework's own, such as `training` or a buffer, and so is written through `setattr`.
-    managed: bool = False
-
-
 class Boundary(NamedTuple):
     """By id, what is saved elsewhere."""
 
     entries: set[int]
     #: Modules whose weights an entry saves. Their other attributes are still followed.
     covered: set[int]
-
-
-class Inspector(Protocol):
-    """What a framework knows of its objects."""
-
-    def is_tensor(self, value: Any) -> bool:
-        """Whether it is a plain tensor, as opposed to a parameter, which some entry saves."""
-
-    def is_part(self, value: Any) -> bool:
-        """Whether an object of a library may have state, as a module, a dataset or a sampler may."""
-
-    def saves_itself(self, value: Any) -> bool:
-        """Whether it is an optimizer or the like, which is saved as an entry wherever it is found."""
-
-    def slots(self, owner: Any) -> Iterable[tuple[str, Slot]] | None:
-        """The attributes of a framework's object, without its machinery, by their step in a path. None for another."""
-
-    def weights(self, owner: Any) -> Iterable[tuple[str, Slot]]:
-        """A module's own parameters and persistent buffers, which `slots` leaves out."""
-
-
-def _inspectors() -> list[Inspector]:
-    return [framework.inspector for framework in frameworks.active() if framework.inspector]
 
 
 def plain_slots(owner: Any, without: Collection[str] = ()) -> Iterator[tuple[str, Slot]]:
@@ -85,7 +52,7 @@ class _Walk:
     def __init__(self, roots: Mapping[str, Any], boundary: Boundary | None, *, generators: bool) -> None:
         elsewhere = boundary.entries if boundary else ()
         self._covered = boundary.covered if boundary else ()
-        self._inspectors = _inspectors()
+        self._inspectors = INSPECTORS.active()
         self._home = {packages.top(type(root).__module__) for root in roots.values()}
         self._followed: dict[type, bool] = {}
         self.slots: dict[str, Slot] = {}

@@ -210,6 +210,14 @@ class Adapter(Protocol):
         """Warn if `run.steps` is given one of the framework's iterables that cannot be resumed."""
 
 
+class Finder(Protocol):
+    def find(self, objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
+        """Those of the objects that have training state which `known` does not cover, each with a way to read it."""
+
+
+ADAPTERS, FINDERS = frameworks.Slot[Adapter](), frameworks.Slot[Finder]()
+
+
 def check_shapes(saved: Mapping[Any, Any], present: Mapping[Any, Any]) -> None:
     """Refuse arrays that loading would silently cast, broadcast or leave out."""
 
@@ -362,7 +370,7 @@ class LoaderEntry(Entry):
     def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
         before, self._before_pass = self._before_pass, None
         self.reader.on_open.pop("save", None)
-        if before is not None and self.reader.position.unstepped_batches():
+        if before is not None and self.reader.passes.unstepped_batches():
             return before
         return super().changed_attributes(hashed, by_hand=by_hand)
 
@@ -390,9 +398,9 @@ def adapt(name: str, target: Any) -> Entry:
         raise ReproError(f"state[{name!r}] is the class {target.__name__}. Pass an instance of it.")
     if not hasattr(type(target), "state_dict") and not isinstance(target, (dict, list)):
         unsupported.refuse(name, target)
-    for framework in frameworks.active():
+    for adapter in ADAPTERS.active():
         try:
-            if entry := framework.state.adapt(target):
+            if entry := adapter.adapt(target):
                 entry.given = target
                 return entry
         except ReproError as error:

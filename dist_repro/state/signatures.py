@@ -10,8 +10,8 @@ from typing import Any, Callable
 
 import numpy as np
 
-from dist_repro import frameworks
 from dist_repro.rng import global_generators
+from dist_repro.state.inspection import INSPECTORS
 from dist_repro.trace import fingerprints
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
@@ -30,7 +30,7 @@ _SAMPLE = 32
 def is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return True
-    return any(inspector.is_tensor(value) for f in frameworks.active() if (inspector := f.inspector))
+    return any(inspector.is_tensor(value) for inspector in INSPECTORS.active())
 
 
 def is_number(value: Any) -> bool:

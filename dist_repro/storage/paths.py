@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dist_repro.errors import ReproError
-from dist_repro.process import verify_plan
+from dist_repro.process import overrides
 from dist_repro.storage.folders import Folder, PathLike
 from dist_repro.storage.local import LocalFolder
 
@@ -38,15 +38,15 @@ _replaced: dict[str, Path] = {}
 
 def to_write(path: PathLike) -> Folder:
     """The folder that a run at a path is kept in. Under `verify`, that is a scratch directory."""
-    folder, plan = folder_at(path), verify_plan.current()
-    if plan is None or Path(plan.scratch) in Path(folder.location).parents:
+    folder, asked = folder_at(path), overrides.current()
+    if asked is None or Path(asked.scratch) in Path(folder.location).parents:
         return folder
     if not folder.remote and str(folder.location) not in _replaced:
         with suppress(OSError):
             os.makedirs(folder.location, exist_ok=True)  # the script may write files of its own there
-        with open(Path(plan.scratch, verify_plan.RUNS), "a") as file:
+        with open(Path(asked.scratch, overrides.RUNS), "a") as file:
             print(json.dumps(os.path.realpath(folder.location)), file=file)
-    return LocalFolder(_replaced.setdefault(str(folder.location), Path(plan.scratch, str(len(_replaced)))))
+    return LocalFolder(_replaced.setdefault(str(folder.location), Path(asked.scratch, str(len(_replaced)))))
 
 
 def to_read(path: PathLike) -> Folder:

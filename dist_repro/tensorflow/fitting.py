@@ -9,7 +9,7 @@ from typing import Any, Callable
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.rng.streams import isolate_rng
-from dist_repro.run.run import Run, parts_of
+from dist_repro.run.run import Run, core_of
 from dist_repro.tensorflow import fit_checks, private, replicas, variables
 from dist_repro.tensorflow.callback_state import CallbackState
 from dist_repro.tensorflow.data.batches import Batches
@@ -99,7 +99,7 @@ def fit(
 
 
 def _feed(run: Run, data: Any, steps: int | None, options: dict[str, Any]) -> Feed:
-    feed = fit_checks.feed_of(parts_of(run).registry.entries, data)
+    feed = fit_checks.feed_of(core_of(run).registry.entries, data)
     if feed.endless and steps is None:
         raise ReproError("The data repeats for ever, so fit() cannot see an epoch end. Pass steps_per_epoch.")
     if isinstance(data, Batches) and "shuffle" in options:
@@ -125,16 +125,17 @@ class _Fit:
     """One call of `fit`. Without `steps`, an epoch is a pass over the data. With it, passes run on across epochs."""
 
     def __init__(self, run: Run, model: Any, feed: Feed, epochs: int, steps: int | None) -> None:
-        self._entries, self._stepper = parts_of(run).registry.entries, parts_of(run).stepper
+        self._core = core_of(run)
+        self._entries = self._core.registry.entries
         self._entry = fit_checks.entry_of(self._entries, model)
         self._model, self._feed, self._epochs, self._steps = model, feed, epochs, steps
         self._step: Step | None = None
         saved = self._entry.fit_state() or {}
         self._saved = saved if saved.get("resumed") else None
-        place = feed.position.next_start()
+        place = feed.passes.next_start()
         #: The epoch, and how many of its batches have been begun.
         self.epoch: int = saved.get("epoch", 0) if steps else place.epoch
-        self.batch: int = saved.get("batch", 0) if steps else place.position
+        self.batch: int = saved.get("batch", 0) if steps else place.batches
         self._pass: Generator[Any, None, None] | None = None
         self._in_epoch = self._stopped = False
 
@@ -197,9 +198,9 @@ class _Fit:
         self._callbacks.restore(saved["callbacks"])
 
     def begin_batch(self) -> int:
-        if self._pass is not None and self._feed.position.at_end():
+        if self._pass is not None and self._feed.passes.at_end():
             self._end_pass()
-        self._step = self._stepper.begin()
+        self._step = self._core.begin_step()
         self.batch += 1
         return self.batch - 1
 
@@ -214,20 +215,20 @@ class _Fit:
     def end_batch(self) -> None:
         self._optimizers.after_step()
         self._stopped = bool(self._model.stop_training)
-        last = self._stopped or (self.batch == self._steps if self._steps else self._feed.position.at_end())
-        self._stepper.end(Outcome.FINISHED, defer_save=last)
+        last = self._stopped or (self.batch == self._steps if self._steps else self._feed.passes.at_end())
+        self._core.end_step(Outcome.FINISHED, defer_save=last)
         self._model.stop_training = last  # the one way to end an epoch early
 
     def _end_pass(self) -> None:
         batches, self._pass = self._pass, None
         assert batches is not None
-        if self._feed.position.at_end():
+        if self._feed.passes.at_end():
             next(batches, None)
-        self._feed.position.loop_ran_out()
+        self._feed.passes.loop_ran_out()
         batches.close()
 
     def end_epoch(self, notify: Callable[[], None]) -> None:
-        if not self._steps or self._feed.position.at_end():
+        if not self._steps or self._feed.passes.at_end():
             self._end_pass()
         self.epoch, self.batch, self._in_epoch = self.epoch + 1, 0, False
         self._model.stop_training = self._stopped
@@ -235,12 +236,12 @@ class _Fit:
         self._stopped = bool(self._model.stop_training)
 
     def finish(self) -> None:
-        if self._step is not None and self._step is self._stepper.step:
-            self._stepper.end(Outcome.RAISED)
+        if self._step is not None and self._step is self._core.progress.step:
+            self._core.end_step(Outcome.RAISED)
             self.batch -= 1
         if self._entry.fit_state == self._capture:  # or a preemption has put back the state that it saved
             final = self._capture()
             self._entry.fit_state = lambda: final
         if self._pass is not None:
-            self._feed.position.interrupt()  # the data stays where it is
+            self._feed.passes.interrupt()  # the data stays where it is
             self._pass.close()

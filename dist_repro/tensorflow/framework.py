@@ -1,8 +1,16 @@
 """What TensorFlow provides to the core. It has no probe: gradients never leave a traced function."""
 
-from dist_repro.frameworks import Framework
+from dist_repro.checkpoint.format.encoding import CODECS
+from dist_repro.rng.global_generators import LIBRARIES, PATCHES
+from dist_repro.startup.determinism import SWITCHES
+from dist_repro.state.entries import ADAPTERS, FINDERS
 from dist_repro.tensorflow import generators, settings, state, tensors, trace, untracked
+from dist_repro.trace.fingerprints import FINGERPRINTERS
 
-FRAMEWORK = Framework(
-    generators=generators, settings=settings, state=state, tensors=tensors, fingerprints=trace, untracked=untracked
-)
+LIBRARIES.fill("tensorflow", generators)
+PATCHES.fill("tensorflow", lambda: None)
+SWITCHES.fill("tensorflow", settings)
+ADAPTERS.fill("tensorflow", state)
+FINDERS.fill("tensorflow", untracked)
+CODECS.fill("tensorflow", tensors)
+FINGERPRINTERS.fill("tensorflow", trace)

@@ -225,13 +225,13 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
 
 class _UnreadCheck(Observer):
     def __init__(self, entries: Mapping[str, Entry], sources: Mapping[str, Source]) -> None:
-        self._positions = [entry.reader.position for entry in entries.values() if isinstance(entry, LoaderEntry)]
+        self._passes = [entry.reader.passes for entry in entries.values() if isinstance(entry, LoaderEntry)]
         self._names = [] if any(isinstance(one, IteratorEntry) for one in sources.values()) else list(sources)
         self._steps = 0
 
     def after_step(self, step: Step) -> None:
         self._steps += 1
-        if self._steps == 2 and self._names and not any(one.misuse.ever_trained for one in self._positions):
+        if self._steps == 2 and self._names and not any(one.ever_stepped for one in self._passes):
             warn(
                 f"The steps are not reading state[{self._names[0]!r}] itself, so a resume would start their data "
                 "again. Loop with `for batch in run.steps(dataset)` over the very object that is in `state`, outside "

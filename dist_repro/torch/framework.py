@@ -1,10 +1,16 @@
 """What PyTorch provides to the core."""
 
-from dist_repro.frameworks import Framework
+from dist_repro.checkpoint.format.encoding import CODECS
+from dist_repro.rng.global_generators import LIBRARIES, PATCHES
+from dist_repro.startup.determinism import SWITCHES
+from dist_repro.state.entries import ADAPTERS, FINDERS
+from dist_repro.state.inspection import INSPECTORS
 from dist_repro.torch import settings
 from dist_repro.torch.rng import generators, recomputation, splits
 from dist_repro.torch.state import entries, inspector, tensors, untracked
 from dist_repro.torch.trace import probe, tensor_fingerprints
+from dist_repro.trace.fingerprints import FINGERPRINTERS
+from dist_repro.trace.recorder import PROBES
 
 
 def _patch() -> None:
@@ -12,14 +18,12 @@ def _patch() -> None:
     recomputation.install()
 
 
-FRAMEWORK = Framework(
-    generators=generators,
-    settings=settings,
-    state=entries,
-    tensors=tensors,
-    fingerprints=tensor_fingerprints,
-    untracked=untracked,
-    inspector=inspector,
-    patch=_patch,
-    probe=probe.probe,
-)
+LIBRARIES.fill("torch", generators)
+PATCHES.fill("torch", _patch)
+SWITCHES.fill("torch", settings)
+ADAPTERS.fill("torch", entries)
+INSPECTORS.fill("torch", inspector)
+FINDERS.fill("torch", untracked)
+CODECS.fill("torch", tensors)
+FINGERPRINTERS.fill("torch", tensor_fingerprints)
+PROBES.fill("torch", probe.probe)

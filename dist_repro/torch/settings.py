@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from dist_repro.errors import ReproError, warn
-from dist_repro.process import verify_plan
+from dist_repro.process import overrides
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES, assign, mode
 from dist_repro.torch import private
 
@@ -53,7 +53,7 @@ def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
     undo.callback(private.before_any_update(_before_update).remove)
     if hasattr(torch.utils, "deterministic"):
         # Filling new tensors with NaN costs 12 to 15% on a GPU. It only exposes reads of unwritten memory.
-        assign(undo, torch.utils.deterministic, "fill_uninitialized_memory", verify_plan.current() is not None)
+        assign(undo, torch.utils.deterministic, "fill_uninitialized_memory", overrides.current() is not None)
     _size_cublas_workspace(undo)
     _pin_compilation(undo)
     _warm_up_vector_math()

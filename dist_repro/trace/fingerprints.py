@@ -37,6 +37,9 @@ class TensorFingerprinter(Protocol):
         """The number in a tensor with one element. None for any other value."""
 
 
+FINGERPRINTERS = frameworks.Slot[TensorFingerprinter]()
+
+
 class Fingerprint:
     def __init__(self, parts: Iterable[Part] = ()) -> None:
         self.parts = list(parts)
@@ -51,7 +54,7 @@ class Fingerprint:
 def of(value: Any) -> Fingerprint:
     """Covers tensors, arrays and plain values in any containers. Of another object only the type counts."""
     found = Fingerprint()
-    _add(value, found.parts, [framework.fingerprints for framework in frameworks.active()], 0)
+    _add(value, found.parts, FINGERPRINTERS.active(), 0)
     return found
 
 
@@ -110,8 +113,8 @@ def loggable(value: Any) -> Any:
         return value
     if isinstance(value, str) and len(value) <= 200:
         return value
-    for framework in frameworks.active():
-        if (number := framework.fingerprints.scalar(value)) is not None:
+    for fingerprinter in FINGERPRINTERS.active():
+        if (number := fingerprinter.scalar(value)) is not None:
             return number
     return of(hex(value) if isinstance(value, int) else value)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Optional, Protocol
 
+from dist_repro import frameworks
 from dist_repro.errors import ReproError, name_ranks, warn
 from dist_repro.process.steps import Step
 from dist_repro.rng import global_generators
@@ -185,3 +186,15 @@ class Recorder:
                 f"variable of the loop, or code between steps was skipped or repeated.{named} "
                 "`dist-repro verify -- COMMAND` finds the cause."
             )
+
+
+class Probe(Protocol):
+    """Reports a framework's gradients, and in a detailed step its modules' outputs."""
+
+    def begin(self, recorder: Recorder) -> None: ...
+
+    def end(self) -> None: ...
+
+
+#: Makes the probe of the objects in `state`. A framework whose gradients cannot be seen has none.
+PROBES = frameworks.Slot[Callable[[Mapping[str, Any]], Optional[Probe]]]()

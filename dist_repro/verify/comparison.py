@@ -5,8 +5,8 @@ from __future__ import annotations
 from dist_repro.diff import runs
 from dist_repro.diff.report import Difference, Report
 from dist_repro.trace.compare import Mismatch
+from dist_repro.verify.inside import variables
 from dist_repro.verify.launches import Outcome, Undecided
-from dist_repro.watch import variables
 
 _STATE = ("saved", "before", "after")
 _NAMED = 4

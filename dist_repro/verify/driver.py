@@ -12,14 +12,14 @@ from typing import Any, Callable, NamedTuple
 
 from dist_repro.diff import causes, runs
 from dist_repro.diff.report import Difference
-from dist_repro.process import verify_plan
-from dist_repro.process.verify_plan import Plan
+from dist_repro.process import overrides
 from dist_repro.verify import commands, findings, launches, stops
 from dist_repro.verify.comparison import Comparison
+from dist_repro.verify.inside import files
 from dist_repro.verify.isolation import Isolation
 from dist_repro.verify.launches import Outcome, Undecided
+from dist_repro.verify.plan import Plan
 from dist_repro.verify.stops import Stop
-from dist_repro.watch import files
 
 EXACT, NOT_EXACT, UNDECIDED, NOT_RUN = "exact", "not exact", "could not tell", "not run"
 
@@ -287,7 +287,7 @@ class Driver:
     def _wiped(self, resumed: Outcome) -> Path | None:
         """The checkpoints' folder, if the script has removed it as it started."""
         launch = resumed.path.parent
-        homes = self._paths_in(launch / verify_plan.RUNS)
+        homes = self._paths_in(launch / overrides.RUNS)
         if resumed.report.own_checkpoints:
             homes = [] if resumed.report.start or not self._folder else [self._folder.resolve()]
         removed = self._paths_in(launch / files.REMOVED)

@@ -13,8 +13,8 @@ from dist_repro.diff.report import Difference
 from dist_repro.state import agreement
 from dist_repro.trace import lines
 from dist_repro.trace.lines import Record
+from dist_repro.verify.inside.session import WORKERS
 from dist_repro.verify.launches import Outcome
-from dist_repro.watch.session import WORKERS
 
 
 def _records(outcome: Outcome) -> list[list[Record]]:

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from dist_repro.errors import ReproError
-from dist_repro.process.verify_plan import View
 from dist_repro.verify import janitor, overlay
-from dist_repro.watch import files
-from dist_repro.watch.shadow import SYSTEM, is_in
+from dist_repro.verify.inside import files
+from dist_repro.verify.inside.shadow import SYSTEM, is_in
+from dist_repro.verify.plan import View
 
 _OWN = "are the script's own, as if you had run it yourself"
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Callable
 
 from dist_repro.errors import ReproError
-from dist_repro.process.verify_plan import Plan
-from dist_repro.process.verify_reports import ERRORS, Report, read_reports
 from dist_repro.storage.local import LocalFolder
 from dist_repro.verify import processes
+from dist_repro.verify.inside import entry
 from dist_repro.verify.isolation import Isolation
-from dist_repro.watch import entry
+from dist_repro.verify.plan import Plan
+from dist_repro.verify.reports import ERRORS, Report, read_reports
 
 _TAIL = 15
 

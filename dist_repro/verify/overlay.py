@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dist_repro.process.verify_plan import View
-from dist_repro.watch.shadow import SYSTEM, is_in
+from dist_repro.verify.inside.shadow import SYSTEM, is_in
+from dist_repro.verify.plan import View
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _MOVE, _RECURSIVE, _UNBINDABLE, _SLAVE = 0x1000, 0x2000, 0x4000, 0x20000, 0x80000

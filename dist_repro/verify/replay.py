@@ -12,13 +12,13 @@ from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.diff import runs
 from dist_repro.diff.report import Report
 from dist_repro.errors import ReproError, name_ranks
-from dist_repro.process.verify_plan import Plan
 from dist_repro.storage.folders import Folder
 from dist_repro.storage.local import LocalFolder
 from dist_repro.verify import commands, launches
 from dist_repro.verify.driver import EXACT, NOT_EXACT, Announce, Check, Result
 from dist_repro.verify.isolation import Isolation
 from dist_repro.verify.launches import Undecided
+from dist_repro.verify.plan import Plan
 
 
 def _copy_checkpoint(home: Folder, before: int, copy: Folder) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dist_repro.process.verify_reports import Report
 from dist_repro.verify.launches import Undecided
+from dist_repro.verify.reports import Report
 
 MID_EPOCH, EPOCH_END, ACCUMULATION, SIGTERM = (
     "in mid-epoch",

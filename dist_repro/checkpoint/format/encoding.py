@@ -42,6 +42,9 @@ class Codec(Protocol):
     def decode(self, node: Node, decoder: Decoder) -> Any: ...
 
 
+CODECS = frameworks.Slot[Codec]()
+
+
 def memory_order(strides: Sequence[int]) -> list[int]:
     """The axes from slowest to fastest. Layout is kept because kernels round differently by layout."""
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
@@ -203,7 +206,7 @@ class Encoder:
             return {"$": "path", "text": str(value)}
         if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmMSU":
             return self._numpy(value)
-        codecs = [framework.tensors for framework in frameworks.active()]
+        codecs = CODECS.active()
         return next(filter(None, (codec.encode(value, self, path) for codec in codecs)), None)
 
     def _numpy(self, value: Any) -> Node:
@@ -293,7 +296,7 @@ class Decoder:
         framework = tag.partition(".")[0]
         if framework not in frameworks.NAMES:
             raise _unknown(tag)
-        return frameworks.get(framework).tensors.decode(node, self)
+        return CODECS.of(framework).decode(node, self)
 
 
 def copy_of(value: Any, meshes: Sequence[Any] = (), *, to_device: bool = True) -> Any:

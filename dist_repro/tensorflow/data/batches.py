@@ -11,7 +11,8 @@ import xxhash
 
 from dist_repro.data import reader, sharding
 from dist_repro.data.batch_plans import SamplePlan, Slots
-from dist_repro.data.position import Pass, Place
+from dist_repro.data.passes import Pass
+from dist_repro.data.position import Position
 from dist_repro.data.resumable import ResumableLoader
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.rng import derivations
@@ -58,7 +59,7 @@ class Batches(ResumableLoader):
 
     def as_dataset(self) -> Any:
         """The current epoch as a `tf.data.Dataset`, for `model.evaluate` and the like. Reading it moves nothing."""
-        return self._reader.pipeline([Place(self.epoch)]).apply(tf.data.experimental.assert_cardinality(len(self)))
+        return self._reader.pipeline([Position(self.epoch)]).apply(tf.data.experimental.assert_cardinality(len(self)))
 
 
 class ArrayReader(Feed):
@@ -93,20 +94,20 @@ class ArrayReader(Feed):
 
     def open(self) -> tuple[Pass, reader.Batches]:
         self.report_padding(self._slots.padding)
-        current = self.position.open(self.length(), None)
+        current = self.passes.open(self.length(), None)
         return current, self._batches(current.start)
 
-    def _batches(self, start: Place) -> reader.Batches:
+    def _batches(self, start: Position) -> reader.Batches:
         for batch in self.pipeline([start]):
-            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.position.traced else {})
+            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.passes.traced else {})
 
     def spec(self) -> Any:
         return self.pipeline(()).element_spec
 
     def preview(self) -> Any:
-        return self.pipeline([Place(0)]).take(1)
+        return self.pipeline([Position(0)]).take(1)
 
-    def pipeline(self, passes: Iterable[Place]) -> Any:
+    def pipeline(self, passes: Iterable[Position]) -> Any:
         rank, world_size = self.sharding.rank, self.sharding.world_size
 
         def requests() -> Iterator[Any]:

@@ -28,4 +28,4 @@ class Feed(Reader):
 
     def rename(self, name: str) -> None:
         """A user's own dataset goes by its name in `state`."""
-        self.name = self.position.name = self.position.misuse.name = name
+        self.name = self.passes.name = name

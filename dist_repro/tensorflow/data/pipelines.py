@@ -17,7 +17,7 @@ import rich.progress
 import tensorflow as tf
 
 from dist_repro.data import reader, sharding
-from dist_repro.data.position import Pass
+from dist_repro.data.passes import Pass
 from dist_repro.data.resumable import FirstBatches, ResumableLoader
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
@@ -93,7 +93,7 @@ class PipelineReader(Feed):
         return Reading(self._pipeline.samples() if batch else None, batch, self._pipeline.before_shard(ranks))
 
     def open(self) -> tuple[Pass, reader.Batches]:
-        current_pass = self.position.open(UNKNOWN, self.position.next_start().order)
+        current_pass = self.passes.open(UNKNOWN, self.passes.next_start().order)
         return current_pass, self._batches(current_pass)
 
     def _batches(self, current_pass: Pass) -> reader.Batches:
@@ -105,10 +105,10 @@ class PipelineReader(Feed):
             if element is None and not self.endless:
                 current_pass.length = current_pass.taken + 1
             current_pass.order = list(spot) if self._pipeline.repeats else None
-            if current_pass.taken != current_pass.start.position or not self.position.training:
+            if current_pass.taken != current_pass.start.batches or not self.passes.training:
                 self._latest.append(([epoch, current_pass.taken + 1], batch))
                 self._iterator = iterator if self._checkpoints else None
-            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.position.traced else {})
+            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.passes.traced else {})
             if self.endless:
                 element = next(elements, None)
 
@@ -144,7 +144,7 @@ class PipelineReader(Feed):
         return iterator
 
     def notes(self) -> dict[str, Any]:
-        place = list(self.position.state()[:2])
+        place = list(self.passes.position()[:2])
         for after, batch in self._latest:
             if after == place:
                 self._notes["last"] = [place, fingerprints.of(batch).result()]

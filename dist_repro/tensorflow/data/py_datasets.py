@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from dist_repro.data import reader, sharding
-from dist_repro.data.position import Pass, Place
+from dist_repro.data.passes import Pass
+from dist_repro.data.position import Position
 from dist_repro.data.resumable import ResumableLoader
 from dist_repro.errors import ReproError
 from dist_repro.job import current
@@ -44,7 +45,7 @@ class PyDatasetReader(Feed):
 
     def _show_epoch(self) -> None:
         if self._shows_epoch:
-            self._dataset.epoch = self.position.epoch
+            self._dataset.epoch = self.passes.epoch
 
     def length(self) -> int:
         count = self._dataset.num_batches if hasattr(type(self._dataset), "num_batches") else len(self._dataset)
@@ -63,7 +64,7 @@ class PyDatasetReader(Feed):
             self._show_epoch()
 
     def open(self) -> tuple[Pass, reader.Batches]:
-        current_pass = self.position.open(self.length(), "shuffled" if self.shuffles_batches else None)
+        current_pass = self.passes.open(self.length(), "shuffled" if self.shuffles_batches else None)
         return current_pass, self._batches(current_pass.start, current_pass.length)
 
     def _keyed(self, stream: bytes, call: Callable[[], Any], held: list[Any] | None = None) -> Any:
@@ -72,21 +73,21 @@ class PyDatasetReader(Feed):
             dataset_generators.rekey(held, stream)
             return call()
 
-    def _batches(self, start: Place, length: int) -> reader.Batches:
+    def _batches(self, start: Position, length: int) -> reader.Batches:
         """The hooks draw alike on all ranks, since a dataset may shuffle all samples there and then take its share."""
         dataset, common = self._dataset, derivations.order(self.seed, self.name, start.epoch)
         own = derivations.batches(self.seed, self.name, start.epoch, current().rank)
         order = None
         if start.order and not self.endless:
             order = Permutation(derivations.py_dataset(own, "order"), length).at(np.arange(length))
-        if not start.position and hasattr(dataset, "on_epoch_begin"):
+        if not start.batches and hasattr(dataset, "on_epoch_begin"):
             self._keyed(derivations.py_dataset(common, "begin"), dataset.on_epoch_begin)
         held = dataset_generators.find(dataset=dataset)
-        for position in range(start.position, length):
+        for position in range(start.batches, length):
             index = position if order is None else int(order[position])
             batch = self._keyed(derivations.batch(own, position), functools.partial(dataset.__getitem__, index), held)
             self._latest = index, batch
-            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.position.traced else {})
+            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.passes.traced else {})
         self._keyed(derivations.py_dataset(common, "end"), dataset.on_epoch_end)
 
     def _sample(self, index: int) -> Any:

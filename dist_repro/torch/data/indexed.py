@@ -11,7 +11,8 @@ from torch.utils import data
 
 from dist_repro.data import contents
 from dist_repro.data.batch_plans import BatchPlan, Plan, SamplePlan, Slots
-from dist_repro.data.position import Pass, Place
+from dist_repro.data.passes import Pass
+from dist_repro.data.position import Position
 from dist_repro.data.reader import Batch, Batches
 from dist_repro.data.sharding import Sharding
 from dist_repro.errors import ReproError
@@ -100,12 +101,12 @@ class IndexedReader(TorchReader):
         return self._content
 
     def _sampler_state(self) -> Any:
-        return attributes.signature_of({"": self._order.sampler}) if self.position.managed else {}
+        return attributes.signature_of({"": self._order.sampler}) if self.passes.managed else {}
 
     def notes(self) -> dict[str, Any]:
         """A sampler that has changed since it gave an epoch's order would not give it again, so that is stored."""
         for epoch in (self._current, self._drawn):
-            if epoch and epoch.order and epoch.number == self.position.epoch:
+            if epoch and epoch.order and epoch.number == self.passes.epoch:
                 if epoch.sampler_state != self._sampler_state() and (packed := samplers.pack(epoch.order)) is not None:
                     return {**super().notes(), "order": [epoch.number, epoch.digest, packed]}
                 break
@@ -129,7 +130,7 @@ class IndexedReader(TorchReader):
     def length(self) -> int:
         indices = self.options.dataset if self._order.sampler is None else self._order.sampler
         if self._order.by_batch or not isinstance(indices, Sized):
-            return self._epoch(self.position.epoch).plan.length(self._share)
+            return self._epoch(self.passes.epoch).plan.length(self._share)
         return self._sample_plan(None, len(indices)).length(self._share)
 
     def _sample_plan(self, order: Any, size: int) -> Plan:
@@ -163,20 +164,20 @@ class IndexedReader(TorchReader):
         return _Epoch(number, plan, samplers.digest(order), order)
 
     def open(self) -> tuple[Pass, Batches]:
-        start = self.position.next_start()
-        if start.position and self._current and self._current.order and self._current.number == start.epoch:
+        start = self.passes.next_start()
+        if start.batches and self._current and self._current.order and self._current.number == start.epoch:
             epoch = self._current  # a pass that was interrupted goes on in its order
         else:
             epoch = self._epoch(start.epoch)
         self._drawn = None
-        if not self.position.training:
+        if not self.passes.training:
             self._current = epoch
         self.report_padding(epoch.plan.padding)
-        current = self.position.open(epoch.plan.length(self._share), epoch.digest)
+        current = self.passes.open(epoch.plan.length(self._share), epoch.digest)
         return current, self._batches(epoch.plan, current.start)
 
-    def _batches(self, plan: Plan, start: Place) -> Batches:
-        if start.position >= plan.length(self._share):
+    def _batches(self, plan: Plan, start: Position) -> Batches:
+        if start.batches >= plan.length(self._share):
             return
         if self.options.transport["persistent_workers"]:
             now = attributes.signature_of(TorchReader.user_objects(self))
@@ -203,24 +204,24 @@ class IndexedReader(TorchReader):
             fetching.Fetcher(options.dataset, options.collate_fn, options.worker_init_fn, batched=batched)
         )
 
-    def _requests(self, plan: Plan, start: Place) -> Any:
+    def _requests(self, plan: Plan, start: Position) -> Any:
         # The inner loader must not refer to this reader: workers that the cycle collector finds are slow to stop.
-        ranks, position = self.sharding.ranks, self.position
+        ranks, passes = self.sharding.ranks, self.passes
         streams = [derivations.batches(self.seed, self.name, start.epoch, rank) for rank in ranks]
         shares = [0 if self.presharded else rank for rank in ranks]
 
         def requests() -> Iterator[fetching.Request]:
-            rounds = itertools.zip_longest(*(plan.batches(share, start.position) for share in shares))
-            for number, batches in enumerate(rounds, start.position):
+            rounds = itertools.zip_longest(*(plan.batches(share, start.batches) for share in shares))
+            for number, batches in enumerate(rounds, start.batches):
                 for stream, indices in zip(streams, batches):
                     if indices is not None:
-                        yield fetching.Request(derivations.batch(stream, number), indices, position.traced)
+                        yield fetching.Request(derivations.batch(stream, number), indices, passes.traced)
 
         return requests
 
-    def _grouped(self, fetched: Iterator[Any], plan: Plan, start: Place) -> Batches:
+    def _grouped(self, fetched: Iterator[Any], plan: Plan, start: Position) -> Batches:
         lengths = {rank: plan.length(rank) for rank in self.sharding.ranks}
-        for number in range(start.position, plan.length(0)):
+        for number in range(start.batches, plan.length(0)):
             parts = {rank: next(fetched) for rank, length in lengths.items() if number < length}
             batch = VirtualBatch(self.sharding.world_size, {rank: result.batch for rank, result in parts.items()})
             yield Batch(batch, self._fingerprints(parts))
@@ -239,5 +240,5 @@ class IndexedReader(TorchReader):
         return {
             rank: result.fingerprint or fingerprints.of(result.batch)
             for rank, result in results.items()
-            if result.fingerprint or self.position.traced
+            if result.fingerprint or self.passes.traced
         }

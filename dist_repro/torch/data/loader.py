@@ -10,7 +10,7 @@ from torch.utils import data
 from dist_repro.data import sharding
 from dist_repro.data.resumable import ResumableLoader, reader_of
 from dist_repro.errors import ReproError
-from dist_repro.process import verify_plan
+from dist_repro.process import overrides
 from dist_repro.rng import split_check
 from dist_repro.startup.initialization import check_rank
 from dist_repro.torch.data import conversion, samplers
@@ -72,8 +72,8 @@ class DataLoader(ResumableLoader, data.DataLoader[T_co]):  # type: ignore[misc]
         if not given.get("in_order", True):
             raise ReproError("in_order=False makes the order of batches depend on timing. Leave it out.")
 
-        if (plan := verify_plan.current()) and plan.workers is not None:
-            self._set_workers(plan.workers)
+        if (asked := overrides.current()) and asked.workers is not None:
+            self._set_workers(asked.workers)
 
         self._pad = bool(pad)
         share = sharding.choose(shard=shard, rank=rank, world_size=world_size, virtual_ranks=virtual_ranks)

@@ -64,7 +64,7 @@ def _is_stock_loader(value: Any) -> bool:
 
 def check_iterable(iterable: Any) -> None:
     if (inner := private.in_fabric_loader(iterable)) is not None:
-        if not isinstance(inner, ResumableLoader) or not reader_of(inner).position.managed:
+        if not isinstance(inner, ResumableLoader) or not reader_of(inner).passes.managed:
             warn(
                 "run.steps() was given Fabric's copy of a loader, which a resume starts again. Use what "
                 "dist_repro.torch.DataLoader.from_loader(loader) makes of it, and put that in `state`."

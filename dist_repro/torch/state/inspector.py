@@ -10,7 +10,8 @@ from torch.optim import lr_scheduler
 from torch.utils.data import Dataset, Sampler
 
 from dist_repro.rng.dataset_generators import EXEMPT
-from dist_repro.state.attributes import Slot, plain_slots
+from dist_repro.state.attributes import plain_slots
+from dist_repro.state.inspection import Slot
 from dist_repro.torch import private
 from dist_repro.torch.wrappers import bare
 

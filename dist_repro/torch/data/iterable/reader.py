@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
-from dist_repro.data.position import Pass, Place
+from dist_repro.data.passes import Pass
+from dist_repro.data.position import Position
 from dist_repro.data.reader import Batch, Batches
 from dist_repro.data.sharding import Sharding
 from dist_repro.errors import ReproError, check_integer
@@ -78,12 +79,12 @@ class IterableReader(TorchReader):
     def load_approximately(self, state: Mapping[str, Any]) -> None:
         if state["layout"] == self.layout():
             bookmark = state["order"] and Bookmark.parse(state["order"]).unchecked().stored()
-            self.position.load(Place(state["epoch"], state["position"], bookmark))
+            self.passes.load(Position(state["epoch"], state["position"], bookmark))
         else:  # other shards hold other items, so no place in the epoch corresponds
-            self.position.load(Place(state["epoch"]))
+            self.passes.load(Position(state["epoch"]))
 
     def open(self) -> tuple[Pass, Batches]:
-        current = self.position.open(sys.maxsize, self.position.next_start().order)
+        current = self.passes.open(sys.maxsize, self.passes.next_start().order)
         return current, self._batches(current)
 
     def _batches(self, current: Pass) -> Batches:
@@ -101,7 +102,7 @@ class IterableReader(TorchReader):
                 value, fingerprint = parts[sharding.rank]
                 yield Batch(value, {None: fingerprint})
 
-    def _rounds(self, start: Place) -> Iterator[Round]:
+    def _rounds(self, start: Position) -> Iterator[Round]:
         options, sharding, count = self.options, self.sharding, self._shards()
         size = sharding.world_size
         epoch = Epoch(

@@ -1,0 +1,220 @@
+"""The core of every run: it owns the step, the state, the checks and the trace.
+
+Two things vary around it. A driver says when steps begin and end, and a destination holds the checkpoints.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+from dist_repro.checkpoint.format.contents import well_formed
+from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.data.inbox import Inbox
+from dist_repro.errors import ReproError
+from dist_repro.job import Job, current
+from dist_repro.process import steps
+from dist_repro.process.steps import Observer, Outcome, Progress, Step
+from dist_repro.rng import derivations, global_generators, keras_seeds, replay
+from dist_repro.rng.counters import counters
+from dist_repro.rng.set_up_draws import set_up_draws
+from dist_repro.run.doubts import Doubts
+from dist_repro.run.interfaces import Destination, Detector, Supervisor
+from dist_repro.run.loop_place import Loop, LoopPlace, SavedPlace
+from dist_repro.run.save_policy import SavePolicy
+from dist_repro.run.step_checks import StepChecks
+from dist_repro.run.stepper import Stepper
+from dist_repro.run.tracer import Tracer
+from dist_repro.startup import provenance
+from dist_repro.startup.initialization import cluster
+from dist_repro.state.entries import ADAPTERS
+from dist_repro.state.registry import Registry
+from dist_repro.storage.folders import Folder
+
+
+class Options(NamedTuple):
+    """See `Run`."""
+
+    #: The steps to trace in detail, or None for no trace.
+    detailed: range | None
+    pin: bool = True
+    per_rank: Collection[str] = ()
+    config: object = None
+    check_steps: int = 2
+    save_every: int | None = None
+
+
+class _Rekeyer(Observer):
+    """Gives each step a random stream of its own."""
+
+    def __init__(self, job: Job, rank: int | None) -> None:
+        self._seed, self._rank = job.seed, rank
+
+    def before_step(self, step: Step) -> None:
+        set_up_draws.step_begins()
+        counters.restart(step.number)
+        global_generators.rekey(derivations.step(self._seed, step.number, self._rank))
+
+
+class RunCore:
+    """Making one is not collective, and raises for state that cannot be saved. `run/assembly.py` connects it."""
+
+    def __init__(self, home: Folder, state: Mapping[str, Any], options: Options) -> None:
+        self.cluster, self.job, self.home, self.options = cluster(), current(), home, options
+        provenance.learn_secrets(options.config)
+        self.registry = registry = Registry(state, options.per_rank)
+        keras_seeds.track(registry.keras_generators())
+        replay.holders.add(registry)
+        set_up_draws.run_made()
+        self._of_frameworks = [
+            observer
+            for adapter in ADAPTERS.active()
+            for observer in adapter.prepare(registry.all_entries(), pin=options.pin)
+        ]
+        registry.encode(Encoder(leave_on_device=True))  # what cannot be stored fails now, and not at the first save
+        with_git = self.cluster.rank == 0
+        registry.provenance = provenance.record(options.config, home, registry.contents(), with_git=with_git)
+        #: The rank that the steps' streams are keyed by. With virtual ranks, only the turns' streams differ.
+        self.keyed_rank = None if registry.virtual_ranks else self.job.rank
+        self.progress, self.policy = Progress(), SavePolicy(options.save_every)
+        self.tracer = Tracer(self.cluster, home, registry, options.detailed, options.check_steps)
+        loaders = (loader.reader.passes for loader in registry.loaders.values())
+        self.inbox = Inbox(self.progress, loaders, traced=self.tracer.enabled)
+        self.place = LoopPlace(registry.entries, self.inbox)
+        self.doubts = Doubts(self.inbox, self.place)
+        self._stepper = Stepper(self.progress)
+        self.started = self.closed = False
+
+    def connect(self, destination: Destination, detectors: Sequence[Detector], supervisor: Supervisor) -> None:
+        """Set who sees each step, and in which order."""
+        # The destination holds the core. A cycle would keep its lock and signal handlers after the run is dropped.
+        self._destination: Destination = weakref.proxy(destination)
+        self._detectors, self.supervisor = detectors, supervisor
+        loop = [self.place, *detectors]
+        self._stepper.before = [
+            self.inbox,
+            *loop,
+            self._destination,  # makes a save that has waited for this moment
+            self.doubts,
+            StepChecks(self.cluster, self.registry),
+            supervisor,
+            self.tracer,
+            _Rekeyer(self.job, self.keyed_rank),
+            *self._of_frameworks,
+        ]
+        # A save comes last, so that it holds all that the step has left.
+        self._stepper.after = [
+            self.inbox,
+            *reversed(self._of_frameworks),
+            self.tracer,
+            supervisor,
+            *loop,
+            self._destination,
+        ]
+        self.inbox.adopt_loaders()
+        steps.set_current(None)  # an earlier run may have been given up inside a step
+
+    # Starting
+
+    def start(self, call: str, steps_done: int) -> None:
+        """Collective: begin to train from the state as it is."""
+        self.progress.steps_done = steps_done
+        self.tracer.start(call, steps_done, repeats=False)
+        self.started = True
+
+    def prepare_resume(self, call: str) -> None:
+        """Call it before a checkpoint is loaded. If that fails, no step goes on as though none had been tried."""
+        if self.progress.step is not None:
+            raise ReproError(f"{call} was called inside a step. Call it before the training loop.")
+        self._require_open()
+        self.started = False
+        self.inbox.adopt_loaders()
+        self.inbox.awaits_first_step = True
+
+    def resume(
+        self, call: str, where: object, steps_done: int, place: SavedPlace, *, exact: bool, repeats: bool
+    ) -> None:
+        """Collective: go on from the checkpoint at `where`, whose state has been loaded.
+
+        `repeats` says that the steps from here on should equal any earlier record of them.
+        """
+        with well_formed(str(where)):
+            self.rewind(steps_done, place, exact=exact)
+        self.tracer.start(call, steps_done, repeats=repeats)
+        if repeats:
+            for detector in self._detectors:
+                detector.resumed(call)
+        self.doubts.clear()
+        self.started = True
+
+    def rewind(self, steps_done: int, place: SavedPlace, *, exact: bool) -> None:
+        """Put the count of steps and the loop back to where a save found them. The run must then be started again."""
+        self.started = False
+        self._stepper.restart(steps_done)
+        self.policy.reset()
+        self.place.restart(place, exact=exact)
+        for detector in self._detectors:
+            detector.restart(place, exact=exact)
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ReproError("This Run has been closed. Make a new one, and resume it.")
+
+    def require_start(self, call: str) -> None:
+        """Collective if the run has not started yet."""
+        self._require_open()
+        if current() is not self.job and current() != self.job:
+            raise ReproError("dist_repro.init() has changed the seed since this Run was made. Make a new Run.")
+        if not self.started:
+            self._destination.start_fresh(call)
+
+    # Steps
+
+    def open_loop(self, over: Iterable[object]) -> Loop:
+        loop = self.place.open_loop(over)
+        for detector in self._detectors:
+            detector.loop_opened(loop)
+        return loop
+
+    def begin_step(self) -> Step:
+        self.require_start("run.step()")
+        step = self._stepper.begin()
+        steps.set_current(step)
+        return step
+
+    def end_step(self, outcome: Outcome, *, may_save: bool = True, defer_save: bool = False) -> None:
+        """End the step in progress. See `Step.may_save` and `Step.defers_save` for the options."""
+        steps.set_current(None)
+        self._stepper.end(outcome, may_save=may_save, defer_save=defer_save)
+
+    def abandon_step(self) -> None:
+        """End the step in progress, if there is one, as one that raised."""
+        if self.progress.step is not None:
+            self.end_step(Outcome.RAISED)
+
+    def log(self, values: Mapping[str, object]) -> None:
+        self.tracer.log(self.progress.steps_done, values, in_step=self.progress.step is not None)
+
+    # Saving and closing
+
+    def script_goes_on(self) -> None:
+        """Note that the script saves or closes the run, and so has not resumed merely to read the weights."""
+        for detector in self._detectors:
+            detector.script_goes_on()
+
+    def before_save(self) -> None:
+        for detector in self._detectors:
+            detector.before_save()
+        self.inbox.count_passes()
+
+    def saved_place(self, *, by_hand: bool) -> SavedPlace:
+        """Return the loop's place for a checkpoint. `by_hand` says that the script has chosen the moment."""
+        place: dict[str, object] = dict(self.place.record())
+        for detector in self._detectors:
+            place.update(detector.notes(by_hand=by_hand))
+        return cast(SavedPlace, place)
+
+    def close(self) -> None:
+        self.closed = True
+        self.tracer.close()

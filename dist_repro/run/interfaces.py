@@ -1,0 +1,68 @@
+"""What the core calls without knowing it: a destination, detectors and a supervisor."""
+
+from __future__ import annotations
+
+import abc
+import signal
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from dist_repro.process.steps import Observer
+from dist_repro.run.loop_place import Loop
+from dist_repro.state.agreement import Claim
+
+
+class Destination(Observer, abc.ABC):
+    """Holds a run's checkpoints."""
+
+    #: For the supervisor: whether the script gets periodic saves, or writes the checkpoints by itself.
+    periodic, is_the_scripts = True, False
+    #: The signals on which it saves and stops.
+    stop_on: Collection[signal.Signals] = ()
+
+    def claims(self) -> list[Claim]:
+        """Return its settings that must be equal on all ranks."""
+        return []
+
+    @abc.abstractmethod
+    def start_fresh(self, call: str) -> None:
+        """Collective: check and start a run that has not been resumed."""
+
+    def finish_save(self) -> None:
+        """Collective: wait for a save that is being written in the background."""
+
+    def stop_if_checking(self) -> None:
+        """End the process if it has been preempted, and is only taking its check steps."""
+
+
+class Detector(Observer):
+    """Warns of a loop that may not resume exactly. It changes nothing that training or a save depends on."""
+
+    def restart(self, saved: Mapping[str, Any], *, exact: bool) -> None:
+        """Go on from a checkpoint's `loop`, which holds what `notes` returned."""
+
+    def resumed(self, call: str) -> None:
+        """Collective: the coming steps should repeat those of the run that was saved."""
+
+    def loop_opened(self, loop: Loop) -> None:
+        """A `run.steps` loop is about to fetch its first item."""
+
+    def script_goes_on(self) -> None:
+        """The script saves or closes its run."""
+
+    def before_save(self) -> None:
+        """A checkpoint is about to be made."""
+
+    def notes(self, *, by_hand: bool) -> Mapping[str, object]:
+        """Return plain values for a checkpoint's `loop`."""
+        return {}
+
+
+class Supervisor(Observer):
+    """Stands for whoever has launched the job in order to test it. This one stands for nobody."""
+
+    def saved(self, steps_done: int, *, by_hand: bool) -> None:
+        """A checkpoint has been made from which training can go on."""
+
+    def training_ended(self) -> None:
+        """A trainer has taken its last step."""

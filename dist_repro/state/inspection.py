@@ -1,0 +1,41 @@
+"""What a framework tells the search for changed attributes about its objects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+from dist_repro import frameworks
+
+
+class Slot(NamedTuple):
+    """One attribute of one object."""
+
+    owner: Any
+    name: str
+    value: Any
+    #: Whether it is the framework's own, such as `training` or a buffer, and so is written through `setattr`.
+    managed: bool = False
+
+
+class Inspector(Protocol):
+    """What a framework knows of its objects."""
+
+    def is_tensor(self, value: Any) -> bool:
+        """Whether it is a plain tensor, as opposed to a parameter, which some entry saves."""
+
+    def is_part(self, value: Any) -> bool:
+        """Whether an object of a library may have state, as a module, a dataset or a sampler may."""
+
+    def saves_itself(self, value: Any) -> bool:
+        """Whether it is an optimizer or the like, which is saved as an entry wherever it is found."""
+
+    def slots(self, owner: Any) -> Iterable[tuple[str, Slot]] | None:
+        """The attributes of a framework's object, without its machinery, by their step in a path. None for another."""
+
+    def weights(self, owner: Any) -> Iterable[tuple[str, Slot]]:
+        """A module's own parameters and persistent buffers, which `slots` leaves out."""
+
+
+#: A framework whose objects are steered by no Python attributes has none.
+INSPECTORS = frameworks.Slot[Inspector]()

@@ -1,0 +1,99 @@
+"""Follows a PyTorch script through torch's own entry points. It reads, and changes no value."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Iterable
+from typing import Any, Callable
+
+import torch
+from torch.optim import optimizer as optimizers
+
+from dist_repro.verify.inside import session as sessions
+from dist_repro.verify.inside.patching import patch
+
+_inside = threading.local()
+
+
+def _is_compiling() -> bool:
+    return bool(getattr(getattr(torch, "compiler", None), "is_compiling", bool)())
+
+
+def _updates_in_progress() -> int:
+    """torch calls an optimizer's hooks from a function named `wrapper`, so this counts those on the stack."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(code.co_filename == optimizers.__file__ and "wrapper" in code.co_name for code in codes)
+
+
+def install(name: str) -> None:
+    """Hook into torch. This runs as torch's import ends, so the rest of our code is imported only when it is needed."""
+    session = sessions.current()
+    known: list[weakref.ref[Any]] = []
+
+    @functools.cache
+    def steps() -> Any:
+        from dist_repro.verify.inside.torch_steps import Steps
+
+        return Steps(session, known)
+
+    def tell(event: Callable[[], None]) -> None:
+        if session.active and known and not _is_compiling():
+            with session.guarded():
+                event()
+
+    def call(stock: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or getattr(_inside, "call", False):
+            return stock(module, *args, **kwargs)
+        if torch.is_grad_enabled() and threading.current_thread() is threading.main_thread():
+            tell(lambda: steps().forward(module, (args, kwargs)))
+        _inside.call = True
+        try:
+            return stock(module, *args, **kwargs)
+        finally:
+            _inside.call = False
+
+    def backward(stock: Any, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or getattr(_inside, "call", False):
+            return stock(tensors, *args, **kwargs)
+        tell(lambda: steps().backward(tensors))
+        _inside.call = True  # activation checkpointing calls modules again
+        try:
+            return stock(tensors, *args, **kwargs)
+        finally:
+            _inside.call = False
+
+    def add_param_group(stock: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not any(reference() is optimizer for reference in known):
+            known.append(weakref.ref(optimizer))
+        return stock(optimizer, *args, **kwargs)
+
+    updating: list[Any] = []
+
+    def before_update(optimizer: Any, *_: Any) -> None:
+        """Only the outermost counts, where one optimizer steps another."""
+        if updating and not _is_compiling() and _updates_in_progress() == 1:
+            updating.clear()  # the last one raised, and the script went on
+        updating.append(id(optimizer))
+        if len(updating) == 1:
+            tell(lambda: steps().before_update(optimizer))
+
+    def after_update(optimizer: Any, *_: Any) -> None:
+        updating.pop()
+        if not updating:
+            tell(lambda: steps().after_update(optimizer))
+
+    patch(session, torch.nn.Module, "__call__", call)
+    patch(session, torch.autograd, "backward", backward)
+    patch(session, torch.optim.Optimizer, "add_param_group", add_param_group)
+    handles: Iterable[Any] = (
+        optimizers.register_optimizer_step_pre_hook(before_update),
+        optimizers.register_optimizer_step_post_hook(after_update),
+    )
+    session.undo += [handle.remove for handle in handles]
+    from dist_repro.verify.inside import torch_loaders
+
+    torch_loaders.install(session)
