@@ -3,12 +3,11 @@
 import os
 import tempfile
 
-from dist_repro.process.verify_plan import Plan
-from dist_repro.watch import entry, session
-
 from benchmarks import models
 from benchmarks.ranks import arguments
 from benchmarks.timing import alternate, report
+from dist_repro.verify.inside import entry, session
+from dist_repro.verify.plan import Plan
 
 
 def measure(args, name):

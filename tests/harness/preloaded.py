@@ -19,7 +19,7 @@ from tests.harness.processes import by_hand, free_port
 
 
 def _run_script(words):
-    from dist_repro.watch import entry
+    from dist_repro.verify.inside import entry
 
     atexit._clear()
     warnings.resetwarnings()

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from dist_repro.process.steps import DeferredError, Observer, Outcome
+from dist_repro.process.steps import DeferredError, Observer, Outcome, Progress
 from dist_repro.run.stepper import Stepper
 
 
@@ -19,9 +19,10 @@ class Noting(Observer):
         self.seen.append(f"{self.name} after {step.number} {step.outcome.name}")
 
 
-def test_observers_nest_and_nothing_is_keyed():
+def test_observers_are_told_in_order_and_nothing_is_keyed():
     seen, state = [], random.getstate()
-    stepper = Stepper([Noting("outer", seen), Noting("inner", seen)])
+    stepper, outer, inner = Stepper(Progress()), Noting("outer", seen), Noting("inner", seen)
+    stepper.before, stepper.after = [outer, inner], [inner, outer]
     stepper.begin()
     stepper.end(Outcome.FINISHED)
     assert seen == ["outer before 0", "inner before 0", "inner after 0 FINISHED", "outer after 0 FINISHED"]
@@ -30,17 +31,17 @@ def test_observers_nest_and_nothing_is_keyed():
 
 @pytest.mark.parametrize(("outcome", "done"), [(Outcome.FINISHED, 1), (Outcome.LEFT, 1), (Outcome.RAISED, 0)])
 def test_which_outcomes_count(outcome, done):
-    stepper = Stepper()
-    assert stepper.begin() is stepper.step
+    stepper = Stepper(Progress())
+    assert stepper.begin() is stepper.progress.step
     stepper.end(outcome)
-    assert (stepper.steps_done, stepper.step, stepper.last.outcome) == (done, None, outcome)
+    assert (stepper.progress.steps_done, stepper.progress.step, stepper.progress.last.outcome) == (done, None, outcome)
 
 
 def test_a_deferred_error_fails_the_next_whole_step():
-    stepper, failure = Stepper(), DeferredError()
+    stepper, failure = Stepper(Progress()), DeferredError()
     stepper.begin().failure, failure.error = failure, KeyError()
     stepper.end(Outcome.FINISHED, may_save=False)
     stepper.begin()
     with pytest.raises(KeyError):
         stepper.end(Outcome.FINISHED)
-    assert (stepper.steps_done, stepper.last.outcome, failure.error) == (1, Outcome.RAISED, None)
+    assert (stepper.progress.steps_done, stepper.progress.last.outcome, failure.error) == (1, Outcome.RAISED, None)

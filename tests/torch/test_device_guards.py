@@ -196,7 +196,7 @@ def test_new_memory_is_filled_only_under_verify(monkeypatch):
     assert not torch.utils.deterministic.fill_uninitialized_memory
     dist_repro.set_deterministic(False)
     assert torch.utils.deterministic.fill_uninitialized_memory
-    monkeypatch.setattr("dist_repro.process.verify_plan.current", object)
+    monkeypatch.setattr("dist_repro.process.overrides.current", object)
     dist_repro.set_deterministic(True)
     assert torch.utils.deterministic.fill_uninitialized_memory
 

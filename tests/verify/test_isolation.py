@@ -75,7 +75,7 @@ def verify(host, home):
 #: It checks that each launch starts from the originals, and sees its own changes.
 VANDAL = """
 import bz2, ctypes, glob, pathlib, pickle, shutil, sqlite3, subprocess, tempfile
-from dist_repro.process.verify_plan import View, current
+from dist_repro.verify.plan import View, current
 def in_python(here):
     assert not (here / "result").exists() and (here / "model").read_text() == "mine"
     (here / "result").touch()

@@ -8,11 +8,11 @@ from contextlib import nullcontext, suppress
 import numpy as np
 import pytest
 import torch
-from dist_repro.run.readings import Readings
 from torch import nn
 
 import dist_repro
 from dist_repro import ReproWarning, Run
+from dist_repro.detectors.readings import Readings
 from dist_repro.torch import DataLoader
 from tests.torch.habits import endless, quiet_bar
 from tests.torch.training import Stop, bits

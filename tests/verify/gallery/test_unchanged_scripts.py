@@ -157,7 +157,7 @@ def test_what_repeats_but_is_wrong_is_reported(preloaded, tmp_path, name):
         ([after_step("assert step < 4, 'the reason'")], "AssertionError: the reason"),
         ([("if args.resume", "if False")], "--resume-with"),
         ([("step % 3 == 0", "False")], "wrote no checkpoint"),
-        ([set_up("import dist_repro.watch.variables as ours; ours.live = None")], "not at fault"),
+        ([set_up("import dist_repro.verify.inside.variables as ours; ours.live = None")], "not at fault"),
     ],
 )
 def test_could_not_tell(preloaded, tmp_path, changes, reason):
