@@ -8,6 +8,7 @@ that reads the rest of a resumed epoch.
 import functools
 import gc
 import random
+import shutil
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -257,7 +258,9 @@ class InARunWithADirectory(InARun):
         return dist_repro.Run(self.folder(), {"loader": self.loader}, keep=None, trace=False, stop_on=())
 
     def write(self):
-        return self.run.save()
+        """A copy, because a save inside a step is written again later."""
+        checkpoint = self.run.save()
+        return shutil.copytree(checkpoint, self.folder() / checkpoint.name)
 
     def read(self, written):
         self.run.resume(source=written)
