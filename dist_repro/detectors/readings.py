@@ -45,7 +45,7 @@ def verdict(keys: list[Key], remedy: str) -> str:
     )
 
 
-def _devices(arrays: Any) -> frozenset[str]:
+def _devices(arrays: object) -> frozenset[str]:
     return frozenset(str(getattr(array, "device", "")) for array in arrays) if type(arrays) is list else frozenset()
 
 

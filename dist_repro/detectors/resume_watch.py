@@ -8,10 +8,8 @@ from typing import Any
 
 from dist_repro.data.passes import Passes
 from dist_repro.data.reader import Reader
-from dist_repro.detectors.epoch_top import EpochTop, in_for_statement
 from dist_repro.detectors.readings import Readings
-from dist_repro.detectors.replaced_code import ReplacedCode
-from dist_repro.detectors.skipped_code import SkippedCode
+from dist_repro.detectors.resumed_code import EpochTop, ReplacedCode, SkippedCode, in_for_statement
 from dist_repro.errors import warn
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.run import schedule_gaps

@@ -6,7 +6,7 @@ A checkpoint records it, so that a resumed `run.steps` loop can go on there.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypedDict, cast
+from typing import TypedDict
 
 from dist_repro.data.inbox import Inbox
 from dist_repro.data.position import Position
@@ -51,8 +51,8 @@ class Loop:
         part = self._part
         assert part is not None
         if not (self.saved and self.resumed):
-            return iter(cast(Iterable[object], part.fresh()))
-        items: Iterator[object] = iter(part.resumed(self.saved["parts"], self.saved["taken"]))
+            return iter(part.fresh())
+        items = iter(part.resumed(self.saved["parts"], self.saved["taken"]))
         wrappers.reopen_passes(part)
         self.reordered = any(one.reordered for one in part.all_parts())
         return items

@@ -13,7 +13,7 @@ import inspect
 import itertools
 import operator
 import warnings
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from types import GeneratorType
 from typing import Any, ClassVar, TypedDict
 
@@ -52,7 +52,7 @@ class Part:
 
     kind: ClassVar[str] = "other"
 
-    def __init__(self, source: Any, *inner: Part) -> None:
+    def __init__(self, source: Iterable[object], *inner: Part) -> None:
         self.source = source
         self.inner = list(inner)
         #: The most items that it gives from its beginning, if that is known.
@@ -62,7 +62,7 @@ class Part:
         #: Whether it stands for a saved part that began with another item, as a list does that is shuffled anew.
         self.reordered = False
 
-    def settings(self) -> Any:
+    def settings(self) -> object:
         """What a script changes if it moves the part on by itself."""
         return None
 
@@ -80,11 +80,11 @@ class Part:
         alike = (saved["kind"], len(saved["inner"])) == (self.kind, len(self.inner))
         return alike and all(part.resembles(description) for part, description in pairs)
 
-    def resumed(self, saved: Description, taken: int) -> Any:
+    def resumed(self, saved: Description, taken: int) -> Iterable[object]:
         """An iterable that goes on after the saved part, from which the saved loop had taken so many items."""
         return self.source
 
-    def fresh(self) -> Any:
+    def fresh(self) -> Iterable[object]:
         """An iterable over all its items. A chain is rebuilt even then, so that it counts those of each part."""
         return self.resumed(self.describe(), 0) if any(isinstance(p, _Chain) for p in self.all_parts()) else self.source
 
@@ -97,13 +97,13 @@ class Part:
 class LoaderPart(Part):
     kind = "loader"
 
-    def __init__(self, source: Any, reader: Reader) -> None:
+    def __init__(self, source: Iterable[object], reader: Reader) -> None:
         super().__init__(source)
         self.reader = reader
         reader.passes.given_to_steps = True
         self._epoch = reader.passes.next_start().epoch
 
-    def settings(self) -> Any:
+    def settings(self) -> object:
         return self.reader.name
 
     def describe(self) -> Description:
@@ -112,7 +112,7 @@ class LoaderPart(Part):
     def resembles(self, saved: Description) -> bool:
         return super().resembles(saved) and saved["settings"] == self.reader.name
 
-    def resumed(self, saved: Description, taken: int) -> Any:
+    def resumed(self, saved: Description, taken: int) -> Iterable[object]:
         if not saved["finished"] or self.reader.passes.finished_epoch is None:
             return self.source
         self._epoch, self.reader.passes.finished_epoch = saved["epoch"], None
@@ -164,10 +164,10 @@ class _Sequence(Part):
         self._first = fingerprints.of(items[start]).result() if self.length else None
         self._is_range = type(items) is range
 
-    def settings(self) -> Any:
+    def settings(self) -> object:
         return self._first
 
-    def resumed(self, saved: Description, taken: int) -> Any:
+    def resumed(self, saved: Description, taken: int) -> Iterable[object]:
         done, length = saved["skipped"] + taken, self.length or 0
         alike = length == saved["length"] or saved["settings"] == self._first
         if not (alike and _is_the_same(saved["length"] or 0, length, done)):
@@ -185,10 +185,10 @@ class _Enumerate(Part):
         super().__init__(source, take_apart(inner))
         self.length = self.inner[0].length
 
-    def settings(self) -> Any:
+    def settings(self) -> object:
         return self._start
 
-    def resumed(self, saved: Description, taken: int) -> Any:
+    def resumed(self, saved: Description, taken: int) -> Iterable[object]:
         if saved["settings"] == self._start:
             self.skipped = saved["skipped"] + taken
         return enumerate(self.inner[0].resumed(saved["inner"][0], taken), self._start + self.skipped)
@@ -209,10 +209,10 @@ class _Slice(Part):
         ends = [end for end in (self._stop, self.inner[0].length) if end is not None]
         self.length = len(range(self._start, min(ends), self._step)) if ends else None
 
-    def settings(self) -> Any:
+    def settings(self) -> object:
         return [self._start, self._stop, self._step]
 
-    def resumed(self, saved: Description, taken: int) -> Any:
+    def resumed(self, saved: Description, taken: int) -> Iterable[object]:
         start, stop, step = saved["settings"]
 
         def read_for(items: int) -> int:
@@ -233,7 +233,7 @@ class _HiddenSlice(Part):
 
     kind = "hidden islice"
 
-    def resumed(self, saved: Description, taken: int) -> Any:
+    def resumed(self, saved: Description, taken: int) -> Iterable[object]:
         if taken:
             warn(
                 f"run.steps() cannot look into an islice on this Python, so it counts from 0 again, although {taken} "
@@ -253,7 +253,7 @@ class _Zip(Part):
         lengths = [part.length for part in self.inner if part.length is not None]
         self.length = min(lengths, default=None)
 
-    def resumed(self, saved: Description, taken: int) -> Any:
+    def resumed(self, saved: Description, taken: int) -> Iterable[object]:
         self.skipped = saved["skipped"] + taken
         inner = [part.resumed(description, taken) for part, description in zip(self.inner, saved["inner"])]
         return zip(*inner, **({"strict": True} if self._strict else {}))
@@ -274,7 +274,7 @@ class _Chain(Part):
     def describe(self) -> Description:
         return {**super().describe(), "counts": list(self._counts)}
 
-    def _counting(self, parts: list[Any]) -> Iterator[Any]:
+    def _counting(self, parts: list[Iterable[object]]) -> Iterator[object]:
         for part in parts:
             count = 0
             for item in part:
@@ -282,7 +282,7 @@ class _Chain(Part):
                 yield item
             self._counts.append(count)
 
-    def resumed(self, saved: Description, taken: int) -> Any:
+    def resumed(self, saved: Description, taken: int) -> Iterable[object]:
         parts = []
         for part, description, count in itertools.zip_longest(self.inner, saved["inner"], saved["counts"]):
             share = taken if count is None else min(count, taken)
@@ -294,7 +294,7 @@ class _Chain(Part):
 class _ProgressBar(Part):
     """A tqdm bar, or an iterator over one. It is described as what it wraps, so a script may add or drop it."""
 
-    def __init__(self, source: Any, bar: Any) -> None:
+    def __init__(self, source: Iterable[object], bar: Any) -> None:
         self._bar, self._wrapped = bar, take_apart(bar.iterable)
         super().__init__(source, self._wrapped)
         self.length = self._wrapped.length
@@ -305,7 +305,7 @@ class _ProgressBar(Part):
     def resembles(self, saved: Description) -> bool:
         return self._wrapped.resembles(saved)
 
-    def resumed(self, saved: Description, taken: int) -> Any:
+    def resumed(self, saved: Description, taken: int) -> Iterable[object]:
         self._bar.iterable = self._wrapped.resumed(saved, taken)
         if not self._bar.n:
             self._bar.n = self._bar.last_print_n = self._bar.initial = saved["skipped"] + taken

@@ -1,0 +1,71 @@
+"""What all runs have from their one core, whatever holds their checkpoints."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import dist_repro
+from dist_repro import ReproError, Run
+from dist_repro.detectors import selection
+from dist_repro.run.run import core_of
+from tests.harness import numpy_job
+
+
+@pytest.fixture(params=["a directory", "no directory"])
+def path(request, tmp_path):
+    return tmp_path if request.param == "a directory" else None
+
+
+def test_a_dropped_run_is_freed_without_the_garbage_collector(path):
+    numpy_job.train(*numpy_job.new_run(path), 1)  # a first run imports modules, and that leaves cycles of frames
+    gc.disable()
+    try:
+        run, state = numpy_job.new_run(path)
+        numpy_job.train(run, state, 3)
+        core, weights = weakref.ref(core_of(run)), weakref.ref(state["weights"])
+        del run, state
+        assert core() is None and weights() is None
+    finally:
+        gc.enable()
+
+
+def test_a_loop_keeps_its_run_alive(path):
+    dist_repro.init(1)
+    assert list(Run(path, {}).steps(3)) == [0, 1, 2]
+
+
+def test_a_new_seed_stops_a_run(path):
+    run, state = numpy_job.new_run(path)
+    numpy_job.train(run, state, 1)
+    dist_repro.init(1)
+    numpy_job.train(run, state, 2)
+    dist_repro.init(2)
+    with pytest.raises(ReproError, match="has changed the seed"):
+        numpy_job.train(run, state, 3)
+
+
+def test_a_closed_run_takes_no_step(path):
+    run, state = numpy_job.new_run(path)
+    run.close()
+    with pytest.raises(ReproError, match="has been closed"):
+        numpy_job.train(run, state, 1)
+
+
+@pytest.mark.parametrize("without_detectors", ["the first launch", "the second launch"])
+def test_a_resume_does_not_depend_on_the_detectors(tmp_path, monkeypatch, without_detectors):
+    def launch(folder, name, stop=None):
+        with monkeypatch.context() as patch:
+            if name == without_detectors:
+                patch.setattr(selection, "for_run", lambda core, **_: [])
+            run, state = numpy_job.new_run(tmp_path / folder, save_every=1)
+        run.resume()
+        for index, item in run.steps(enumerate(range(10, 17))):
+            if index == stop:
+                return None
+            state["weights"] += np.random.rand(50) * index * item
+        return state["weights"].tobytes()
+
+    launch("broken", "the first launch", stop=4)
+    assert launch("broken", "the second launch") == launch("straight", "the straight run")
