@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -51,14 +50,14 @@ def digest(sums: NDArray[np.int64], size: int) -> bytes:
 
 
 @functools.cache
-def _buffer(device: torch.device, stream: Any) -> torch.Tensor:
+def _buffer(device: torch.device, stream: torch.cuda.Stream | None) -> torch.Tensor:
     return torch.empty(_BUFFER, dtype=torch.uint8, device=device)
 
 
 class _Staging:
     """The places of some tensors in the buffer. Making them costs calls for each, so they are kept."""
 
-    def __init__(self, device: torch.device, stream: Any, layout: _Layout) -> None:
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None, layout: _Layout) -> None:
         buffer, blocks, ends = _buffer(device, stream), 0, []
         self._places = []
         for dtype, shape in layout:

@@ -6,7 +6,7 @@ Each square is scaled by one power of two and cut to an integer. Integers have o
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,13 @@ import torch.distributed as dist
 from dist_repro.errors import ReproError
 from dist_repro.torch import private
 from dist_repro.torch.state.tensors import is_sharded
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    #: An axis of a mesh, and all the axes over which one gradient is spread.
+    _Axis = tuple[DeviceMesh, int]
+    _Axes = tuple[_Axis, ...]
 
 #: Values are scaled to below 2**22, so a chunk's squares add up to less than 2**62.
 _BITS, _CHUNK = 22, 1 << 18
@@ -35,9 +42,9 @@ def _chunks(tensors: list[torch.Tensor], device: torch.device) -> Iterator[torch
         yield torch.cat(waiting).double()
 
 
-def _local(gradient: Any) -> tuple[torch.Tensor, tuple[Any, ...]]:
+def _local(gradient: Any) -> tuple[torch.Tensor, _Axes]:
     """The values that this process has, and the axes of the mesh over which the others are spread."""
-    axes: tuple[Any, ...] = ()
+    axes: _Axes = ()
     if is_sharded(gradient):
         if any(placement.is_partial() for placement in gradient.placements):
             raise ReproError("A gradient is placed as Partial. Redistribute it to Shard or Replicate before clipping.")
@@ -48,14 +55,14 @@ def _local(gradient: Any) -> tuple[torch.Tensor, tuple[Any, ...]]:
     return torch.view_as_real(gradient) if gradient.is_complex() else gradient, axes
 
 
-def _all_reduce(values: torch.Tensor, axes: Iterable[Any], operation: str) -> torch.Tensor:
+def _all_reduce(values: torch.Tensor, axes: Iterable[_Axis], operation: str) -> torch.Tensor:
     for mesh, axis in axes:
         dist.all_reduce(sent := values.to(mesh.device_type), getattr(dist.ReduceOp, operation), mesh.get_group(axis))
         values = sent.to(values.device)
     return values
 
 
-def _norm(by_axes: dict[tuple[Any, ...], list[torch.Tensor]], device: torch.device) -> torch.Tensor:
+def _norm(by_axes: dict[_Axes, list[torch.Tensor]], device: torch.device) -> torch.Tensor:
     tensors = [tensor for tensors in by_axes.values() for tensor in tensors if tensor.numel()]
     ends = [end.to(device, torch.float64) for tensor in tensors for end in torch.aminmax(tensor)]
     largest = torch.stack([torch.zeros((), dtype=torch.float64, device=device), *ends]).abs().max()
@@ -80,7 +87,7 @@ def clip_grad_norm_(
 ) -> torch.Tensor:
     """As torch's, with a 2-norm that is the same for every way of sharding, and for none. Collective if sharded."""
     given = [parameters] if isinstance(parameters, torch.Tensor) else parameters
-    by_axes: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+    by_axes: dict[_Axes, list[torch.Tensor]] = {}
     for tensor, axes in (_local(parameter.grad) for parameter in given if parameter.grad is not None):
         by_axes.setdefault(axes, []).append(tensor)
     tensors = [tensor for tensors in by_axes.values() for tensor in tensors]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Callable
+from typing import Callable
 
 import torch
 
@@ -12,7 +12,7 @@ from dist_repro.torch import private
 Pairs = Iterable[tuple[torch.Tensor, torch.Tensor]]
 
 
-def _by_kind(operation: Callable[..., Any], pairs: Pairs) -> None:
+def _by_kind(operation: Callable[..., object], pairs: Pairs) -> None:
     """torch launches one kernel for a list only if it has one dtype and one device."""
     groups: dict[tuple[torch.dtype, torch.device], list[tuple[torch.Tensor, torch.Tensor]]] = {}
     for pair in pairs:
@@ -23,10 +23,10 @@ def _by_kind(operation: Callable[..., Any], pairs: Pairs) -> None:
 
 
 def copy(pairs: Pairs) -> None:
-    """The second of each pair into the first."""
+    """Copy the second of each pair into the first."""
     _by_kind(private.foreach_copy, pairs)
 
 
 def add(pairs: Pairs) -> None:
-    """The second of each pair into the first."""
+    """Add the second of each pair to the first."""
     _by_kind(private.foreach_add, pairs)

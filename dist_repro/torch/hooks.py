@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from torch.utils.hooks import RemovableHandle
 
 
-def remove(*lists: list[Any]) -> None:
+def remove(*lists: list[RemovableHandle]) -> None:
     """Remove the hooks of these handles, and empty the lists."""
     for handles in lists:
         while handles:

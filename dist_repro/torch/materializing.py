@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Callable
+from typing import Callable, NamedTuple
 
 import torch
 
@@ -15,49 +13,70 @@ from dist_repro.rng.streams import isolate_rng
 from dist_repro.torch import private
 from dist_repro.torch.state.tensors import is_sharded, placed_like
 
-
-def _slots(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, dict[str, Any], str]]:
-    """Each tensor's name, its owner, and the owner's table and key for it."""
-    for prefix, owner in model.named_modules():
-        for table in (private.own_parameters(owner), private.buffer_table(owner)):
-            yield from ((f"{prefix}.{key}".lstrip("."), owner, table, key) for key in table if table[key] is not None)
+Init = Callable[[str, torch.Tensor], object]
 
 
-@contextmanager
-def _alone(owner: torch.nn.Module, table: dict[str, Any], key: str, whole: torch.Tensor) -> Iterator[None]:
-    """Give the owner this tensor, and put all its others on the meta device, where a draw costs nothing."""
-    before = [(other, name, other[name]) for _, _, other, name in _slots(owner)]
-    for other, name, tensor in before:
-        other[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    table[key] = whole
+class _Slot(NamedTuple):
+    """Where a parameter or buffer is held, and the tensor that was there as the slot was listed."""
+
+    name: str
+    owner: torch.nn.Module
+    table: dict[str, torch.Tensor | None]
+    key: str
+    original: torch.Tensor
+
+    def get(self) -> torch.Tensor:
+        tensor = self.table[self.key]
+        assert tensor is not None
+        return tensor
+
+    def set(self, tensor: torch.Tensor) -> None:
+        self.table[self.key] = tensor
+
+
+def _slots(model: torch.nn.Module) -> list[_Slot]:
+    return [
+        _Slot(f"{prefix}.{key}".lstrip("."), owner, table, key, tensor)
+        for prefix, owner in model.named_modules()
+        for table in (private.own_parameters(owner), private.buffer_table(owner))
+        for key, tensor in table.items()
+        if tensor is not None
+    ]
+
+
+def _reset_alone(slot: _Slot, whole: torch.Tensor, reset: Callable[[], object]) -> torch.Tensor:
+    """Reset the owner with this tensor in the slot, and its others on the meta device, where a draw costs nothing."""
+    others = _slots(slot.owner)
+    for other in others:
+        other.set(torch.empty(other.original.shape, dtype=other.original.dtype, device="meta"))
+    slot.set(whole)
     try:
-        yield
+        reset()
+        return slot.get()
     finally:
-        for other, name, tensor in before:
-            other[name] = tensor
+        for other in others:
+            other.set(other.original)
 
 
-def materialize(
-    model: torch.nn.Module, device: torch.device | str, init: Callable[[str, torch.Tensor], object] | None = None
-) -> None:
+def materialize(model: torch.nn.Module, device: torch.device | str, init: Init | None = None) -> None:
     """Move a model from the meta device, before or after `fully_shard`, and initialise it one whole tensor at a time.
 
     `init(name, tensor)` may fill a parameter or buffer in place. One that it leaves alone is filled by its module's
     `reset_parameters`. Each draws from a stream of the seed and its name.
     """
-    seed, before = current().seed, [(*slot, slot[2][slot[3]]) for slot in _slots(model)]
-    made = {id(tensor): tensor.detach().clone() for *_, tensor in before if not tensor.is_meta}
+    seed, slots = current().seed, _slots(model)
+    made = {id(slot.original): slot.original.detach().clone() for slot in slots if not slot.original.is_meta}
     model.to_empty(device=device)
     done: dict[int, torch.Tensor] = {}
-    for name, owner, table, key, original in before:
-        if id(original) in done:  # tied to an earlier one
-            table[key] = done[id(original)]
+    for slot in slots:
+        if id(slot.original) in done:  # tied to an earlier one
+            slot.set(done[id(slot.original)])
             continue
-        done[id(original)] = target = table[key]
+        done[id(slot.original)] = target = slot.get()
         with torch.no_grad(), isolate_rng():
-            if (whole := made.get(id(original))) is None:
-                global_generators.rekey(derivations.first_weights(seed, name))
-                whole = _draw(name, owner, table, key, device, init)
+            if (whole := made.get(id(slot.original))) is None:
+                global_generators.rekey(derivations.first_weights(seed, slot.name))
+                whole = _draw(slot, device, init)
             whole = placed_like(whole, target)
             target, whole = (private.local_tensor(one) if is_sharded(one) else one for one in (target, whole))
             target.copy_(whole)
@@ -70,9 +89,9 @@ def _blank_value(dtype: torch.dtype) -> float:
     return True if dtype == torch.bool else torch.iinfo(dtype).max
 
 
-def _draw(name: str, owner: Any, table: dict[str, Any], key: str, device: Any, init: Any) -> torch.Tensor:
+def _draw(slot: _Slot, device: torch.device | str, init: Init | None) -> torch.Tensor:
     """One tensor's first values, whole: from `init`, or else from its module's `reset_parameters`."""
-    like = table[key]
+    name, owner, like = slot.name, slot.owner, slot.get()
     mark = _blank_value(like.dtype)
     whole = torch.full(like.shape, mark, dtype=like.dtype, device=device)
 
@@ -82,9 +101,7 @@ def _draw(name: str, owner: Any, table: dict[str, Any], key: str, device: Any, i
     if init is not None:
         init(name, whole)
     if is_blank() and (reset := private.parameter_resetter(owner)) is not None:
-        with _alone(owner, table, key, whole):
-            reset()
-            whole = table[key]
+        whole = _reset_alone(slot, whole, reset)
     if is_blank():
         raise ReproError(
             f"Nothing has initialised {name}. Give {type(owner).__name__} a reset_parameters(), or fill it in the "

@@ -1,5 +1,8 @@
 """Every private name of torch, and of libraries around it, that we rely on. A missing one is a clear error."""
 
+# The names come without types, and the functions here give them theirs.
+# mypy: disable-error-code="no-any-return"
+
 from __future__ import annotations
 
 import functools
@@ -9,11 +12,21 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 import torch
 
 from dist_repro.errors import ReproError
+
+if TYPE_CHECKING:  # older torch lacks some of these, and others are slow to import
+    from subprocess import Popen
+
+    from torch.distributed import ProcessGroup, Store
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Placement
+    from torch.utils.hooks import RemovableHandle
+
+TensorT = TypeVar("TensorT", bound=torch.Tensor)
 
 #: Under this name, what torch.compile returns holds the model.
 COMPILED = "_orig_mod"
@@ -33,7 +46,7 @@ def _unsupported(name: str) -> ReproError:
     )
 
 
-def need(owner: Any, path: str) -> Any:
+def need(owner: object, path: str) -> Any:
     try:
         return operator.attrgetter(path)(owner)
     except AttributeError:
@@ -50,10 +63,10 @@ def _module(name: str) -> Any:
 
 # Tensors
 
-is_functorch_wrapped = need(torch, "_C._functorch.is_functorch_wrapped_tensor")
+is_functorch_wrapped: Callable[[torch.Tensor], bool] = need(torch, "_C._functorch.is_functorch_wrapped_tensor")
 need(torch.Tensor, "_version")
 #: A counter that each change in place advances.
-version = operator.attrgetter("_version")
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 foreach_copy, foreach_add = need(torch, "_foreach_copy_"), need(torch, "_foreach_add_")
 need(torch.Tensor, "_base")
 
@@ -62,26 +75,26 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
-def with_local_tensor(dtensor: Any, local: torch.Tensor) -> Any:
-    """`DTensor.from_local` would move it to the mesh's device."""
-    return type(dtensor)(local, need(dtensor, "_spec"), requires_grad=False)
+def with_local_tensor(dtensor: TensorT, local: torch.Tensor) -> TensorT:
+    """Return a DTensor with the same layout and these values. `from_local` would move them to the mesh's device."""
+    cls: Callable[..., TensorT] = type(dtensor)
+    return cls(local, need(dtensor, "_spec"), requires_grad=False)
 
 
-def local_tensor(dtensor: Any) -> torch.Tensor:
-    local: torch.Tensor = need(dtensor, "_local_tensor")
-    return local
+def local_tensor(dtensor: torch.Tensor) -> torch.Tensor:
+    return need(dtensor, "_local_tensor")
 
 
-def is_strided_shard(placement: Any) -> bool:
+def is_strided_shard(placement: object) -> bool:
     """FSDP over tensor parallelism places tensors so."""
     return type(placement).__name__ == "_StridedShard"
 
 
-def strided_shard(dim: int, split_factor: int) -> Any:
+def strided_shard(dim: int, split_factor: int) -> Placement:
     return need(_module("torch.distributed.tensor.placement_types"), "_StridedShard")(dim, split_factor=split_factor)
 
 
-def seed_dtensor_generator(mesh: Any) -> None:
+def seed_dtensor_generator(mesh: DeviceMesh) -> None:
     need(_module("torch.distributed.tensor._random"), "manual_seed")(0, mesh)
 
 
@@ -101,9 +114,8 @@ def is_compiled_in_place(module: torch.nn.Module) -> bool:
     return bool(vars(module).get("_compiled_call_impl"))
 
 
-def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
-    table: dict[str, Any] = need(module, "_buffers")
-    return table
+def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    return need(module, "_buffers")
 
 
 def persistent_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -112,7 +124,7 @@ def persistent_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: value for name, value in buffer_table(module).items() if value is not None and name not in left_out}
 
 
-def parameter_resetter(module: torch.nn.Module) -> Any:
+def parameter_resetter(module: torch.nn.Module) -> Callable[[], object] | None:
     """Attention and transformer modules keep theirs private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
@@ -121,11 +133,11 @@ def loads_for_itself(module: torch.nn.Module) -> bool:
     return not need(type(module), "_load_from_state_dict").__module__.startswith("torch.nn.modules")
 
 
-def is_module_state(values: Any) -> bool:
+def is_module_state(values: object) -> bool:
     return "_metadata" in getattr(values, "__dict__", ())
 
 
-def copy_metadata(state: Any, source: Any) -> None:
+def copy_metadata(state: Any, source: object) -> None:
     """Modules read their format versions from it as they load."""
     state._metadata = getattr(source, "_metadata", None)
 
@@ -151,12 +163,11 @@ def is_wrapper_module(module: torch.nn.Module) -> bool:
     return any(cls.__module__.startswith(prefixes) for cls in type(module).__mro__)
 
 
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    table: dict[str, Any] = need(module, "_parameters")
-    return table
+def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    return need(module, "_parameters")
 
 
-def submodules(module: torch.nn.Module) -> Any:
+def submodules(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
     return need(module, "_modules")
 
 
@@ -175,12 +186,12 @@ def set_cudnn(*, benchmark: bool, deterministic: bool) -> None:
     need(torch, "_C._set_cudnn_deterministic")(deterministic)
 
 
-def before_any_update(hook: Callable[..., None]) -> Any:
-    """Returns a handle. torch.optim hides the module that has this function."""
+def before_any_update(hook: Callable[..., None]) -> RemovableHandle:
+    """Call the hook before every optimizer's update. torch.optim hides the module that has this function."""
     return need(_module("torch.optim.optimizer"), "register_optimizer_step_pre_hook")(hook)
 
 
-def wrap_checkpoint_generator(wrap: Callable[[Any], Any]) -> None:
+def wrap_checkpoint_generator(wrap: Callable[[Any], object]) -> None:
     """Replace what non-reentrant checkpointing is built on, also where the composable form has imported it."""
     module, name = _module("torch.utils.checkpoint"), "_checkpoint_without_reentrant_generator"
     name += "_impl" * hasattr(module, f"{name}_impl")
@@ -193,21 +204,21 @@ def wrap_checkpoint_generator(wrap: Callable[[Any], Any]) -> None:
 PARTITIONER = "torch._functorch.partitioners"
 
 
-def wrap_choice_of_saved_values(wrap: Callable[[Any], Any]) -> None:
+def wrap_choice_of_saved_values(wrap: Callable[[Any], object]) -> None:
     module = sys.modules[PARTITIONER]
     if hasattr(module, "choose_saved_values_set"):  # older torch has no memory budget
         vars(module)["choose_saved_values_set"] = wrap(module.choose_saved_values_set)
 
 
-def argument_names(operator: Any) -> list[str]:
+def argument_names(operator: object) -> list[str]:
     return [argument.name for argument in need(operator, "_schema").arguments]
 
 
-def is_stock_iterator(value: Any) -> bool:
+def is_stock_iterator(value: object) -> bool:
     return type(value).__module__ == "torch.utils.data.dataloader" and hasattr(value, "__next__")
 
 
-def divides_by_active_ranks(ddp: Any) -> bool:
+def divides_by_active_ranks(ddp: torch.nn.Module) -> bool:
     """As under `join(divide_by_initial_world_size=False)`."""
     return bool(need(ddp, "_join_config").enable and not getattr(ddp, "_divide_by_initial_world_size", True))
 
@@ -224,18 +235,18 @@ def after_backward(callback: Callable[[], None]) -> None:
     need(torch, "autograd.Variable._execution_engine.queue_callback")(callback)
 
 
-def compiler_config() -> Any:
+def compiler_config() -> object:
     return _module("torch._dynamo.config")
 
 
 # Distributed training and devices
 
 
-def default_store() -> Any:
+def default_store() -> Store:
     return need(_module("torch.distributed.distributed_c10d"), "_get_default_store")()
 
 
-def has_comm_hook(ddp: Any) -> bool:
+def has_comm_hook(ddp: torch.nn.Module) -> bool:
     return bool(need(ddp, "_get_ddp_logging_data")().get("comm_hook"))
 
 
@@ -243,7 +254,7 @@ def mps_is_usable() -> bool:
     return not need(torch, "mps._is_in_bad_fork")()
 
 
-def mps_generator() -> Any:
+def mps_generator() -> torch.Generator:
     return need(torch, "mps._get_default_mps_generator")()
 
 
@@ -251,7 +262,7 @@ def mps_generator() -> Any:
 
 
 @contextmanager
-def as_worker(info: Any) -> Iterator[None]:
+def as_worker(info: object) -> Iterator[None]:
     """Make `get_worker_info()` return this."""
     worker = _module("torch.utils.data._utils.worker")
     before, worker._worker_info = need(worker, "_worker_info"), info
@@ -261,23 +272,23 @@ def as_worker(info: Any) -> Iterator[None]:
         worker._worker_info = before
 
 
-def end_workers_with_sigkill(iterator: Any) -> None:
+def end_workers_with_sigkill(iterator: object) -> None:
     """Whoever ends this stock iterator's workers, torch or multiprocessing at exit, will use SIGKILL."""
     for worker in need(iterator, "_workers"):
         process = need(worker, "_popen")
         process.terminate = functools.partial(_kill, weakref.ref(process))
 
 
-def _kill(reference: weakref.ref[Any]) -> None:
+def _kill(reference: weakref.ref[Popen[bytes]]) -> None:
     if process := reference():
         process.kill()
 
 
-def is_split_by_node(dataset: Any) -> bool:
+def is_split_by_node(dataset: object) -> bool:
     return need(dataset, "_distributed") is not None
 
 
-def last_stage(dataset: Any) -> Any:
+def last_stage(dataset: object) -> object:
     """Of a Hugging Face iterable dataset's chain of operations."""
     return need(dataset, "_ex_iterable")
 
@@ -285,26 +296,26 @@ def last_stage(dataset: Any) -> Any:
 # Loaders that other libraries have wrapped
 
 
-def _is_of_fabric(value: Any, name: str) -> bool:
+def _is_of_fabric(value: object, name: str) -> bool:
     return any(cls.__name__ == name and "fabric" in cls.__module__ for cls in type(value).__mro__)
 
 
-def in_fabric_loader(value: Any) -> Any:
+def in_fabric_loader(value: object) -> torch.utils.data.DataLoader[object] | None:
     """The loader that Fabric has wrapped, or None for anything else."""
     return need(value, "_dataloader") if _is_of_fabric(value, "_FabricDataLoader") else None
 
 
-def without_fabric_sampler(sampler: Any) -> Any:
+def without_fabric_sampler(sampler: object) -> object:
     """Fabric and Lightning wrap a user's sampler to divide it among the ranks."""
     return need(sampler, "dataset._sampler") if _is_of_fabric(sampler, "DistributedSamplerWrapper") else sampler
 
 
-def accelerate_options(loader: Any) -> tuple[bool, bool]:
+def accelerate_options(loader: object) -> tuple[bool, bool]:
     """Whether it drops the last batch, and whether it moves batches without blocking."""
     return need(loader, "_drop_last"), need(loader, "_non_blocking")
 
 
-def iterates_for_itself(loader: Any) -> bool:
+def iterates_for_itself(loader: object) -> bool:
     stock = torch.utils.data.DataLoader
     return any(getattr(type(loader), name) is not need(stock, name) for name in ("__iter__", "_get_iterator"))
 
@@ -315,31 +326,30 @@ def iterates_for_itself(loader: Any) -> bool:
 def fsdp_units(model: torch.nn.Module) -> list[Any]:
     """The modules to which `fully_shard` has given parameters. Of several that share some, only the first."""
     sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    states = {
-        need(one, "_get_fsdp_state")(): one for one in reversed(list(model.modules())) if isinstance(one, sharded)
-    }
-    return [module for module in reversed(states.values()) if _fsdp_group(module) is not None]
+    units = [module for module in model.modules() if isinstance(module, sharded)]
+    by_state = {need(unit, "_get_fsdp_state")(): unit for unit in reversed(units)}
+    return [unit for unit in reversed(by_state.values()) if _fsdp_group(unit) is not None]
 
 
-def _fsdp_group(unit: Any) -> Any:
+def _fsdp_group(unit: object) -> object:
     state = need(unit, "_get_fsdp_state")()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [need(state, "_fsdp_param_group")]
     return next(iter(groups), None)
 
 
-def fsdp_groups(unit: Any) -> tuple[Any, Any]:
+def fsdp_groups(unit: object) -> tuple[ProcessGroup | None, ProcessGroup | None]:
     """The process groups that it is sharded and replicated over. Either may be None."""
     layout = need(_fsdp_group(unit), "mesh_info")
     return getattr(layout, "shard_process_group", None), getattr(layout, "replicate_process_group", None)
 
 
-def fsdp_parameters(unit: Any) -> list[tuple[Any, Any]]:
+def fsdp_parameters(unit: object) -> list[tuple[torch.nn.Parameter, torch.nn.Parameter | None]]:
     """Each sharded parameter, and the whole one that stands in for it in a forward pass, once there has been one."""
     found = need(_fsdp_group(unit), "fsdp_params")
     return [(need(one, "sharded_param"), getattr(one, "_unsharded_param", None)) for one in found]
 
 
-def fsdp_scales_for_itself(unit: Any) -> bool:
+def fsdp_scales_for_itself(unit: object) -> bool:
     """Whether the user has set a divisor, or a hook that changes the reduced gradients."""
     group = _fsdp_group(unit)
     return need(group, "gradient_divide_factor") is not None or need(group, "_all_reduce_hook") is not None

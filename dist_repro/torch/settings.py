@@ -72,7 +72,7 @@ def enforce(*, strict: bool) -> None:
         private.set_cudnn(**_CUDNN)
 
 
-def _before_update(*_: Any) -> None:
+def _before_update(*_: object) -> None:
     """For a script without steps of ours, and one that turns a switch off inside them."""
     if _is_weakened(strict=mode() is True):
         if torch.cuda.is_initialized():
@@ -150,7 +150,7 @@ def _pin_compilation(undo: ExitStack) -> None:
             assign(undo, config, name, max(limit, getattr(config, name)))
 
 
-def _tf32(backend: Any, operation: Any) -> Any:
+def _tf32(backend: Any, operation: Any) -> bool:
     """Whether an operation may use TF32.
 
     Reading the old flag raises once the new one has been set, and the new one is absent from old torch.
@@ -158,16 +158,16 @@ def _tf32(backend: Any, operation: Any) -> Any:
     if hasattr(torch.backends, "fp32_precision"):
         for level in (operation, torch.backends):
             if level.fp32_precision != "none":  # which means inherited
-                return level.fp32_precision == "tf32"
+                return bool(level.fp32_precision == "tf32")
     try:
-        return backend.allow_tf32
+        return bool(backend.allow_tf32)
     except RuntimeError:
         return False
 
 
-def environment() -> dict[str, Any]:
+def environment() -> dict[str, object]:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    found = {
+    found: dict[str, object] = {
         "torch": str(torch.__version__),
         "torch.threads": torch.get_num_threads(),
         "torch.cpu_capability": torch.backends.cpu.get_cpu_capability(),

@@ -2,22 +2,106 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Callable
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from dist_repro.job import current, started
-from dist_repro.torch import hooks, private
+from dist_repro.torch import devices, hooks, private
 from dist_repro.torch.state import third_party
-from dist_repro.torch.trace.gradients import Gradients, is_compiling
-from dist_repro.torch.trace.tensor_fingerprints import readable
+from dist_repro.torch.trace.tensor_fingerprints import Group, is_plain, of_memory, part, readable
 from dist_repro.torch.virtual import trainable
 from dist_repro.torch.wrappers import bare, ddp_in, is_compiled, plain_name
 from dist_repro.trace import fingerprints
+from dist_repro.trace.fingerprints import Fingerprint, Part
 from dist_repro.trace.recorder import Recorder
+
+#: On the host, a gradient of so many bytes is best read at once, while it is still in the cache.
+_LARGE = 64 << 10
+
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", bool)
+
+
+class _Gradients:
+    """Fingerprints the gradients of a backward pass, before anything reduces them.
+
+    A hook runs for every parameter in every step, amid work that has emptied the processor's caches. So where it can,
+    it only notes the gradient, and all are fingerprinted together as the pass ends.
+
+    Its hooks keep it alive, so it refers to no model, and to a recorder only during a step.
+    """
+
+    def __init__(self) -> None:
+        self.recorder: Recorder | None = None
+        #: The gradients that are read as a backward pass ends, and the passes that will see to it.
+        self._group, self._on_host, self._passes = Group(), list[tuple[int, torch.Tensor]](), set[int]()
+        self._lock = threading.Lock()  # each GPU has its own thread in a backward pass
+
+    def hook(self, parameter: torch.Tensor, index: int, name: str, *, can_wait: bool) -> Callable[[torch.Tensor], None]:
+        """`can_wait` says that nothing changes this parameter's gradient before the backward pass ends."""
+
+        def at_once(parameter: torch.Tensor) -> None:
+            if is_compiling() or (recorder := self.recorder) is None or (gradient := parameter.grad) is None:
+                return
+            waits = can_wait and devices.is_gpu(gradient) and self._expect_end_of_backward()
+            # A view may lie in a bucket that is about to be reduced in place.
+            if waits and is_plain(gradient) and not private.is_view(gradient):
+                with self._lock:
+                    found: Part | None = self._group.add(gradient)
+            else:
+                found = part(gradient)
+            if found is not None:
+                recorder.add_gradients([(index, found)])
+                if recorder.detailed:
+                    recorder.add("backward", name, Fingerprint([found]))
+
+        def later(parameter: torch.Tensor) -> None:
+            if is_compiling() or (recorder := self.recorder) is None:
+                return
+            gradient = parameter.grad
+            if (
+                type(gradient) is torch.Tensor
+                and gradient.is_cpu
+                and not (gradient.is_sparse or private.is_view(gradient))
+                and not recorder.detailed  # which records the order too
+                and (private.backward_id() in self._passes or self._expect_end_of_backward())
+            ):
+                self._on_host.append((index, gradient))
+            else:
+                at_once(parameter)
+
+        return later if can_wait and _is_small_on_host(parameter) else at_once
+
+    def end(self) -> None:
+        if self._passes:
+            self._read_waiting()  # of a backward pass that raised
+        self.recorder = None
+
+    def _expect_end_of_backward(self) -> bool:
+        """DDP puts the means in place as the innermost pass ends, in a callback that it queues later than this."""
+        if (backward := private.backward_id()) != -1 and backward not in self._passes:
+            self._passes.add(backward)
+            private.after_backward(self._read_waiting)
+        return backward != -1
+
+    def _read_waiting(self) -> None:
+        with self._lock:
+            group, on_host = self._group, self._on_host
+            self._group, self._on_host, self._passes = Group(), [], set()
+        group.close()
+        if on_host and (recorder := self.recorder) is not None:
+            recorder.add_gradients([(index, found) for index, one in on_host if (found := of_memory(one) or part(one))])
+
+
+def _is_small_on_host(parameter: torch.Tensor) -> bool:
+    values = parameter.detach()
+    on_host = values.is_cpu and not devices.is_gpu(values)
+    return on_host and is_plain(values) and values.is_floating_point() and values.nbytes < _LARGE
 
 
 class _Probe:
@@ -29,14 +113,13 @@ class _Probe:
             p: f"{n}.{plain_name(key)}" for n, model in models.items() for key, p in bare(model).named_parameters()
         }
         self._unhooked = {**named, **{tensor: name for name, tensor in loose.items()}}
-        self._recorder: Recorder | None = None
-        self._lasting: list[Any] = []
-        self._for_this_step: list[Any] = []
-        self._gradients = Gradients()
+        self._lasting: list[RemovableHandle] = []
+        self._for_this_step: list[RemovableHandle] = []
+        self._gradients = _Gradients()
         weakref.finalize(self, hooks.remove, self._lasting)
 
     def begin(self, recorder: Recorder) -> None:
-        self._recorder = self._gradients.recorder = recorder
+        self._gradients.recorder = recorder
         if self._unhooked:
             self._hook_parameters()
         if recorder.detailed:
@@ -44,7 +127,6 @@ class _Probe:
                 self._for_this_step.append(module.register_forward_hook(_Hook(self._on_output, name)))
 
     def end(self) -> None:
-        self._recorder = None
         self._gradients.end()
         hooks.remove(self._for_this_step)
 
@@ -67,7 +149,9 @@ class _Probe:
             parameter.requires_grad_(trains)
         self._unhooked = {}
 
-    def _hook_whole_parameters(self, waiting: dict[int, tuple[int, str]], unit: Any, inputs: Any) -> None:
+    def _hook_whole_parameters(
+        self, waiting: dict[int, tuple[int, str]], unit: torch.nn.Module, inputs: object
+    ) -> None:
         for sharded, whole in private.fsdp_parameters(unit) if waiting else ():
             if whole is not None and whole.requires_grad and id(sharded) in waiting:
                 hook = self._gradients.hook(whole, *waiting.pop(id(sharded)), can_wait=False)
@@ -83,16 +167,16 @@ class _Probe:
                     kind = type(module).__name__
                     yield f"{key} ({kind.removeprefix('FSDP') if _is_virtual(model) else kind})", module
 
-    def _on_output(self, name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
-        if self._recorder is not None:
-            self._recorder.add("outputs", name, fingerprints.of(output))
+    def _on_output(self, name: str, module: torch.nn.Module, inputs: object, output: object) -> None:
+        if (recorder := self._gradients.recorder) is not None:
+            recorder.add("outputs", name, fingerprints.of(output))
             for tensor in output if isinstance(output, (list, tuple)) else [output]:
                 if type(tensor) is torch.Tensor and tensor.grad_fn is not None and readable(tensor) is not None:
                     tensor.register_hook(_Hook(self._on_output_gradient, name))
 
     def _on_output_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
-        if self._recorder is not None:
-            self._recorder.add("backward", f"the output of {name}", fingerprints.of(gradient))
+        if (recorder := self._gradients.recorder) is not None:
+            recorder.add("backward", f"the output of {name}", fingerprints.of(gradient))
 
 
 def _is_virtual(model: torch.nn.Module) -> bool:
@@ -115,25 +199,25 @@ def _left_alone_in_backward(
 class _Hook:
     """It keeps no probe alive, and does nothing in a copy of the model or inside a function that is being compiled."""
 
-    def __init__(self, method: Callable[..., None] | None = None, *arguments: Any) -> None:
+    def __init__(self, method: Callable[..., None] | None = None, *arguments: object) -> None:
         self._method = method and weakref.WeakMethod(method)
         self._arguments = arguments
 
-    def __call__(self, *arguments: Any) -> None:
+    def __call__(self, *arguments: object) -> None:
         if not is_compiling() and self._method and (method := self._method()):
             method(*self._arguments, *arguments)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[_Hook], tuple[()]]:
         return _Hook, ()
 
 
-def _is_parameter(value: Any) -> bool:
-    return isinstance(value, torch.nn.Parameter) or (torch.is_tensor(value) and value.is_leaf and value.requires_grad)
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
 
 
-def probe(targets: Mapping[str, Any]) -> _Probe | None:
+def probe(targets: Mapping[str, object]) -> _Probe | None:
     models = {name: target for name, target in targets.items() if isinstance(target, torch.nn.Module)}
     # DeepSpeed may be reducing a gradient by the time that our hook sees it.
     models = {name: model for name, model in models.items() if not third_party.is_of_deepspeed(model)}
-    loose = {name: target for name, target in targets.items() if _is_parameter(target)}
+    loose = {name: one for name, one in targets.items() if isinstance(one, torch.Tensor) and _is_parameter(one)}
     return _Probe(models, loose) if models or loose else None

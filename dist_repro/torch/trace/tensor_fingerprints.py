@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Callable, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from dist_repro.torch import checksums, devices, private
 from dist_repro.torch.state.tensors import is_sharded, raw_bytes
 from dist_repro.trace.fingerprints import Part, Pending
 
+T = TypeVar("T")
+
 _UNREAD = b"tensor"
 
 
@@ -26,7 +28,7 @@ class _Transfer:
         self.vectors: list[torch.Tensor] = []
         self.length = 0
         self.host: torch.Tensor | None = None
-        self._event: Any = None
+        self._event: torch.Event | None = None
 
     def send(self) -> None:
         if self.host is None:
@@ -43,8 +45,7 @@ class _Transfer:
 
     @functools.cached_property
     def contents(self) -> NDArray[np.int64]:
-        self.send()
-        if not self.arrived():
+        if not self.arrived() and self._event is not None:
             self._event.synchronize()
         assert self.host is not None
         return self.host.numpy()
@@ -53,8 +54,8 @@ class _Transfer:
 _loading: dict[torch.device, _Transfer] = {}
 
 
-class _FromDevice:
-    def __init__(self, vector: torch.Tensor, read: Callable[[NDArray[np.int64]], Any]) -> None:
+class _FromDevice(Generic[T]):
+    def __init__(self, vector: torch.Tensor, read: Callable[[NDArray[np.int64]], T]) -> None:
         transfer = _loading.get(vector.device)
         if transfer is None or transfer.host is not None:
             transfer = _loading[vector.device] = _Transfer()
@@ -66,7 +67,7 @@ class _FromDevice:
     def ready(self) -> bool:
         return self._transfer.arrived()
 
-    def result(self) -> Any:
+    def result(self) -> T:
         return self._read(self._transfer.contents[self._place])
 
 
@@ -83,7 +84,7 @@ class Group:
 
     def __init__(self) -> None:
         self._tensors: list[torch.Tensor] = []
-        self._batches: list[tuple[list[int], Pending]] = []
+        self._batches: list[tuple[list[int], _FromDevice[list[bytes]]]] = []
         self._ready = False
 
     def add(self, tensor: torch.Tensor) -> Pending:
@@ -150,7 +151,7 @@ def of_memory(tensor: torch.Tensor) -> bytes | None:
     return None
 
 
-def part(value: Any) -> Part | None:
+def part(value: object) -> Part | None:
     if not isinstance(value, torch.Tensor):
         return None
     if value.is_cpu and not devices.is_gpu(value) and is_plain(value) and (found := of_memory(value)):
@@ -164,7 +165,7 @@ def part(value: Any) -> Part | None:
     return on_device(tensor) if torch.utils.data.get_worker_info() is None else bytes(on_device(tensor).result())
 
 
-def scalar(value: Any) -> bool | int | float | Pending | None:
+def scalar(value: object) -> bool | int | float | Pending | None:
     tensor = readable(value) if isinstance(value, torch.Tensor) else None
     if tensor is None or tensor.numel() != 1 or tensor.is_complex() or devices.is_capturing(tensor):
         return None

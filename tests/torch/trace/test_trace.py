@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dist_repro
 from dist_repro.torch import DataLoader, VirtualRanks
-from dist_repro.torch.trace import gradients, tensor_fingerprints
+from dist_repro.torch.trace import probe, tensor_fingerprints
 from dist_repro.trace import fingerprints
 from tests.harness.cli import COMMAND, diff, found
 from tests.harness.device import gpu_paths
@@ -180,7 +180,7 @@ def test_small_gradients_that_are_read_late_have_the_same_fingerprints(three, tm
     def both(name, make):
         train(tmp_path / name / "late", make)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(gradients, "_LARGE", 0)
+            patch.setattr(probe, "_LARGE", 0)
             train(tmp_path / name / "at once", make)
 
     both("tied", Tied)
