@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Callable, Protocol, Union
+from typing import Callable, Protocol, Union, runtime_checkable
 
 from dist_repro.process.memory import Data
 
@@ -49,6 +49,14 @@ class Folder(Protocol):
 
     def remove(self, name: str) -> None:
         """Remove a file. It is no error if it is gone already."""
+
+
+@runtime_checkable
+class ObjectFolder(Folder, Protocol):
+    """A folder in an object store, for code that must not import fsspec, which a local run does without."""
+
+    def create(self, name: str, data: bytes) -> None:
+        """Write a small object unless there is one."""
 
 
 def read(file: Reader, offset: int, size: int) -> bytearray:

@@ -1,7 +1,8 @@
 """Keeps a second live job out of a run's directory, without letting a dead one keep anybody out.
 
 The holder has a lease: a file with a random name for the job, which a thread keeps rewriting. Its first line names
-the holder, its second says how to recognise that process, and its third changes with each heartbeat.
+the holder, its second says how to recognise that process, and its third changes with each heartbeat. The file of an
+earlier release does not say how to recognise its process, which is therefore judged by its heartbeat alone.
 """
 
 from __future__ import annotations
@@ -14,22 +15,145 @@ import threading
 import weakref
 import zlib
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from dist_repro.errors import ReproError
-from dist_repro.process.identity import Identity
-from dist_repro.process.polling import polls
+from dist_repro.process.deadlines import polls
 from dist_repro.process.shutdown import before_exit
-from dist_repro.storage import lock_files
-from dist_repro.storage.folders import Folder
-from dist_repro.storage.lock_files import NAME
+from dist_repro.storage.folders import Folder, ObjectFolder
 
 logger = logging.getLogger("dist_repro")
+
+NAME = "lock"
+#: A job writes its lease under this name first. Only one job at a time can create it.
+_CLAIM = ".lock-claim"
+#: Seconds after which a claim is taken to be a dead job's. A live one holds it for a few file operations.
+_CLAIM_SECONDS = 10.0
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 
 #: Seconds that a job which was just killed gets to die.
 _DYING = 3.0
 #: Seconds between renewals of a lease, and how many a holder that we cannot see must miss to count as dead.
 HEARTBEAT = 4.0
 _MISSED_BEATS = 5
+
+
+def _pid_space() -> str | None:
+    """A name for the set of processes that can see each other's ids. None where the system gives none.
+
+    A host's name would not do: a replacement pod keeps it, and two containers on one host may share it.
+    """
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    return None
+
+
+def _start_time(pid: int) -> str | None:
+    """Clock ticks from boot to the process's start, or "ended" for a zombie. None if they cannot be read."""
+    with suppress(OSError):
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return "ended" if state == b"Z" else fields[18].decode()
+    return None
+
+
+class Identity(NamedTuple):
+    """Names a process so that a later one can tell for certain whether it has ended."""
+
+    pid_space: str | None
+    pid: int
+    #: Tells the process from a later one with the same id.
+    start_time: str | None
+
+    @classmethod
+    def own(cls) -> Identity:
+        return cls(_pid_space(), os.getpid(), _start_time(os.getpid()))
+
+    def is_alive(self) -> bool | None:
+        """None if the process cannot be seen from here."""
+        if self.pid_space is None or self.pid_space != _pid_space():
+            return None
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return False
+        except PermissionError:
+            pass  # it is another user's
+        start_time = _start_time(self.pid)
+        return None if start_time is None else start_time == self.start_time
+
+
+def _read(folder: Folder) -> bytes:
+    """The lease's content, or nothing if there is none. Opening it anew makes NFS ask the server."""
+    with suppress(FileNotFoundError):
+        return b"".join(folder.lines(NAME))
+    return b""
+
+
+class _OnDisk:
+    """The lease's file on a disk.
+
+    It uses no lock of the kernel's, since a file system may have none, or keep them for each host apart.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._path = folder, Path(folder.location)
+        self._descriptor: int | None = None
+
+    def _claim(self) -> int:
+        for _ in polls(_CLAIM_SECONDS, 0.1):
+            with suppress(FileExistsError):
+                return os.open(self._path / _CLAIM, _CREATE, 0o666)
+        self._folder.remove(_CLAIM)
+        return os.open(self._path / _CLAIM, _CREATE, 0o666)
+
+    def take(self, expected: bytes, content: bytes) -> None:
+        """Write the file, unless another job has changed it since it held `expected`."""
+        self._descriptor = self._claim()
+        try:
+            if _read(self._folder) == expected:
+                self.renew(content)
+                os.replace(self._path / _CLAIM, self._path / NAME)
+                return
+        except BaseException:
+            self._folder.remove(_CLAIM)
+            raise
+        self._folder.remove(_CLAIM)
+
+    def renew(self, content: bytes) -> None:
+        """Write content of the same length.
+
+        It is written in place, so that a job which has lost its lease cannot overwrite the next holder's file.
+        """
+        assert self._descriptor is not None
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+        os.write(self._descriptor, content)
+        os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+class _InObjectStore:
+    """The lease's file in an object store, with the methods of `_OnDisk`."""
+
+    def __init__(self, folder: ObjectFolder) -> None:
+        self._folder = folder
+
+    def take(self, expected: bytes, content: bytes) -> None:
+        if not expected:
+            self._folder.create(NAME, content)
+        elif _read(self._folder) == expected:
+            self.renew(content)
+
+    def renew(self, content: bytes) -> None:
+        self._folder.write(NAME, lambda: [content])
+
+    def close(self) -> None:
+        """Nothing is open."""
 
 
 def _holder(lease: bytes) -> str:
@@ -66,19 +190,19 @@ def _seen_alive(folder: Folder, lease: bytes) -> bool | None:
 
 def _wait_until_free(folder: Folder) -> bytes:
     """Raise if a live job has the lease. Otherwise return the file's content, which is a dead job's or empty."""
-    first = lock_files.read(folder)
+    first = _read(folder)
     if not first:
         return first
     if _seen_alive(folder, first) is None:
         seconds = _MISSED_BEATS * HEARTBEAT
         logger.warning("dist_repro: waiting up to %g s for a sign of life from %.200s.", seconds, _holder(first))
-        readings = (lock_files.read(folder) for _ in polls(seconds, HEARTBEAT / 4))
+        readings = (_read(folder) for _ in polls(seconds, HEARTBEAT / 4))
         now = next((reading for reading in readings if reading != first), first)
         if now and now != first:
             raise _in_use(folder, _holder(now))
         return now
     for _ in polls(_DYING, 0.1):
-        now = lock_files.read(folder)
+        now = _read(folder)
         if not now or _seen_alive(folder, now) is False:
             return now
     raise _in_use(folder, _holder(now))
@@ -88,7 +212,8 @@ class _Heartbeat:
     """Renews a lease until it is stopped. It is apart from the `Lease`, so that its thread does not keep that alive."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._file, self._pid = folder, lock_files.lock_file_in(folder), os.getpid()
+        self._folder, self._pid = folder, os.getpid()
+        self._file = _InObjectStore(folder) if isinstance(folder, ObjectFolder) else _OnDisk(folder)
         self.holder = f"process {os.getpid()} on {socket.gethostname()}, {os.urandom(8).hex()}"
         self._process = json.dumps([_place_digest(folder), *Identity.own()])
         self._stopped = threading.Event()
@@ -107,7 +232,7 @@ class _Heartbeat:
             self._thread.start()
 
     def is_current(self) -> bool:
-        return _holder(lock_files.read(self._folder)) == self.holder
+        return _holder(_read(self._folder)) == self.holder
 
     def _keep(self) -> None:
         while not self._stopped.wait(HEARTBEAT):
@@ -152,7 +277,7 @@ class Lease:
         """Raise `ReproError` unless this job still has the directory."""
         if not self.release.alive:
             self._take()  # one of the user's exit handlers is saving, after ours have run
-        holder = _holder(lock_files.read(self._folder))
+        holder = _holder(_read(self._folder))
         if not holder:
             raise ReproError(
                 f"{self._folder.location} has been deleted or moved since this job began, or another job has used it "

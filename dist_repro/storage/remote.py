@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Callable, TypeVar
+from typing import Callable, TypeVar
 
 import fsspec
 import fsspec.asyn
@@ -53,7 +53,7 @@ def _persist(request: Callable[[], T]) -> T:
 
 
 class _Object:
-    def __init__(self, system: Any, path: str) -> None:
+    def __init__(self, system: fsspec.AbstractFileSystem, path: str) -> None:
         self._system, self._path = system, path
         self.size: int = _persist(lambda: system.size(path))
 
@@ -67,7 +67,7 @@ class _Object:
 class RemoteFolder:
     remote = True
 
-    def __init__(self, url: str, system: Any = None) -> None:
+    def __init__(self, url: str, system: fsspec.AbstractFileSystem | None = None) -> None:
         self.location = url.rstrip("/")
         self._system = system or _connect(url)
 
@@ -128,7 +128,7 @@ class RemoteFolder:
         _persist(lambda: self._system.cp_file(self._path(name), target._path(name)))
 
 
-def _connect(url: str) -> Any:
+def _connect(url: str) -> fsspec.AbstractFileSystem:
     protocol = url.partition("://")[0]
     try:
         # Other ranks change the store, so nothing that it said before can be trusted.

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import time
 
 import pytest
@@ -11,19 +12,18 @@ from dist_repro import ReproError
 from dist_repro.storage import locks
 from tests.harness import files
 from tests.harness.numpy_job import new_run
-from tests.harness.processes import python
+from tests.harness.processes import ROOT, python
 
 # The holder has not imported torch, as this process may have.
 pytestmark = pytest.mark.filterwarnings("ignore:The environment has changed")
 
 HOLDER = """
     import os, shutil, sys, time
-    from dist_repro.process import identity
     from dist_repro.storage import locks
     from tests.harness.numpy_job import new_run, train
     path, locks.HEARTBEAT = sys.argv[1], 0.05
     if sys.argv[2] == "elsewhere":  # another host, or another container, under the same name
-        identity._pid_space = lambda: "elsewhere"
+        locks._pid_space = lambda: "elsewhere"
     run, state = new_run(path, save_every=1)
     train(run, state, 1)
     shutil.copytree(path, f"{path}-backup")
@@ -60,6 +60,33 @@ def test_a_live_job_keeps_others_out_and_a_dead_one_nobody(tmp_path, monkeypatch
     holder.popen.kill()
     holder.popen.wait()
     monkeypatch.setattr(locks, "HEARTBEAT", 999 if where == "here" else 0.02)  # here, nothing is waited for
+    assert new_run(tmp_path / "run")[0].resume() == 1
+
+
+def test_a_job_of_the_last_release_keeps_others_out_only_while_it_lives(tmp_path, monkeypatch):
+    code = """
+        import sys, time
+        sys.path.insert(0, sys.argv[1])
+        from dist_repro.storage import locks
+        from tests.harness.numpy_job import new_run, train
+        assert locks.__file__.startswith(sys.argv[1])
+        locks.HEARTBEAT = 0.05
+        run, state = new_run(sys.argv[2], save_every=1)
+        train(run, state, 1)
+        print("holding", flush=True)
+        time.sleep(999)
+    """
+    archive = subprocess.run(["git", "archive", "58d009a", "dist_repro"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    holder = python(code, tmp_path, tmp_path / "run")
+    try:
+        holder.wait_for("holding")
+        with pytest.raises(ReproError, match=rf"in use by another live job \(process {holder.popen.pid} on"):
+            new_run(tmp_path / "run")
+    finally:
+        holder.kill()
+    assert (tmp_path / "run" / "lock").read_bytes()
+    monkeypatch.setattr(locks, "HEARTBEAT", 0.02)
     assert new_run(tmp_path / "run")[0].resume() == 1
 
 
