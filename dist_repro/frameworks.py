@@ -13,7 +13,10 @@ import sys
 from collections.abc import Collection, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Callable, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Callable, Generic, Literal, TypeVar
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
 T = TypeVar("T")
 
@@ -63,16 +66,16 @@ class Slot(Generic[T]):
         return found
 
 
-def is_instance(value: Any, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     """`isinstance` without the import: a program that has such an object has imported its module."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def packages_of(value: Any) -> set[str]:
+def packages_of(value: object) -> set[str]:
     return {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
 
 
-def is_jax(value: Any) -> bool:
+def is_jax(value: object) -> bool:
     """Whether the value comes from JAX.
 
     It looks inside a plain tuple, since Optax keeps an optimizer's state in one.
@@ -84,7 +87,7 @@ def is_jax(value: Any) -> bool:
 class _ImportHook:
     """Lets the usual machinery load some modules, and hands their execution to a function."""
 
-    def __init__(self, names: Collection[str], execute: Callable[[Any, ModuleType], None]) -> None:
+    def __init__(self, names: Collection[str], execute: Callable[[Loader, ModuleType], None]) -> None:
         self._names, self._execute = names, execute
         self._searching = False
 
@@ -104,10 +107,10 @@ class _ImportHook:
 class _StandIn:
     """Takes a loader's place for the length of one import."""
 
-    def __init__(self, loader: Any, execute: Callable[[Any, ModuleType], None]) -> None:
+    def __init__(self, loader: Loader, execute: Callable[[Loader, ModuleType], None]) -> None:
         self._loader, self._execute = loader, execute
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
@@ -119,7 +122,7 @@ class _StandIn:
 def after_imports(names: Collection[str], callback: Callable[[str], None]) -> None:
     """Call back as soon as each of these modules has been executed."""
 
-    def execute(loader: Any, module: ModuleType) -> None:
+    def execute(loader: Loader, module: ModuleType) -> None:
         name = module.__name__
         loader.exec_module(module)
         callback(name)
@@ -135,7 +138,7 @@ _callbacks: dict[str, Callable[[str], None]] = {}
 _arriving: list[str] = []
 
 
-def _execute_framework(loader: Any, module: ModuleType) -> None:
+def _execute_framework(loader: Loader, module: ModuleType) -> None:
     """Execute a framework's module, and call back when the outermost such import ends.
 
     TensorFlow and Keras import each other, so both must have finished by then.

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import multiprocessing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict, Union
 
 from dist_repro.errors import ReproError
+
+#: What `init(deterministic=...)` takes.
+Mode = Union[bool, Literal["warn"]]
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,13 @@ class Job:
     backend: str
 
 
+class InitOptions(TypedDict, total=False):
+    deterministic: Mode
+    per_rank: bool
+    threads: int | None
+    timeout: float
+
+
 def _inherited() -> dict[str, Any]:
     # multiprocessing hands this dict to each child under fork, spawn and forkserver alike. Module
     # globals reach only forked children, and a fork server keeps the environment it started with.
@@ -31,9 +41,9 @@ def publish(job: Job, launch_id: str = "") -> None:
     _inherited().update({"dist_repro": job, "dist_repro launch": launch_id})
 
 
-def init_options() -> dict[str, Any]:
+def init_options() -> InitOptions:
     """The arguments with which `init` would set a rank up as this process is now. Child processes inherit them."""
-    options: dict[str, Any] = _inherited().setdefault("dist_repro options", {})
+    options: InitOptions = _inherited().setdefault("dist_repro options", {})
     return options
 
 

@@ -5,20 +5,20 @@ import importlib.util
 import os
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from dist_repro import frameworks
 from dist_repro.cli import output
-from dist_repro.doctor import findings
 from dist_repro.errors import ReproWarning, name_ranks
 from dist_repro.startup import initialization
+from dist_repro.startup.doctor import Report, examine, summarize
 
 _CALL = "dist-repro doctor"
 
 
-def _show(report: dict[str, Any]) -> None:
+def _show(report: Report) -> None:
     several = report["world_size"] > 1
     output.table(
         ["Setting after init()", "Value"], [item for item in report["environment"].items() if item[1] is not None]
@@ -63,13 +63,13 @@ def doctor(
         if framework := next(filter(importlib.util.find_spec, frameworks.NAMES), None):
             importlib.import_module(framework)
         job = initialization.init(0, timeout=timeout)
-        found = initialization.cluster().agree(_CALL, lambda: findings.examine(variables), findings.summarize)
-        report = {**found, "backend": job.backend}
+        cluster = initialization.cluster()
+        report = cluster.agree(_CALL, lambda: examine(variables), lambda by_rank: summarize(by_rank, job.backend))
     if job.rank == 0:
         if as_json:
             output.print_json(report)
         else:
             _show(report)
         sys.stdout.flush()
-    initialization.cluster().together(_CALL, lambda: None)  # a launcher ends all ranks when one fails
+    cluster.together(_CALL, lambda: None)  # a launcher ends all ranks when one fails
     raise typer.Exit(output.GOOD if report["verdict"] == "healthy" else output.BAD)

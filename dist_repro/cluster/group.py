@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import json
 import os
-from typing import Any, Callable, TypeVar
+from collections.abc import Mapping
+from typing import Any, Callable, TypedDict, TypeVar, Union, overload
 
 from dist_repro.cluster.transport import Transport
 from dist_repro.errors import ReproError, name_ranks
 
 T = TypeVar("T")
+#: What comes back from JSON as the type that it was. A tuple does not: it comes back as a list.
+_Plain = Union[None, bool, int, float, str, list[Any], Mapping[str, object]]
+Proposal = TypeVar("Proposal", bound=_Plain)
+Decision = TypeVar("Decision", bound=_Plain)
+
+
+class _Reply(TypedDict, total=False):
+    call: str
+    value: object
+    error: str
 
 
 class Cluster:
-    """The ranks of a job. The values of `agree` travel as JSON."""
+    """The ranks of a job."""
 
     def __init__(self, backend: str, transport: Transport, local_rank: int | None) -> None:
         self.backend = backend
@@ -26,10 +37,21 @@ class Cluster:
         #: Whether `init` chose the backend by itself.
         self.guessed = False
 
-    def agree(self, call: str, propose: Callable[[], Any], decide: Callable[[list[Any]], Any]) -> Any:
+    @overload
+    def agree(
+        self, call: str, propose: Callable[[], Proposal], decide: Callable[[list[Proposal]], Decision]
+    ) -> Decision: ...
+
+    @overload
+    def agree(self, call: str, propose: Callable[[], object], decide: Callable[[list[Any]], object]) -> Any: ...
+
+    def agree(self, call: str, propose: Callable[[], object], decide: Callable[[list[Any]], object]) -> object:
         """Run `propose` on each rank and `decide` on rank 0, and return the decision on all.
 
         An exception in either becomes one `ReproError` on all ranks. `call` is what the user called.
+
+        Values travel as JSON, so at any depth a tuple arrives as a list and a dict's keys as strings. A call that
+        proposes or decides a tuple is therefore not typed. Use a `TypedDict` for a record.
         """
         cause: Exception | None = None
         try:
@@ -65,15 +87,15 @@ def _describe(call: str, error: Exception) -> str:
     return f"{call} failed with {type(error).__name__}: {error}. Remove that cause and try again."
 
 
-def ranks_by_value(values: list[Any]) -> dict[Any, list[int]]:
+def ranks_by_value(values: list[T]) -> dict[T, list[int]]:
     """The ranks that hold each distinct value, in order of first appearance."""
-    groups: dict[Any, list[int]] = {}
+    groups: dict[T, list[int]] = {}
     for rank, value in enumerate(values):
         groups.setdefault(value, []).append(rank)
     return groups
 
 
-def _values(replies: list[dict[str, Any]]) -> list[Any]:
+def _values(replies: list[_Reply]) -> list[object]:
     calls = ranks_by_value([reply["call"] for reply in replies])
     if len(calls) > 1:
         where = "; ".join(f"{name_ranks(ranks)} in {call}" for call, ranks in calls.items())

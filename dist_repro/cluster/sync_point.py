@@ -15,13 +15,22 @@ import os
 import threading
 import time
 import weakref
-from typing import Any, Callable
+from typing import Callable, TypedDict
 
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import SideChannel
 
 #: Seconds after which a round that some rank does not answer is called off.
 _PATIENCE = 10.0
+
+
+class _Meeting(TypedDict):
+    reasons: list[str]
+    steps_to_next: int
+
+
+def _joined(by_rank: list[list[str]]) -> list[str]:
+    return sorted(set().union(*by_rank))
 
 
 class SyncPoint:
@@ -39,9 +48,7 @@ class SyncPoint:
         """Call it after each step. If the ranks meet there, it returns the reasons of all of them."""
         if not self._due(steps_done):
             return []
-        call = f"the meeting after step {steps_done - 1}"
-        found: list[str] = self._cluster.agree(call, reasons, lambda by_rank: sorted(set().union(*by_rank)))
-        return found
+        return self._cluster.agree(f"the meeting after step {steps_done - 1}", reasons, _joined)
 
     def _due(self, steps_done: int) -> bool:
         if not self._asked:
@@ -61,13 +68,13 @@ class _Periodic(SyncPoint):
         if steps_done < self._next:
             return []
 
-        def decide(by_rank: list[list[str]]) -> list[Any]:
+        def decide(by_rank: list[list[str]]) -> _Meeting:
             per_second = (steps_done - self._last) / max(time.monotonic() - self._then, 1e-6)
-            return [sorted(set().union(*by_rank)), min(max(2, int(per_second)), 100)]
+            return {"reasons": _joined(by_rank), "steps_to_next": min(max(2, int(per_second)), 100)}
 
-        found, interval = self._cluster.agree(f"the meeting after step {steps_done - 1}", reasons, decide)
-        self._last, self._next, self._then = steps_done, steps_done + interval, time.monotonic()
-        return list(found)
+        meeting = self._cluster.agree(f"the meeting after step {steps_done - 1}", reasons, decide)
+        self._last, self._next, self._then = steps_done, steps_done + meeting["steps_to_next"], time.monotonic()
+        return meeting["reasons"]
 
 
 class _OnRequest(SyncPoint):
@@ -105,14 +112,14 @@ class _OnRequest(SyncPoint):
             self.holding = False
             self._changed.notify_all()
 
-    def hear(self, kind: str, number: int = 0, step: Any = None) -> None:
+    def hear(self, kind: str, number: int = 0, step: int | None = None) -> None:
         if kind == "ask":
             self._asked = True
         elif kind == "open":
             self._send("report", number, self._hold())
         elif kind == "close":
             self._release(step)
-        elif kind == "report" and number == self._round and self._reports is not None:
+        elif kind == "report" and number == self._round and self._reports is not None and step is not None:
             self._reports.append(step)
 
     def act(self) -> None:
@@ -133,7 +140,7 @@ class _OnRequest(SyncPoint):
 
 
 class _Poller:
-    """The one thread that uses a cluster's side_channel."""
+    """The one thread that uses a cluster's side channel."""
 
     def __init__(self, cluster: Cluster, side_channel: SideChannel) -> None:
         self._cluster, self._side_channel = cluster, side_channel
@@ -146,7 +153,7 @@ class _Poller:
         side_channel.before_closing(self._stop)
         atexit.register(self._stop)
 
-    def send(self, *message: Any) -> None:
+    def send(self, *message: str | int | None) -> None:
         self._side_channel.send(json.dumps(message))
 
     def _turn(self) -> float | None:

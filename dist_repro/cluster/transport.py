@@ -25,7 +25,9 @@ class SideChannel(Protocol):
         """Call back if the program itself shuts the library down."""
 
 
-class Transport(Protocol):
+class Transport:
+    """The base of every backend. The first three methods are required."""
+
     rank: int
     world_size: int
     #: Seconds to wait for other ranks.
@@ -33,25 +35,31 @@ class Transport(Protocol):
 
     def barrier(self, call: str) -> None:
         """Wait until all ranks are here, or raise `ReproError` on all that are."""
+        raise NotImplementedError
 
     def gather(self, data: Data) -> list[Data]:
         """Every rank's bytes on rank 0, and an empty list elsewhere."""
+        raise NotImplementedError
 
-    def broadcast(self, data: Data, root: int) -> Data: ...
+    def broadcast(self, data: Data, root: int) -> Data:
+        raise NotImplementedError
 
     def side_channel(self) -> SideChannel | None:
         """None if the backend cannot provide one. It is asked once."""
+        return None
 
     def abort(self) -> None:
         """This process is dying of an exception: keep the others from waiting for it."""
 
     def is_open(self) -> bool:
         """False once the program has shut the library down."""
+        return True
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Shut down at exit, unless the library does that by itself."""
 
 
-class Alone:
+class Alone(Transport):
     rank = 0
     world_size = 1
     timeout = 0.0
@@ -64,18 +72,6 @@ class Alone:
 
     def broadcast(self, data: Data, root: int) -> Data:
         return data
-
-    def side_channel(self) -> None:
-        """There is nobody to tell."""
-
-    def abort(self) -> None:
-        """Nobody is waiting."""
-
-    def is_open(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        """Nothing was opened."""
 
 
 def absence(call: str, ranks: Iterable[int] | None, why: str) -> str:

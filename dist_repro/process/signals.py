@@ -13,12 +13,17 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Callable, NoReturn
+from types import FrameType
+from typing import Callable, NoReturn, Optional
 
 from dist_repro.errors import ReproError
 from dist_repro.process.shutdown import before_exit, set_exit_status
+
+logger = logging.getLogger("dist_repro")
+
+_Callback = Callable[[int, Optional[FrameType]], object]
 
 #: The exit status after a save on a signal: EX_TEMPFAIL, which says "try again".
 STATUS = 75
@@ -31,13 +36,13 @@ _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 _shielded = set(SIGNALS)
 _leaving_until = 0.0
 #: By signal, the earlier handlers that wait for the save, and whether one of them is running.
-_held: dict[int, Callable[..., Any]] = {}
+_held: dict[int, _Callback] = {}
 _releasing = False
 #: What another thread has asked the main one to do.
 _errands: list[Callable[[], None]] = []
 
 
-def check_signals(given: Any) -> tuple[signal.Signals, ...]:
+def check_signals(given: Iterable[int]) -> tuple[signal.Signals, ...]:
     try:
         chosen = tuple(map(signal.Signals, given))
     except (TypeError, ValueError):
@@ -61,7 +66,7 @@ def _die(number: int) -> None:
     os.kill(os.getpid(), number)
 
 
-def _ignore(*_: Any) -> None:
+def _ignore(*_: object) -> None:
     """A handler that does nothing. Unlike SIG_IGN, it is not inherited by the programs that a process starts."""
 
 
@@ -78,22 +83,22 @@ def _overlook_dead_workers() -> None:
 class _Handler:
     """Passes a signal to the listeners. The handler that it has replaced may exit, so that one waits for the save."""
 
-    def __init__(self, previous: Any) -> None:
+    def __init__(self, previous: _Callback | int | None) -> None:
         self.previous = previous
         self._pid = os.getpid()
 
-    def __call__(self, number: int, frame: Any) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         listeners = [listener for listener in _listeners if number in listener.signals and self._pid == os.getpid()]
-        is_users = callable(self.previous) and self.previous is not signal.default_int_handler
+        users = self.previous if callable(self.previous) and self.previous is not signal.default_int_handler else None
         if _errands:
             _errands.pop()()
         elif _releasing:  # the user's handler is calling the one that it replaced
-            if is_users:
-                self.previous(number, frame)
+            if users is not None:
+                users(number, frame)
         elif listeners:
             _overlook_dead_workers()
-            if is_users:
-                _held[number] = self.previous
+            if users is not None:
+                _held[number] = users
             for listener in listeners:
                 listener.hear(number)
         elif callable(self.previous):
@@ -177,7 +182,7 @@ class Listener:
             _listeners.add(self)
             before_exit("handlers", _call_held_handlers_at_exit)
             if self.signals and threading.current_thread() is not threading.main_thread():
-                logging.getLogger("dist_repro").warning(
+                logger.warning(
                     "dist_repro: training is not on the main thread, so a signal ends it without a save. Call "
                     "run.stop() when the job must end, and pass Run(..., stop_on=()) to silence this."
                 )
@@ -210,9 +215,7 @@ class Listener:
         if _held:  # the user's handler decides what becomes of the process
             call_held_handlers()
         else:
-            logging.getLogger("dist_repro").warning(
-                "dist_repro: no step has followed SIGTERM, so the script ends here."
-            )
+            logger.warning("dist_repro: no step has followed SIGTERM, so the script ends here.")
             raise SystemExit(128 + signal.SIGTERM)
 
     def answer(self) -> None:

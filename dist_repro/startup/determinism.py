@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, Callable, Literal, Protocol, Union
+from typing import Any, Callable, Protocol, Union
 
 import threadpoolctl
 
 from dist_repro import frameworks, job
 from dist_repro.cluster.backends import horovod
 from dist_repro.errors import ReproError, check_integer, warn
+from dist_repro.job import Mode
 
-Mode = Union[bool, Literal["warn"]]
-
+#: A value that is recorded about a run, such as a version or a switch.
+Scalar = Union[None, bool, int, float, str]
 
 #: The values of CUBLAS_WORKSPACE_CONFIG with which cuBLAS is deterministic. We set the first.
 CUBLAS_WORKSPACES = (":4096:8", ":16:8")
@@ -28,8 +30,8 @@ class Switches(Protocol):
 
     def set_threads(self, undo: ExitStack, count: int) -> None: ...
 
-    def environment(self) -> dict[str, Any]:
-        """Versions, hardware and switches as JSON scalars. It must not start a device."""
+    def environment(self) -> Mapping[str, Any]:
+        """Versions, hardware and switches, each a `Scalar`. It must not start a device."""
 
 
 SWITCHES = frameworks.Slot[Switches]()
@@ -51,7 +53,7 @@ def threads() -> int | None:
     return _threads
 
 
-def check_mode(value: Any) -> Mode:
+def check_mode(value: object) -> Mode:
     if isinstance(value, bool):
         return value
     if isinstance(value, str) and value == "warn":
@@ -59,7 +61,7 @@ def check_mode(value: Any) -> Mode:
     raise ReproError(f"{value!r} is not a deterministic mode. Pass True, False or 'warn'.")
 
 
-def choose_threads(enabled: Mode, threads: Any) -> int | None:
+def choose_threads(enabled: Mode, threads: object) -> int | None:
     """The thread count to fix, if any. Sums change with it, and launchers change it with the number of processes."""
     if threads is not None:
         return check_integer("threads", threads, 1)
@@ -91,7 +93,7 @@ def configure(enabled: Mode, threads: int | None) -> None:
     _undo.close()
     too_late.clear()
     _mode, _threads = enabled, threads
-    job.init_options().update(deterministic=enabled, threads=threads)
+    job.init_options().update({"deterministic": enabled, "threads": threads})
     if threads is not None:
         _undo.enter_context(threadpoolctl.threadpool_limits(threads, user_api="blas"))
     if enabled:
@@ -155,7 +157,7 @@ def _configure_framework(name: str) -> None:
         switches.make_deterministic(_undo, strict=_mode is True)
 
 
-def assign(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+def assign(undo: ExitStack, owner: object, name: str, value: object) -> None:
     """Set an attribute until `undo` closes."""
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

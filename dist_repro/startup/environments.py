@@ -6,14 +6,20 @@ import functools
 import os
 import platform
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from dist_repro.process.overrides import users_hash_seed
 from dist_repro.startup import determinism
+from dist_repro.startup.determinism import Scalar
 from dist_repro.version import __version__
+
+#: Its names depend on the frameworks that are imported, and on the release that has recorded it.
+Environment = dict[str, Scalar]
+#: For each name, the value then and the value now.
+Changes = dict[str, tuple[Scalar, Scalar]]
 
 VARIABLES = (
     "ATEN_CPU_CAPABILITY",
@@ -54,9 +60,9 @@ def _processor() -> str:
     return platform.processor()
 
 
-def environment() -> dict[str, Any]:
+def environment() -> Environment:
     """Versions, hardware, switches and variables that can change bits, as a flat dict."""
-    found = {
+    found: Environment = {
         "dist_repro": __version__,
         "python": platform.python_version(),
         "numpy": np.__version__,
@@ -76,6 +82,6 @@ def environment() -> dict[str, Any]:
     return found
 
 
-def changes(then: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+def changes(then: Mapping[str, Scalar], now: Mapping[str, Scalar]) -> Changes:
     """The values that differ. A key that only one side has is left out, as a GPU's is before it has started."""
     return {name: (then[name], now[name]) for name in then if name in now and then[name] != now[name]}

@@ -11,14 +11,14 @@ import socket
 from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import TypedDict
 
 from dist_repro import frameworks, job
 from dist_repro.cluster.backends import selection
 from dist_repro.cluster.group import Cluster
 from dist_repro.data import sharding
 from dist_repro.errors import ReproError, name_ranks, suspicions, warn
-from dist_repro.job import Job
+from dist_repro.job import Job, Mode
 from dist_repro.process import steps
 from dist_repro.rng import derivations, global_generators, keys, split_check
 from dist_repro.rng.counters import counters
@@ -33,10 +33,25 @@ DEFAULT_TIMEOUT = 1800.0
 _cluster: Cluster | None = None
 
 
+class _Proposal(TypedDict):
+    seed: int | None
+    host: str
+
+
+class _Agreed(TypedDict):
+    seed: int
+    #: Whether the seed was drawn, because none was given.
+    fresh: bool
+    #: The ranks that passed another seed.
+    overruled: list[int]
+    local_ranks: list[int]
+    launch_id: str
+
+
 def init(
     seed: int | str | None = None,
     *,
-    deterministic: determinism.Mode = True,
+    deterministic: Mode = True,
     backend: str = "auto",
     per_rank: bool = True,
     threads: int | None = None,
@@ -45,7 +60,7 @@ def init(
     """Collective: agree on one seed, give this rank its own stream, and apply the settings.
 
     Args:
-        seed: Any integer; rank 0's counts. Without one: `DIST_REPRO_SEED`, else a fresh one, which is logged.
+        seed: object integer; rank 0's counts. Without one: `DIST_REPRO_SEED`, else a fresh one, which is logged.
         deterministic: See `set_deterministic`.
         backend: How ranks reach each other. "auto" finds out from the launcher.
         per_rank: False keeps set-up code on one stream on all ranks. Steps and workers stay per rank.
@@ -65,19 +80,19 @@ def init(
     seconds = _seconds(timeout)
     _cluster = group = selection.connect(backend, seconds or DEFAULT_TIMEOUT, _cluster)
 
-    def propose() -> list[Any]:
+    def propose() -> _Proposal:
         if seconds is None:
             raise ReproError(f"timeout={timeout!r} is not valid. Pass a positive number of seconds.")
         determinism.choose_threads(determinism.check_mode(deterministic), threads)
         determinism.refuse_if_too_late()
-        return [_own_seed(seed), socket.gethostname()]
+        return {"seed": _own_seed(seed), "host": socket.gethostname()}
 
     agreed = group.agree("init()", propose, _settle)
     local_rank = agreed["local_ranks"][group.rank] if group.local_rank is None else group.local_rank
     this = Job(agreed["seed"], group.rank, group.world_size, local_rank, group.backend)
 
     job.publish(this, agreed["launch_id"])
-    job.init_options().update(per_rank=per_rank, timeout=seconds)
+    job.init_options().update({"per_rank": per_rank, "timeout": group.transport.timeout})
     if this.world_size > 1:
         split_check.clean_up_at_exit()
     counters.restart(-1)
@@ -133,39 +148,40 @@ def check_rank() -> None:
         selection.check_unchanged(_cluster)
 
 
-def _seconds(timeout: Any) -> float | None:
+def _seconds(timeout: object) -> float | None:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    valid = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool) and 0 < float(seconds) < math.inf
-    return float(seconds) if valid else None
+    if not isinstance(seconds, numbers.Real) or isinstance(seconds, bool):
+        return None
+    return float(seconds) if 0 < float(seconds) < math.inf else None
 
 
-def _own_seed(seed: Any) -> int | None:
+def _own_seed(seed: object) -> int | None:
     if seed is not None:
         return keys.check_seed(seed, "The seed")
     text = os.environ.get("DIST_REPRO_SEED")
     return None if text is None else keys.check_seed(text, "DIST_REPRO_SEED")
 
 
-def _settle(proposals: list[Any]) -> dict[str, Any]:
+def _settle(proposals: list[_Proposal]) -> _Agreed:
     """On rank 0: choose the seed, and number the ranks on each host."""
-    seeds = [seed for seed, _ in proposals]
+    seeds = [proposal["seed"] for proposal in proposals]
     given = set(seeds) - {None}
     # With init(stored_seed(path)) and no shared file system, only the checkpoint's host knows the seed.
     seed = given.pop() if len(given) == 1 else seeds[0]
     fresh = seed is None
-    if fresh:
+    if seed is None:
         seed = keys.integer(os.urandom(8), 63)
     on_host: Counter[str] = Counter()
     local_ranks = []
-    for _, host in proposals:
-        local_ranks.append(on_host[host])
-        on_host[host] += 1
+    for proposal in proposals:
+        local_ranks.append(on_host[proposal["host"]])
+        on_host[proposal["host"]] += 1
     overruled = [rank for rank, other in enumerate(seeds) if other not in (None, seed)]
     launch_id = os.urandom(8).hex()
     return {"seed": seed, "fresh": fresh, "overruled": overruled, "local_ranks": local_ranks, "launch_id": launch_id}
 
 
-def _report(this: Job, agreed: dict[str, Any]) -> None:
+def _report(this: Job, agreed: _Agreed) -> None:
     # A drawn seed is needed to repeat the run, so it shows even where logging is not set up.
     level = logging.WARNING if agreed["fresh"] else logging.INFO
     if logger.isEnabledFor(level):

@@ -21,11 +21,13 @@ from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
 from dist_repro.process import secrets
 from dist_repro.process.secrets import MASK, masks_by_name
+from dist_repro.startup import environments
+from dist_repro.startup.determinism import Scalar
 from dist_repro.storage.folders import Folder
 
 #: For each of "config", "command", "git" and "data", values by name.
-Provenance = dict[str, dict[str, Any]]
-Changes = dict[str, dict[str, tuple[Any, Any]]]
+Provenance = dict[str, dict[str, Scalar]]
+Changes = dict[str, environments.Changes]
 
 #: Stands for the run's own directory, which two runs that are otherwise alike never share.
 _RUN = "<run>"
@@ -41,9 +43,9 @@ def _clean(text: str, home: Folder) -> str:
     return re.sub(r" at 0x[0-9a-f]+", "", secrets.masked(text[: 10 * _MAX_TEXT]))[:_MAX_TEXT]
 
 
-def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
+def _as_mapping(value: Any) -> Mapping[object, object] | None:
     if is_instance(value, "omegaconf", "DictConfig"):
-        plain: Mapping[Any, Any] = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
+        plain: Mapping[object, object] = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
         return plain
     if isinstance(value, argparse.Namespace) or type(value).__name__.endswith("Namespace"):
         return dict(vars(value))
@@ -52,7 +54,7 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
-def _flatten(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _flatten(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, object]]:
     if depth > 16:
         raise ReproError(f"config's {name:.100} is nested more than 16 deep, or contains itself. Flatten it.")
     if isinstance(value, enum.Enum):
@@ -69,25 +71,25 @@ def _flatten(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]
         yield name, value
 
 
-def _is_masked(name: str, value: Any) -> bool:
+def _is_masked(name: str, value: object) -> bool:
     return value is not None and type(value) is not bool and masks_by_name(name, value)
 
 
-def _recorded(name: str, value: Any, home: Folder) -> Any:
+def _recorded(name: str, value: object, home: Folder) -> Scalar:
     if _is_masked(name, value):
         return MASK
-    if value is None or type(value) in (bool, int) or (type(value) is float and np.isfinite(value)):
+    if value is None or type(value) is bool or type(value) is int or (type(value) is float and np.isfinite(value)):
         return value
     return _clean(str(sorted(map(str, value)) if isinstance(value, (set, frozenset)) else value), home)
 
 
-def learn_secrets(config: Any) -> None:
+def learn_secrets(config: object) -> None:
     """Have the config's secrets recognised wherever else they turn up."""
     for name, value in itertools.islice(_flatten("", config), _MAX_SETTINGS):
         secrets.learn(re.sub(r"\[[0-9]+\]", "", name), value)
 
 
-def _config(config: Any, home: Folder) -> dict[str, Any]:
+def _config(config: object, home: Folder) -> dict[str, Scalar]:
     if _as_mapping(config) is None:
         raise ReproError(
             f"config is a {type(config).__name__}. Pass a mapping, an argparse.Namespace, a dataclass or an OmegaConf "
@@ -115,7 +117,7 @@ def _command(arguments: Sequence[str], home: Folder) -> str:
 
 
 @functools.cache
-def _git() -> dict[str, Any]:
+def _git() -> dict[str, Scalar]:
     """The commit of the script's checkout, and whether that was clean when first asked. Empty if there is none."""
     folder = os.path.dirname(getattr(sys.modules.get("__main__"), "__file__", None) or "") or "."
     command = ["git", "-C", folder, *_GIT_STATUS.split()]
@@ -125,15 +127,19 @@ def _git() -> dict[str, Any]:
     return {}
 
 
-def record(config: Any, home: Folder, data: Mapping[str, str], *, with_git: bool) -> Provenance:
-    found = {"command": {"line": _command(sys.argv, home)}, "git": _git() if with_git else {}, "data": dict(data)}
+def record(config: object, home: Folder, data: Mapping[str, str], *, with_git: bool) -> Provenance:
+    found: Provenance = {
+        "command": {"line": _command(sys.argv, home)},
+        "git": _git() if with_git else {},
+        "data": dict(data),
+    }
     return found if config is None else {**found, "config": _config(config, home)}
 
 
 def masked(recorded: Provenance) -> Provenance:
     """A stored record, without the secrets that an earlier release may have let through."""
 
-    def value_of(name: str, value: Any) -> Any:
+    def value_of(name: str, value: Scalar) -> Scalar:
         return MASK if _is_masked(name, value) else secrets.masked(value) if isinstance(value, str) else value
 
     typed = [part for part in ("config", "command") if part in recorded]

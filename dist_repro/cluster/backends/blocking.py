@@ -10,7 +10,7 @@ from typing import Callable, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dist_repro.cluster.transport import GRACE, absence, lost
+from dist_repro.cluster.transport import GRACE, Transport, absence, lost
 from dist_repro.errors import ReproError
 from dist_repro.process.deadlines import Caller
 from dist_repro.process.memory import Data
@@ -23,11 +23,11 @@ Words = NDArray[np.int32]
 _CHUNK = 1 << 24
 
 
-class CollectiveTransport:
-    """Such libraries cannot tell who is missing, and cannot take a call back: after a timeout, all calls fail."""
+class CollectiveTransport(Transport):
+    """Such libraries cannot tell who is missing, and cannot take a call back: after a timeout, all calls fail.
 
-    rank: int
-    world_size: int
+    There is no side channel, since every message would need all ranks to take part.
+    """
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
@@ -83,9 +83,6 @@ class CollectiveTransport:
 
         return self._in_time("A transfer between ranks", move)
 
-    def side_channel(self) -> None:
-        """There is none, since every message would need all ranks to take part."""
-
     def abort(self) -> None:
         # The library's exit handler would wait for ranks that are waiting for this one.
         time.sleep(GRACE / 2)  # for the other ranks to print the same error
@@ -93,9 +90,6 @@ class CollectiveTransport:
 
     def is_open(self) -> bool:
         return self._failure is None
-
-    def close(self) -> None:
-        """The library shuts itself down."""
 
 
 def _padded(data: Data, size: int) -> Words:

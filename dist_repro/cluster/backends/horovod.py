@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-from typing import Any
+from types import ModuleType
+from typing import Callable
 
 import numpy as np
 
@@ -15,14 +16,14 @@ from dist_repro.errors import missing_extra
 _FRAMEWORKS = ("torch", "tensorflow")
 
 
-def live() -> Any:
+def live() -> ModuleType | None:
     """The Horovod module on which `init()` has been called, if any. Each framework's has its own."""
     modules = (sys.modules.get(f"horovod.{name}") for name in _FRAMEWORKS)
     # A module that is still loading has no such function yet.
     return next((hvd for hvd in modules if getattr(hvd, "is_initialized", bool)()), None)
 
 
-def _pick() -> Any:
+def _pick() -> ModuleType:
     candidates = [name for name in _FRAMEWORKS if f"horovod.{name}" in sys.modules]
     candidates += [name for name in _FRAMEWORKS if name in sys.modules]
     candidates += [name for name in _FRAMEWORKS if importlib.util.find_spec(name)]
@@ -34,16 +35,16 @@ def _pick() -> Any:
 class HorovodTransport(CollectiveTransport):
     def __init__(self, timeout: float) -> None:
         super().__init__(timeout)
-        self._hvd = live()
-        if self._hvd is None:
-            self._hvd = _pick()
+        running = live()
+        self._hvd = running or _pick()
+        if running is None:
             self._in_time("init()", self._hvd.init)  # the user's own call later does nothing
         self.rank, self.world_size = self._hvd.rank(), self._hvd.size()
 
     def is_open(self) -> bool:
         return super().is_open() and bool(self._hvd.is_initialized())
 
-    def _run(self, operation: Any, words: Words, **options: Any) -> Words:
+    def _run(self, operation: Callable[..., object], words: Words, **options: object) -> Words:
         if self._hvd.__name__ == "horovod.torch":
             return np.asarray(operation(sys.modules["torch"].from_numpy(words), **options))
         from dist_repro.tensorflow import private

@@ -5,14 +5,14 @@ from __future__ import annotations
 import atexit
 import time
 from collections.abc import Iterable
-from typing import Any, Callable
+from typing import Callable
 
 import numpy as np
 
-from dist_repro.cluster.transport import GRACE, absence
+from dist_repro.cluster.transport import GRACE, Transport, absence
 from dist_repro.errors import ReproError
+from dist_repro.process.deadlines import polls
 from dist_repro.process.memory import Data
-from dist_repro.process.polling import polls
 
 try:
     from mpi4py import MPI
@@ -32,10 +32,10 @@ _SIDE_CHANNEL = 2 * _ROUNDS + 1
 class _Mail:
     """Messages that nobody waits for."""
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: MPI.Comm) -> None:
         self._comm = comm
         #: Sends that may be in progress, whose buffers must live on.
-        self._sending: list[Any] = []
+        self._sending: list[MPI.Request] = []
 
     def tell(self, ranks: Iterable[int], tag: int, text: str) -> None:
         self._sending = [request for request in self._sending if not request.Test()]
@@ -51,7 +51,7 @@ class _Mail:
 
 
 class _MpiSideChannel:
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: MPI.Comm) -> None:
         self._mail = _Mail(comm)
         self._peers = range(1, comm.Get_size()) if comm.Get_rank() == 0 else range(1)
 
@@ -68,7 +68,7 @@ class _MpiSideChannel:
         atexit.register(lambda: None if MPI.Is_finalized() else MPI.COMM_SELF.Delete_attr(name))
 
 
-class MpiTransport:
+class MpiTransport(Transport):
     """Works on a communicator of its own. It polls and never blocks, because MPI has no timeouts."""
 
     def __init__(self, timeout: float) -> None:
@@ -78,17 +78,12 @@ class MpiTransport:
         self.rank, self.world_size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
         self._round = 0
         self.comm, request = MPI.COMM_WORLD.Idup()
-        if not self._done(request, timeout):
-            raise ReproError(absence("init()", None, f"within {timeout:g} s"))
+        self._wait(request, "init()")
         self._mail = _Mail(self.comm)
 
-    @staticmethod
-    def _done(request: Any, timeout: float) -> bool:
-        return any(request.Test() for _ in polls(timeout, 1e-3))
-
-    def _wait(self, request: Any) -> None:
-        if not self._done(request, self.timeout):
-            raise ReproError(absence("A transfer between ranks", None, f"within {self.timeout:g} s"))
+    def _wait(self, request: MPI.Request, call: str = "A transfer between ranks") -> None:
+        if not any(request.Test() for _ in polls(self.timeout, 1e-3)):
+            raise ReproError(absence(call, None, f"within {self.timeout:g} s"))
 
     def barrier(self, call: str) -> None:
         self._round += 1
@@ -158,10 +153,7 @@ class MpiTransport:
     def is_open(self) -> bool:
         return not MPI.Is_finalized()
 
-    def close(self) -> None:
-        """mpi4py finalises MPI at exit."""
 
-
-def _chunks(data: Data) -> list[Any]:
+def _chunks(data: Data) -> list[list[memoryview | MPI.Datatype]]:
     view = memoryview(data)
     return [[view[start : start + _CHUNK], MPI.BYTE] for start in range(0, len(view), _CHUNK)]

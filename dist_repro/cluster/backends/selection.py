@@ -6,7 +6,7 @@ import atexit
 import importlib.util
 import os
 import sys
-from typing import Any
+from types import TracebackType
 
 from dist_repro.cluster import launchers
 from dist_repro.cluster.backends import horovod
@@ -120,7 +120,7 @@ def _open(backend: str, place: Launch, timeout: float) -> Transport:
     return TorchTransport(place, timeout)
 
 
-def connect(backend: Any, timeout: float, previous: Cluster | None) -> Cluster:
+def connect(backend: str, timeout: float, previous: Cluster | None) -> Cluster:
     """Reach the other ranks, keeping the connection of an earlier `init` if it still fits."""
     if backend not in NAMES:
         raise ReproError(f"backend={backend!r} is unknown. Pass one of {', '.join(map(repr, NAMES))}.")
@@ -150,8 +150,8 @@ def _tie_to_process(cluster: Cluster) -> None:
         return
     report = sys.excepthook
 
-    def report_and_abort(*exception: Any) -> None:
-        report(*exception)
+    def report_and_abort(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        report(kind, error, traceback)
         if cluster.pid == os.getpid() and not hasattr(sys, "ps1"):
             sys.stdout.flush()
             sys.stderr.flush()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -27,7 +27,7 @@ class StrategyTransport(CollectiveTransport):
         task = tf.distribute.cluster_resolver.TFConfigClusterResolver()
         self._device = f"/job:{task.task_type}/replica:0/task:{task.task_id}/device:CPU:0"
 
-    def _run(self, operation: Any, **options: Any) -> Words:
+    def _run(self, operation: Callable[..., tf.Tensor], **options: object) -> Words:
         with private.eager_mode(), tf.device(self._device):
             keys = {"group_size": self.world_size, "group_key": _GROUP, "instance_key": next(_instances)}
             return np.asarray(operation(**keys, **options))

@@ -16,14 +16,12 @@ import torch
 import torch.distributed as dist
 
 from dist_repro.cluster import launchers
-from dist_repro.cluster.backends import store_kv
-from dist_repro.cluster.backends.store_barrier import StoreBarrier
+from dist_repro.cluster.backends.torch_store import StoreBarrier, StoreSideChannel
 from dist_repro.cluster.launchers import Launch
-from dist_repro.cluster.transport import GRACE, absence, lost
+from dist_repro.cluster.transport import GRACE, Transport, absence, lost
 from dist_repro.errors import ReproError
-from dist_repro.process.deadlines import Caller
+from dist_repro.process.deadlines import Caller, polls
 from dist_repro.process.memory import Data
-from dist_repro.process.polling import polls
 from dist_repro.torch import private
 
 _CHUNK = 1 << 26
@@ -47,9 +45,10 @@ def _await_listener(host: str, port: int, timeout: float) -> None:
     raise ReproError(absence("init()", [0], why))
 
 
-def _open_store(place: Launch, timeout: float) -> Any:
+def _open_store(place: Launch, timeout: float) -> dist.Store:
     if dist.is_initialized():
-        return private.default_store()
+        store: dist.Store = private.default_store()
+        return store
     host, port = launchers.master()
     if not host or not port or port > 65535:
         raise ReproError(
@@ -100,7 +99,7 @@ def _allow_sockets(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
-def _gloo_group(store: Any, rank: int, size: int, timeout: float) -> Any:
+def _gloo_group(store: dist.Store, rank: int, size: int, timeout: float) -> dist.ProcessGroupGloo:
     """Make our group. A large job connects only the pairs that it uses. A small one connects all, and fails early."""
     lazy = size >= LAZY_FROM and _LAZY not in os.environ
     if lazy:
@@ -112,31 +111,7 @@ def _gloo_group(store: Any, rank: int, size: int, timeout: float) -> Any:
             del os.environ[_LAZY]
 
 
-class _StoreSideChannel:
-    """Two numbered logs: one that rank 0 writes, and one that it reads."""
-
-    def __init__(self, store: Any, rank: int) -> None:
-        self._store = store
-        self._out, self._in = ("down", "up") if rank == 0 else ("up", "down")
-        self._read = 0
-
-    def send(self, text: str) -> None:
-        store_kv.post(self._store, f"{self._out}/{self._store.add(self._out, 1)}", text)
-
-    def receive(self) -> list[str]:
-        found = []
-        while (text := store_kv.peek(self._store, key := f"{self._in}/{self._read + 1}")) is not None:
-            found.append(text)
-            self._read += 1
-            if self._in == "up":
-                store_kv.erase(self._store, key)
-        return found
-
-    def before_closing(self, callback: Callable[[], None]) -> None:
-        """The store lives as long as we refer to it."""
-
-
-class TorchTransport:
+class TorchTransport(Transport):
     """Sends host tensors only, so it works beside NCCL and never touches a GPU."""
 
     def __init__(self, place: Launch, timeout: float) -> None:
@@ -182,8 +157,8 @@ class TorchTransport:
                 data = self._receive((sender + root) % self.world_size)
         return data
 
-    def side_channel(self) -> _StoreSideChannel:
-        return _StoreSideChannel(dist.PrefixStore("side channel", self._store), self.rank)
+    def side_channel(self) -> StoreSideChannel:
+        return StoreSideChannel(dist.PrefixStore("side channel", self._store), self.rank)
 
     def abort(self) -> None:
         if self._failure is None:
@@ -198,7 +173,7 @@ class TorchTransport:
             self.abort()
         self.group = None
 
-    def _move(self, operation: Any, tensor: torch.Tensor, peer: int) -> None:
+    def _move(self, operation: Callable[..., dist.Work], tensor: torch.Tensor, peer: int) -> None:
         with _connection():
             operation([tensor], peer, 0).wait(timedelta(seconds=self.timeout))
 

@@ -1,34 +1,68 @@
-"""What undermines determinism on one rank, and how the ranks differ."""
+"""What `dist-repro doctor` finds: settings that undermine determinism on one rank, and how the ranks differ."""
+
+from __future__ import annotations
 
 import importlib.metadata
 import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Literal, TypedDict
 
 from dist_repro.checkpoint.format import blobs
 from dist_repro.cluster.group import ranks_by_value
 from dist_repro.rng import global_generators
 from dist_repro.startup import environments
-from dist_repro.startup.determinism import CUBLAS_WORKSPACES
+from dist_repro.startup.determinism import CUBLAS_WORKSPACES, Scalar
+from dist_repro.startup.environments import Environment
 
 _PACKAGES = ("torch", "tensorflow", "tensorflow-cpu", "keras", "horovod", "mpi4py")
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-class Finding(NamedTuple):
-    #: "problem" for what will change bits, "caution" for what may.
-    level: str
+#: A problem will change bits, and a caution may.
+Level = Literal["problem", "caution"]
+
+
+class Finding(TypedDict):
+    level: Level
     setting: str
     finding: str
     remedy: str
 
 
+class RankReport(TypedDict):
+    host: str
+    environment: Environment
+    findings: list[Finding]
+    #: A checksum of each global generator's state.
+    streams: list[str]
+
+
+class FindingOnRanks(Finding):
+    ranks: list[int]
+
+
+class ValueOnRanks(TypedDict):
+    value: Scalar
+    ranks: list[int]
+
+
+class Report(TypedDict):
+    verdict: Literal["healthy", "problems"]
+    world_size: int
+    hosts: list[str]
+    environment: Environment
+    findings: list[FindingOnRanks]
+    differences: dict[str, list[ValueOnRanks]]
+    streams_distinct: bool
+    backend: str
+
+
 def _findings(variables: Mapping[str, str]) -> Iterator[Finding]:
-    def bad(name: str, consequence: str, remedy: str = "Unset it.", level: str = "problem") -> Finding:
+    def bad(name: str, consequence: str, remedy: str = "Unset it.", level: Level = "problem") -> Finding:
         value = f"is {variables[name]!r}" if name in variables else "is not set"
-        return Finding(level, name, f"It {value}, so {consequence}.", remedy)
+        return Finding(level=level, setting=name, finding=f"It {value}, so {consequence}.", remedy=remedy)
 
     if variables.get("PYTHONHASHSEED", "") in ("", "random"):
         remedy = "Start the job with `dist-repro run -- COMMAND`."
@@ -62,15 +96,15 @@ def _findings(variables: Mapping[str, str]) -> Iterator[Finding]:
             yield bad(name, "products have other bits than without it", "Set it alike for every run.", "caution")
 
 
-def _packages() -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _packages() -> Environment:
+    found: Environment = {}
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             found[f"{package} installed"] = importlib.metadata.version(package)
     return found
 
 
-def _gpus() -> dict[str, Any]:
+def _gpus() -> Environment:
     if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
         return {"gpus": ", ".join(sorted({torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())}))}
     if (tf := sys.modules.get("tensorflow")) and (devices := tf.config.list_physical_devices("GPU")):
@@ -79,7 +113,7 @@ def _gpus() -> dict[str, Any]:
     return {"gpus": None}
 
 
-def examine(variables: Mapping[str, str]) -> dict[str, Any]:
+def examine(variables: Mapping[str, str]) -> RankReport:
     """This rank's report. `variables` are those from before `init`."""
     given = {name: variables.get(name) for name in (*_THREADS, *environments.VARIABLES) if name in variables}
     return {
@@ -90,28 +124,26 @@ def examine(variables: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def summarize(by_rank: list[Any]) -> dict[str, Any]:
-    findings = [
-        {
-            **Finding(*finding)._asdict(),
-            "ranks": [r for r, one in enumerate(by_rank) if list(finding) in one["findings"]],
-        }
-        for finding in dict.fromkeys(tuple(finding) for one in by_rank for finding in one["findings"])
-    ]
-    differences = {}
+def summarize(by_rank: list[RankReport], backend: str) -> Report:
+    findings: dict[tuple[str, str], FindingOnRanks] = {}
+    for rank, one in enumerate(by_rank):
+        for found in one["findings"]:
+            findings.setdefault((found["setting"], found["finding"]), {**found, "ranks": []})["ranks"].append(rank)
+    differences: dict[str, list[ValueOnRanks]] = {}
     for name in dict.fromkeys(name for one in by_rank for name in one["environment"]):
         groups = ranks_by_value([one["environment"].get(name) for one in by_rank])
         if len(groups) > 1:
             differences[name] = [{"value": value, "ranks": ranks} for value, ranks in groups.items()]
     streams = [stream for one in by_rank for stream in one["streams"]]
     distinct = len(set(streams)) == len(streams)
-    healthy = distinct and not differences and all(finding["level"] != "problem" for finding in findings)
+    healthy = distinct and not differences and all(finding["level"] != "problem" for finding in findings.values())
     return {
         "verdict": "healthy" if healthy else "problems",
         "world_size": len(by_rank),
         "hosts": sorted({one["host"] for one in by_rank}),
         "environment": by_rank[0]["environment"],
-        "findings": findings,
+        "findings": list(findings.values()),
         "differences": differences,
         "streams_distinct": distinct,
+        "backend": backend,
     }
