@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Plan(Protocol):
 
     def length(self, rank: int) -> int: ...
 
-    def batches(self, rank: int, start: int) -> Iterator[list[Any]]:
+    def batches(self, rank: int, start: int) -> Iterator[list[object]]:
         """The dataset indices of a rank's batches, from a position on."""
 
 
@@ -61,7 +61,7 @@ class Slots:
 class SamplePlan:
     """Batches cut from an order of samples: 0, 1, 2..., a shuffle of that, or a sampler's indices."""
 
-    def __init__(self, order: Permutation | Sequence[Any] | None, size: int, slots: Slots, world_size: int) -> None:
+    def __init__(self, order: Permutation | Sequence[object] | None, size: int, slots: Slots, world_size: int) -> None:
         self._order = order
         self._size = size
         self._slots = slots
@@ -71,7 +71,7 @@ class SamplePlan:
     def length(self, rank: int) -> int:
         return len(range(rank, self._slots.count, self._world_size))
 
-    def batches(self, rank: int, start: int) -> Iterator[list[Any]]:
+    def batches(self, rank: int, start: int) -> Iterator[list[object]]:
         spans: list[tuple[int, int]] = []
         pending = 0
         for slot in range(start * self._world_size + rank, self._slots.count, self._world_size):
@@ -84,7 +84,7 @@ class SamplePlan:
         if spans:
             yield from self._look_up(spans)
 
-    def _look_up(self, spans: list[tuple[int, int]]) -> Iterator[list[Any]]:
+    def _look_up(self, spans: list[tuple[int, int]]) -> Iterator[list[object]]:
         firsts, ends = np.array(spans, np.int64).T
         lengths = ends - firsts
         positions = (np.repeat(ends - np.cumsum(lengths), lengths) + np.arange(lengths.sum())) % self._size
@@ -103,7 +103,7 @@ class SamplePlan:
 class BatchPlan:
     """A batch sampler's batches, given to the ranks in turn. The last ones are halved until every rank has as many."""
 
-    def __init__(self, batches: list[list[Any]], world_size: int, *, drop_last: bool, pad: bool) -> None:
+    def __init__(self, batches: list[list[object]], world_size: int, *, drop_last: bool, pad: bool) -> None:
         self._world_size = world_size
         self.padding = 0
         if drop_last:
@@ -120,11 +120,11 @@ class BatchPlan:
     def length(self, rank: int) -> int:
         return len(range(rank, len(self._batches), self._world_size))
 
-    def batches(self, rank: int, start: int) -> Iterator[list[Any]]:
+    def batches(self, rank: int, start: int) -> Iterator[list[object]]:
         return iter(self._batches[start * self._world_size + rank :: self._world_size])
 
 
-def _split(batches: list[list[Any]], missing: int) -> list[list[Any]]:
+def _split(batches: list[list[object]], missing: int) -> list[list[object]]:
     batches = list(batches)
     while missing:
         for index in reversed(range(len(batches))):

@@ -1,12 +1,18 @@
-"""What is behind every loader of ours: a share of the data, a position in it, and passes that move that position."""
+"""The base of every loader of ours, in any framework.
+
+Users see a `ResumableLoader`. Everything else is on its `Reader`: a share of the data, a position in it, and passes
+that move that position.
+"""
 
 from __future__ import annotations
 
 import abc
+import inspect
+import itertools
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Callable, NamedTuple, cast
+from typing import Any, Callable, NamedTuple, TypedDict, cast
 
 from dist_repro.data.passes import Ending, History, Pass, Passes
 from dist_repro.data.position import Position
@@ -18,11 +24,31 @@ from dist_repro.process.steps import BatchFingerprints, Exit
 
 #: How many evenly spaced rows of an in-memory dataset stand for its split.
 ROWS_COMPARED = 64
-STATE_KEYS = frozenset({"epoch", "position", "order", "layout"})
+
+#: Everything besides the seed that decides what a position means, under the names that errors show. Each kind of
+#: reader has keys of its own, besides those of `_Batching`.
+Layout = Mapping[str, object]
+
+
+class _Batching(TypedDict):
+    batch_size: int | None
+    world_size: int
+
+
+class LoaderState(TypedDict):
+    """A loader's `state_dict()`: the fields of its `Position`, and the layout under which that was reached."""
+
+    epoch: int
+    position: int
+    order: Any
+    layout: Layout
+
+
+STATE_KEYS = LoaderState.__required_keys__
 
 
 class Batch(NamedTuple):
-    value: Any
+    value: object
     fingerprints: BatchFingerprints
 
 
@@ -47,14 +73,13 @@ class Reader(abc.ABC):
         #: Called when a pass has been opened, and nothing of it has been fetched yet.
         self.on_open: dict[str, Callable[[], None]] = {}
         #: Moves each batch to a device, as the loader that this one has replaced did.
-        self.move: Callable[[Any], Any] | None = None
+        self.move: Callable[[object], object] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "on_open": {}}  # a copy of a loader is in no run's state
 
     @abc.abstractmethod
-    def layout(self) -> dict[str, Any]:
-        """Everything besides the seed that decides what a position means."""
+    def layout(self) -> Layout: ...
 
     @abc.abstractmethod
     def length(self) -> int:
@@ -64,7 +89,7 @@ class Reader(abc.ABC):
     def open(self) -> tuple[Pass, Batches]:
         """Begin a pass at `passes.next_start()`. Nothing is fetched until the batches are asked for."""
 
-    def user_objects(self) -> dict[str, Any]:
+    def user_objects(self) -> Mapping[str, object]:
         """By name, the dataset and whatever else of the user's decides the batches."""
         return {}
 
@@ -76,14 +101,14 @@ class Reader(abc.ABC):
         """A fingerprint of what the dataset holds, beyond what `layout` covers. It reads no sample."""
         return None
 
-    def notes(self) -> dict[str, Any]:
-        """What an exact resume needs besides `state`."""
-        return dict(self.passes.history())
+    def notes(self) -> Mapping[str, object]:
+        """What an exact resume needs besides `state`: the `History`, to which a reader may add keys of its own."""
+        return self.passes.history()
 
-    def load_notes(self, notes: Mapping[str, Any], *, same_layout: bool) -> None:
+    def load_notes(self, notes: Mapping[str, object], *, same_layout: bool) -> None:
         self.passes.load_history(cast(History, notes))
 
-    def read(self, *, reopened: bool = False) -> Generator[Any, None, None]:
+    def read(self, *, reopened: bool = False) -> Generator[object, None, None]:
         """One pass, with each batch reported to `passes`. If `reopened`, it first yields once without a batch."""
         current, batches = self.open()
         for hook in self.on_open.values():
@@ -127,11 +152,11 @@ class Reader(abc.ABC):
                 about="padding",
             )
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> LoaderState:
         epoch, batches, order = self.passes.position()
-        return {"epoch": epoch, "position": batches, "order": order, "layout": self.layout()}
+        return LoaderState(epoch=epoch, position=batches, order=order, layout=self.layout())
 
-    def check_state(self, state: Mapping[str, Any]) -> None:
+    def check_state(self, state: object) -> None:
         if not isinstance(state, Mapping) or not state.keys() >= STATE_KEYS:
             raise ReproError("This is not a dist_repro loader's state. Pass what loader.state_dict() returned.")
         then, now = state["layout"], self.layout()
@@ -142,11 +167,91 @@ class Reader(abc.ABC):
                 f"{'; '.join(changes)}. Change that back, or accept other results with run.resume(exact=False)."
             )
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        self.check_state(state)
-        self.passes.load(Position(state["epoch"], state["position"], state["order"]))
-
-    def load_approximately(self, state: Mapping[str, Any]) -> None:
+    def load_approximately(self, state: LoaderState) -> None:
         """Go on at the same number of samples into the epoch, rounded down to a batch, in any order."""
-        then, now = ((layout["batch_size"] or 1) * layout["world_size"] for layout in (state["layout"], self.layout()))
+        then, now = _global_batch_size(state["layout"]), _global_batch_size(self.layout())
         self.passes.load(Position(state["epoch"], state["position"]).rebatched(then, now))
+
+
+def _global_batch_size(layout: Layout) -> int:
+    batching = cast(_Batching, layout)
+    return (batching["batch_size"] or 1) * batching["world_size"]
+
+
+class PassIterator:
+    """One pass. It names its reader, so that `run.steps` can find our loaders inside `enumerate` and the like."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self._batches = reader.read()
+
+    def __iter__(self) -> PassIterator:
+        return self
+
+    def __next__(self) -> object:
+        try:
+            return next(self._batches)
+        except StopIteration:
+            if observer := self.reader.passes.observer:
+                observer.ran_out(self.reader.passes, self)
+            raise
+
+    def reopen(self) -> None:
+        """Go on as the pass that was being trained on at the save, even if no batch is asked for."""
+        if inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED and not self.reader.passes.training:
+            self._batches = self.reader.read(reopened=True)
+            next(self._batches)
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+class ResumableLoader:
+    """Base of the loaders that a `Run` can resume."""
+
+    def _current_reader(self) -> Reader:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return reader_of(self).length()
+
+    def __iter__(self) -> Iterator[Any]:
+        return PassIterator(reader_of(self))
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress, or the one that the next pass reads."""
+        return reader_of(self).passes.shown_epoch
+
+    @property
+    def position(self) -> int:
+        """How many batches of that epoch this rank has been given."""
+        return reader_of(self).passes.taken
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. Naming a resumed epoch keeps its position."""
+        reader_of(self).passes.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(reader_of(self).state())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        reader = reader_of(self)
+        reader.check_state(state)
+        reader.passes.load(Position(state["epoch"], state["position"], state["order"]))
+
+
+class FirstBatches:
+    """Base of what stands for `itertools.islice(loader, limit)`."""
+
+    loader: ResumableLoader
+    limit: int
+
+    def __iter__(self) -> Iterator[object]:
+        return itertools.islice(PassIterator(reader_of(self.loader)), self.limit)
+
+
+def reader_of(loader: ResumableLoader) -> Reader:
+    """The way in for the rest of this package."""
+    return loader._current_reader()  # noqa: SLF001

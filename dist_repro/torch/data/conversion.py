@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 from torch.utils import data
 
@@ -12,36 +12,36 @@ from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
 from dist_repro.job import current
 from dist_repro.torch import private
-from dist_repro.torch.data.options import TRANSPORT
+from dist_repro.torch.data.reader import TRANSPORT
 
 _ACCELERATE, _TORCHDATA = "accelerate.data_loader", "torchdata.stateful_dataloader"
 
-
-class Unwrapped(NamedTuple):
-    loader: Any
-    #: What the wrapper did to each batch.
-    move: Callable[[Any], Any] | None
+#: Keyword arguments of our `DataLoader`.
+Arguments = dict[str, Any]
 
 
-def unwrap(loader: Any) -> Unwrapped:
-    """Takes Fabric's wrapper off. Accelerate's stays, since it says how the data was to be divided."""
+def unwrap(loader: Any) -> tuple[object, Callable[[object], object] | None]:
+    """Return the loader without Fabric's wrapper, and the function by which a wrapper moved batches to the device.
+
+    Accelerate's wrapper stays, since it says how the data was to be divided.
+    """
     if (inner := private.in_fabric_loader(loader)) is not None:
         package = sys.modules[type(loader).__module__.rpartition(".")[0]]
         move = functools.partial(package.utilities.move_data_to_device, device=loader.device)
-        return Unwrapped(inner, None if loader.device is None else move)
+        return inner, None if loader.device is None else move
     if is_instance(loader, _ACCELERATE, "DataLoaderAdapter"):
         device = loader.state.device if _dispatches(loader) else loader.device
         send, (_, non_blocking) = sys.modules[_ACCELERATE].send_to_device, private.accelerate_options(loader)
         move = functools.partial(send, device=device, non_blocking=non_blocking)
-        return Unwrapped(loader, None if device is None else move)
-    return Unwrapped(loader, None)
+        return loader, None if device is None else move
+    return loader, None
 
 
-def _dispatches(loader: Any) -> bool:
+def _dispatches(loader: object) -> bool:
     return is_instance(loader, _ACCELERATE, "DataLoaderDispatcher")
 
 
-def _check(loader: Any) -> None:
+def _check(loader: object) -> None:
     name = type(loader).__name__
     if not isinstance(loader, data.DataLoader):
         raise ReproError(
@@ -55,9 +55,9 @@ def _check(loader: Any) -> None:
         )
 
 
-def _order(sampler: Any, dataset: Any) -> dict[str, Any]:
+def _order(given: object, dataset: object) -> Arguments:
     """The stock samplers give way to our own order, which needs no memory and resumes at once."""
-    sampler = private.without_fabric_sampler(sampler)
+    sampler: Any = private.without_fabric_sampler(given)
     if is_instance(sampler, _ACCELERATE, "SeedableRandomSampler"):  # its seed would differ between ranks
         sampler = data.RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples)
     shuffles = type(sampler) is data.RandomSampler or is_instance(sampler, f"{_TORCHDATA}.sampler", "RandomSampler")
@@ -68,13 +68,13 @@ def _order(sampler: Any, dataset: Any) -> dict[str, Any]:
     return {"sampler": sampler}
 
 
-def _batching(batches: Any, dataset: Any) -> dict[str, Any]:
+def _batching(batches: Any, dataset: object) -> Arguments:
     if type(batches) is data.BatchSampler or is_instance(batches, f"{_TORCHDATA}.sampler", "BatchSampler"):
         return {"batch_size": batches.batch_size, "drop_last": batches.drop_last, **_order(batches.sampler, dataset)}
     return {"batch_sampler": batches}
 
 
-def _split(options: dict[str, Any], ranks: int) -> dict[str, Any]:
+def _split(options: Arguments, ranks: int) -> Arguments:
     if not options.get("batch_size"):
         raise ReproError(
             "from_loader() cannot cut a batch sampler's batches up among the ranks. Turn Accelerate's split_batches "
@@ -83,13 +83,13 @@ def _split(options: dict[str, Any], ranks: int) -> dict[str, Any]:
     return {**options, "batch_size": options["batch_size"] // ranks}
 
 
-def _of_accelerate(wrapper: Any) -> dict[str, Any]:
+def _of_accelerate(wrapper: Any) -> Arguments:
     loader, job = wrapper.base_dataloader, current()
     dataset, (drop_last, _) = loader.dataset, private.accelerate_options(wrapper)
     parts = dataset, loader.sampler, loader.batch_sampler
     names = "IterableDatasetShard", "BatchSamplerShard"
     shard = next((part for part in parts if any(is_instance(part, _ACCELERATE, name) for name in names)), None)
-    found: dict[str, Any]
+    found: Arguments
     if isinstance(dataset, data.IterableDataset):
         found = {"batch_size": loader.batch_size, "drop_last": drop_last}
         # Accelerate deals one stream out to the ranks, unless it has given each some files of the dataset.
@@ -111,7 +111,7 @@ def _of_accelerate(wrapper: Any) -> dict[str, Any]:
     return _split(found, shard.num_processes) if shard is not dataset and shard.split_batches else found
 
 
-def _of_stock(loader: Any) -> dict[str, Any]:
+def _of_stock(loader: data.DataLoader[object]) -> Arguments:
     if isinstance(loader.dataset, data.IterableDataset):
         return {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     if loader.batch_sampler is None:
@@ -119,7 +119,7 @@ def _of_stock(loader: Any) -> dict[str, Any]:
     return _batching(loader.batch_sampler, loader.dataset)
 
 
-def arguments(loader: Any) -> dict[str, Any]:
+def arguments(loader: Any) -> Arguments:
     prepared = is_instance(loader, _ACCELERATE, "DataLoaderAdapter")
     stock = loader.base_dataloader if prepared else loader
     _check(stock)

@@ -5,22 +5,23 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple, cast
 
 from torch.utils import data
 
 from dist_repro.data import contents
 from dist_repro.data.batch_plans import BatchPlan, Plan, SamplePlan, Slots
-from dist_repro.data.passes import Pass
+from dist_repro.data.passes import History, Pass
 from dist_repro.data.position import Position
-from dist_repro.data.reader import Batch, Batches
+from dist_repro.data.reader import Batch, Batches, Layout
 from dist_repro.data.sharding import Sharding
 from dist_repro.errors import ReproError
+from dist_repro.process.steps import BatchFingerprints
 from dist_repro.rng import derivations
 from dist_repro.rng.permutation import Permutation
 from dist_repro.state import attributes
 from dist_repro.torch.data import fetching, samplers
-from dist_repro.torch.data.options import Options, TorchReader
+from dist_repro.torch.data.reader import Options, TorchReader, start_pass
 from dist_repro.torch.virtual.batch import VirtualBatch
 from dist_repro.trace import fingerprints
 
@@ -39,9 +40,16 @@ class _Epoch(NamedTuple):
     plan: Plan
     #: Of a sampler's order.
     digest: str | None = None
-    order: list[Any] | None = None
+    order: list[object] | None = None
     #: The sampler's attributes just before it gave that order. None for an order from a checkpoint.
-    sampler_state: Any = None
+    sampler_state: object = None
+
+
+class _Notes(History):
+    """The notes of a loader whose order is stored."""
+
+    #: An epoch's number, the digest of its order, and that order packed.
+    order: list[Any]
 
 
 class IndexedReader(TorchReader):
@@ -60,23 +68,19 @@ class IndexedReader(TorchReader):
         #: Whether each rank has a dataset of its own, whose split need not be the others'.
         self._own_dataset = presharded
         #: With persistent workers, the inner loader between two passes.
-        self._idle: data.DataLoader[Any] | None = None
+        self._idle: data.DataLoader[object] | None = None
         #: An order that has been drawn from the sampler, but not read yet.
         self._drawn: _Epoch | None = None
         #: That of the pass that is being trained on, or is about to be.
         self._current: _Epoch | None = None
         #: The dataset's attributes as the persistent workers got their copies.
-        self._copied: Any = None
+        self._copied: object = None
         self._content = contents.fingerprint(options.dataset)
         self._has_drawn = False
 
     @property
     def draws_here(self) -> bool:  # type: ignore[override]
         return self.options.num_workers == 0
-
-    @property
-    def _shares(self) -> int:
-        return 1 if self.presharded else self.sharding.world_size
 
     @property
     def _share(self) -> int:
@@ -91,7 +95,7 @@ class IndexedReader(TorchReader):
     def _split(self) -> str | None:
         return None if self._own_dataset else samplers.split_digest(self.options.dataset, self._order.sampler)
 
-    def user_objects(self) -> dict[str, Any]:
+    def user_objects(self) -> Mapping[str, object]:
         return {**super().user_objects(), ".sampler": self._order.sampler}
 
     def shares_dataset(self) -> bool:
@@ -100,26 +104,26 @@ class IndexedReader(TorchReader):
     def content(self) -> str | None:
         return self._content
 
-    def _sampler_state(self) -> Any:
+    def _sampler_state(self) -> object:
         return attributes.signature_of({"": self._order.sampler}) if self.passes.managed else {}
 
-    def notes(self) -> dict[str, Any]:
-        """A sampler that has changed since it gave an epoch's order would not give it again, so that is stored."""
+    def notes(self) -> History:
+        """Add the epoch's order if the sampler has changed since it gave it, and so would not give it again."""
         for epoch in (self._current, self._drawn):
             if epoch and epoch.order and epoch.number == self.passes.epoch:
                 if epoch.sampler_state != self._sampler_state() and (packed := samplers.pack(epoch.order)) is not None:
-                    return {**super().notes(), "order": [epoch.number, epoch.digest, packed]}
+                    return _Notes(**self.passes.history(), order=[epoch.number, epoch.digest, packed])
                 break
-        return super().notes()
+        return self.passes.history()
 
-    def load_notes(self, notes: Mapping[str, Any], *, same_layout: bool) -> None:
+    def load_notes(self, notes: Mapping[str, object], *, same_layout: bool) -> None:
         super().load_notes(notes, same_layout=same_layout)
         self._drawn = self._current = None
         if same_layout and "order" in notes:
-            number, digest, packed = notes["order"]
+            number, digest, packed = cast(_Notes, notes)["order"]
             self._drawn = self._planned(number, samplers.unpack(packed))._replace(digest=digest)
 
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> Layout:
         dataset = self.options.dataset
         return {
             "dataset length": len(dataset) if isinstance(dataset, Sized) else None,
@@ -133,10 +137,10 @@ class IndexedReader(TorchReader):
             return self._epoch(self.passes.epoch).plan.length(self._share)
         return self._sample_plan(None, len(indices)).length(self._share)
 
-    def _sample_plan(self, order: Any, size: int) -> Plan:
+    def _sample_plan(self, order: Permutation | list[object] | None, size: int) -> Plan:
         options = self.options
-        slots = Slots(size, options.batch_size or 1, self._shares, drop_last=options.drop_last, pad=options.pad)
-        return SamplePlan(order, size, slots, self._shares)
+        slots = Slots(size, options.batch_size or 1, self.shares, drop_last=options.drop_last, pad=options.pad)
+        return SamplePlan(order, size, slots, self.shares)
 
     def _epoch(self, number: int) -> _Epoch:
         stream, sampler = derivations.order(self.seed, self.name, number), self._order.sampler
@@ -158,7 +162,7 @@ class IndexedReader(TorchReader):
         plan: Plan
         if self._order.by_batch:
             drop_last = getattr(self._order.sampler, "drop_last", False)
-            plan = BatchPlan(order, self._shares, drop_last=drop_last, pad=self.options.pad)
+            plan = BatchPlan(order, self.shares, drop_last=drop_last, pad=self.options.pad)
         else:
             plan = self._sample_plan(order, len(order))
         return _Epoch(number, plan, samplers.digest(order), order)
@@ -186,8 +190,7 @@ class IndexedReader(TorchReader):
         # A pass that opens beside another, such as a peek, must not take over that one's workers.
         inner, self._idle = self._new_inner_loader() if self._idle is None else self._idle, None
         try:
-            inner.sampler.next_pass = self._requests(plan, start)  # type: ignore[attr-defined]
-            fetched = fetching.start(inner)
+            fetched = start_pass(inner, self._requests(plan, start))
             if self.sharding.virtual:
                 yield from self._grouped(fetched, plan, start)
             else:
@@ -197,14 +200,14 @@ class IndexedReader(TorchReader):
             if inner.persistent_workers:
                 self._idle = inner
 
-    def _new_inner_loader(self) -> data.DataLoader[Any]:
+    def _new_inner_loader(self) -> data.DataLoader[object]:
         options = self.options
         batched = self._order.by_batch or options.batch_size is not None
         return self.inner_loader(
             fetching.Fetcher(options.dataset, options.collate_fn, options.worker_init_fn, batched=batched)
         )
 
-    def _requests(self, plan: Plan, start: Position) -> Any:
+    def _requests(self, plan: Plan, start: Position) -> Callable[[], Iterator[fetching.Request]]:
         # The inner loader must not refer to this reader: workers that the cycle collector finds are slow to stop.
         ranks, passes = self.sharding.ranks, self.passes
         streams = [derivations.batches(self.seed, self.name, start.epoch, rank) for rank in ranks]
@@ -219,7 +222,7 @@ class IndexedReader(TorchReader):
 
         return requests
 
-    def _grouped(self, fetched: Iterator[Any], plan: Plan, start: Position) -> Batches:
+    def _grouped(self, fetched: Iterator[fetching.Result], plan: Plan, start: Position) -> Batches:
         lengths = {rank: plan.length(rank) for rank in self.sharding.ranks}
         for number in range(start.batches, plan.length(0)):
             parts = {rank: next(fetched) for rank, length in lengths.items() if number < length}
@@ -227,8 +230,8 @@ class IndexedReader(TorchReader):
             yield Batch(batch, self._fingerprints(parts))
         next(fetched, None)  # lets the inner loader see its end, and stop its workers
 
-    def _fingerprints(self, results: Mapping[Any, fetching.Result]) -> dict[Any, Any]:
-        """A batch that was prefetched before the `Run` was made has none yet."""
+    def _fingerprints(self, results: Mapping[Any, fetching.Result]) -> BatchFingerprints:
+        """Return the batches' fingerprints by rank. One that was prefetched before the `Run` was made gets it here."""
         for result in results.values():
             if result.changed:
                 raise ReproError(

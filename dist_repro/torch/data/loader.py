@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 from torch.utils import data
 
 from dist_repro.data import sharding
-from dist_repro.data.resumable import ResumableLoader, reader_of
+from dist_repro.data.reader import ResumableLoader, reader_of
 from dist_repro.errors import ReproError
 from dist_repro.process import overrides
 from dist_repro.rng import split_check
 from dist_repro.startup.initialization import check_rank
-from dist_repro.torch.data import conversion, samplers
+from dist_repro.torch.data import conversion
 from dist_repro.torch.data.indexed import IndexedReader, Order
 from dist_repro.torch.data.iterable.reader import IterableReader
-from dist_repro.torch.data.options import TRANSPORT, Options, TorchReader
+from dist_repro.torch.data.reader import TRANSPORT, Options, TorchReader
 
 T_co = TypeVar("T_co", covariant=True)
 _WITHOUT_WORKERS = {"prefetch_factor": None, "persistent_workers": False, "timeout": 0}
@@ -91,7 +91,7 @@ class DataLoader(ResumableLoader, data.DataLoader[T_co]):  # type: ignore[misc]
             )
 
     @classmethod
-    def from_loader(cls, loader: Any, **ours: Any) -> DataLoader[Any]:
+    def from_loader(cls, loader: object, **ours: object) -> DataLoader[Any]:
         """Ours, with a stock loader's dataset, sampler, collator and options. `ours` adds or replaces arguments.
 
         Accelerate or Fabric may have wrapped the loader. The batches then still go to the device.
@@ -121,19 +121,23 @@ class DataLoader(ResumableLoader, data.DataLoader[T_co]):  # type: ignore[misc]
             self.multiprocessing_context = None
 
 
-def converted(loader: Any, cls: type[DataLoader[Any]] = DataLoader, /, **ours: Any) -> DataLoader[Any]:
+def converted(loader: object, cls: type[DataLoader[Any]] = DataLoader, /, **ours: object) -> DataLoader[Any]:
     """As `from_loader`, for a trainer. That compares the ranks' splits in a collective call, which stops them all."""
     loader, move = conversion.unwrap(loader)
     if not isinstance(loader, DataLoader):
         arguments = conversion.arguments(loader)
-        if ours.keys() & {"shard", "rank", "virtual_ranks"} and samplers.is_distributed(arguments.get("sampler")):
+        if (
+            ours.keys() & {"shard", "rank", "virtual_ranks"}
+            and type(arguments.get("sampler")) is data.DistributedSampler
+        ):
             sampler = arguments.pop("sampler")  # the data is to be divided in another way
             arguments.update(shuffle=sampler.shuffle)
         if ours.get("num_workers") == 0:
             arguments.update(_WITHOUT_WORKERS, multiprocessing_context=None)
-        loader = cls(**{**arguments, **ours})
+        arguments.update(ours)
+        loader = cls(**arguments)
     elif ours:
         raise ReproError(f"This is a dist_repro loader already. Pass {next(iter(ours))}= where it is made.")
-    reader_of(loader).move = move or reader_of(loader).move
-    made: DataLoader[Any] = loader
-    return made
+    if move:
+        reader_of(loader).move = move
+    return loader

@@ -24,7 +24,7 @@ MAX_UNSIZED_SAMPLER = 10_000_000
 MAX_SAMPLER = 500_000_000
 
 
-def digest(*values: Any) -> str:
+def digest(*values: object) -> str:
     """A short hash of indices or weights, the same whether they come as a list, an array or a tensor."""
     hasher = xxhash.xxh3_64()
     for value in values:
@@ -39,7 +39,7 @@ def digest(*values: Any) -> str:
     return hasher.hexdigest()
 
 
-def _split_parts(dataset: Any, depth: int = 0) -> Iterator[Any]:
+def _split_parts(dataset: object, depth: int = 0) -> Iterator[object]:
     if isinstance(dataset, Subset):
         yield dataset.indices
     elif isinstance(dataset, TensorDataset):
@@ -51,29 +51,28 @@ def _split_parts(dataset: Any, depth: int = 0) -> Iterator[Any]:
             yield from _split_parts(part, depth + 1)
 
 
-def _sampler_parts(sampler: Any) -> Iterator[Any]:
-    if isinstance(sampler, (list, tuple, range, np.ndarray, torch.Tensor)):
-        yield sampler
-    for name in ("indices", "weights"):
-        if isinstance(value := getattr(sampler, name, None), (list, tuple, range, np.ndarray, torch.Tensor)):
-            yield value
+def _sampler_parts(sampler: object) -> Iterator[object]:
+    for layer in _layers(sampler):
+        for value in (layer, getattr(layer, "indices", None), getattr(layer, "weights", None)):
+            if isinstance(value, (list, tuple, range, np.ndarray, torch.Tensor)):
+                yield value
 
 
-def split_digest(dataset: Any, sampler: Any) -> str:
-    samplers = () if sampler is None or knows_ranks(sampler) else _layers(sampler)
-    return digest(*_split_parts(dataset), *(fingerprint for layer in samplers for fingerprint in _sampler_parts(layer)))
+def split_digest(dataset: object, sampler: object) -> str:
+    shared_sampler = None if knows_ranks(sampler) else sampler
+    return digest(*_split_parts(dataset), *_sampler_parts(shared_sampler))
 
 
-def _layers(sampler: Any) -> list[Any]:
+def _layers(sampler: object) -> list[object]:
     """A sampler and those that it wraps, as BatchSampler does."""
-    layers: list[Any] = []
+    layers: list[object] = []
     while sampler is not None and not any(sampler is layer for layer in layers):
         layers.append(sampler)
         sampler = getattr(sampler, "sampler", None)
     return layers
 
 
-def knows_ranks(sampler: Any) -> bool:
+def knows_ranks(sampler: object) -> bool:
     """Whether it already gives only this rank's share, as DistributedSampler does."""
     return any(
         hasattr(layer, "rank") and (hasattr(layer, "num_replicas") or hasattr(layer, "world_size"))
@@ -81,17 +80,13 @@ def knows_ranks(sampler: Any) -> bool:
     )
 
 
-def is_distributed(sampler: Any) -> bool:
-    return type(sampler) is torch.utils.data.DistributedSampler
-
-
-def set_epoch(sampler: Any, epoch: int) -> None:
+def set_epoch(sampler: object, epoch: int) -> None:
     for layer in _layers(sampler):
         if hasattr(layer, "set_epoch"):
             layer.set_epoch(epoch)
 
 
-def pack(order: list[Any]) -> Any:
+def pack(order: list[Any]) -> object:
     """An order as a checkpoint can hold it. None if its indices are not numbers."""
     if order and isinstance(order[0], list):
         flat = pack([index for batch in order for index in batch])
@@ -99,14 +94,14 @@ def pack(order: list[Any]) -> Any:
     return np.array(order, np.int64) if all(isinstance(index, (int, np.integer)) for index in order) else None
 
 
-def unpack(packed: Any) -> list[Any]:
+def unpack(packed: Any) -> list[object]:
     if isinstance(packed, tuple):
         flat, lengths = packed
         return [batch.tolist() for batch in np.split(flat, np.cumsum(lengths)[:-1])]
     return list(packed.tolist())
 
 
-def draw(sampler: Any, stream: bytes, *, batches: bool) -> list[Any]:
+def draw(sampler: Any, stream: bytes, *, batches: bool) -> list[object]:
     """A sampler's whole order for an epoch, drawn from a stream and leaving no trace in any generator."""
     # An iterator with an `__iter__` of its own, as Lhotse's samplers are, starts again there.
     if isinstance(sampler, Iterator) and not inspect.isfunction(getattr(type(sampler), "__iter__", None)):

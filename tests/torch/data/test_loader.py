@@ -12,7 +12,7 @@ import dist_repro
 from dist_repro import ReproError, ReproWarning, Run
 from dist_repro.rng import dataset_generators
 from dist_repro.torch import DataLoader
-from dist_repro.torch.data import routing
+from dist_repro.torch.data import fetching
 from tests.torch.datasets import Draws, drawn, mark_dataset, rows
 
 
@@ -317,5 +317,5 @@ def test_a_batch_keys_only_the_generators_of_its_own_parts(monkeypatch):
             return torch.cat(list(loader)).tolist(), max(len(call.args[0]) for call in rekey.call_args_list)
 
     values, most = epoch()
-    monkeypatch.setattr(routing, "_FEW", 999)
+    monkeypatch.setattr(fetching, "_FEW", 999)
     assert epoch() == (values, 40) and most == 4

@@ -2,36 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Iterator, Mapping, Sized
-from typing import Any
+from collections.abc import Sized
 
 from dist_repro.data.passes import Pass
 from dist_repro.data.position import Position
-from dist_repro.data.reader import Batch, Batches
+from dist_repro.data.reader import Batch, Batches, Layout, LoaderState
 from dist_repro.data.sharding import Sharding
 from dist_repro.errors import ReproError, check_integer
-from dist_repro.frameworks import is_instance
-from dist_repro.job import current as current_job
 from dist_repro.rng import derivations
-from dist_repro.startup.initialization import cluster
-from dist_repro.torch.data.iterable.hugging_face import HuggingFaceSplitter
-from dist_repro.torch.data.iterable.rank_queues import RankQueues
-from dist_repro.torch.data.iterable.rounds import Bookmark, Round, Rounds, Rules
-from dist_repro.torch.data.iterable.shards import Epoch, ShardReader
-from dist_repro.torch.data.iterable.splitting import Splitter
-from dist_repro.torch.data.iterable.web_dataset import WebDatasetSplitter
-from dist_repro.torch.data.options import Options, TorchReader
+from dist_repro.torch.data.iterable.rounds import Bookmark, Rounds
+from dist_repro.torch.data.iterable.shards import Epoch
+from dist_repro.torch.data.iterable.splitting import splitter_for
+from dist_repro.torch.data.reader import Options, TorchReader
 from dist_repro.torch.virtual.batch import VirtualBatch
-
-
-def _splitter_for(dataset: Any) -> Splitter:
-    if is_instance(dataset, "datasets", "IterableDataset"):
-        return HuggingFaceSplitter(dataset)
-    if is_instance(dataset, "webdataset", "DataPipeline"):
-        return WebDatasetSplitter(dataset)
-    return Splitter(dataset)
 
 
 class IterableReader(TorchReader):
@@ -42,7 +26,7 @@ class IterableReader(TorchReader):
     def __init__(
         self, name: str, sharding: Sharding, options: Options, shards: int | None, *, presharded: bool
     ) -> None:
-        self._splitter = _splitter_for(options.dataset)
+        self._splitter = splitter_for(options.dataset)
         self._splitter.presharded |= presharded
         super().__init__(name, sharding, options, shuffled=False, presharded=self._splitter.presharded)
         self._wanted = None if shards is None else check_integer("shards", shards, 1)
@@ -50,19 +34,15 @@ class IterableReader(TorchReader):
         if self._wanted and limit and 1 < limit < self._wanted:
             raise ReproError(f"shards={shards} is more than the {limit} files that the dataset has. Pass at most that.")
 
-    @property
-    def _sharing_ranks(self) -> int:
-        return 1 if self.presharded else self.sharding.world_size
-
     def _fixed_shards(self) -> int | None:
         """None if their number follows that of the workers."""
-        return 1 if self._splitter.limit == 1 else self._wanted or self._splitter.default_count(self._sharing_ranks)
+        return 1 if self._splitter.limit == 1 else self._wanted or self._splitter.default_count(self.shares)
 
     def _shards(self) -> int:
-        return self._fixed_shards() or self._sharing_ranks * max(1, self.options.num_workers)
+        return self._fixed_shards() or self.shares * max(1, self.options.num_workers)
 
-    def layout(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"first items": None if self.presharded else self._splitter.digest}
+    def layout(self) -> Layout:
+        found: dict[str, object] = {"first items": None if self.presharded else self._splitter.digest}
         if not self._fixed_shards():
             found["num_workers (part of the order unless shards= is passed)"] = max(1, self.options.num_workers)
         return {**found, "shards": self._shards(), **self.common_layout()}
@@ -76,7 +56,7 @@ class IterableReader(TorchReader):
         size, per_round = len(options.dataset), (options.batch_size or 1) * self.sharding.world_size
         return size // per_round if options.drop_last else -(-size // per_round)
 
-    def load_approximately(self, state: Mapping[str, Any]) -> None:
+    def load_approximately(self, state: LoaderState) -> None:
         if state["layout"] == self.layout():
             bookmark = state["order"] and Bookmark.parse(state["order"]).unchecked().stored()
             self.passes.load(Position(state["epoch"], state["position"], bookmark))
@@ -89,7 +69,9 @@ class IterableReader(TorchReader):
 
     def _batches(self, current: Pass) -> Batches:
         sharding = self.sharding
-        for parts, bookmark, last in self._rounds(current.start):
+        for parts, bookmark, last in Rounds(
+            self, self._epoch(current.start.epoch), Bookmark.parse(current.start.order)
+        ):
             if not parts and not sharding.virtual:
                 return  # with pad=False, the last round may have nothing for this rank
             current.order = bookmark.stored()
@@ -102,39 +84,16 @@ class IterableReader(TorchReader):
                 value, fingerprint = parts[sharding.rank]
                 yield Batch(value, {None: fingerprint})
 
-    def _rounds(self, start: Position) -> Iterator[Round]:
-        options, sharding, count = self.options, self.sharding, self._shards()
-        size = sharding.world_size
-        epoch = Epoch(
+    def _epoch(self, number: int) -> Epoch:
+        options, sharding = self.options, self.sharding
+        return Epoch(
             self._splitter,
-            start.epoch,
-            count,
-            derivations.iterable_epoch(self.seed, self.name, start.epoch, sharding.rank if self.presharded else None),
+            number,
+            self._shards(),
+            derivations.iterable_epoch(self.seed, self.name, number, sharding.rank if self.presharded else None),
             options.batch_size,
             options.drop_last,
             options.collate_fn,
-            keep_items=size > 1 and options.batch_size is not None,
+            keep_items=sharding.world_size > 1 and options.batch_size is not None,
             keep_states=not sharding.virtual,  # they would differ between processes
         )
-        bookmark = Bookmark.parse(start.order)
-        shards_of = {rank: range(count) if self.presharded else range(rank, count, size) for rank in sharding.ranks}
-
-        def new_reader(worker: int) -> ShardReader:
-            on_start = options.worker_init_fn and _Start(options.worker_init_fn, worker)
-            show = worker == 0 and current_job().rank == 0
-            return ShardReader(epoch, bookmark.points, options.dataset, on_start, show)
-
-        new_inner = functools.partial(self.inner_loader, num_workers=1, persistent_workers=False)
-        queues = RankQueues(shards_of, bookmark.points, options.num_workers, new_reader, new_inner)
-        rules = Rules(self.name, size, count * size if self.presharded else count, options.pad, self.report_padding)
-        return iter(Rounds(cluster() if len(sharding.ranks) < size else None, epoch, rules, queues, bookmark))
-
-
-class _Start:
-    """Each worker is the only one of its inner loader, so its number has to be put right."""
-
-    def __init__(self, worker_init_fn: Any, worker: int) -> None:
-        self._function, self._worker = worker_init_fn, worker
-
-    def __call__(self, _: int) -> None:
-        self._function(self._worker)

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import pickle
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, Callable, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable, NamedTuple, TypedDict, TypeVar
 
-from dist_repro.cluster.group import Cluster
+from torch.utils import data
+
 from dist_repro.data import rebalancing
 from dist_repro.errors import ReproError
 from dist_repro.rng import dataset_generators, derivations
+from dist_repro.startup.initialization import cluster
 from dist_repro.state.agreement import OWN_SHARE
-from dist_repro.torch.data import fetching
-from dist_repro.torch.data.iterable.rank_queues import RankQueues
-from dist_repro.torch.data.iterable.shards import Epoch, Labelled, Point
+from dist_repro.torch.data.iterable.shards import Epoch, Labelled, Point, ShardReader
+from dist_repro.torch.data.reader import TorchReader, one_thread, start_pass
 from dist_repro.trace import fingerprints
 
-#: By rank, a batch and its fingerprint.
-Parts = dict[int, tuple[Any, fingerprints.Fingerprint]]
+Key = TypeVar("Key")
+
+#: One rank's batch, and its fingerprint.
+Part = tuple[object, fingerprints.Fingerprint]
+
+
+class StoredBookmark(TypedDict):
+    """A `Bookmark` as a checkpoint holds it, with each point as a list."""
+
+    points: dict[int, list[Any]]
+    skip: int
 
 
 class Bookmark(NamedTuple):
@@ -31,12 +42,12 @@ class Bookmark(NamedTuple):
     skip: int
 
     @classmethod
-    def parse(cls, stored: Any) -> Bookmark:
+    def parse(cls, stored: StoredBookmark | None) -> Bookmark:
         if not stored:
             return cls({}, 0)
         return cls({shard: Point(*point) for shard, point in stored["points"].items()}, stored["skip"])
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> StoredBookmark:
         return {"points": {shard: list(point) for shard, point in self.points.items()}, "skip": self.skip}
 
     def unchecked(self) -> Bookmark:
@@ -45,36 +56,84 @@ class Bookmark(NamedTuple):
 
 
 class Round(NamedTuple):
-    parts: Parts
+    parts: dict[int, Part]
     bookmark: Bookmark
     last: bool
 
 
-class Rules(NamedTuple):
-    name: str
-    world_size: int
-    #: The shards of all ranks together.
-    shards: int
-    pad: bool
-    report_padding: Callable[[int], None]
+class _Worker:
+    """One worker's shards. Its results come in the order of the requests, and wait here until they are wanted."""
+
+    def __init__(self, shards: Sequence[int], inner: data.DataLoader[object]) -> None:
+        self._requests = requests = deque([*shards, *shards])
+        self._arrived: dict[int, deque[Labelled | None]] = {shard: deque() for shard in shards}
+        # The inner loader wants a request whenever it hands over a result. It must not refer to this object.
+        self._results = start_pass(inner, lambda: iter(lambda: requests.popleft() if requests else None, ...))
+
+    def get(self, shard: int) -> Labelled | None:
+        self._requests.append(shard)
+        while not self._arrived[shard]:
+            index, result = next(self._results)
+            if index is not None:
+                self._arrived[index].append(result)
+        return self._arrived[shard].popleft()
 
 
-def _joined(reports: list[list[Any]]) -> list[Any]:
+class _RankQueues:
+    """A queue of batches for each of this process's ranks, fetched from its shards by whichever workers there are.
+
+    A rank takes its shards in turn: always from the one that has given the fewest batches.
+    """
+
+    def __init__(self, reader: TorchReader, epoch: Epoch, points: dict[int, Point]) -> None:
+        shards_of = {
+            rank: range(0 if reader.presharded else rank, epoch.shards, reader.shares) for rank in reader.sharding.ranks
+        }
+        start = Point(0, "")
+        self._turns = {
+            rank: sorted(
+                (point.batches_read, s) for s in shards if (point := points.get(s, start)).upcoming is not None
+            )
+            for rank, shards in shards_of.items()
+        }
+        live = sorted(shard for turns in self._turns.values() for _, shard in turns)
+        self._get: dict[int, Callable[[int], Labelled | None]] = {}
+        workers = max(reader.options.num_workers, 1)
+        for number in range(min(workers, len(live))):
+            own, source = live[number::workers], ShardReader(epoch, points, reader.options.worker_init_fn, number)
+            get: Callable[[int], Labelled | None] = source.get
+            if reader.options.num_workers:
+                get = _Worker(own, reader.inner_loader(source, num_workers=1, persistent_workers=False)).get
+            self._get.update(dict.fromkeys(own, get))
+        self.waiting: dict[int, deque[Labelled]] = {rank: deque() for rank in shards_of}
+
+    def top_up(self, count: int) -> None:
+        for rank, turns in self._turns.items():
+            while turns and len(self.waiting[rank]) < count:
+                given, shard = heapq.heappop(turns)
+                if result := self._get[shard](shard):
+                    self.waiting[rank].append(result)
+                    if result.label.after.upcoming is not None:
+                        heapq.heappush(turns, (given + 1, shard))
+
+
+def _joined(reports: list[list[Any]]) -> list[object]:
     if len({digest for digest, _ in reports}) > 1:
         raise ReproError(f"The ranks' iterable datasets begin with different items. {OWN_SHARE}")
     return [rank for _, ranks in reports for rank in ranks]
 
 
 class Rounds:
-    """Collective, if there is a cluster. Processes meet every few rounds, and in each once a rank runs low."""
+    """Collective, if other processes read too. They meet every few rounds, and in each once a rank runs low."""
 
-    def __init__(
-        self, cluster: Cluster | None, epoch: Epoch, rules: Rules, queues: RankQueues, start: Bookmark
-    ) -> None:
-        self._cluster, self._epoch, self._rules, self._queues, self._skip = cluster, epoch, rules, queues, start.skip
-        self._limit = rebalancing.lookahead(rules.world_size, rules.shards)
+    def __init__(self, reader: TorchReader, epoch: Epoch, start: Bookmark) -> None:
+        self._reader, self._epoch, self._skip = reader, epoch, start.skip
+        self._queues = _RankQueues(reader, epoch, start.points)
+        self._ranks = ranks = reader.sharding.world_size
+        self._cluster = cluster() if len(reader.sharding.ranks) < ranks else None
+        self._limit = rebalancing.lookahead(ranks, epoch.shards * ranks if reader.presharded else epoch.shards)
         self._points = dict(start.points)
-        self._call = f"Reading loader {rules.name!r}"
+        self._call = f"Reading loader {reader.name!r}"
         #: For every rank, the shard and point of each batch that it was last seen to have waiting.
         self._known: dict[int, deque[tuple[int, Point]]] = {}
         self._failure: Exception | None = None
@@ -101,13 +160,14 @@ class Rounds:
                 [rank, [[label.shard, label.after.batches_read, label.after.upcoming] for _, label in queue][:limit]]
                 for rank, queue in waiting
             ]
-            return [self._epoch.splitter.presharded or self._epoch.splitter.digest, ranks]
+            return [self._reader.presharded or self._epoch.splitter.digest, ranks]
 
         found = self._cluster.agree(self._call, report, _joined) if self._cluster else report()[1]
         self._known = {rank: deque((shard, Point(n, digest)) for shard, n, digest in queue) for rank, queue in found}
-        if len(self._known) != self._rules.world_size:
+        if len(self._known) != self._ranks:
             raise ReproError(
-                f"Loader {self._rules.name!r} reads an iterable dataset, so every rank= up to world_size= must read it."
+                f"Loader {self._reader.name!r} reads an iterable dataset, so every rank= up to world_size= must "
+                "read it."
             )
         known = {rank: len(self._known[rank]) for rank in sorted(self._known)}
         return self._meet(2 * limit) if rebalancing.is_the_end(known) and limit in known.values() else known
@@ -116,11 +176,11 @@ class Rounds:
         """None for another process's rank."""
         shard, point = self._known[rank].popleft()
         taken = self._queues.waiting[rank].popleft() if rank in self._queues.waiting else None
-        if taken or not self._epoch.splitter.presharded:
+        if taken or not self._reader.presharded:
             self._points[shard] = taken.label.after if taken else point
         return taken
 
-    def _pool(self, mine: dict[Any, Labelled]) -> dict[Any, Labelled]:
+    def _pool(self, mine: dict[Key, Labelled]) -> dict[Key, Labelled]:
         """Batches travel between ranks as they do from a worker: pickled."""
         if self._cluster is None:
             return mine
@@ -153,7 +213,7 @@ class Rounds:
 
     def _finish(self) -> Iterator[Round]:
         """The last rounds are made again at a resume, from the points before them."""
-        ranks = self._rules.world_size
+        ranks = self._ranks
         mine = {(turn, rank): b for rank, queue in self._queues.waiting.items() for turn, b in enumerate(queue)}
         parts = self._even_out([batch for _, batch in sorted(self._pool(mine).items(), key=lambda item: item[0])])
         count = -(-len(parts) // ranks)
@@ -161,23 +221,23 @@ class Rounds:
             own = {rank: parts[slot] for rank in self._queues.waiting if (slot := number * ranks + rank) < len(parts)}
             yield Round(own, self._bookmark(number + 1), last=number + 1 == count)
 
-    def _even_out(self, left: list[Labelled]) -> list[tuple[Any, fingerprints.Fingerprint]]:
+    def _even_out(self, left: list[Labelled]) -> list[Part]:
         """Make whole rounds of the last batches, by cutting them smaller and, failing that, by repeating items."""
-        parts, missing = [(batch, label.fingerprint) for batch, label in left], -len(left) % self._rules.world_size
+        parts, missing = [(batch, label.fingerprint) for batch, label in left], -len(left) % self._ranks
         if self._epoch.drop_last or not missing:
-            return parts[: len(parts) - len(parts) % self._rules.world_size]
+            return parts[: len(parts) - len(parts) % self._ranks]
         whole = [part for part, (_, label) in zip(parts, left) if label.items is None]
         items, slots = [item for _, label in left for item in label.items or ()], len(left) + missing - len(whole)
-        padding = max(0, slots - len(items)) if self._rules.pad else 0
-        repeats = list(itertools.islice(itertools.cycle(items or parts), padding))
-        self._rules.report_padding(len(repeats))
+        padding = max(0, slots - len(items)) if self._reader.options.pad else 0
+        repeats: list[Any] = list(itertools.islice(itertools.cycle(items or parts), padding))
+        self._reader.report_padding(len(repeats))
         if not items:
             return parts + repeats
         return whole + [self._collate(*cut) for cut in enumerate(rebalancing.spread(items + repeats, slots)) if cut[1]]
 
-    def _collate(self, index: int, items: Any) -> tuple[Any, fingerprints.Fingerprint]:
+    def _collate(self, index: int, items: Sequence[object]) -> Part:
         generators = dataset_generators.find(collate_fn=self._epoch.collate_fn)
-        with fetching.one_thread(), dataset_generators.preserved(generators):
-            dataset_generators.rekey(generators, derivations.recut_batch(self._epoch.stream, self._rules.name, index))
+        with one_thread(), dataset_generators.preserved(generators):
+            dataset_generators.rekey(generators, derivations.recut_batch(self._epoch.stream, self._reader.name, index))
             batch = self._epoch.collate_fn(list(items))
         return batch, fingerprints.of(batch)

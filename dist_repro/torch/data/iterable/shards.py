@@ -10,14 +10,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.errors import ReproError
+from dist_repro.job import current
 from dist_repro.rng import dataset_generators, derivations, global_generators
 from dist_repro.torch import private
-from dist_repro.torch.data import fetching
 from dist_repro.torch.data.iterable import splitting
+from dist_repro.torch.data.reader import Collate, Worker, WorkerInit, one_thread
 from dist_repro.trace import fingerprints
 
 logger = logging.getLogger("dist_repro")
@@ -30,7 +31,7 @@ class Point(NamedTuple):
     #: A digest of the next two batches. None at the shard's end, and "" accepts any.
     upcoming: str | None
     #: The dataset's own `state_dict()`, if it has one.
-    state: Any = None
+    state: object = None
 
 
 class Epoch(NamedTuple):
@@ -42,7 +43,7 @@ class Epoch(NamedTuple):
     stream: bytes
     batch_size: int | None
     drop_last: bool
-    collate_fn: Callable[[Any], Any]
+    collate_fn: Collate
     #: Whether the items of each shard's last two batches travel along, so that they can be redistributed.
     keep_items: bool
     keep_states: bool
@@ -50,26 +51,26 @@ class Epoch(NamedTuple):
 
 @dataclass
 class Label:
-    """What travels with a batch."""
+    """What travels with a batch. It is no tuple, so that `pin_memory` does not look inside."""
 
     shard: int
     fingerprint: fingerprints.Fingerprint
     after: Point
-    items: list[Any] | None
+    items: list[object] | None
 
 
 class Labelled(NamedTuple):
-    batch: Any
+    batch: object
     label: Label
 
 
 class _Read(NamedTuple):
-    batch: Any
-    items: list[Any]
+    batch: object
+    items: list[object]
     fingerprint: fingerprints.Fingerprint
     #: The batch, and how much was drawn for it.
     digest: str
-    state_after: Any
+    state_after: object
 
 
 def _digest(reads: Iterable[_Read]) -> str | None:
@@ -85,33 +86,32 @@ class _Shard:
         self._epoch, self._index, self._alone = epoch, index, alone
         self._given = 0
 
-    def _open(self, count: int = 0, state: Any = None) -> None:
+    def _open(self, count: int = 0, state: object = None) -> None:
         epoch = self._epoch
+        self._dataset: Any
         self._dataset, self._info = epoch.splitter.shard(epoch.number, self._index, epoch.shards, epoch.stream)
         self._stateful = epoch.keep_states and all(hasattr(self._dataset, m) for m in ("state_dict", "load_state_dict"))
         self._state_checked = False
         if state is not None:
             self._dataset.load_state_dict(copy.deepcopy(state))
         self._generators = dataset_generators.find(dataset=self._dataset, collate_fn=epoch.collate_fn)
-        self._items: Iterator[Any] | None = None
+        self._items: Iterator[object] | None = None
         self._count = count
         self._ahead: deque[_Read] = deque()
 
     def _context(self) -> ExitStack:
         stack = ExitStack()
-        stack.enter_context(fetching.one_thread())
+        stack.enter_context(one_thread())
         stack.enter_context(private.as_worker(self._info))
         if not self._alone:
             stack.enter_context(dataset_generators.preserved(self._generators))
         return stack
 
-    def _take(self) -> list[Any]:
+    def _take(self) -> list[object]:
         """The next batch's items. Call it inside `_context`."""
-        stream, size = (
-            derivations.shard_batch(self._epoch.stream, self._index, self._count),
-            self._epoch.batch_size or 1,
-        )
-        items: list[Any] = []
+        stream = derivations.shard_batch(self._epoch.stream, self._index, self._count)
+        size = self._epoch.batch_size or 1
+        items: list[object] = []
         if self._items is None and self._count == 0:
             # A dataset may shuffle with its own generator before it takes its part, so at first all shards' agree.
             dataset_generators.rekey(self._generators, self._epoch.stream)
@@ -126,7 +126,7 @@ class _Shard:
             self._items = iter(())  # some iterators start again after their end
         return [] if len(items) < size and self._epoch.drop_last else items
 
-    def _state(self) -> Any:
+    def _state(self) -> object:
         state = copy.deepcopy(self._dataset.state_dict()) if self._stateful else None
         if not self._state_checked:
             self._state_checked = True
@@ -143,11 +143,8 @@ class _Shard:
                 fingerprint = fingerprints.of(batch)
                 own = fingerprints.of([kind.get(generator) for _, kind, generator in self._generators])
                 drawn = fingerprints.Fingerprint([*global_generators.host_positions(), *own.parts])
-                self._ahead.append(
-                    _Read(
-                        batch, items, fingerprint, f"{fingerprint.result()[:12]}/{drawn.result()[:8]} ", self._state()
-                    )
-                )
+                digest = f"{fingerprint.result()[:12]}/{drawn.result()[:8]} "
+                self._ahead.append(_Read(batch, items, fingerprint, digest, self._state()))
 
     def _next_two(self) -> str:
         self._fill(2)
@@ -184,10 +181,8 @@ class _Shard:
         read = self._ahead.popleft()
         self._given += 1
         items = read.items if self._epoch.keep_items and len(self._ahead) < 2 else None
-        return Labelled(
-            read.batch,
-            Label(self._index, read.fingerprint, Point(self._given, _digest(self._ahead), read.state_after), items),
-        )
+        after = Point(self._given, _digest(self._ahead), read.state_after)
+        return Labelled(read.batch, Label(self._index, read.fingerprint, after, items))
 
 
 def _with_progress(count: int) -> Iterable[int]:
@@ -200,18 +195,22 @@ def _with_progress(count: int) -> Iterable[int]:
     return track(range(count), "Replaying the dataset", console=Console(stderr=True), transient=True)
 
 
-class ShardReader(fetching.Worker):
-    """Indexing it by a shard gives that shard's next batch, or None after its last. None asks for nothing."""
+class ShardReader(Worker):
+    """Reads one worker's shards, each from its point on. Rank 0's first worker shows the progress of a replay."""
 
-    def __init__(self, epoch: Epoch, points: dict[int, Point], dataset: Any, worker_init_fn: Any, show: bool) -> None:
-        super().__init__(dataset, worker_init_fn)
-        self._epoch, self._points, self._show = epoch, points, show
+    def __init__(self, epoch: Epoch, points: dict[int, Point], worker_init_fn: WorkerInit | None, worker: int) -> None:
+        super().__init__(epoch.splitter.dataset, worker_init_fn, first_id=worker)
+        self._epoch, self._points = epoch, points
+        self._show = worker == 0 and current().rank == 0
         self._shards: dict[int, _Shard] = {}
 
-    def __getitem__(self, index: int | None) -> tuple[int | None, Any]:
-        if index is None:
-            return None, None
+    def get(self, index: int) -> Labelled | None:
+        """Return a shard's next batch, or None after its last."""
         if index not in self._shards:
             shard = self._shards[index] = _Shard(self._epoch, index, alone=self._in_worker)
             shard.start(self._points.get(index), self._show)
-        return index, self._shards[index].next()
+        return self._shards[index].next()
+
+    def __getitem__(self, index: int | None) -> tuple[int | None, Labelled | None]:
+        """Answer an inner loader's request. None asks for nothing."""
+        return index, None if index is None else self.get(index)

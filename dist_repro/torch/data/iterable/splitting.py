@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Callable
 
 import numpy as np
 import torch
 
 from dist_repro.errors import ReproError
-from dist_repro.rng import dataset_generators, keys
+from dist_repro.frameworks import is_instance
+from dist_repro.rng import dataset_generators, derivations, keys
 from dist_repro.torch import private
 from dist_repro.torch.data import samplers
 from dist_repro.trace import fingerprints
@@ -26,7 +30,7 @@ _EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "epoch_count")
 class _AsWorker:
     """What `get_worker_info()` returns to a shard, which is how a dataset learns to split itself."""
 
-    def __init__(self, dataset: Any, index: int, count: int, seed: int) -> None:
+    def __init__(self, dataset: object, index: int, count: int, seed: int) -> None:
         self.dataset, self.num_workers, self.seed = dataset, count, seed
         self._index = index
         self.asked = False
@@ -37,7 +41,7 @@ class _AsWorker:
         return self._index
 
 
-def _large_arrays(value: Any, depth: int = 3) -> Iterator[Any]:
+def _large_arrays(value: object, depth: int = 3) -> Iterator[object]:
     if isinstance(value, (np.ndarray, torch.Tensor)):
         if isinstance(value, np.memmap) or value.nbytes >= _LARGE:
             yield value
@@ -47,7 +51,7 @@ def _large_arrays(value: Any, depth: int = 3) -> Iterator[Any]:
             yield from _large_arrays(item, depth - 1)
 
 
-def _clone(dataset: Any) -> Any:
+def _clone(dataset: object) -> Any:
     try:
         return copy.deepcopy(dataset, {id(array): array for array in _large_arrays(dataset)})
     except (TypeError, RuntimeError) as error:
@@ -57,7 +61,7 @@ def _clone(dataset: Any) -> Any:
         ) from error
 
 
-def _integers(dataset: Any) -> dict[str, int]:
+def _integers(dataset: object) -> dict[str, int]:
     return {name: value for name, value in getattr(dataset, "__dict__", {}).items() if type(value) is int}
 
 
@@ -70,12 +74,12 @@ class Splitter:
     presharded = False
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self._counters: list[str] = []
         #: Stands for the data: the same on all ranks, and at a resume.
         self.digest = self._examine()
 
-    def _look(self, dataset: Any, info: _AsWorker | None, count: int) -> Iterator[Any]:
+    def _look(self, dataset: Iterable[object], info: _AsWorker | None, count: int) -> Iterator[object]:
         """The first items, read without a trace in any generator."""
         generators = dataset_generators.find(dataset=dataset)
         with dataset_generators.preserved(generators), private.as_worker(info):
@@ -83,8 +87,8 @@ class Splitter:
             yield from itertools.islice(dataset, count)
 
     def _examine(self) -> str:
-        self.presharded = samplers.knows_ranks(self._dataset)
-        trial = _clone(self._dataset)
+        self.presharded = samplers.knows_ranks(self.dataset)
+        trial = _clone(self.dataset)
         info, start = _AsWorker(trial, 0, 1, 0), _integers(trial)
         seen = [(fingerprints.of(item).result(), _integers(trial)) for item in self._look(trial, info, 2)]
         self.limit = None if info.asked else 1
@@ -100,11 +104,100 @@ class Splitter:
         """None if there is nothing to go by but the number of workers."""
         return self.limit and (min(self.limit // ranks, _SHARDS_PER_RANK) * ranks or self.limit)
 
-    def shard(self, epoch: int, index: int, count: int, stream: bytes) -> tuple[Any, _AsWorker | None]:
-        dataset = _clone(self._dataset)
+    def shard(self, epoch: int, index: int, count: int, stream: bytes) -> tuple[Iterable[object], _AsWorker | None]:
+        dataset = _clone(self.dataset)
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
         else:
             vars(dataset).update({name: vars(dataset)[name] + epoch for name in self._counters})
         seed = keys.integer(stream, 62) + index  # as in torch, where seed - id is common to all workers
         return dataset, None if self.limit == 1 else _AsWorker(dataset, index, count, seed)
+
+
+def _steps(iterable: object) -> Iterator[object]:
+    yield iterable
+    for inner in filter(None, [getattr(iterable, "ex_iterable", None), *getattr(iterable, "ex_iterables", ())]):
+        yield from _steps(inner)
+
+
+class _HuggingFaceSplitter(Splitter):
+    """For an iterable dataset of Hugging Face `datasets`, which can shard itself by its files."""
+
+    def _examine(self) -> str:
+        dataset = self.dataset
+        if not hasattr(dataset, "num_shards"):
+            raise ReproError("This release of Hugging Face `datasets` cannot shard a stream. Install 3.1 or later.")
+        if private.is_split_by_node(dataset):
+            raise ReproError("This dataset has been through split_dataset_by_node. Drop that: the loader splits it.")
+        # Cut into shards, skip(n) and take(n) would mean other items.
+        counted = any(type(step).__name__.startswith(("Skip", "Take")) for step in _steps(private.last_stage(dataset)))
+        self.limit = 1 if counted else dataset.num_shards
+        first = self.shard(0, 0, self.limit or 1, b"")[0]
+        return samplers.digest([self.limit, *(fingerprints.of(item).result() for item in self._look(first, None, 2))])
+
+    def shard(self, epoch: int, index: int, count: int, stream: bytes) -> tuple[Iterable[object], None]:
+        dataset = self.dataset.shard(count, index, contiguous=False) if count > 1 else copy.deepcopy(self.dataset)
+        dataset.set_epoch(epoch)
+        return dataset, None
+
+
+def _every_nth(index: int, count: int, source: Iterable[object]) -> Iterator[object]:
+    return itertools.islice(source, index, None, count)
+
+
+class _WebDatasetSplitter(Splitter):
+    """For a WebDataset pipeline. Its splitting stages are replaced, and so are its shuffles' seeds from the clock."""
+
+    def _examine(self) -> str:
+        source = self.dataset.pipeline[0]
+        self._resampled = type(source).__name__ == "ResampledShards"
+        urls = getattr(source, "urls", None)
+        self.limit = len(urls) if urls else 1
+        return samplers.digest([str(url).rpartition("/")[2] for url in urls or ()])
+
+    def shard(self, epoch: int, index: int, count: int, stream: bytes) -> tuple[Iterable[object], None]:
+        wds = sys.modules["webdataset"]
+        splitters = (wds.split_by_node, wds.split_by_worker, wds.single_node_only)
+        stages = self.dataset.pipeline
+        cut = next((place for place, stage in enumerate(stages) if stage in splitters), 1)
+        pipeline: list[object] = []
+        for place, stage in enumerate(stages):
+            # Up to the cut all shards must see one order.
+            own = place >= cut or self._resampled
+            if place == cut and not self._resampled:
+                pipeline.append(functools.partial(_every_nth, index, count))
+            if stage not in splitters:
+                seed = keys.integer(derivations.pipeline_stage(stream, place, index if own else None), 63)
+                pipeline.append(self._seeded(stage, seed))
+        dataset = copy.copy(self.dataset)
+        dataset.pipeline = pipeline
+        return dataset, None
+
+    @staticmethod
+    def _seeded(stage: Any, seed: int) -> object:
+        kind = type(stage).__name__
+        if getattr(getattr(stage, "f", None), "__name__", "") == "_shuffle":
+            options = {**stage.kw, "seed": None, "rng": random.Random(seed)}
+            return functools.partial(_call_filter, stage.f, stage.args, options)
+        if kind not in ("detshuffle", "ResampledShards", "SimpleShardList"):
+            return stage
+        stage = copy.copy(stage)
+        if stage.seed is not None:
+            stage.seed = seed
+        if kind == "ResampledShards":
+            stage.deterministic, stage.worker_seed = True, int
+        return stage
+
+
+def _call_filter(
+    function: Callable[..., object], args: Iterable[object], options: Mapping[str, object], source: object
+) -> object:
+    return function(source, *args, **options)
+
+
+def splitter_for(dataset: object) -> Splitter:
+    if is_instance(dataset, "datasets", "IterableDataset"):
+        return _HuggingFaceSplitter(dataset)
+    if is_instance(dataset, "webdataset", "DataPipeline"):
+        return _WebDatasetSplitter(dataset)
+    return Splitter(dataset)
