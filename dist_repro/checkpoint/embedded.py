@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import struct
 
-from dist_repro.checkpoint.format import blobs
-from dist_repro.checkpoint.format import manifest as manifests
-from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.format.manifest import Damaged, Manifest
+from dist_repro.checkpoint import blobs
+from dist_repro.checkpoint import manifest as manifests
+from dist_repro.checkpoint.contents import Checkpoint, well_formed
 from dist_repro.checkpoint.gathering import Share
+from dist_repro.checkpoint.manifest import Damaged, Manifest
 from dist_repro.storage.folders import Folder
 
 #: A checksum of all that follows, then the sizes of the manifest and the state file. The tensor file is the rest.

@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from dist_repro.checkpoint.format.blobs import SAFETENSORS_TYPES
-from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint.blobs import SAFETENSORS_TYPES, Blob, framed
+from dist_repro.checkpoint.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.checkpoint.records import SavedEntry
 from dist_repro.errors import ReproError
 
 _MODELS = ("torch.Module", "keras.Layer")
 
 
-def _choose(entries: Mapping[str, Any], name: str | None) -> str:
+def _choose(entries: Mapping[str, SavedEntry], name: str | None) -> str:
     """The name of the entry to export: the one that was asked for, or else the model's."""
     models = [one for one, entry in entries.items() if entry["kind"] in _MODELS] or list(entries)
     if name is None and (len(models) == 1 or "model" in models):
@@ -29,7 +30,7 @@ def _choose(entries: Mapping[str, Any], name: str | None) -> str:
     return name
 
 
-def _arrays(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _arrays(value: object, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, (Mapping, list, tuple)):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _arrays(item, f"{path}.{key}" if path else str(key))
@@ -37,7 +38,7 @@ def _arrays(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def _stored(name: str, array: Any) -> tuple[str, Any]:
+def _stored(name: str, array: Any) -> tuple[str, Blob]:
     """Its type in the file, and its bytes in row-major order."""
     if not hasattr(array, "is_sparse"):  # it is not torch's
         array = np.array(array, order="C")
@@ -58,18 +59,16 @@ def export(checkpoint: Checkpoint, name: str | None, path: Path) -> tuple[str, i
         arrays = {key or name: array for key, array in _arrays(checkpoint.decoder().decode(entries[name]["state"]), "")}
     if not arrays:
         raise ReproError(f"The entry {name!r} holds no tensors. Choose another with --entry: {', '.join(entries)}.")
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", "step": str(checkpoint.manifest.step)}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", "step": str(checkpoint.manifest.step)}}
     blobs, end = [], 0
     for key, array in sorted(arrays.items(), key=lambda item: -getattr(item[1].dtype, "itemsize", 1)):  # for alignment
         dtype, blob = _stored(key, array)
         header[key] = {"dtype": dtype, "shape": list(array.shape), "data_offsets": [end, end := end + blob.size]}
         blobs.append(blob)
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with partial.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
+            file.write(framed(json.dumps(header).encode()))
             file.writelines(blob.read() for blob in blobs)
         partial.replace(path)
     finally:

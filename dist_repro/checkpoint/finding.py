@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple, TypeVar
 
-from dist_repro.checkpoint.format import blobs, verified_read
-from dist_repro.checkpoint.format import manifest as manifests
-from dist_repro.checkpoint.format.blobs import Blob
-from dist_repro.checkpoint.format.contents import Checkpoint
-from dist_repro.checkpoint.format.manifest import Damaged, Manifest
-from dist_repro.checkpoint.stores.base import EXTRA, MAIN, Saved, Store
+from dist_repro.checkpoint import blobs, verified_read
+from dist_repro.checkpoint import manifest as manifests
+from dist_repro.checkpoint.blobs import Blob
+from dist_repro.checkpoint.contents import Checkpoint
+from dist_repro.checkpoint.manifest import Damaged, Manifest
+from dist_repro.checkpoint.store import EXTRA, MAIN, Saved, Store
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, check_integer, warn
+from dist_repro.process.memory import Data
 from dist_repro.storage.folders import Folder
+
+T = TypeVar("T")
+#: What one rank sees: each candidate with its precedence, and the names of the checkpoints that are set aside.
+_Listing = tuple[list[tuple[Saved, int]], list[str]]
 
 
 def is_checkpoint(folder: Folder) -> bool:
@@ -89,17 +94,17 @@ def find(cluster: Cluster, call: str, wanted: Wanted) -> Found | None:
     None means that there never was one. If there was and none is whole, that is an error.
     """
 
-    def look() -> list[Any]:
-        if wanted.store.home.remote and cluster.rank != 0:
-            return [[], []]
-        return [wanted.candidates(), wanted.store.set_aside_names()]
+    def look() -> _Listing:
+        if not wanted.store.is_listed_by(cluster.rank):
+            return [], []
+        return wanted.candidates(), wanted.store.set_aside_names()
 
     holders, set_aside = cluster.agree(call, look, _holders)
     problems: dict[Saved, str] = {}
     for fields, holder in holders:
         saved = Saved(*fields)
         try:
-            checkpoint = _Delivery(cluster, call, wanted, saved, holder).complete()
+            checkpoint = _deliver(cluster, call, wanted, saved, holder)
         except Damaged as damage:
             problems[saved] = str(damage)
             continue
@@ -117,7 +122,7 @@ def find(cluster: Cluster, call: str, wanted: Wanted) -> Found | None:
     return None
 
 
-def _holders(listings: list[Any]) -> list[Any]:
+def _holders(listings: list[_Listing]) -> _Listing:
     """Each candidate, best first, with the lowest rank that sees it."""
     holders: dict[Saved, int] = {}
     order: dict[Saved, tuple[int, int, int]] = {}
@@ -127,67 +132,77 @@ def _holders(listings: list[Any]) -> list[Any]:
             holders.setdefault(saved, rank)
             order[saved] = saved.step, precedence, saved.number
     best_first = [(saved, holders[saved]) for saved in sorted(order, key=order.__getitem__, reverse=True)]
-    return [best_first, sorted({name for _, names in listings for name in names})]
+    return best_first, sorted({name for _, names in listings for name in names})
 
 
-class _Delivery:
-    """One rank reads what rank 0 wrote, and sends it on. The shard files are read by all, a share each."""
+class _Files(NamedTuple):
+    """What rank 0 wrote."""
 
-    def __init__(self, cluster: Cluster, call: str, wanted: Wanted, saved: Saved, holder: int) -> None:
-        self._cluster, self._call, self._wanted, self._saved, self._holder = cluster, call, wanted, saved, holder
-        self._folder = wanted.folder(saved)
-        self._manifest: Any = None
-        self._state: Any = b""
-        self._held: dict[str, Blob] = {}
+    manifest: Manifest
+    state: Data
+    held: dict[str, Blob]
 
-    def complete(self) -> Checkpoint | None:
-        """None if it is not what was wanted. Raises `Damaged` on all ranks or on none."""
-        cluster, holder = self._cluster, self._holder
-        if not cluster.agree(self._call, lambda: cluster.rank == holder and self._wanted.fits(self._saved), any):
-            return None
-        self._check(self._read if cluster.rank == holder else lambda: None)
-        if cluster.world_size > 1:
-            header = self._manifest.serialize() if cluster.rank == holder else b""
-            self._manifest = manifests.parse(bytes(cluster.transport.broadcast(header, holder)), "The manifest")
-            self._state = cluster.transport.broadcast(self._state, holder)
-            self._send_tensors()
-        if self._manifest.shard_files:
-            self._check(self._read_shards)
-        return cluster.together(self._call, lambda: Checkpoint(self._folder, self._manifest, self._state, self._held))
 
-    def _check(self, read: Callable[[], None]) -> None:
-        def attempt() -> str | None:
-            try:
-                read()
-            except Damaged as damage:
-                return str(damage)
-            return None
+def _deliver(cluster: Cluster, call: str, wanted: Wanted, saved: Saved, holder: int) -> Checkpoint | None:
+    """Have one rank read what rank 0 wrote, and send it on. The shard files are read by all, a share each.
 
-        if problem := self._cluster.agree(self._call, attempt, lambda found: next(filter(None, found), None)):
-            raise Damaged(problem)
+    None if the checkpoint is not what was wanted. Raises `Damaged` on all ranks or on none.
+    """
+    folder, holding = wanted.folder(saved), cluster.rank == holder
+    if not cluster.agree(call, lambda: holding and wanted.fits(saved), any):
+        return None
+    read = _undamaged(cluster, call, lambda: _read(folder, saved.step) if holding else None)
+    manifest, state, held = read if read and cluster.world_size == 1 else _send(cluster, read, holder)
+    if manifest.shard_files:
+        held.update(_undamaged(cluster, call, lambda: _read_shards(cluster, folder, manifest)))
+    return cluster.together(call, lambda: Checkpoint(folder, manifest, state, held))
 
-    def _read(self) -> None:
-        self._manifest = self._wanted.manifest(self._saved)
-        self._state = verified_read.state(self._folder, self._manifest.state_file)
-        self._held = verified_read.tensors(self._folder, self._manifest.tensor_file)
 
-    def _send_tensors(self) -> None:
-        broadcast, holding = self._cluster.transport.broadcast, self._cluster.rank == self._holder
-        spans = blobs.spans(broadcast(blobs.header(self._held) if holding else b"", self._holder))
-        for batch in blobs.batches(spans, 16 * blobs.PIECE):
-            if holding:
-                parts = [self._held[span.name].read() for span in batch]
-                broadcast(parts[0] if len(parts) == 1 else b"".join(parts), self._holder)
-            else:
-                self._held.update(blobs.split(batch, broadcast(b"", self._holder)))
+def _undamaged(cluster: Cluster, call: str, read: Callable[[], T]) -> T:
+    """As `Cluster.together`, but damage that one rank finds is raised as `Damaged` on all."""
+    results: list[T] = []
 
-    def _read_shards(self) -> None:
-        rank, size = self._cluster.rank, self._cluster.world_size
-        if manifests.NAME not in self._folder.names():
-            raise ReproError(
-                f"{self._folder.location} is sharded, but cannot be seen from here. Put the run on a file system "
-                "that all hosts share, or in an object store."
-            )
-        # With as many ranks as before, a rank's share is the file that it wrote.
-        for record in self._manifest.shard_files[rank::size]:
-            self._held.update(verified_read.tensors(self._folder, record, keep=size in (1, self._manifest.world_size)))
+    def attempt() -> str | None:
+        try:
+            results.append(read())
+        except Damaged as damage:
+            return str(damage)
+        return None
+
+    if problem := cluster.agree(call, attempt, lambda found: next(filter(None, found), None)):
+        raise Damaged(problem)
+    return results[0]
+
+
+def _read(folder: Folder, step: int) -> _Files:
+    manifest = verified_read.manifest(folder, step)
+    state = verified_read.state(folder, manifest.state_file)
+    return _Files(manifest, state, verified_read.tensors(folder, manifest.tensor_file))
+
+
+def _send(cluster: Cluster, read: _Files | None, holder: int) -> _Files:
+    """Return on all ranks what the holder has read. The others pass None."""
+    broadcast = cluster.transport.broadcast
+    manifest = manifests.parse(bytes(broadcast(read.manifest.serialize() if read else b"", holder)), "The manifest")
+    state, held = broadcast(read.state if read else b"", holder), read.held if read else {}
+    spans = blobs.spans(broadcast(blobs.header(held) if read else b"", holder))
+    for batch in blobs.batches(spans, 16 * blobs.PIECE):
+        if read:
+            parts = [held[span.name].read() for span in batch]
+            broadcast(parts[0] if len(parts) == 1 else b"".join(parts), holder)
+        else:
+            held.update(blobs.split(batch, broadcast(b"", holder)))
+    return _Files(manifest, state, held)
+
+
+def _read_shards(cluster: Cluster, folder: Folder, manifest: Manifest) -> dict[str, Blob]:
+    if manifests.NAME not in folder.names():
+        raise ReproError(
+            f"{folder.location} is sharded, but cannot be seen from here. Put the run on a file system "
+            "that all hosts share, or in an object store."
+        )
+    held: dict[str, Blob] = {}
+    # With as many ranks as before, a rank's share is the file that it wrote.
+    for record in manifest.shard_files[cluster.rank :: cluster.world_size]:
+        held.update(verified_read.tensors(folder, record, keep=cluster.world_size in (1, manifest.world_size)))
+    return held

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from dist_repro.checkpoint import finding, writing
-from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.format.manifest import Damaged
-from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.checkpoint.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.manifest import Damaged
+from dist_repro.checkpoint.store_kinds import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import Alone
 from dist_repro.errors import ReproError, check_integer, warn

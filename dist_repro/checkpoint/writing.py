@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Callable, NamedTuple
 
-from dist_repro.checkpoint.format import blobs
-from dist_repro.checkpoint.format.manifest import Manifest
-from dist_repro.checkpoint.format.verified_read import MAX_HEADER
+from dist_repro.checkpoint import blobs
 from dist_repro.checkpoint.gathering import Share
-from dist_repro.checkpoint.stores.base import EXTRA, Saved, Store
+from dist_repro.checkpoint.manifest import Manifest
+from dist_repro.checkpoint.store import EXTRA, Saved, Store
+from dist_repro.checkpoint.verified_read import MAX_HEADER
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
 from dist_repro.process.polling import polls

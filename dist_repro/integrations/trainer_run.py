@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Callable
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from dist_repro.checkpoint import embedded
-from dist_repro.checkpoint.format.contents import Checkpoint
-from dist_repro.checkpoint.stores.base import Store
-from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.checkpoint import embedded, upgrade
+from dist_repro.checkpoint.contents import Checkpoint
+from dist_repro.checkpoint.store import Store
+from dist_repro.checkpoint.store_kinds import store_in
 from dist_repro.data.resumable import ResumableLoader
 from dist_repro.errors import ReproError, warn
 from dist_repro.integrations import first_release
@@ -19,14 +19,13 @@ from dist_repro.run import tracer
 from dist_repro.run.assembly import assemble
 from dist_repro.run.core import Options, RunCore
 from dist_repro.run.embedded import Embedded
-from dist_repro.state import remainder
 from dist_repro.state.entries import Entry
 from dist_repro.storage import paths
 from dist_repro.storage.folders import PathLike
 
 
 def trainer_run(
-    home: PathLike, state: Mapping[str, Any], *, trace: bool | range, save: Callable[[], None], shards: bool = False
+    home: PathLike, state: Mapping[str, object], *, trace: bool | range, save: Callable[[], None], shards: bool = False
 ) -> TrainerRun:
     """Collective. `save` has the trainer write a checkpoint. That holds all of `state` but loaders and `Entry`s.
 
@@ -49,7 +48,7 @@ def trainer_run(
 class TrainerRun(Embedded):
     """The destination of a run whose checkpoint travels inside a trainer's own, and what that trainer's hooks call."""
 
-    def __init__(self, core: RunCore, store: Store, state: Mapping[str, Any], save: Callable[[], None]) -> None:
+    def __init__(self, core: RunCore, store: Store, state: Mapping[str, object], save: Callable[[], None]) -> None:
         theirs = [name for name, item in state.items() if not isinstance(item, (ResumableLoader, Entry))]
         # A trainer keeps its own machinery in the model's attributes, and saves in the middle of changing it.
         super().__init__(core, theirs, attributes=False)
@@ -89,11 +88,10 @@ class TrainerRun(Embedded):
             f"{where} is damaged, or the trainer does not restore all of it. Use an earlier checkpoint, or pass "
             "exact=False."
         )
-        if remainder.KEY in checkpoint.tree(0):
-            self.resume(call, checkpoint, exact=exact, cause=cause)
+        if upgrade.is_first_trainer_layout(checkpoint.tree(0)):
+            first_release.resume(core, call, checkpoint, exact=exact, cause=cause)
         else:
-            first_release.restore(core.cluster, call, core.registry, checkpoint, exact=exact, cause=cause)
-            core.resume(call, checkpoint.where, checkpoint.manifest.step, {}, exact=exact, repeats=exact)
+            self.resume(call, checkpoint, exact=exact, cause=cause)
         if self._has_plateau:
             warn(
                 "The trainer does not save the metric that ReduceLROnPlateau is about to get, so the resume is exact "

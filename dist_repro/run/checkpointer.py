@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Callable, NamedTuple, cast
+from typing import Callable, NamedTuple, Optional, cast
 
 from dist_repro.checkpoint import gathering, offloading, writing
-from dist_repro.checkpoint.format import manifest as manifests
-from dist_repro.checkpoint.format.encoding import Encoder
-from dist_repro.checkpoint.format.manifest import Manifest
-from dist_repro.checkpoint.snapshot import Snapshot
-from dist_repro.checkpoint.stores.base import EXTRA, MAIN, TAGGED, Saved, Store
+from dist_repro.checkpoint import manifest as manifests
+from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.checkpoint.manifest import Manifest
+from dist_repro.checkpoint.offloading import Snapshot
+from dist_repro.checkpoint.store import EXTRA, MAIN, TAGGED, Saved, Store
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import Once, ReproError, warn
 from dist_repro.job import current
@@ -21,6 +21,8 @@ from dist_repro.state import agreement, restoring
 from dist_repro.state.registry import Capture, Digests, Registry, path
 
 _VISIBLE_WITHIN = 5.0
+#: What a rank says of its capture: how many weights are not finite, any cause to stop, and its `Registry.weights`.
+_Report = tuple[int, Optional[str], dict[str, dict[str, str]]]
 
 
 class Resumed(NamedTuple):
@@ -86,8 +88,7 @@ class Checkpointer:
         self._extra_at: int | None = None
         self._snapshot, self._offloaded = Snapshot(), Snapshot()
         self._in_flight: tuple[str, writing.Writing] | None = None
-        #: Whether this rank changes the directory's listing. Each host may have its own, but not in an object store.
-        self._tidies = cluster.rank == 0 or not store.home.remote
+        self._tidies = store.is_listed_by(cluster.rank)
 
     def start_fresh(self, call: str) -> None:
         """For a run that never called `resume`."""
@@ -184,7 +185,8 @@ class Checkpointer:
         doubt = manifests.REFUSED if refusal else order.doubt
         if self._superseded_from is not None and order.doubt != manifests.WENT_BACK:
             self._supersede(call)
-        share = gathering.gather(cluster, call, {**capture.tree, "loop": place}, capture.blobs, capture.sharded)
+        capture.tree["loop"] = place
+        share = gathering.gather(cluster, call, capture.tree, capture.blobs, capture.sharded)
         if in_background is not None:
             share = share._replace(tensors=cluster.together(call, lambda: self._snapshot.take_files(share.tensors)))
         manifest = Manifest(
@@ -252,15 +254,15 @@ class Checkpointer:
         tree = offloading.offload(cluster, call, encoder, draft, self._offloaded)
         captures: list[Capture] = []
 
-        def look() -> list[Any]:
+        def look() -> _Report:
             captures.append(registry.complete(tree, encoder))
             # In a save that is in doubt anyway, one rank may well have other weights swapped in.
             weights = {} if registry.virtual_ranks or order.doubt else captures[0].digests.weights
-            return [registry.count_non_finite(), registry.set_since(), weights]
+            return registry.count_non_finite(), registry.set_since(), weights
 
-        def settle(by_rank: list[Any]) -> list[Any]:
+        def settle(by_rank: list[_Report]) -> tuple[int, str | None]:
             counts, problems, weights = zip(*by_rank)
-            return [max(counts), next(filter(None, problems), None) or agreement.drift_error(weights, order.step or 0)]
+            return max(counts), next(filter(None, problems), None) or agreement.drift_error(weights, order.step or 0)
 
         non_finite, refusal = cluster.agree(call, look, settle)
         return _Taken(captures[0], non_finite, refusal)

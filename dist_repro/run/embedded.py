@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import cast
 
-from dist_repro.checkpoint.format.contents import Checkpoint
+from dist_repro.checkpoint.contents import Checkpoint
 from dist_repro.run.core import RunCore
 from dist_repro.run.interfaces import Destination
 from dist_repro.run.loop_place import SavedPlace

@@ -6,7 +6,8 @@ import base64
 from typing import Any
 
 from dist_repro.checkpoint import embedded
-from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.records import Additions
 from dist_repro.errors import Once, ReproError, warn
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.rng import derivations, global_generators
@@ -90,7 +91,7 @@ class OwnCheckpoints(Embedded):
     def close(self, *, failed: bool) -> None:
         self.core.close()
 
-    def _describe(self) -> dict[str, object]:
+    def _describe(self) -> Additions:
         progress = self.core.progress
         if progress.step is None:
             self.core.doubts.refuse_failed_step(even_if_caught=True)
@@ -151,7 +152,7 @@ class OwnCheckpoints(Embedded):
         self._taken = 0
         with well_formed(checkpoint.where):
             tree = self.remainder.tree_of(checkpoint)
-            own = tree[remainder.KEY]["rank"] in (None, core.job.rank) or core.registry.virtual_ranks
+            own = tree["remainder"]["rank"] in (None, core.job.rank) or core.registry.virtual_ranks
             if not own and not done:
                 global_generators.restore(before)
             elif tree["inside step"] or not own:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dist_repro.checkpoint import finding
-from dist_repro.checkpoint.format import manifest as manifests
-from dist_repro.checkpoint.format.blobs import checksum
-from dist_repro.checkpoint.format.manifest import Manifest
-from dist_repro.checkpoint.stores.base import MAIN, Saved, Store
-from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.checkpoint import manifest as manifests
+from dist_repro.checkpoint.blobs import checksum
+from dist_repro.checkpoint.manifest import Manifest
+from dist_repro.checkpoint.store import MAIN, Saved, Store
+from dist_repro.checkpoint.store_kinds import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
 from dist_repro.storage import paths
 from dist_repro.storage.folders import Location, PathLike
 
+T = TypeVar("T")
 logger = logging.getLogger("dist_repro")
 
 _DOUBTS = {
@@ -51,7 +52,7 @@ def is_in(folder: Location, where: Location) -> bool:
     return Path(where).resolve() == folder.resolve() if isinstance(folder, Path) else where == folder
 
 
-def _first(by_rank: list[Any]) -> Any:
+def _first(by_rank: list[T]) -> T | None:
     return next(filter(None, by_rank), None)
 
 
@@ -60,8 +61,7 @@ class StartingPoint:
 
     def __init__(self, cluster: Cluster, call: str, store: Store) -> None:
         self._cluster, self._call, self._store = cluster, call, store
-        #: Each host may have a directory of its own, but not in an object store.
-        self._looks = cluster.rank == 0 or not store.home.remote
+        self._looks = store.is_listed_by(cluster.rank)
 
     def choose(self, request: Request, *, first_resume: bool) -> Start | None:
         """None if the run has no checkpoint yet."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
-from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.cluster.group import Cluster, ranks_by_value
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.process import overrides
@@ -39,14 +39,14 @@ class Claim(NamedTuple):
     """A value that must be equal on all ranks."""
 
     subject: str
-    value: Any
+    value: object
     remedy: str = "Pass the same on every rank."
 
 
 def require(cluster: Cluster, call: str, claims: Callable[[], list[Claim]]) -> None:
     """Collective: raise on all ranks unless their claims agree."""
 
-    def compare(by_rank: list[list[Any]]) -> None:
+    def compare(by_rank: list[list[Claim]]) -> None:
         values = [{subject: value for subject, value, _ in theirs} for theirs in by_rank]
         remedies = {subject: remedy for theirs in by_rank for subject, _, remedy in theirs}
         for subject, remedy in remedies.items():
@@ -81,7 +81,7 @@ def _compare_contents(cluster: Cluster, call: str, registry: Registry) -> None:
     def shared_contents() -> dict[str, str]:
         names = [name for name, loader in registry.loaders.items() if loader.reader.shares_dataset()]
         contents = registry.provenance.get("data", {})
-        return {name: contents.get(name, "") for name in names if name not in registry.per_rank}
+        return {name: str(contents.get(name, "")) for name in names if name not in registry.per_rank}
 
     def differing(by_rank: list[dict[str, str]]) -> dict[str, list[int]]:
         groups = {name: list(ranks_by_value([theirs.get(name) for theirs in by_rank]).values()) for name in by_rank[0]}

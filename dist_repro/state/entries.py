@@ -6,22 +6,25 @@ import math
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Callable, Protocol
+from typing import Any, Callable, Protocol, TypeVar
 
 import numpy as np
 
 from dist_repro import frameworks
-from dist_repro.checkpoint.format.encoding import Encoder, copy_of
+from dist_repro.checkpoint.encoding import Encoder, copy_of
+from dist_repro.checkpoint.records import Scalar
 from dist_repro.data.reader import STATE_KEYS, Reader
 from dist_repro.data.resumable import ResumableLoader, reader_of
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Observer
-from dist_repro.rng import global_generators
+from dist_repro.rng import global_generators, keras_seeds
 from dist_repro.rng.generator_types import Kind
-from dist_repro.state import hyperparameters, signatures, unsupported
+from dist_repro.state import hyperparameters, signatures
 from dist_repro.state.aliases import Originals
 from dist_repro.state.attributes import Attributes, Boundary, Changes
 from dist_repro.state.hyperparameters import Override, Settings
+
+K = TypeVar("K")
 
 
 class Entry:
@@ -50,7 +53,7 @@ class Entry:
     #: What follows the attributes that `state` leaves out.
     attributes: Attributes | None = None
     #: Cuts a saved tensor as the present one is sharded, where a run may resume on another mesh.
-    placed_like: Callable[[Any, Any], Any] | None = None
+    placed_like: Callable[[object, object], object] | None = None
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -60,15 +63,15 @@ class Entry:
     def state(self) -> Any:
         return self.target.state_dict()
 
-    def notes(self) -> Any:
+    def notes(self) -> object:
         """What an exact resume needs besides the state."""
         return None
 
-    def roots(self) -> dict[str, Any]:
+    def roots(self) -> Mapping[str, object]:
         """The objects whose attributes training may change, each under the start of their paths."""
         return {"": self.target} if type(self) is Entry else {}
 
-    def covered(self) -> list[Any]:
+    def covered(self) -> Sequence[object]:
         """The objects whose weights are part of `state`."""
         return []
 
@@ -80,15 +83,15 @@ class Entry:
         """The attributes to save. `by_hand` says that the script itself has asked for the save, between two steps."""
         return self.attributes.changes(hashed) if self.attributes else Changes({}, [])
 
-    def fingerprinted(self) -> Any:
+    def fingerprinted(self) -> object:
         """What the steps after a save record of the object. It must hold no clock reading."""
         return list(_arrays_in(self.state())) if self.comparable else None
 
-    def lasting(self) -> Any:
+    def lasting(self) -> object:
         """What a step builds on, and so cannot make good if the script has changed it."""
         return self.fingerprinted()
 
-    def numbers(self) -> dict[str, Any]:
+    def numbers(self) -> dict[str, object]:
         """By path, the single numbers that a script may set, such as a temperature or a learning rate."""
         return self.attributes.numbers() if self.attributes else {}
 
@@ -109,7 +112,7 @@ class Entry:
         """Whether we reduce its gradients, so that its replicas must be equal after every step."""
         return False
 
-    def sample(self, *, anew: bool = False) -> Any:
+    def sample(self, *, anew: bool = False) -> object:
         """A copy of a few of its weights, cheap enough for every step. `anew` also finds tensors that were replaced."""
         return None
 
@@ -140,11 +143,11 @@ class Entry:
         """After loading, put one of this launch's settings back."""
         raise NotImplementedError
 
-    def facts(self) -> Mapping[str, Any]:
+    def facts(self) -> Mapping[str, Scalar]:
         """How the object is run, where that changes bits. A resume warns of differences."""
         return {}
 
-    def weights(self) -> Mapping[str, Any]:
+    def weights(self) -> Mapping[str, object]:
         """The parts of a replicated state that must be equal on all ranks that have them, by shard. "" is the whole."""
         return {"": self.state()}
 
@@ -163,7 +166,7 @@ class Entry:
         """Whether every checkpoint holds it, as it does a model or an optimizer."""
         return self.is_model() or self.is_optimizer()
 
-    def buffers(self) -> Mapping[str, Any]:
+    def buffers(self) -> Mapping[str, object]:
         """By their keys in the state, the arrays that may differ between replicas."""
         return {}
 
@@ -177,7 +180,7 @@ class Entry:
             self.load(self.state(), notes, exact=True)
 
 
-def _placed(saved: Any, present: Any, place: Callable[[Any, Any], Any] | None) -> Any:
+def _placed(saved: object, present: object, place: Callable[[object, object], object] | None) -> Any:
     """The saved value, with each tensor sharded as the present one is. The saved containers are changed in place."""
     if place is None:
         return saved
@@ -189,7 +192,7 @@ def _placed(saved: Any, present: Any, place: Callable[[Any, Any], Any] | None) -
     return place(saved, present)
 
 
-def _arrays_in(value: Any, depth: int = 3) -> Iterator[Any]:
+def _arrays_in(value: object, depth: int = 3) -> Iterator[Any]:
     if isinstance(value, (dict, list, tuple)):
         if depth and len(value) <= signatures.MAX_ITEMS:
             for item in value.values() if isinstance(value, dict) else value:
@@ -201,24 +204,24 @@ def _arrays_in(value: Any, depth: int = 3) -> Iterator[Any]:
 class Adapter(Protocol):
     """A framework's objects."""
 
-    def adapt(self, target: Any) -> Entry | None: ...
+    def adapt(self, target: object) -> Entry | None: ...
 
     def prepare(self, entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
         """Make the framework's training exact, or warn where it will not be."""
 
-    def check_iterable(self, iterable: Any) -> None:
+    def check_iterable(self, iterable: object) -> None:
         """Warn if `run.steps` is given one of the framework's iterables that cannot be resumed."""
 
 
 class Finder(Protocol):
-    def find(self, objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
+    def find(self, objects: Sequence[object], known: Sequence[object]) -> Iterator[tuple[object, Callable[[], object]]]:
         """Those of the objects that have training state which `known` does not cover, each with a way to read it."""
 
 
 ADAPTERS, FINDERS = frameworks.Slot[Adapter](), frameworks.Slot[Finder]()
 
 
-def check_shapes(saved: Mapping[Any, Any], present: Mapping[Any, Any]) -> None:
+def check_shapes(saved: Mapping[K, object], present: Mapping[K, object]) -> None:
     """Refuse arrays that loading would silently cast, broadcast or leave out."""
 
     def form(value: Any) -> str:
@@ -245,27 +248,27 @@ def only_a_snapshot(owner: str) -> str:
 class _Container(Entry):
     """A dict or list of the user's own values, refilled in place."""
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: object) -> None:
         super().__init__(target)
         self.kind = "dict" if isinstance(target, dict) else "list"
         self._originals = Originals(target)
         self._first = self.settings()
 
-    def _items(self) -> list[tuple[Any, Any]]:
+    def _items(self) -> list[tuple[object, object]]:
         """The items of a dict of counters or settings. A list or a long dict holds data."""
         return list(self.target.items()) if self.kind == "dict" and len(self.target) <= 1024 else []
 
-    def numbers(self) -> dict[str, Any]:
+    def numbers(self) -> dict[str, object]:
         return {f"[{key!r}]": value for key, value in self._items() if signatures.is_number(value)}
 
     def moved_on(self) -> list[str]:
         now = self.settings()
         return [name for name, value in self._first.items() if now.get(name) != value]
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return self.target
 
-    def notes(self) -> Any:
+    def notes(self) -> object:
         return self._originals.remaining() or None
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
@@ -291,29 +294,29 @@ class ArrayEntry(Entry):
     def state(self) -> Any:
         return self.target
 
-    def sample(self, *, anew: bool = False) -> Any:
+    def sample(self, *, anew: bool = False) -> object:
         return self.target.flat[:: self.target.size // 64 + 1]
 
-    def check(self, state: Any, *, exact: bool) -> None:
+    def check(self, state: object, *, exact: bool) -> None:
         check_shapes({"it": state}, {"it": self.state()})
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: object, notes: object, *, exact: bool) -> None:
         self.state()[...] = _placed(state, self.state(), self.placed_like)
 
 
 class GeneratorEntry(Entry):
-    def __init__(self, target: Any, kind: Kind) -> None:
+    def __init__(self, target: object, kind: Kind) -> None:
         super().__init__(target)
         self.kind = kind.name
         self._kind = kind
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return self._kind.pack(self._kind.get(self.target))
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: object, notes: object, *, exact: bool) -> None:
         self._kind.set(self.target, self._kind.unpack(state))
 
-    def fingerprinted(self) -> Any:
+    def fingerprinted(self) -> object:
         return self.state()
 
     def held_per_rank(self, differing: Collection[str]) -> str | None:
@@ -333,10 +336,10 @@ class LoaderEntry(Entry):
     def reader(self) -> Reader:
         return reader_of(self.target)
 
-    def notes(self) -> Any:
+    def notes(self) -> object:
         return self.reader.notes()
 
-    def fingerprinted(self) -> Any:
+    def fingerprinted(self) -> object:
         return None
 
     def follow_attributes(self, boundary: Boundary) -> None:
@@ -387,7 +390,7 @@ class LoaderEntry(Entry):
             self.reader.load_notes(notes, same_layout=state["layout"] == self.reader.layout())
 
 
-def adapt(name: str, target: Any) -> Entry:
+def adapt(name: str, target: object) -> Entry:
     if isinstance(target, Entry):  # an integration's
         return target
     if isinstance(target, ResumableLoader):
@@ -397,26 +400,41 @@ def adapt(name: str, target: Any) -> Entry:
     if isinstance(target, type):
         raise ReproError(f"state[{name!r}] is the class {target.__name__}. Pass an instance of it.")
     if not hasattr(type(target), "state_dict") and not isinstance(target, (dict, list)):
-        unsupported.refuse(name, target)
+        _refuse_unsupported(name, target)
+    try:
+        return _entry_for(target)
+    except ReproError as error:
+        raise ReproError(f"state[{name!r}] {error}") from None
+
+
+def _entry_for(target: object) -> Entry:
     for adapter in ADAPTERS.active():
-        try:
-            if entry := adapter.adapt(target):
-                entry.given = target
-                return entry
-        except ReproError as error:
-            raise ReproError(f"state[{name!r}] {error}") from None
+        if entry := adapter.adapt(target):
+            entry.given = target
+            return entry
     if all(callable(getattr(target, method, None)) for method in ("state_dict", "load_state_dict")):
         return Entry(target)
     if isinstance(target, dict) and target.keys() >= STATE_KEYS:
-        raise ReproError(f"state[{name!r}] {only_a_snapshot('loader')}")
+        raise ReproError(only_a_snapshot("loader"))
     if isinstance(target, (dict, list)):
-        try:
-            return _Container(target)
-        except ReproError as error:
-            raise ReproError(f"state[{name!r}] {error}") from None
+        return _Container(target)
     if isinstance(target, np.ndarray):
         return ArrayEntry(target)
     raise ReproError(
-        f"state[{name!r}] is a {type(target).__name__}, which cannot be restored in place. Give it "
-        "state_dict() and load_state_dict(), or keep plain values in a dict, as in counters={'best': 0.0}."
+        f"is a {type(target).__name__}, which cannot be restored in place. Give it state_dict() and "
+        "load_state_dict(), or keep plain values in a dict, as in counters={'best': 0.0}."
     )
+
+
+def _refuse_unsupported(name: str, value: object) -> None:
+    """Raise if a value in `state`, which has no `state_dict`, belongs to a framework that we do not support."""
+    packages, backend = frameworks.packages_of(value), keras_seeds.backend()
+    if frameworks.is_jax(value):
+        raise ReproError(f"state[{name!r}] {frameworks.NO_JAX}")
+    if "keras" in packages and backend == "torch":
+        raise ReproError(
+            f"state[{name!r}] is a Keras {type(value).__name__}. On Keras's torch backend only models and layers are "
+            "supported. Train them with torch.optim and dist_repro.torch.DataLoader, or set KERAS_BACKEND=tensorflow."
+        )
+    if "keras" in packages and backend not in (None, "tensorflow"):
+        raise ReproError(f"state[{name!r}]: Keras's {backend} backend is not supported. Set KERAS_BACKEND=tensorflow.")

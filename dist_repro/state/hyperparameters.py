@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 #: By a name for messages, a number, a text, a flag or a short list of those.
-Settings = dict[str, Any]
+Settings = dict[str, object]
 
 
 class Override(NamedTuple):
@@ -22,12 +21,12 @@ def is_setting(value: Any) -> bool:
     return type(value) in (bool, int, float, str)
 
 
-def looks_typed(value: Any) -> bool:
+def looks_typed(value: object) -> bool:
     """Whether a person may have typed the value. A time, a process id or a run's name differs in every launch."""
     return type(value) is bool or (type(value) in (int, float) and len(repr(value)) <= 9)
 
 
-def overrides(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[Override]:
+def overrides(then: Settings, now: Settings) -> list[Override]:
     return [
         Override(name, then[name], now[name]) for name in then if name in now and repr(then[name]) != repr(now[name])
     ]

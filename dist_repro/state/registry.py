@@ -5,18 +5,20 @@ from __future__ import annotations
 import copy
 from collections import ChainMap
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dist_repro import errors
-from dist_repro.checkpoint.format import tree_diff
-from dist_repro.checkpoint.format.blobs import Blob
-from dist_repro.checkpoint.format.encoding import Encoder, chunked_nodes
+from dist_repro.checkpoint import tree_diff
+from dist_repro.checkpoint.blobs import Blob
+from dist_repro.checkpoint.encoding import Devices, Encoder, Mesh, chunked_nodes
+from dist_repro.checkpoint.records import Additions, RankState, SavedEntries, SavedEntry
 from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.rng import keras_seeds
 from dist_repro.rng.portable import get_rng_state
 from dist_repro.rng.set_up_draws import set_up_draws
-from dist_repro.startup.environments import environment
+from dist_repro.startup.environments import Environment, environment
+from dist_repro.startup.provenance import Provenance
 from dist_repro.state import entries
 from dist_repro.state.attributes import Boundary
 from dist_repro.state.entries import Entry, GeneratorEntry, LoaderEntry
@@ -34,7 +36,7 @@ class Digests(NamedTuple):
 
 
 class Capture(NamedTuple):
-    tree: dict[str, Any]
+    tree: RankState
     #: The array bytes that the tree refers to, and the names of those that are shards.
     blobs: dict[str, Blob]
     sharded: set[str]
@@ -42,7 +44,7 @@ class Capture(NamedTuple):
 
 
 class Registry:
-    def __init__(self, state: Mapping[str, Any], per_rank: Collection[str]) -> None:
+    def __init__(self, state: Mapping[str, object], per_rank: Collection[str]) -> None:
         if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
             raise ReproError("`state` must map names to objects, as in dict(model=model, optimizer=optimizer).")
         if isinstance(per_rank, str) or not set(per_rank) <= state.keys():
@@ -55,10 +57,10 @@ class Registry:
         self.entries = {name: entries.adapt(name, item) for name, item in state.items() if item is not None}
         self.loaders = {name: entry for name, entry in self.entries.items() if isinstance(entry, LoaderEntry)}
         #: What sharded state was laid out on at the last capture.
-        self.meshes: list[Any] = []
+        self.meshes: list[Mesh] = []
         #: With virtual ranks, the entries that hold shards. Their digests would depend on the number of processes.
         self.resharding: set[str] = set()
-        self._devices: dict[str, dict[str, Any]] = {}
+        self._devices: dict[str, Devices] = {}
         #: Optimizers and the like that were found inside an entry, by that entry's name and their path.
         self.nested: dict[str, Entry] = {}
         boundary = Boundary(
@@ -70,8 +72,7 @@ class Registry:
             self._follow(name, entry, boundary)
         #: Each entry's hyperparameters as the script gave them to the run's first launch.
         self.settings = {name: entry.settings() for name, entry in self.all_entries().items()}
-        #: See `startup.provenance`.
-        self.provenance: dict[str, Any] = {}
+        self.provenance: Provenance = {}
         #: What may have been lost at the last resume, and the bytes of the last capture.
         self.lost: list[str] = []
         self.size = 0
@@ -116,13 +117,13 @@ class Registry:
         """A fingerprint of each loader's data, where one can be had."""
         return {name: content for name, loader in self.loaders.items() if (content := loader.reader.content())}
 
-    def generators(self) -> list[Any]:
+    def generators(self) -> list[object]:
         """The generator objects that are entries, or attributes of entries."""
         entries = self.all_entries().values()
         held = [generator for entry in entries if entry.attributes for generator in entry.attributes.generators]
         return held + [entry.target for entry in entries if isinstance(entry, GeneratorEntry)]
 
-    def keras_generators(self) -> dict[str, list[Any]]:
+    def keras_generators(self) -> dict[str, list[object]]:
         """The seed generators of Keras layers on torch, which must be keyed so that ranks draw different numbers.
 
         A job of one rank needs none keyed: there they count on, and are saved with the weights.
@@ -188,7 +189,7 @@ class Registry:
     def count_non_finite(self) -> int:
         return sum(entry.count_non_finite() for entry in self._models())
 
-    def environment(self) -> dict[str, Any]:
+    def environment(self) -> Environment:
         found = environment()
         for name, entry in self.entries.items():
             found.update({f"{path(name)} {fact}": value for fact, value in entry.facts().items()})
@@ -217,7 +218,7 @@ class Registry:
             if entry.fingerprinted() or entry.replicated or entry.is_optimizer()
         ]
 
-    def comparable_states(self, encoder: Encoder) -> dict[str, Any]:
+    def comparable_states(self, encoder: Encoder) -> dict[str, object]:
         return {name: encoder.encode(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}
 
     def digests(self, *, gather: bool = False) -> Digests:
@@ -226,34 +227,39 @@ class Registry:
         encoder.gathers = gather and bool(self.resharding)
         return self._digests(self.comparable_states(encoder), encoder)
 
-    def _digests(self, states: Mapping[str, Any], encoder: Encoder) -> Digests:
+    def _digests(self, states: Mapping[str, object], encoder: Encoder) -> Digests:
         known = [name for name in states if encoder.gathers or name not in self.resharding]
         comparable = {name: tree_diff.digest(states[name]) for name in known if self.entries[name].comparable}
         return Digests(comparable, self.weights(encoder) if current().world_size > 1 and not self.resharding else {})
 
-    def encode(self, encoder: Encoder, *, by_hand: bool = False) -> dict[str, Any]:
+    def encode(self, encoder: Encoder, *, by_hand: bool = False) -> SavedEntries:
         """Every entry, as a checkpoint holds it."""
 
-        def encode(name: str, entry: Entry) -> dict[str, Any]:
+        def encode(name: str, entry: Entry) -> SavedEntry:
             where, encoder.devices, known = path(name), {}, len(encoder.blobs)
-            found = {
-                "kind": entry.kind,
-                "state": encoder.encode(entry.state(), where),
-                "notes": encoder.encode(entry.notes(), where),
-                "settings": encoder.encode(self.settings[name], where),
-            }
+            state, notes = encoder.encode(entry.state(), where), encoder.encode(entry.notes(), where)
+            settings = encoder.encode(self.settings[name], where)
             if entry.sharded:
                 encoder.sharded.update(list(encoder.blobs)[known:])
             changes = entry.changed_attributes(encoder, by_hand=by_hand)
             self._devices[name] = encoder.devices
-            if changes.replaced:
-                found["replaced"] = list(changes.replaced[:16])
-            return {**found, "attributes": encoder.encode(changes.values, where), "suspects": changes.suspects[:16]}
+            saved = SavedEntry(
+                kind=entry.kind,
+                state=state,
+                notes=notes,
+                settings=settings,
+                replaced=list(changes.replaced[:16]),
+                attributes=encoder.encode(changes.values, where),
+                suspects=changes.suspects[:16],
+            )
+            if not changes.replaced:
+                del saved["replaced"]
+            return saved
 
-        tree = {
-            "entries": {name: encode(name, entry) for name, entry in self.entries.items()},
-            "nested": {name: encode(name, entry) for name, entry in self.nested.items()},
-        }
+        tree = SavedEntries(
+            entries={name: encode(name, entry) for name, entry in self.entries.items()},
+            nested={name: encode(name, entry) for name, entry in self.nested.items()},
+        )
         encoder.devices = {}
         if self.virtual_ranks and encoder.meshes:
             # An optimizer has no shards before its first step.
@@ -262,14 +268,15 @@ class Registry:
         self.meshes, self.size = encoder.meshes, sum(blob.size for blob in encoder.blobs.values())
         return tree
 
-    def devices(self, name: str) -> dict[str, Any]:
+    def devices(self, name: str) -> Devices:
         """By type, where an entry's tensors were at the last capture, or else another entry's."""
         return dict(ChainMap(self._devices.get(name, {}), *self._devices.values()))
 
-    def complete(self, tree: Mapping[str, Any], encoder: Encoder) -> Capture:
-        """Add the generators, the environment and the digests to what `encode` returned."""
+    def complete(self, tree: SavedEntries, encoder: Encoder, more: Additions | None = None) -> Capture:
+        """Add the generators, the environment, the digests and the keys in `more` to what `encode` returned."""
         digests = self._digests({name: saved["state"] for name, saved in tree["entries"].items()}, encoder)
-        whole = {"rng": get_rng_state(), "environment": self.environment(), "provenance": self.provenance, **tree}
+        rng, facts = get_rng_state(), self.environment()
+        whole: RankState = {"rng": rng, "environment": facts, "provenance": self.provenance, **tree, **(more or {})}
         if draws := set_up_draws.all():
             whole["set-up draws"] = [list(draw) for draw in draws]
         return Capture(whole, encoder.blobs, encoder.sharded, digests)

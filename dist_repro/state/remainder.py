@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
-from dist_repro.checkpoint import embedded, gathering, offloading
-from dist_repro.checkpoint.format import tree_diff
-from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.format.encoding import Encoder
-from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.checkpoint import embedded, gathering, offloading, tree_diff
+from dist_repro.checkpoint.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.checkpoint.manifest import Manifest
+from dist_repro.checkpoint.records import Additions, RankState, SavedRemainder, Scalar
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError
 from dist_repro.job import current
@@ -19,18 +18,16 @@ from dist_repro.state.entries import Entry
 from dist_repro.state.registry import Capture, Registry, path
 from dist_repro.trace import fingerprints
 
-#: Its key in a tree. Only the first release's trainers wrote a tree without it.
-KEY = "remainder"
 #: Stands, among an entry's buffers, for all else that we store of it.
 _REST = ""
 
 
-def digest(state: Any) -> str:
+def digest(state: object) -> str:
     """The digest of an encoded state, whatever its tensors' devices. Lightning moves them when `fit` ends."""
     return tree_diff.digest(tree_diff.on_host(state))
 
 
-def digest_of(value: Any, name: str, earlier: Encoder | None = None) -> str:
+def digest_of(value: object, name: str, earlier: Encoder | None = None) -> str:
     """The digest of a value of entry `name`. Tensors that `earlier` has hashed are not hashed again."""
     return digest(Encoder(earlier).encode(value, path(name)))
 
@@ -46,22 +43,22 @@ class _Theirs(Entry):
         self.kind, self.virtual_ranks = entry.kind, entry.virtual_ranks
         self.attributes = entry.attributes if attributes else None
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return {name: value for name, value in self._entry.buffers().items() if name in self._buffers}
 
-    def notes(self) -> Any:
+    def notes(self) -> object:
         return self._entry.notes()
 
     def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
         return self._entry.changed_attributes(hashed, by_hand=by_hand) if self.attributes else Changes({}, [])
 
-    def facts(self) -> Mapping[str, Any]:
+    def facts(self) -> Mapping[str, Scalar]:
         return self._entry.facts()
 
-    def check_notes(self, notes: Any) -> None:
+    def check_notes(self, notes: object) -> None:
         self._entry.check_notes(notes)
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: Mapping[str, object], notes: object, *, exact: bool) -> None:
         self._entry.load_remainder(state, notes)
 
 
@@ -81,7 +78,7 @@ class Remainder:
         def digests() -> dict[str, dict[str, str]]:
             return {name: self._digests_by_part(name, entry) for name, entry in self._registry.entries.items()}
 
-        def differing(by_rank: list[Any]) -> dict[str, list[str]]:
+        def differing(by_rank: list[dict[str, dict[str, str]]]) -> dict[str, list[str]]:
             return {
                 name: [key for key, value in first.items() if any(one[name].get(key) != value for one in by_rank)]
                 for name, first in by_rank[0].items()
@@ -121,10 +118,10 @@ class Remainder:
             nested=self._attributes,
         )
 
-    def _states(self, encoder: Encoder, differing: Mapping[str, list[str]]) -> dict[str, Any]:
+    def _states(self, encoder: Encoder, differing: Mapping[str, list[str]]) -> dict[str, object]:
         """The encoded states that we check but do not store. Shards that may come back on another mesh are left out."""
 
-        def state(name: str) -> Any:
+        def state(name: str) -> object:
             whole, stored = self._registry.entries[name].state(), set(differing.get(name, ())) - {_REST}
             return {key: value for key, value in whole.items() if key not in stored} if stored else whole
 
@@ -138,25 +135,23 @@ class Remainder:
         states = offloading.offload(self._cluster, call, encoder, states, None)
         return {name: digest(state) for name, state in states.items()}
 
-    def _capture(self, digests: Mapping[str, str], extra: Mapping[str, Any], rank: int | None) -> Capture:
+    def _capture(self, digests: Mapping[str, str], extra: Additions, rank: int | None) -> Capture:
         view, encoder = self._view(self._theirs, self._differing), Encoder()
         tree = view.encode(encoder, by_hand=True)
         stands_for_others = rank is not None and self._cluster.world_size > 1
         for name, loader in view.loaders.items():
             if stands_for_others and loader.reader.presharded:  # the digest of its order holds only for this rank
                 tree["entries"][name]["state"] = encoder.encode({**loader.state(), "order": None}, path(name))
-        about = {
-            "digests": {name: digests.get(name) for name in self._theirs},
-            "differing": self._differing,
-            "rank": rank,
-        }
-        return view.complete({**tree, **extra, KEY: about}, encoder)
+        covered = {name: digests.get(name) for name in self._theirs}
+        about = SavedRemainder(digests=covered, differing=self._differing, rank=rank)
+        return view.complete(tree, encoder, {**extra, "remainder": about})
 
-    def _manifest(self, step: int, capture: Capture, *, inside_step: bool) -> Manifest:
+    def _pack(self, step: int, capture: Capture, share: gathering.Share, *, inside_step: bool = False) -> bytes:
         size, virtual_ranks = self._cluster.world_size, self._registry.virtual_ranks
-        return Manifest(step, current().seed, size, virtual_ranks, capture.tree["environment"], [], inside_step)
+        manifest = Manifest(step, current().seed, size, virtual_ranks, capture.tree["environment"], [], inside_step)
+        return embedded.pack(manifest, share)
 
-    def of_this_rank(self, step: int, extra: Mapping[str, Any]) -> bytes:
+    def of_this_rank(self, step: int, extra: Additions) -> bytes:
         """Pack this rank's remainder to stand for every rank's. Nothing is sent. `extra` is added to the tree."""
         digests = {name: digest(state) for name, state in self._states(Encoder(), self._differing).items()}
         own = self._capture(digests, extra, self._cluster.rank)
@@ -165,10 +160,9 @@ class Remainder:
                 "`state` holds shards that no model or optimizer saves, such as gradients. Call "
                 "run.state_dict(gather=True) on all ranks."
             )
-        share = gathering.for_all_ranks(own.tree, own.blobs, self._cluster.world_size)
-        return embedded.pack(self._manifest(step, own, inside_step=False), share)
+        return self._pack(step, own, gathering.for_all_ranks(own.tree, own.blobs, self._cluster.world_size))
 
-    def of_all_ranks(self, call: str, step: int, extra: Mapping[str, Any], *, inside_step: bool = False) -> bytes:
+    def of_all_ranks(self, call: str, step: int, extra: Additions, *, inside_step: bool = False) -> bytes:
         """Collective: pack all ranks' remainders, and return the same bytes on each.
 
         With `inside_step`, loading them warns that the step had not finished.
@@ -179,10 +173,10 @@ class Remainder:
         digests = self._shared_digests(call, self._differing)
         own = ranks.together(call, lambda: self._capture(digests, extra, None))
         share = gathering.gather(ranks, call, own.tree, own.blobs, ())
-        packed = embedded.pack(self._manifest(step, own, inside_step=inside_step), share) if ranks.rank == 0 else b""
+        packed = self._pack(step, own, share, inside_step=inside_step) if ranks.rank == 0 else b""
         return bytes(ranks.transport.broadcast(packed, 0))
 
-    def tree_of(self, checkpoint: Checkpoint) -> Any:
+    def tree_of(self, checkpoint: Checkpoint) -> RankState:
         return checkpoint.tree(self._cluster.rank % checkpoint.manifest.world_size)
 
     def restore(self, call: str, checkpoint: Checkpoint, *, exact: bool, cause: str) -> restoring.Restored:
@@ -191,9 +185,9 @@ class Remainder:
         `cause` ends the error for an entry that is not what was saved.
         """
 
-        def read() -> tuple[dict[str, str], dict[str, list[str]], int | None]:
+        def read() -> tuple[dict[str, str | None], dict[str, list[str]], int | None]:
             with well_formed(checkpoint.where):
-                about = self.tree_of(checkpoint)[KEY]
+                about = self.tree_of(checkpoint)["remainder"]
                 return dict(about["digests"]), dict(about["differing"]), about["rank"]
 
         def compare() -> None:

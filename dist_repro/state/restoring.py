@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dist_repro.checkpoint.format import tree_diff
-from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.format.encoding import Encoder, chunked_nodes
-from dist_repro.checkpoint.format.manifest import Manifest
+from dist_repro.checkpoint import tree_diff
+from dist_repro.checkpoint.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.encoding import Encoder, chunked_nodes, holds_set
+from dist_repro.checkpoint.manifest import Manifest
+from dist_repro.checkpoint.records import SavedEntry
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
@@ -27,16 +28,16 @@ _OPT_IN = "accept other results with an inexact resume, run.resume(exact=False)"
 
 class Restored(NamedTuple):
     #: Where the saved run's loop stood.
-    place: dict[str, Any]
+    place: Mapping[str, object]
     #: Whether new hyperparameters have been kept, so that the coming steps will differ from any record of them.
     changed_on_purpose: bool
 
 
 class _Decoded(NamedTuple):
-    state: Any
-    notes: Any
-    attributes: dict[str, Any]
-    settings: dict[str, Any]
+    state: object
+    notes: object
+    attributes: dict[str, tuple[object, bool]]
+    settings: hyperparameters.Settings
 
 
 def restore(
@@ -49,14 +50,13 @@ def restore(
     restoring = cluster.together(call, check)
     for message in cluster.agree(call, restoring.load, _distinct):
         warn(message)
-    return Restored(restoring.tree.get("loop", {}), restoring.changed_on_purpose)
+    return Restored(restoring.tree["loop"], restoring.changed_on_purpose)
 
 
 def is_same_job(registry: Registry, manifest: Manifest) -> bool:
     """Whether the seed and the number of ranks are those that a checkpoint was saved with."""
     job = current()
-    then, now = manifest.virtual_ranks or manifest.world_size, registry.virtual_ranks or job.world_size
-    return (manifest.seed, then) == (job.seed, now)
+    return (manifest.seed, manifest.logical_ranks) == (job.seed, registry.virtual_ranks or job.world_size)
 
 
 def _distinct(by_rank: list[list[str]]) -> list[str]:
@@ -67,10 +67,9 @@ class _Restoring:
     """Making one checks everything that can be checked without changing an object."""
 
     def __init__(self, registry: Registry, checkpoint: Checkpoint, exact: bool, keep_new: bool) -> None:
-        self._keep_new, self.changed_on_purpose = keep_new, False
-        self._registry = registry
-        self._checkpoint = checkpoint
-        self._exact = exact
+        self._registry, self._checkpoint = registry, checkpoint
+        self._exact, self._keep_new = exact, keep_new
+        self.changed_on_purpose = False
         self._warnings: list[str] = []
         job, manifest = current(), checkpoint.manifest
         self._check_job()
@@ -92,7 +91,7 @@ class _Restoring:
         self._with_secrets: set[str] = set()
         decoder = checkpoint.decoder()
         decoder.meshes = registry.meshes
-        self._saved = {**self.tree.get("nested", {}), **self.tree["entries"]}
+        self._saved = {**self.tree["nested"], **self.tree["entries"]}
         self._entries = {name: entry for name, entry in registry.all_entries().items() if name in self._saved}
         for name, entry in self._entries.items():
             saved = self._saved[name]
@@ -106,7 +105,7 @@ class _Restoring:
                     self._with_secrets.add(name)
                     state, notes = secrets.filled_in(state, entry.state()), secrets.filled_in(notes, entry.notes())
                 decoder.to_device = True
-                attributes, settings = (decoder.decode(saved.get(part)) or {} for part in ("attributes", "settings"))
+                attributes, settings = decoder.decode(saved["attributes"]), decoder.decode(saved["settings"])
                 self._decoded[name] = _Decoded(state, notes, attributes, settings)
                 # A dataset's saved attributes may change its length, so such a loader is checked as it loads.
                 entry.check(state, exact=exact and not (attributes and name in registry.loaders))
@@ -119,7 +118,7 @@ class _Restoring:
                 f"Cannot resume from {where}: it used seed {manifest.seed}, and this run uses {job.seed}. Call "
                 f"init({manifest.seed}) or init(stored_seed(path)), use a new directory, or {_OPT_IN}."
             )
-        then, now = manifest.virtual_ranks or manifest.world_size, self._registry.virtual_ranks or job.world_size
+        then, now = manifest.logical_ranks, self._registry.virtual_ranks or job.world_size
         if self._exact and then != now:
             kinds = [
                 "virtual ranks" if count else "ranks"
@@ -139,7 +138,7 @@ class _Restoring:
     def _check_data(self) -> None:
         """Other data may well be another split, whose training rows the saved run has held out."""
         where = self._checkpoint.where
-        then, now = splits_in(self.tree.get("set-up draws", ())), splits_in(set_up_draws.all())
+        then, now = splits_in(self.tree["set-up draws"]), splits_in(set_up_draws.all())
         for rows in then.keys() & now.keys():
             if set(then[rows]).isdisjoint(now[rows]):
                 raise ReproError(
@@ -147,7 +146,7 @@ class _Restoring:
                     "so this one would train on rows that were held out. Make the same draws before the split in "
                     f"every launch, or {_OPT_IN}. In a new run, split inside `with dist_repro.shared('split'):`."
                 )
-        for name in provenance.changes(self.tree.get("provenance", {}), self._registry.provenance).get("data", ()):
+        for name in provenance.changes(self.tree["provenance"], self._registry.provenance).get("data", ()):
             raise ReproError(
                 f"Cannot resume from {where}: the data of {path(name)} is not what it was. Its values, its split or "
                 f"the order of its files have changed. Restore it, sort any listing of files, or {_OPT_IN}. If the "
@@ -157,8 +156,8 @@ class _Restoring:
     def _check_interchangeable(self) -> None:
         """Every process takes rank 0's state, which is right only where the others' was the same."""
         was_virtual = self._checkpoint.manifest.virtual_ranks is not None
-        in_notes = self._checkpoint.differing("notes")
-        for name in self._checkpoint.differing("state") + in_notes:
+        in_notes = self._checkpoint.differing["notes"]
+        for name in self._checkpoint.differing["state"] + in_notes:
             # Under DDP a model's buffers differ by rank, but only rank 0's count.
             if was_virtual or name in in_notes or not self._registry.entries[name].virtual_ranks:
                 raise ReproError(
@@ -167,7 +166,7 @@ class _Restoring:
                     f"Start the job as it was then, or {_OPT_IN}."
                 )
 
-    def _check_meshes(self, name: str, saved: Any) -> None:
+    def _check_meshes(self, name: str, saved: SavedEntry) -> None:
         present = [described for _, described in self._registry.meshes]
         any_mesh = bool(self._checkpoint.manifest.virtual_ranks and self._registry.virtual_ranks)
         nodes = list(chunked_nodes(saved))
@@ -225,7 +224,7 @@ class _Restoring:
         self._compare_provenance()
         if self._own_streams:
             set_rng_state(self.tree["rng"])
-        set_up_draws.resume(self.tree.get("set-up draws", ()))
+        set_up_draws.resume(self.tree["set-up draws"])
         self._compare_environment()
         return self._warnings
 
@@ -243,14 +242,14 @@ class _Restoring:
         self._entries[name].load(self._decoded[name].state, self._decoded[name].notes, exact=self._exact)
 
     def _load_attributes(self, name: str) -> None:
-        attributes, lost = self._entries[name].attributes, list(self._saved[name].get("suspects", ()))
+        attributes, lost = self._entries[name].attributes, list(self._saved[name]["suspects"])
         if attributes is not None and self._own_streams:
             lost += attributes.restore(self._decoded[name].attributes)
         self._registry.lost += [f"{path(name)}{place} changed, and could not be saved" for place in lost]
-        self._registry.replaced[name] = list(self._saved[name].get("replaced", ()))
+        self._registry.replaced[name] = list(self._saved[name]["replaced"])
         if secrets.holds_withheld(self._decoded[name].attributes) or name in self._with_secrets:
             self._registry.lost.append(f"{path(name)} holds text that was taken for a secret, and not saved")
-        if tree_diff.holds_set(self._saved[name]["state"]):
+        if holds_set(self._saved[name]["state"]):
             self._registry.lost.append(f"{path(name)} holds a set, whose order no resume restores")
 
     def _overrides(self, name: str) -> list[hyperparameters.Override]:
@@ -272,7 +271,7 @@ class _Restoring:
                     self._registry.settings[name][one.name] = one.then
 
     def _compare_provenance(self) -> None:
-        changes = provenance.changes(self.tree.get("provenance", {}), self._registry.provenance)
+        changes = provenance.changes(self.tree["provenance"], self._registry.provenance)
         self._registry.lost += provenance.describe(changes, "command", "git")
         if not self._exact:
             return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dist_repro.checkpoint.format.encoding import copy_of
+from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.rng.portable import get_rng_state, set_rng_state
 from dist_repro.state.registry import Registry
 

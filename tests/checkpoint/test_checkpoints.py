@@ -34,7 +34,7 @@ def test_a_damaged_checkpoint_is_named_set_aside_and_passed_over(tmp_path, train
 
 
 def test_every_flipped_bit_of_a_manifest_is_damage(tmp_path, trained):
-    from dist_repro.checkpoint.format import manifest
+    from dist_repro.checkpoint import manifest
 
     data = files.file_of(tmp_path, 6, "manifest").read_bytes()
     for bit in range(8 * len(data)):

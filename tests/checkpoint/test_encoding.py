@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 from dist_repro import ReproError
-from dist_repro.checkpoint.format import blobs, patches
-from dist_repro.checkpoint.format.encoding import Decoder, Encoder
+from dist_repro.checkpoint import blobs, tree_diff
+from dist_repro.checkpoint.encoding import Decoder, Encoder
 
 hashable = st.one_of(st.none(), st.booleans(), st.integers(), st.text(), st.binary(), st.floats(allow_nan=False))
 arrays = npst.arrays(npst.scalar_dtypes() | npst.unicode_string_dtypes(), npst.array_shapes(min_dims=0, min_side=0))
@@ -101,6 +101,6 @@ trees = st.recursive(
 @given(trees, trees)
 def test_a_patch_gives_the_other_tree(base, tree):
     before = json.dumps(base)
-    patched = patches.apply(base, json.loads(json.dumps(list(patches.diff(base, tree)))))
+    patched = tree_diff.apply(base, json.loads(json.dumps(list(tree_diff.diff(base, tree)))))
     assert json.dumps(patched, sort_keys=True) == json.dumps(tree, sort_keys=True)
     assert json.dumps(base) == before

@@ -14,7 +14,7 @@ import xxhash
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning
-from dist_repro.checkpoint.format import manifest
+from dist_repro.checkpoint import manifest
 from tests.checkpoint.test_encoding import exactly
 from tests.harness import files
 from tests.harness.cli import diff

@@ -1,0 +1,331 @@
+"""Python values as JSON trees plus array bytes, with their exact types and without pickle."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Callable, Protocol, TypeVar, cast
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dist_repro import frameworks
+from dist_repro.checkpoint import blobs
+from dist_repro.checkpoint.blobs import Blob
+from dist_repro.errors import ReproError
+from dist_repro.process import secrets
+from dist_repro.process.memory import Data
+
+T = TypeVar("T")
+#: An encoded value that is not plain JSON. Its "$" names the type, which decides what other fields it has.
+Node = dict[str, Any]
+#: A framework's mesh of devices, and its description in JSON.
+Mesh = tuple[Any, Any]
+#: By type of device, a framework's device.
+Devices = dict[str, Any]
+
+MAX_DEPTH = 64
+#: A mapping with more keys holds data, such as a vocabulary, so its keys do not name secrets.
+_MAX_NAMES = 512
+
+_MAPPINGS: dict[str, type] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter)}
+MAPPING_TAGS = (*_MAPPINGS, "defaultdict")
+_COLLECTIONS: dict[str, type] = {cls.__name__: cls for cls in (tuple, set, frozenset)}
+_FACTORIES: dict[str, type] = {cls.__name__: cls for cls in (dict, list, set, int, float, str)}
+
+
+class Codec(Protocol):
+    """A framework's values. Its nodes are tagged "<framework>.<type>"."""
+
+    def encode(self, value: object, encoder: Encoder, path: str) -> Node | None:
+        """None for a value that is not the framework's, or that cannot be stored."""
+
+    def decode(self, node: Node, decoder: Decoder) -> object: ...
+
+
+CODECS = frameworks.Slot[Codec]()
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The axes from slowest to fastest. Layout is kept because kernels round differently by layout."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def chunked_nodes(tree: object) -> Iterator[Node]:
+    """The nodes of sharded arrays. Each has this rank's `chunk`, and a name for the `whole` that is cut up."""
+    if isinstance(tree, dict) and "$" in tree and "chunk" in tree:
+        yield tree
+    elif isinstance(tree, (dict, list)):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from chunked_nodes(child)
+
+
+def holds_set(tree: object) -> bool:
+    """Whether the tree holds a set of several items anywhere."""
+    if isinstance(tree, list):
+        return any(map(holds_set, tree))
+    if not isinstance(tree, dict) or "items" not in tree:
+        return False
+    return (tree["$"] == "set" and len(tree["items"]) > 1) or holds_set(tree["items"])
+
+
+class Encoder:
+    """Turns values into JSON trees, and collects the array bytes that those refer to."""
+
+    def __init__(
+        self, earlier: Encoder | None = None, *, leave_on_device: bool = False, with_secrets: bool = False
+    ) -> None:
+        """With `earlier`, memory that it has hashed is not hashed again.
+
+        With `leave_on_device`, bytes on a device go by a signature until `rename` gives them their checksum.
+        `with_secrets` is for a tree that stays in memory.
+        """
+        self._with_secrets = with_secrets
+        self.leaves_on_device: bool = earlier.leaves_on_device if earlier else leave_on_device
+        #: The device of the latest tensor of each type of device.
+        self.devices: Devices = {}
+        #: The bytes that the trees refer to. Equal bytes are kept once.
+        self.blobs: dict[str, Blob] = {}
+        #: The names of those that are shards, which do not pass through rank 0.
+        self.sharded: set[str] = set()
+        #: What the shards are laid out on, in the framework's terms. Decoding needs it back.
+        self.meshes: list[Mesh] = []
+        #: Whether sharded tensors are described as whole ones, for a digest. That makes encoding collective.
+        self.gathers = False
+        self.hashed: dict[Hashable, tuple[str, Blob]] = earlier.hashed if earlier else {}
+
+    def add(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable = None) -> str:
+        """Keep an array's bytes and return their name. `memory` says where they are, for as long as `read` lives."""
+        if memory in self.hashed:
+            name, blob = self.hashed[memory]
+        else:
+            data = read()
+            name, blob = blobs.checksum(data), blobs.describe(dtype, shape, len(data), read)
+            if memory is not None:
+                self.hashed[memory] = name, blob
+        self.blobs.setdefault(name, blob)
+        return name
+
+    def add_on_device(self, blob: Blob, signature: Callable[[], str], memory: Hashable) -> str:
+        if memory not in self.hashed:
+            self.hashed[memory] = signature(), blob
+        name, blob = self.hashed[memory]
+        self.blobs.setdefault(name, blob)
+        return name
+
+    def rename(self, tree: T, checksums: Mapping[str, str], copies: Mapping[str, Blob]) -> T:
+        """Put checksums in the place of signatures, here and in a tree. `copies` take the place of their blobs."""
+
+        def renamed(node: object) -> object:
+            if isinstance(node, list):
+                return [renamed(item) for item in node]
+            if not isinstance(node, dict):
+                return node
+            if "$" not in node or "data" not in node:
+                return {key: renamed(item) for key, item in node.items()}
+            return {**node, "data": checksums.get(node["data"], node["data"])}
+
+        self.leaves_on_device = False
+        self.blobs = {checksums.get(name, name): copies.get(name, blob) for name, blob in self.blobs.items()}
+        self.sharded = {checksums.get(name, name) for name in self.sharded}
+        self.hashed = {memory: (checksums.get(name, name), blob) for memory, (name, blob) in self.hashed.items()}
+        return cast(T, renamed(tree)) if checksums else tree
+
+    @functools.cached_property
+    def _known_secrets(self) -> frozenset[str]:
+        return secrets.known()
+
+    def _is_secret(self, value: str | bytes, name: str, *, listed: bool) -> bool:
+        if self._with_secrets or len(value) < 4 or (isinstance(value, bytes) and len(value) > 1 << 16):
+            return False
+        text = value if isinstance(value, str) else value.decode("latin-1")
+        return secrets.is_secret(name, text, self._known_secrets, listed=listed or isinstance(value, bytes))
+
+    def encode(self, value: Any, path: str, depth: int = 0, name: str | None = "", *, listed: bool = False) -> Any:
+        """`name` is the value's key, by which a secret may be told. It is None for a key itself."""
+        cls = type(value)
+        if cls in (str, bytes) and name is not None and self._is_secret(value, name, listed=listed):
+            return {"$": "secret"}
+        if value is None or cls in (bool, str):
+            return value
+        if cls is int:
+            return value if abs(value) < 1 << 53 else {"$": "int", "hex": hex(value)}
+        if cls is float:
+            return value if math.isfinite(value) else {"$": "float", "hex": struct.pack(">d", value).hex()}
+        if depth >= MAX_DEPTH:
+            raise ReproError(f"{path:.200} is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it.")
+        node = self._container(value, path, depth + 1, name)
+        if node is None:
+            node = self._leaf(value, path)
+        if node is None and frameworks.is_jax(value):
+            raise ReproError(f"{path} {frameworks.NO_JAX}")
+        if node is None:
+            raise ReproError(
+                f"{path} is a {cls.__module__}.{cls.__qualname__} that a checkpoint cannot store. Use numbers, "
+                "strings, bytes, dense tensors, numeric arrays and built-in containers of them. An object "
+                "with state_dict(), or a generator, needs a name of its own in `state`."
+            )
+        return node
+
+    def _container(self, value: Any, path: str, depth: int, name: str | None) -> Node | list[object] | None:
+        cls = type(value)
+
+        def items() -> list[object]:
+            listed = cls is not tuple or len(value) != 2  # an attribute comes as a pair of its value and a flag
+            return [self.encode(item, f"{path}[{i}]", depth, name, listed=listed) for i, item in enumerate(value)]
+
+        def pairs() -> list[list[object]]:
+            named, found = len(value) <= _MAX_NAMES, []
+            for key, item in value.items():
+                inner = None if name is None else secrets.name_inside(name, key) if named else ""
+                encoded_key = self.encode(key, f"A key of {path}", depth, None)
+                listed = not (named and type(key) is str)
+                found.append([encoded_key, self.encode(item, f"{path}[{key!r}]", depth, inner, listed=listed)])
+            return found
+
+        if cls is list:
+            return items()
+        if cls is tuple:
+            return {"$": "tuple", "items": items()}
+        if cls in (set, frozenset):
+            return {"$": cls.__name__, "items": sorted(items(), key=json.dumps)}
+        if cls is deque:
+            return {"$": "deque", "items": items(), "maxlen": value.maxlen}
+        if cls in _MAPPINGS.values():
+            return {"$": cls.__name__, "items": pairs()}
+        if cls is defaultdict and value.default_factory in _FACTORIES.values():
+            return {"$": "defaultdict", "items": pairs(), "factory": value.default_factory.__name__}
+        return None
+
+    def _leaf(self, value: Any, path: str) -> Node | None:
+        cls = type(value)
+        if cls in (bytes, bytearray):
+            return {"$": cls.__name__, "data": self.add("uint8", [len(value)], lambda: value)}
+        if cls is complex:
+            return {"$": "complex", "hex": struct.pack(">dd", value.real, value.imag).hex()}
+        if cls is range:
+            return {"$": "range", "items": [self.encode(n, "") for n in (value.start, value.stop, value.step)]}
+        if isinstance(value, Path):
+            return {"$": "path", "text": str(value)}
+        if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmMSU":
+            return self._numpy(value)
+        return next(filter(None, (codec.encode(value, self, path) for codec in CODECS.active())), None)
+
+    def _numpy(self, value: ArrayLike) -> Node:
+        array = np.asarray(value)
+        if isinstance(value, np.generic):
+            return {"$": "scalar", "dtype": array.dtype.str, "hex": array.tobytes().hex()}
+        order = list(range(array.ndim)) if array.flags.c_contiguous else memory_order(array.strides)
+        stored = array.transpose(order)
+        data = self.add(
+            array.dtype.name if array.dtype.isnative else "",
+            stored.shape,
+            lambda: np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data,
+        )
+        return {"$": "ndarray", "dtype": array.dtype.str, "shape": list(array.shape), "order": order, "data": data}
+
+
+class Decoder:
+    """Turns trees back into values. Each array gets memory of its own, even where equal bytes were stored once."""
+
+    def __init__(
+        self,
+        stored: Mapping[str, Blob],
+        *,
+        chunks: Callable[[str], list[Node]] = lambda whole: [],
+        hand_over: bool = False,
+    ) -> None:
+        self._stored = stored
+        self._handed_over: set[str] | None = set() if hand_over else None
+        #: All ranks' chunks of a sharded array.
+        self.chunks = chunks
+        #: Whether a tensor saved from an accelerator goes to this rank's, or stays on the host.
+        self.to_device = False
+        #: By type of device, the one that it then goes to. Otherwise it is the current one.
+        self.devices: Devices = {}
+        #: What sharded arrays are to be laid out on. With nothing here, they come back whole.
+        self.meshes: Sequence[Mesh] = ()
+        #: What a secret comes back as, and whether there has been one.
+        self.secret: object = secrets.WITHHELD
+        self.withheld = False
+
+    def data(self, node: Node) -> Data:
+        return self._stored[node["data"]].read()
+
+    def own(self, node: Node) -> NDArray[np.uint8]:
+        """A node's bytes, aligned and writable. Change none until all nodes have been decoded."""
+        data = np.frombuffer(self.data(node), np.uint8)
+        fit = data.size > blobs.PIECE and data.flags.writeable and data.ctypes.data % blobs.ALIGNMENT == 0
+        if fit and self._handed_over is not None and node["data"] not in self._handed_over:
+            self._handed_over.add(node["data"])
+            return data
+        copy = np.frombuffer(blobs.allocate(data.size), np.uint8)
+        copy[:] = data
+        return copy
+
+    def decode(self, node: object) -> Any:
+        if isinstance(node, list):
+            return [self.decode(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        tag = node["$"]
+        if "items" in node:
+            return _rebuild(tag, self.decode(node["items"]), node)
+        if tag == "secret":
+            self.withheld = True
+            return self.secret
+        if tag == "int":
+            return int(node["hex"], 16)
+        if tag == "float":
+            return struct.unpack(">d", bytes.fromhex(node["hex"]))[0]
+        if tag == "complex":
+            return complex(*struct.unpack(">dd", bytes.fromhex(node["hex"])))
+        if tag in ("bytes", "bytearray"):
+            return (bytes if tag == "bytes" else bytearray)(self.data(node))
+        if tag == "path":
+            return Path(node["text"])
+        if tag == "scalar":
+            return np.frombuffer(bytes.fromhex(node["hex"]), node["dtype"])[0]
+        if tag == "ndarray":
+            flat = np.frombuffer(self.own(node).data, node["dtype"])
+            return flat.reshape([node["shape"][axis] for axis in node["order"]]).transpose(inverse(node["order"]))
+        framework = tag.partition(".")[0]
+        if framework not in frameworks.NAMES:
+            raise _unknown(tag)
+        return CODECS.of(framework).decode(node, self)
+
+
+def copy_of(value: T, meshes: Sequence[Mesh] = (), *, to_device: bool = True) -> T:
+    """A value as a checkpoint would give it back."""
+    encoder = Encoder(with_secrets=True)
+    tree = encoder.encode(value, "")
+    decoder = Decoder(encoder.blobs)
+    decoder.meshes, decoder.to_device, decoder.devices = meshes, to_device, encoder.devices
+    return cast(T, decoder.decode(tree))
+
+
+def _rebuild(tag: str, items: list[Any], node: Node) -> object:
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(items))
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](items)
+    if tag == "defaultdict":
+        return defaultdict(_FACTORIES[node["factory"]], items)
+    if tag == "deque":
+        return deque(items, node["maxlen"])
+    if tag == "range":
+        return range(*items)
+    raise _unknown(tag)
+
+
+def _unknown(tag: str) -> ReproError:
+    return ReproError(f"The checkpoint holds a value of the unknown type {tag!r}. Upgrade dist_repro.")
