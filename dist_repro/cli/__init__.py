@@ -1,1 +1,1 @@
-"""The `dist-repro` command, with one module for each subcommand."""
+"""The `dist-repro` command: the arguments of its subcommands, and how they print."""

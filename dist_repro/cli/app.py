@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dist_repro import __version__
-from dist_repro.cli import diff, doctor, export, inspect, output, replay, run, verify
+from dist_repro.cli import diff, doctor, export, inspect, output, run, verify
 
 app = typer.Typer(
     help="Check that training repeats and resumes bit for bit, or find where it does not.\n\n"
@@ -23,7 +23,7 @@ _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 app.command(context_settings=_TAKES_A_COMMAND)(verify.verify)
 app.command()(diff.diff)
-app.command()(replay.replay)
+app.command()(verify.replay)
 app.command()(export.export)
 app.command()(inspect.inspect)
 app.command()(doctor.doctor)

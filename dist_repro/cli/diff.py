@@ -1,5 +1,6 @@
 """`dist-repro diff`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Optional
 
@@ -15,6 +16,8 @@ from dist_repro.diff.plain_files import compare_files
 from dist_repro.diff.report import Report
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.storage.paths import folder_at
+from dist_repro.trace.segments import histories
+from dist_repro.verify import watched
 
 _VALUES_SHOWN = 20
 
@@ -36,8 +39,9 @@ def _compare(a: str, b: str) -> Report:
     if single[0] != single[1]:
         raise ReproError("One is a checkpoint and the other is not. Pass two run directories, or two checkpoints.")
     with output.progress() as shown:
-        if not single[0] and all(map(runs.histories, homes)):
-            return runs.compare_traces(*homes, track=lambda ranks: shown.track(ranks, description="Comparing ranks"))
+        if not single[0] and all(map(histories, homes)):
+            track = functools.partial(shown.track, description="Comparing ranks")
+            return runs.compare_traces(*homes, track=track, explain_watched=watched.difference)
         step = None
         if not single[0]:
             step = max(set(store_in(homes[0]).steps()) & set(store_in(homes[1]).steps()), default=None)
@@ -54,7 +58,7 @@ def _compare(a: str, b: str) -> Report:
     return report
 
 
-def show(report: Report) -> None:
+def _show(report: Report) -> None:
     scope = f"{report.steps:,} shared steps" if report.compared == "traces" else "the checkpoints' state"
     scope = "the files' values" if report.compared == "files" else f"{scope} on {name_ranks(report.ranks)}"
     output.say(f"{report.verdict.capitalize()}: {scope}.", "bold red" if report.first_difference else "bold green")
@@ -98,5 +102,5 @@ def diff(
     if as_json:
         output.print_json(report.as_json())
     else:
-        show(report)
+        _show(report)
     raise typer.Exit(output.BAD if report.first_difference else output.GOOD)

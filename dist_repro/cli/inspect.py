@@ -1,6 +1,7 @@
 """`dist-repro inspect`."""
 
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Optional
 
 import typer
 
@@ -10,14 +11,14 @@ from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
 from dist_repro.checkpoint.format.manifest import Damaged
 from dist_repro.checkpoint.stores.selection import store_in
 from dist_repro.cli import output
-from dist_repro.diff import runs
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.startup import provenance
 from dist_repro.storage.folders import Folder
 from dist_repro.storage.paths import folder_at
+from dist_repro.trace.segments import histories
 
 
-def _examine(folder: Folder, step: Any) -> dict[str, Any]:
+def _examine(folder: Folder, step: Optional[int]) -> dict[str, Any]:
     """Every byte is read, and none is kept."""
     found: dict[str, Any] = {"path": str(folder.location), "step": step, "whole": False, "problem": None}
     try:
@@ -48,16 +49,19 @@ def _examine(folder: Folder, step: Any) -> dict[str, Any]:
 def _report(path: str) -> dict[str, Any]:
     home = folder_at(path)
     store = store_in(home)
-    folders: list[Any] = [(store.folder(saved), saved.step) for saved in store.listing()]
+    folders: list[tuple[Folder, Optional[int]]] = [(store.folder(saved), saved.step) for saved in store.listing()]
     if finding.is_checkpoint(home):
         folders = [(home, None)]
-    traces = runs.histories(home)
+    traces = histories(home)
     if not folders and not traces and not store.set_aside_names():
         raise ReproError(f"{home.location} holds no checkpoint and no trace. Pass a run's directory or a checkpoint.")
     with output.progress() as shown:
         checkpoints = [_examine(*item) for item in shown.track(folders, description="Checking checkpoints")]
     steps = sum(1 for _ in traces[min(traces)].steps()) if traces else 0
-    known = [*([traces[min(traces)].about(1 << 62)] if traces else []), *(c for c in checkpoints if "seed" in c)]
+    known: list[Mapping[str, Any]] = [
+        *([traces[min(traces)].about(1 << 62)] if traces else []),
+        *(c for c in checkpoints if "seed" in c),
+    ]
     newest = known[-1] if known else {}
     return {
         "path": str(home.location),

@@ -1,10 +1,8 @@
-"""`dist-repro verify`."""
+"""`dist-repro verify` and `dist-repro replay`, which share their options and their report."""
 
+import functools
 import re
 import shlex
-import sys
-import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Callable, NoReturn, Optional
 
@@ -12,10 +10,12 @@ import typer
 
 from dist_repro.cli import output
 from dist_repro.errors import ReproError
-from dist_repro.process import secrets
+from dist_repro.storage.paths import folder_at
 from dist_repro.verify import driver, stops
+from dist_repro.verify import replay as replays
 from dist_repro.verify.driver import Counts, Driver, Options, Result
-from dist_repro.verify.isolation import Isolation, Method, isolated
+from dist_repro.verify.isolation import Method, isolated
+from dist_repro.verify.launches import Launcher
 
 _MAX_COUNT = 1024
 _STYLES = {driver.EXACT: "green", driver.NOT_EXACT: "red", driver.UNDECIDED: "yellow", driver.NOT_RUN: "dim"}
@@ -50,17 +50,11 @@ IsolationMethod = Annotated[
 ]
 
 
-def in_scratch(
-    scratch: Optional[Path], command: list[str], method: Method, work: Callable[[Isolation, driver.Announce], Result]
+def _check(
+    command: list[str], method: Method, scratch: Optional[Path], timeout: float, work: Callable[[Launcher], Result]
 ) -> Result:
-    """With a progress bar."""
-    if sys.platform == "win32":
-        raise ReproError("This command stops a job with signals that Windows lacks. Run it under WSL.")
-    if scratch is not None:
-        scratch.mkdir(parents=True, exist_ok=True)
-    folder, keep = Path(tempfile.mkdtemp(prefix="dist-repro-verify-", dir=scratch)).resolve(), scratch is not None
-    secrets.learn_command(command)
-    with isolated(folder, command, method, keep_scratch=keep) as isolation:
+    """Hand `work` a launcher that keeps the command from the user's files, and shows its progress."""
+    with isolated(command, method, scratch) as isolation:
         output.say(isolation.notice, stderr=True)
         with output.progress() as shown:
             task = shown.add_task("")
@@ -71,9 +65,9 @@ def in_scratch(
                     output.say(f"{title} ...", stderr=True)
                 return lambda done: shown.update(task, completed=done)
 
-            result = work(isolation, announce)
-    if keep:
-        result.notes.append(f"The runs and their output are in {folder}.")
+            result = work(Launcher(isolation, timeout, announce))
+    if scratch is not None:
+        result.notes.append(f"The runs and their output are in {isolation.view.scratch}.")
     return result
 
 
@@ -89,17 +83,16 @@ def _show(result: Result) -> None:
         if items and result.verdict == driver.EXACT:
             output.say(f"\n{label}: {'; '.join(items).rstrip('.')}.")
     for finding in result.findings:
-        output.say(f"\nWarning: {finding['explanation']}", "bold yellow")
+        output.say(f"\nWarning: {finding.explanation}", "bold yellow")
     for note in result.notes:
         output.say(f"\nNote: {note}", "yellow")
     summary = f"{result.verdict.capitalize()}{f': {result.reason}' if result.reason else '.'}"
     output.say(f"\n{summary}", f"bold {_STYLES[result.verdict]}")
 
 
-def conclude(result: Result, as_json: bool) -> NoReturn:
+def _conclude(result: Result, as_json: bool) -> NoReturn:
     if as_json:
-        first = result.first_difference
-        output.print_json({"verdict": result.verdict, "first_difference": first and asdict(first), **asdict(result)})
+        output.print_json(result.as_json())
     else:
         _show(result)
     raise typer.Exit(_STATUS[result.verdict])
@@ -163,6 +156,44 @@ def verify(
         if kill_at is not None and steps is not None and kill_at >= steps:
             raise ReproError(f"--kill-at {kill_at} is not before --steps {steps}. Lower it, or raise --steps.")
         sizes = _counts("--ranks", ranks, 1), _counts("--workers", workers, 0)
-        options = Options(command, *sizes, steps, kill_at, timeout, _words(resume_with))
-        result = in_scratch(scratch, command, method, lambda view, announce: Driver(options, view, announce).run())
-    conclude(result, as_json)
+        options = Options(command, *sizes, steps, kill_at, _words(resume_with))
+        result = _check(command, method, scratch, timeout, lambda launcher: Driver(options, launcher).run())
+    _conclude(result, as_json)
+
+
+def _span(text: str) -> range:
+    match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?::\s*([0-9]{1,18})\s*)?", text)
+    span = range(int(match[1]), int(match[2] or int(match[1]) + 1)) if match else range(0)
+    if not span:
+        raise ReproError(
+            f"--steps {text!r} is not valid. Pass the first step and the one after the last, as in 100:110."
+        )
+    return span
+
+
+def replay(
+    run: Annotated[str, typer.Argument(help="The run's directory. It is only read.")],
+    command: Command,
+    steps: Annotated[str, typer.Option(metavar="A:B", help="Replay from step A up to, but not including, B.")],
+    ranks: Annotated[
+        Optional[int],
+        typer.Option(metavar="N", min=1, help="Start a plain `python train.py` under torchrun on N processes."),
+    ] = None,
+    timeout: Timeout = 900,
+    scratch: Scratch = None,
+    method: IsolationMethod = Method.AUTO,
+    as_json: output.AsJson = False,
+) -> None:
+    """Run some steps of a real run again, and compare them with its trace.
+
+    Your command resumes from a scratch copy of the last checkpoint before those steps. The script must use a
+    dist_repro.Run. With virtual ranks, one process is enough.
+
+    Example: `dist-repro replay runs/a --steps 100:110 -- python train.py runs/a`
+
+    Exit status: 0 exact, 1 not exact, 2 could not tell.
+    """
+    with output.refusals(as_json, driver.UNDECIDED):
+        repeat = functools.partial(replays.replay, folder_at(run), _span(steps), command, ranks)
+        result = _check(command, method, scratch, timeout, repeat)
+    _conclude(result, as_json)

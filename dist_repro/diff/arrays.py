@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import NDArray
+
+from dist_repro.process.memory import Data
 
 
-def elements(data: Any, dtype: str) -> Any:
+def elements(data: Data, dtype: str) -> NDArray[np.generic] | None:
     """The values as a flat array, or None for a type that NumPy lacks."""
     if dtype == "bfloat16":
-        return (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
+        return np.frombuffer(np.frombuffer(data, "<u2").astype("<u4") << 16, "<f4")
     try:
         return np.frombuffer(data, dtype)
     except TypeError:
         return None
 
 
-def difference(left: Any, right: Any) -> str:
+def difference(left: NDArray[np.generic] | None, right: NDArray[np.generic] | None) -> str:
     """Describe how two results of `elements` differ, given that their stored bytes do."""
-    if left is None:
+    if left is None or right is None:
         return "other bytes"
     raw = f"V{left.dtype.itemsize}"
     unequal = left.view(raw) != right.view(raw)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dist_repro.errors import name_ranks
 from dist_repro.startup import provenance as provenances
@@ -14,9 +14,9 @@ class Evidence(NamedTuple):
     #: The kind of record that differs first, and at which step.
     kind: str
     step: int
-    seeds: tuple[Any, Any]
-    rank_counts: tuple[Any, Any]
-    environment: Mapping[str, tuple[Any, Any]]
+    seeds: tuple[str | None, str | None]
+    rank_counts: tuple[int, int]
+    environment: Mapping[str, tuple[object, object]]
     #: The step at which one run, but not the other, had last been resumed.
     resumed_at: int | None = None
     #: The warnings of either run, by the cause that they point to.
@@ -38,12 +38,6 @@ HASH_SEED = Cause(
     "hash seed",
     "The result depends on PYTHONHASHSEED, which decides the order of a set of strings and what hash() returns. "
     "Sort the set, or start the job with `dist-repro run -- COMMAND`.",
-)
-
-WEIGHTS = Cause(
-    "weights",
-    "The resumed run has weights that the unbroken run never had. Save all of the model's state_dict() in full "
-    "precision, and load it on every rank.",
 )
 
 _BY_KIND = {
@@ -84,15 +78,7 @@ def drift(ranks: Sequence[int]) -> Cause:
     )
 
 
-def wiped(folder: object) -> Cause:
-    return Cause(
-        "wiped directory",
-        f"The script deletes {folder} as it starts, and its checkpoints with it, so it can never resume. Do that only "
-        "when it is asked to start afresh.",
-    )
-
-
-def rank_count(then: Any, now: Any) -> Cause:
+def rank_count(then: int | None, now: int | None) -> Cause:
     return Cause(
         "rank count",
         f"One run has {then} ranks and the other {now}, and the bits depend on that count. With "

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.format.encoding import chunked_nodes, inverse
+from dist_repro.checkpoint.format.encoding import Node, chunked_nodes, inverse
 from dist_repro.diff import arrays, causes
 from dist_repro.diff.report import Difference, Report, Value
 from dist_repro.errors import ReproError
@@ -17,7 +18,7 @@ from dist_repro.startup import environments, provenance
 from dist_repro.state.registry import path
 
 
-def _elements(checkpoint: Checkpoint, node: dict[str, Any]) -> Any:
+def _elements(checkpoint: Checkpoint, node: Node) -> NDArray[np.generic] | None:
     """An array of the values, or None for a type that NumPy lacks."""
     if (flat := arrays.elements(checkpoint.blobs[node["data"]].read(), node["dtype"])) is None:
         return None
@@ -25,7 +26,7 @@ def _elements(checkpoint: Checkpoint, node: dict[str, Any]) -> Any:
     return flat.reshape([node["shape"][axis] for axis in order]).transpose(inverse(order))
 
 
-def _is_array(node: Any) -> bool:
+def _is_array(node: object) -> bool:
     return isinstance(node, dict) and {"data", "dtype", "shape"} <= node.keys()
 
 

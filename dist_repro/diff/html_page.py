@@ -5,16 +5,19 @@ from __future__ import annotations
 import html
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Callable
+from typing import Any, Callable
 
-from dist_repro.diff.curves import Points, curves
 from dist_repro.diff.report import Report
 from dist_repro.errors import name_ranks
 from dist_repro.storage.paths import folder_at
-from dist_repro.trace.reader import History
+from dist_repro.trace import lines
+from dist_repro.trace.segments import History
 
 _WIDTH, _LEFT, _RIGHT = 900, 80, 20
 _ROW, _MAX_ROWS, _PLOT = 18, 48, 170
+_MAX_POINTS, _MAX_CURVES = 1000, 24
+
+Points = list[tuple[int, float]]
 
 _STYLE = """
 :root { color-scheme: light dark; --same: #9cc9b4; --apart: #f0b39a; --mark: #c62f0e; --a: #1f6fc4; --b: #e08a00; }
@@ -52,6 +55,41 @@ def _table(rows: Iterable[Sequence[object]], headings: Sequence[str] = ()) -> st
 def _legend(**labels: str) -> str:
     keys = (f'<span class="key" style="background: var(--{colour})"></span>{label}' for colour, label in labels.items())
     return f"<p>{''.join(keys)}</p>"
+
+
+class _Curve:
+    """The points of one plot. It keeps every nth, and doubles n when it is full."""
+
+    def __init__(self) -> None:
+        self.points: Points = []
+        self._stride, self._seen = 1, 0
+
+    def add(self, step: int, value: float) -> None:
+        if self._seen % self._stride == 0:
+            self.points.append((step, value))
+            if len(self.points) == _MAX_POINTS:
+                self.points, self._stride = self.points[::2], 2 * self._stride
+        self._seen += 1
+
+
+def _logged(history: History) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The logged values by step. Of a long trace, only evenly spaced lines are parsed."""
+    stride = sum(1 for _ in history.steps()) // 20_000 | 1
+    for step, line in history.steps():
+        if step % stride == 0:
+            yield step, lines.parse_step(step, line)["logged"]
+    for step, record in history.events():
+        yield step, record.get("between", {})
+
+
+def _curves(history: History) -> dict[str, Points]:
+    """Return a run's logged numbers, thinned out for a plot."""
+    found: dict[str, _Curve] = {}
+    for step, values in _logged(history):
+        for name, value in values.items():
+            if type(value) in (int, float) and math.isfinite(value) and (name in found or len(found) < _MAX_CURVES):
+                found.setdefault(name, _Curve()).add(step, value)
+    return {name: sorted(curve.points) for name, curve in found.items()}
 
 
 class _Chart:
@@ -122,7 +160,7 @@ def _plot(name: str, sides: Sequence[Points], chart: _Chart, shown: Callable[[fl
 def _charts(report: Report) -> Iterator[str]:
     first = report.first_difference
     rank = next(rank for rank in [*(first.ranks if first else ()), *report.ranks] if rank in report.by_rank)
-    sides = [curves(History(folder_at(path), rank)) for path in (report.a, report.b)]
+    sides = [_curves(History(folder_at(path), rank)) for path in (report.a, report.b)]
     steps = [step for outcome in report.by_rank.values() for start, end in outcome.shared for step in (start, end - 1)]
     steps += [step for side in sides for points in side.values() for step, _ in points]
     chart = _Chart(min(steps), max(steps) + 1, first.step if first else None)

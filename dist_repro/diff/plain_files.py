@@ -1,4 +1,7 @@
-"""Compares two files from `torch.save` or in the safetensors format, tensor by tensor."""
+"""Compares two files from `torch.save` or in the safetensors format, tensor by tensor.
+
+It needs no torch, and runs nothing that a file names.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +10,36 @@ import math
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, ClassVar, NamedTuple
 
 import numpy as np
 import xxhash
 
 from dist_repro.checkpoint.format.blobs import SAFETENSORS_TYPES
-from dist_repro.diff import arrays, torch_files
+from dist_repro.diff import arrays
 from dist_repro.diff.report import Difference, Report, Value
-from dist_repro.diff.torch_files import Call, Storage
 from dist_repro.errors import ReproError
 
 #: Limits for a file's values, the length of its header, and the elements of a tensor that shares its few.
 _MAX_VALUES, _MAX_HEADER, _MAX_EXPANDED = 2_000_000, 100 << 20, 1 << 26
 _DAMAGE = (ArithmeticError, AttributeError, EOFError, LookupError, RecursionError, TypeError, ValueError, MemoryError)
+_STORAGES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Bool": "bool",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "Untyped": "uint8",
+}
 
 
 class Tensor(NamedTuple):
@@ -32,18 +49,70 @@ class Tensor(NamedTuple):
     read: Callable[[], bytes]
 
 
+class Call:
+    """Stands for every class and function of a pickle. It only remembers what it is given."""
+
+    name: ClassVar[str] = ""
+    parts: dict[str, Any]
+
+    def __new__(cls, *args: object, **kwargs: object) -> Call:
+        call = super().__new__(cls)
+        call.parts = {"arguments": [*args, *kwargs.values()]}
+        return call
+
+    def __setstate__(self, state: object) -> None:
+        self.parts["state"] = state
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.parts.setdefault("items", {})[key] = value
+
+    def append(self, item: object) -> None:
+        self.parts.setdefault("elements", []).append(item)
+
+
+class Storage(NamedTuple):
+    archive: zipfile.ZipFile
+    member: str
+    dtype: str
+
+    def read(self) -> bytes:
+        return self.archive.read(self.member)
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, archive: zipfile.ZipFile, member: str) -> None:
+        super().__init__(archive.open(member), encoding="utf-8")
+        self._archive, self._folder = archive, member.removesuffix("data.pkl")
+
+    def find_class(self, module: str, name: str) -> type:
+        return type("Call", (Call,), {"name": f"{module}.{name}"})
+
+    def persistent_load(self, identifier: Any) -> Storage:
+        _, kind, key, *_ = identifier
+        name = kind.name.rpartition(".")[2].removesuffix("Storage")
+        return Storage(self._archive, f"{self._folder}data/{key}", _STORAGES.get(name, name))
+
+
+def _unpickle(path: Path) -> object:
+    archive = zipfile.ZipFile(path)
+    member = next((name for name in archive.namelist() if name.endswith("/data.pkl")), None)
+    if member is None:
+        raise ReproError(f"{path} is a zip file that torch.save has not written. Pass a .pt or .safetensors file.")
+    return _Reader(archive, member).load()
+
+
 def _width(dtype: str) -> int:
     bits = re.search(r"[0-9]+", dtype)
     return max(1, int(bits[0]) // 8) if bits else 1
 
 
-def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Tensor:
+def _tensor(storage: Storage, offset: int, shape: Sequence[int], strides: Sequence[int], *rest: object) -> Tensor:
     named = [one.name for one in rest if isinstance(one, type) and issubclass(one, Call)]
     dtype = named[0].removeprefix("torch.") if named else storage.dtype
     width = _width(dtype)
 
     def read() -> bytes:
-        data = storage.archive.read(storage.member)
+        data = storage.read()
         if math.prod(shape) > max(len(data), _MAX_EXPANDED):
             raise ValueError("a tensor is far larger than its storage")
         steps = [stride * width for stride in strides]
@@ -52,9 +121,9 @@ def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any)
     return Tensor(dtype, tuple(shape), read)
 
 
-def _leaves(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+def _leaves(value: object, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, Tensor | str]]:
     """Each tensor or plain value, with its path. A state_dict's tensors keep their names, as in a safetensors file."""
-    children: Any = None
+    children: Iterable[tuple[object, object]] | None = None
     if id(value) in above:
         value = "a reference to what holds it"
     elif isinstance(value, Call):
@@ -68,7 +137,7 @@ def _leaves(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str
         else:
             children = [("type", value.name), *enumerate(arguments), *(("", part) for part in rest.values())]
     elif isinstance(value, Storage):
-        value = Tensor("uint8", (value.archive.getinfo(value.member).file_size,), _reader(value))
+        value = Tensor("uint8", (value.archive.getinfo(value.member).file_size,), value.read)
     elif isinstance(value, dict) and value:
         children = value.items()
     elif isinstance(value, (list, tuple)) and value:
@@ -79,15 +148,11 @@ def _leaves(value: Any, path: str, above: tuple[int, ...]) -> Iterator[tuple[str
         yield from _leaves(child, ".".join(filter(None, [path, _key(key)])), (*above, id(value)))
 
 
-def _reader(storage: Storage) -> Callable[[], bytes]:
-    return lambda: storage.archive.read(storage.member)
-
-
-def _key(key: Any) -> str:
+def _key(key: object) -> str:
     return key if isinstance(key, str) else _text(key)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, (type, Call)):
         return str(getattr(value, "name", ""))
     text = repr(sorted(map(_text, value)) if isinstance(value, (set, frozenset)) else value)
@@ -114,24 +179,24 @@ def _safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
             yield name, Tensor(dtype, tuple(about["shape"]), reader(*about["data_offsets"]))
 
 
-def _values(path: Path) -> dict[str, Any]:
+def _values(path: Path) -> dict[str, Tensor | str]:
     with path.open("rb") as file:
         zipped = file.read(4) == b"PK\x03\x04"
-    found: dict[str, Any] = {}
-    for count, (name, value) in enumerate(_leaves(torch_files.load(path), "", ()) if zipped else _safetensors(path)):
+    found: dict[str, Tensor | str] = {}
+    for count, (name, value) in enumerate(_leaves(_unpickle(path), "", ()) if zipped else _safetensors(path)):
         if count > _MAX_VALUES:
             raise ReproError(f"{path} holds more than {_MAX_VALUES:,} values. Keep long lists as tensors.")
         found[f"{name} #{count}" if name in found else name] = value
     return found
 
 
-def _detail(ours: Any, theirs: Any) -> str | None:
+def _detail(ours: Tensor | str | None, theirs: Tensor | str | None) -> str | None:
     if ours is None or theirs is None:
         return f"only in {'B' if ours is None else 'A'}"
     forms = [f"{one.dtype} {one.shape}" if isinstance(one, Tensor) else one for one in (ours, theirs)]
     if forms[0] != forms[1]:
         return " against ".join(forms)
-    if not isinstance(ours, Tensor) or (left := ours.read()) == (right := theirs.read()):
+    if isinstance(ours, str) or isinstance(theirs, str) or (left := ours.read()) == (right := theirs.read()):
         return None
     return f"{forms[0]}, {arrays.difference(arrays.elements(left, ours.dtype), arrays.elements(right, ours.dtype))}"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from dist_repro.startup import provenance as provenances
 from dist_repro.trace.compare import Mismatch, RankOutcome
@@ -42,7 +41,7 @@ class Report:
     first_difference: Difference | None = None
     #: As decimal text: a seed may be too large for another program's JSON parser.
     seeds: tuple[str | None, str | None] = (None, None)
-    environment: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    environment: dict[str, tuple[object, object]] = field(default_factory=dict)
     provenance: provenances.Changes = field(default_factory=dict)
     values: list[Value] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -53,14 +52,14 @@ class Report:
     def verdict(self) -> str:
         return "different" if self.first_difference else "identical"
 
-    def settings(self) -> dict[str, tuple[Any, Any]]:
+    def settings(self) -> dict[str, tuple[object, object]]:
         """All that differs in seed, config, data, code and environment."""
         inputs = {
             provenances.label(part, n): pair for part, pairs in self.provenance.items() for n, pair in pairs.items()
         }
         return {**({"seed": self.seeds} if self.seeds[0] != self.seeds[1] else {}), **inputs, **self.environment}
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         fields = {name: value for name, value in vars(self).items() if name not in ("by_rank", "mismatch")}
         fields["first_difference"] = self.first_difference and asdict(self.first_difference)
         return {"verdict": self.verdict, **fields, "values": [asdict(value) for value in self.values]}

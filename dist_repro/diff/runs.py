@@ -5,21 +5,16 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
-from dist_repro.diff import causes, watched
+from dist_repro.diff import causes
 from dist_repro.diff.report import Difference, Report
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.startup import environments, provenance
 from dist_repro.state import agreement
 from dist_repro.storage.folders import Folder
-from dist_repro.trace import compare, reader
-from dist_repro.trace.reader import History
-
-
-def histories(home: Folder) -> dict[int, History]:
-    found = {rank: History(home, rank) for rank in reader.ranks(home)}
-    return {rank: one for rank, one in found.items() if one.segments}
+from dist_repro.trace import compare
+from dist_repro.trace.segments import History, histories
 
 
 def compare_traces(
@@ -29,10 +24,12 @@ def compare_traces(
     forgotten: Sequence[str] = (),
     ignored: compare.Ignored = (),
     track: Callable[[list[int]], Iterable[int]] = iter,
+    explain_watched: Callable[[Report, list[int], History, History], Difference] | None = None,
 ) -> Report:
     """Find the first difference between two runs' traces, and its likely cause.
 
-    `track` may wrap the ranks to show progress.
+    `track` may wrap the ranks to show progress. `explain_watched` takes over for a script with no Run, whose trace
+    holds other evidence. It gets the report so far, the ranks that differ first, and both histories of the lowest.
     """
     left, right = histories(a), histories(b)
     for home, found in ((a, left), (b, right)):
@@ -67,8 +64,8 @@ def compare_traces(
             "Trace both scripts with `dist-repro run --trace`."
         )
     report.mismatch = first
-    if first and then.get("watched"):
-        report.first_difference = watched.difference(first, ranks, left[rank], right[rank], report.environment)
+    if first and then.get("watched") and explain_watched:
+        report.first_difference = explain_watched(report, ranks, left[rank], right[rank])
     elif first:
         starts = then.get("start", 0), now.get("start", 0)
         drifts = [drift.ranks for side in (left, right) if (drift := first_drift(side, step))]
@@ -113,7 +110,7 @@ class Drift(NamedTuple):
 def first_drift(side: Mapping[int, History], start: int = 0) -> Drift | None:
     """The first step after which replicas were seen to differ."""
 
-    def weights(rank: int) -> Iterator[tuple[int, int, Any]]:
+    def weights(rank: int) -> Iterator[tuple[int, int, Mapping[str, Mapping[str, str]]]]:
         return ((step, rank, record["weights"]) for step, record in side[rank].events(start) if "weights" in record)
 
     # Each rank's file is open meanwhile, so the ranks go in groups, each beside the first.

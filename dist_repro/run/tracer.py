@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dist_repro import errors
 from dist_repro.cluster.group import Cluster
@@ -22,8 +22,9 @@ from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.state.registry import Digests, Registry
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import fingerprints
-from dist_repro.trace.reader import Follower, History
+from dist_repro.trace.lines import Header, Record
 from dist_repro.trace.recorder import PROBES, Recorder
+from dist_repro.trace.segments import Follower, History
 
 VARIABLE = "DIST_REPRO_TRACE"
 _EVERY_STEP = range(1 << 62)
@@ -31,7 +32,7 @@ _EVERY_STEP = range(1 << 62)
 _COMMITTED, _CONTINUED = "checkpoint", "continued"
 
 
-def detailed_steps(option: Any) -> range | None:
+def detailed_steps(option: object) -> range | None:
     """The steps to trace in detail, or None for no trace. The variable lets an unchanged script choose."""
     if not isinstance(option, (bool, range)):
         raise ReproError(
@@ -133,7 +134,7 @@ class Tracer(Observer):
         """As late as possible, when the GPU has started and is part of the environment."""
         if self._start is not None:
             (attempt, start, histories), self._start = self._start, None
-            about = {
+            about: Header = {
                 "seed": str(current().seed),
                 "start": start,
                 "ranks": self._registry.virtual_ranks or self._cluster.world_size,
@@ -178,7 +179,7 @@ class Tracer(Observer):
                 recorder.event(step.number, {"after weights": self._kept(self._registry.fingerprints())})
             self.write()
 
-    def log(self, steps_done: int, values: Mapping[str, Any], *, in_step: bool) -> None:
+    def log(self, steps_done: int, values: Mapping[str, object], *, in_step: bool) -> None:
         if recorder := self._open():
             loggable = {name: fingerprints.loggable(_without_secret(name, value)) for name, value in values.items()}
             if in_step:
@@ -209,12 +210,12 @@ class Tracer(Observer):
         # file it under a virtual rank that changes with their number.
         return self._cluster.rank == 0 or not self._registry.virtual_ranks
 
-    def _kept(self, by_entry: Mapping[str, Any]) -> dict[str, Any]:
+    def _kept(self, by_entry: Mapping[str, object]) -> dict[str, object]:
         return {name: value for name, value in by_entry.items() if name not in self.left_out}
 
     def _add_state(self, step: int, moment: Moment, digests: Digests, tags: Sequence[str] = ()) -> None:
         if (recorder := self._open()) and self._records_state:
-            record: dict[str, Any] = {" ".join([moment.value, *tags]): self._kept(digests.entries)}
+            record: Record = {" ".join([moment.value, *tags]): self._kept(digests.entries)}
             recorder.event(step, {**record, "weights": digests.weights} if moment is Moment.AFTER else record)
 
     def write_all(self) -> None:
@@ -239,14 +240,14 @@ class Tracer(Observer):
         self._recorder = self._start = None
 
 
-def _without_secret(name: str, value: Any) -> Any:
+def _without_secret(name: str, value: object) -> object:
     return secrets.MASK if isinstance(value, str) and secrets.is_secret(name, value, secrets.known()) else value
 
 
-def _same_run(history: History, start: int, about: Mapping[str, Any]) -> bool:
+def _same_run(history: History, start: int, about: Header) -> bool:
     with suppress(OSError, ReproError):
         then = history.about(start) if history.segments else {}
-        return all(then.get(name) == about[name] for name in ("seed", "ranks"))
+        return (then.get("seed"), then.get("ranks")) == (about["seed"], about["ranks"])
     return False
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Optional, TypeVar
+from typing import NamedTuple, Optional, TypeVar
 
 from dist_repro.trace import lines
 from dist_repro.trace.lines import Record
-from dist_repro.trace.reader import History
+from dist_repro.trace.segments import History
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ class Mismatch(NamedTuple):
     step: int
     phase: int
     #: For each name that differs, both values.
-    values: dict[str, tuple[Any, Any]]
+    values: dict[str, tuple[object, object]]
 
     @property
     def kind(self) -> str:
@@ -118,8 +118,9 @@ def describe(found: Mismatch) -> Description:
         when = "after the step" if kind == "after" else "before the step"
         return Description("state", names, f"{', '.join(f'state[{name!r}]' for name in names)} {when}")
     if kind in ("between", "logged"):
-        ours, theirs = found.values[names[0]] if names else found.values[""]
-        return Description("logged", names, f"the logged value {(names or [''])[0]!r} ({ours!r} against {theirs!r})")
+        name = names[0] if names else ""
+        ours, theirs = found.values[name]
+        return Description("logged", names, f"the logged value {name!r} ({ours!r} against {theirs!r})")
     if kind == "generators":
         return Description(kind, names, f"the global generators ({', '.join(names)})")
     if kind == "outputs":

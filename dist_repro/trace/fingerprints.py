@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, Union
+from typing import TYPE_CHECKING, Any, Protocol, Union
 
 import numpy as np
 import xxhash
 
 from dist_repro import frameworks
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str})
 _MAX_DEPTH = 16
@@ -30,10 +33,10 @@ Part = Union[bytes, Pending]
 class TensorFingerprinter(Protocol):
     """A framework's tensors."""
 
-    def part(self, value: Any) -> Part | None:
+    def part(self, value: object) -> Part | None:
         """A few bytes that stand for a tensor. None for any other value."""
 
-    def scalar(self, value: Any) -> bool | int | float | Pending | None:
+    def scalar(self, value: object) -> bool | int | float | Pending | None:
         """The number in a tensor with one element. None for any other value."""
 
 
@@ -51,34 +54,34 @@ class Fingerprint:
         return xxhash.xxh3_64_hexdigest(b"".join([p if isinstance(p, bytes) else p.result() for p in self.parts]))
 
 
-def of(value: Any) -> Fingerprint:
+def of(value: object) -> Fingerprint:
     """Covers tensors, arrays and plain values in any containers. Of another object only the type counts."""
     found = Fingerprint()
     _add(value, found.parts, FINGERPRINTERS.active(), 0)
     return found
 
 
-def _text(value: Any) -> bytes:
+def _text(value: object) -> bytes:
     return xxhash.xxh3_64_digest(repr(value).encode())
 
 
-def of_array(array: Any) -> bytes:
+def of_array(array: NDArray[np.generic]) -> bytes:
     if array.dtype.hasobject:
         return of(array.tolist()).result().encode()
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     return xxhash.xxh3_64_digest(data, _text((array.dtype.str, array.shape))[0])
 
 
-def _tensor(value: Any, fingerprinters: list[TensorFingerprinter]) -> Part | None:
+def _tensor(value: object, fingerprinters: list[TensorFingerprinter]) -> Part | None:
     for fingerprinter in fingerprinters:
         if (part := fingerprinter.part(value)) is not None:
             return part
     return None
 
 
-def _add(value: Any, parts: list[Part], fingerprinters: list[TensorFingerprinter], depth: int) -> None:
+def _add(value: object, parts: list[Part], fingerprinters: list[TensorFingerprinter], depth: int) -> None:
     cls = type(value)
-    children: Iterable[Any] = ()
+    children: Iterable[object] = ()
     if cls in _PLAIN:
         parts.append(_text(value))
     elif isinstance(value, (list, tuple)):
@@ -97,7 +100,7 @@ def _add(value: Any, parts: list[Part], fingerprinters: list[TensorFingerprinter
     elif hasattr(cls, "__array_interface__"):
         parts.append(of_array(np.asarray(value)))
     elif dataclasses.is_dataclass(cls):
-        children = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        children = [getattr(value, field.name, None) for field in dataclasses.fields(cls)]
     else:
         parts.append(_text(cls.__name__))
     if depth < _MAX_DEPTH:
@@ -105,7 +108,7 @@ def _add(value: Any, parts: list[Part], fingerprinters: list[TensorFingerprinter
             _add(child, parts, fingerprinters, depth + 1)
 
 
-def loggable(value: Any) -> Any:
+def loggable(value: object) -> bool | float | str | Pending | None:
     """A number or a short text as itself, and anything else as its fingerprint."""
     if isinstance(value, (np.generic, np.ndarray)) and value.size == 1:
         value = value.item()
@@ -119,5 +122,5 @@ def loggable(value: Any) -> Any:
     return of(hex(value) if isinstance(value, int) else value)
 
 
-def is_pending(value: Any) -> bool:
+def is_pending(value: object) -> bool:
     return hasattr(value, "ready")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from typing import Any
+from typing import Any, TypedDict
 
 from dist_repro.errors import ReproError
 
@@ -16,7 +16,8 @@ FOLDER = "trace"
 RANK = re.compile(r"rank-([0-9]{5,})")
 SEGMENT = re.compile(r"([0-9]{6,})-([0-9]{12})\.steps")
 
-#: What is known of one step on one rank: for each kind, values by name.
+#: What is known of one step on one rank: for each kind, values by name. A kind with a single value names it "".
+#: The kinds are open, since a save's tags are part of one. Most values are fingerprints, and the rest are plain JSON.
 Record = dict[str, dict[str, Any]]
 
 #: The kinds that every step has, in the order of a line of a `.steps` file. The others go to `.events`.
@@ -29,6 +30,24 @@ EARLY = ("between", "saved", "before")
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
+class Header(TypedDict, total=False):
+    """The first line of a `.steps` file: the circumstances of one start of a run."""
+
+    format: str
+    version: int
+    #: As decimal text. A script with no Run has none.
+    seed: str | None
+    #: The steps done at this start.
+    start: int
+    #: The ranks that decide the bits, which may be virtual, and the processes that ran them.
+    ranks: int
+    processes: int
+    environment: dict[str, Any]
+    provenance: dict[str, dict[str, Any]]
+    #: Whether the script has no Run, and was traced by the watcher.
+    watched: bool
+
+
 def rank_folder(rank: int) -> str:
     return f"rank-{rank:05d}"
 
@@ -37,7 +56,7 @@ def segment(attempt: int, first_step: int) -> str:
     return f"{attempt:06d}-{first_step:012d}"
 
 
-def seal(value: Any) -> bytes:
+def seal(value: object) -> bytes:
     text = _encode(value).encode()
     return b"%s %08x\n" % (text, zlib.crc32(text))
 

@@ -14,9 +14,8 @@ from dist_repro.rng import global_generators
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import compare, fingerprints, lines
 from dist_repro.trace.fingerprints import Fingerprint, Part
-from dist_repro.trace.lines import Record
-from dist_repro.trace.reader import Follower, History
-from dist_repro.trace.writer import Writer
+from dist_repro.trace.lines import Header, Record
+from dist_repro.trace.segments import Follower, History, Writer
 
 #: A process with more virtual ranks than this opens their files anew at each step.
 _MAX_OPEN = 64
@@ -70,7 +69,7 @@ class Recorder:
     """`ranks` are this process's: its own, or its virtual ones."""
 
     def __init__(
-        self, home: Folder, ranks: range, attempt: int, about: dict[str, Any], suspects: Callable[[], list[str]]
+        self, home: Folder, ranks: range, attempt: int, about: Header, suspects: Callable[[], list[str]]
     ) -> None:
         """`suspects` lists what may explain a repeated step that differs."""
         self._suspects = suspects
@@ -98,7 +97,7 @@ class Recorder:
         rank = self._step.virtual_rank
         return self._ranks if rank is None else (rank,) if rank in self._ranks else ()
 
-    def add(self, kind: str, name: str, value: Any) -> None:
+    def add(self, kind: str, name: str, value: object) -> None:
         """Put a value into the step in progress. A name that comes again is numbered."""
         for rank in self._turn():
             values = self._records[rank].setdefault(kind, {})
@@ -197,4 +196,4 @@ class Probe(Protocol):
 
 
 #: Makes the probe of the objects in `state`. A framework whose gradients cannot be seen has none.
-PROBES = frameworks.Slot[Callable[[Mapping[str, Any]], Optional[Probe]]]()
+PROBES = frameworks.Slot[Callable[[Mapping[str, object]], Optional[Probe]]]()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dist_repro.diff import runs
 from dist_repro.diff.report import Difference, Report
 from dist_repro.trace.compare import Mismatch
+from dist_repro.verify import watched
 from dist_repro.verify.inside import variables
 from dist_repro.verify.launches import Outcome, Undecided
 
@@ -43,7 +44,13 @@ class Comparison:
     def of(self, other: Outcome, *, resumed: bool) -> Report:
         straight, ignored, excused = self._straight, set(self._ignored), list[Report]()
         while True:
-            report = runs.compare_traces(straight.home, other.home, forgotten=straight.forgotten, ignored=ignored)
+            report = runs.compare_traces(
+                straight.home,
+                other.home,
+                forgotten=straight.forgotten,
+                ignored=ignored,
+                explain_watched=watched.difference,
+            )
             if report.mismatch is None or not (excuses := self._excuses(report.mismatch, resumed=resumed)):
                 break
             ignored |= excuses

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 from dist_repro.diff import causes, runs
+from dist_repro.diff.causes import Cause
 from dist_repro.diff.report import Difference
 from dist_repro.process import overrides
-from dist_repro.verify import commands, findings, launches, stops
+from dist_repro.trace.segments import histories
+from dist_repro.verify import findings, launches, stops
 from dist_repro.verify.comparison import Comparison
-from dist_repro.verify.inside import files
-from dist_repro.verify.isolation import Isolation
-from dist_repro.verify.launches import Outcome, Undecided
+from dist_repro.verify.inside import entry
+from dist_repro.verify.launches import Launcher, Outcome, Undecided
 from dist_repro.verify.plan import Plan
 from dist_repro.verify.stops import Stop
 
@@ -29,8 +29,19 @@ DIR = "{dir}"
 #: Replicas, rerun and resume. Any further check resumes with other numbers of workers or processes.
 _BASIC_CHECKS = 3
 
-#: Shows progress. It is called with each launch's title and total of steps, and returns a callback for the steps done.
-Announce = Callable[[str, int], Callable[[int], None]]
+_WEIGHTS = Cause(
+    "weights",
+    "The resumed run has weights that the unbroken run never had. Save all of the model's state_dict() in full "
+    "precision, and load it on every rank.",
+)
+
+
+def _wiping(folder: Path) -> Cause:
+    return Cause(
+        "wiped directory",
+        f"The script deletes {folder} as it starts, and its checkpoints with it, so it can never resume. Do that only "
+        "when it is asked to start afresh.",
+    )
 
 
 class Counts(NamedTuple):
@@ -47,7 +58,6 @@ class Options(NamedTuple):
     #: None lets the straight run decide.
     steps: int | None
     kill_at: int | None
-    timeout: float
     #: Arguments that are added to the command after a kill.
     resume_with: Sequence[str] = ()
 
@@ -62,14 +72,21 @@ class Check:
 
 
 @dataclass
+class Finding:
+    """Something that repeats exactly, but is wrong."""
+
+    cause: str
+    explanation: str
+
+
+@dataclass
 class Result:
     checks: list[Check]
     #: Why it could not tell.
     reason: str | None = None
     forgotten: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    #: What repeats exactly but is wrong, each with `cause` and `explanation`.
-    findings: list[dict[str, str]] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     covered: list[str] = field(default_factory=list)
     not_covered: list[str] = field(default_factory=list)
 
@@ -83,12 +100,16 @@ class Result:
             return NOT_EXACT
         return EXACT if all(check.verdict == EXACT for check in self.checks) else UNDECIDED
 
+    def as_json(self) -> dict[str, object]:
+        first = self.first_difference
+        return {"verdict": self.verdict, "first_difference": first and asdict(first), **asdict(self)}
+
 
 class Driver:
-    def __init__(self, options: Options, isolation: Isolation, announce: Announce) -> None:
-        self._options, self._isolation, self._announce = options, isolation, announce
-        self._scratch = scratch = Path(isolation.view.scratch)
-        commands.with_ranks(options.command, options.ranks.before)
+    def __init__(self, options: Options, launcher: Launcher) -> None:
+        self._options, self._launcher, self._isolation = options, launcher, launcher.isolation
+        self._scratch = scratch = Path(launcher.isolation.view.scratch)
+        launches.with_ranks(options.command, options.ranks.before)  # refuses a command that cannot be started
         self._free_hashing = os.environ.get("PYTHONHASHSEED", "") in ("", "random")
         # A script that calls init() without a seed would draw another one in each launch.
         self._variables = {"DIST_REPRO_SEED": os.environ.get("DIST_REPRO_SEED", "0")}
@@ -127,40 +148,52 @@ class Driver:
             )
         return result
 
-    def _launch(self, title: str, name: str, *, resume: bool = False, ranks: int | None = None, **plan: Any) -> Outcome:
+    def _plan(self, name: str, stop: Stop | None = None) -> Plan:
+        """Return the plan of a launch that has the folder `name`, and goes on to `stop` or else to the end."""
+        plan = Plan(
+            str(self._scratch / name),
+            self._steps,
+            workers=self._options.workers.before,
+            hash_seed=_HASH_SEEDS[0] if self._free_hashing else None,
+            folder=str(self._folder) if self._folder else None,
+        )
+        if stop is None:
+            return plan
+        if stop.what == stops.SIGTERM:
+            return plan._replace(terminate_at=stop.step)
+        return plan._replace(stop_at=stop.step, save_at=stop.save_at)
+
+    def _launch(self, title: str, plan: Plan, *, resume: bool = False, ranks: int | None = None) -> Outcome:
         """Run the command once. Unless it resumes, it starts from empty folders and the user's original files."""
-        options, folder = self._options, str(self._folder) if self._folder else None
+        options = self._options
         if not resume:
             self._isolation.renew()
-            for stale in filter(None, (self._scratch / name, self._folder)):
+            for stale in filter(None, (plan.scratch, plan.folder)):
                 shutil.rmtree(stale, ignore_errors=True)
-                stale.mkdir()
-        hash_seed = _HASH_SEEDS[0] if self._free_hashing else None
-        usual = Plan(str(self._scratch / name), self._steps, None, options.workers.before, hash_seed, folder=folder)
+                os.mkdir(stale)
         given = [*options.command, *options.resume_with] if resume else options.command
-        words = [word.replace(DIR, folder or DIR) for word in given]
-        command, chosen = commands.with_ranks(words, ranks or options.ranks.before), usual._replace(**plan)
-        on_step = self._announce(title, chosen.stop_at)
-        return launches.launch(title, command, chosen, self._isolation, self._variables, options.timeout, on_step)
+        words = [word.replace(DIR, plan.folder or DIR) for word in given]
+        command = launches.with_ranks(words, ranks or options.ranks.before)
+        return self._launcher.launch(title, command, plan, self._variables)
 
     def _run_straight(self) -> None:
         """Run the command unbroken, which gives the record for all checks and decides which of them can be made."""
         result, options = self._result, self._options
-        straight = self._launch("The straight run", "straight")
+        straight = self._launch("The straight run", self._plan("straight"))
         report = straight.report
         if report.waiting and report.steps_done >= self._steps and options.steps is None and options.kill_at is None:
             wanted = stops.steps_wanted(report, needs_checkpoint=report.own_checkpoints and self._folder is not None)
             if wanted > self._steps:
                 self._steps = wanted
-                straight = self._launch("The straight run, for longer", "straight")
+                straight = self._launch("The straight run, for longer", self._plan("straight"))
         self._straight, self._comparison, result.forgotten = straight, Comparison(straight), straight.forgotten
         if straight.error:
             result.notes.append(f"An error in dist_repro itself stopped its search for unsaved state: {straight.error}")
         if not report.own_checkpoints:
-            self._stops = stops.choose(straight.report, options.kill_at)
+            stops.choose(straight.report, options.kill_at)  # refuses a run that is too short, before any further launch
             return
         if report.watched:
-            result.findings = [{"cause": name, "explanation": text} for name, text in findings.of(straight)]
+            result.findings = [Finding(*cause) for cause in findings.of(straight)]
             if len(self._checks) > _BASIC_CHECKS or options.workers.before is not None:
                 raise Undecided("--workers and --ranks N:M need a script with a dist_repro.Run. Leave them out.")
         if self._folder is None:
@@ -181,36 +214,28 @@ class Driver:
         check.detail = f"{report.world_size} process(es)"
         if report.watched:
             check.first_difference = findings.drift(self._straight)
-        elif drift := runs.first_drift(runs.histories(self._straight.home)):
+        elif drift := runs.first_drift(histories(self._straight.home)):
             step, name, ranks = drift
             where = f"the weights of state[{name!r}], between ranks"
             check.first_difference = Difference(step, ranks, "state", [name], where, *causes.drift(ranks))
 
     def _rerun(self, check: Check) -> None:
         hash_seed = _HASH_SEEDS[1] if self._free_hashing else None
-        self._comparison.again = self._launch("The second run", "again", hash_seed=hash_seed)
+        self._comparison.again = self._launch("The second run", self._plan("again")._replace(hash_seed=hash_seed))
         self._compare(check, self._comparison.again)
         found = check.first_difference
         if found and self._free_hashing and found.cause != "seed":
             probe = Check("", "")
-            self._compare(probe, self._launch("A run with the first one's PYTHONHASHSEED", "probe"))
+            self._compare(probe, self._launch("A run with the first one's PYTHONHASHSEED", self._plan("probe")))
             if probe.first_difference is None:
                 found.cause, found.explanation = causes.HASH_SEED
         self._result.covered.append(f"two runs of {self._straight.report.steps_done} steps")
 
-    def _plan_of(self, stop: Stop | None) -> dict[str, Any]:
-        """The fields of a `Plan` that make a launch stop there."""
-        if stop is None:
-            return {}
-        if stop.what == stops.SIGTERM:
-            return {"terminate_at": stop.step}
-        return {"stop_at": stop.step, "save_at": stop.save_at}
-
     def _resume(self, check: Check) -> None:
         """Stop one job at each point in turn, resume it, and compare each launch as far as it gets."""
         straight = self._straight.report
-        due = stops.choose(straight, self._options.kill_at) if straight.own_checkpoints else list(self._stops)
-        last = self._launch("The run to be killed", "killed", **self._plan_of(due[0]))
+        due = stops.choose(straight, self._options.kill_at)
+        last = self._launch("The run to be killed", self._plan("killed", due[0]))
         if not last.report.waiting:
             raise Undecided(
                 f"The run to be killed ended before the kill point, step {due[0].step}. Make sure that the command "
@@ -225,7 +250,7 @@ class Driver:
             if stop.main and len(self._checks) > _BASIC_CHECKS:
                 self._keep_for_later_checks(stop, saved)
             made.append(stop)
-            last = self._go_on(check, stop, saved, last, "killed", self._plan_of(following))
+            last = self._go_on(check, stop, saved, last, self._plan("killed", following))
             if check.first_difference:
                 break
             steps_left = self._has_steps_left(last, following)
@@ -253,21 +278,23 @@ class Driver:
         if self._folder:
             shutil.copytree(self._folder, self._scratch / "main dir", symlinks=True)
 
-    def _go_on(self, check: Check, stop: Stop, saved: int | None, last: Outcome, name: str, plan: Any) -> Outcome:
+    def _go_on(
+        self, check: Check, stop: Stop, saved: int | None, last: Outcome, plan: Plan, ranks: int | None = None
+    ) -> Outcome:
         """Start the job again, and see that it goes on from its checkpoint."""
         watched, killed_at = last.report.watched, last.report.steps_done
         if watched:  # each launch has a trace of its own, whose first step the weights decide
-            name = f"resumed at {stop.step}"
-            plan = {**plan, "straight": str(self._straight.path), "killed_at": killed_at}
-        resumed = self._launch("The resumed run", name, resume=True, **plan)
+            scratch = self._scratch / f"resumed at {stop.step}"
+            plan = plan._replace(scratch=str(scratch), straight=str(self._straight.path), killed_at=killed_at)
+        resumed = self._launch("The resumed run", plan, resume=True, ranks=ranks)
         start, how = resumed.report.start, "stopped by SIGTERM" if stop.what == stops.SIGTERM else "killed"
         detail = f"{how} at step {stop.step}, resumed at {max(0, start or 0)}"
         check.detail = f"{check.detail}; {detail}" if check.detail else detail
-        ranks = list(range(resumed.report.world_size))
         if wiped := self._wiped(resumed):
-            check.first_difference = Difference(stop.step, ranks, "state", [], "the checkpoint", *causes.wiped(wiped))
+            every = list(range(resumed.report.world_size))
+            check.first_difference = Difference(stop.step, every, "state", [], "the checkpoint", *_wiping(wiped))
         elif lost := [rank for rank, report in enumerate(resumed.reports) if report.start == -1]:
-            check.first_difference = Difference(stop.step, lost, "state", ["weights"], "the weights", *causes.WEIGHTS)
+            check.first_difference = Difference(stop.step, lost, "state", ["weights"], "the weights", *_WEIGHTS)
         elif last.report.own_checkpoints and not start:
             raise Undecided(
                 "After the kill the script began again at step 0. Pass the arguments that make it resume, as in "
@@ -280,28 +307,24 @@ class Driver:
             )
         return resumed
 
-    def _paths_in(self, record: Path) -> list[Path]:
-        lines = record.read_text().splitlines() if record.exists() else []
-        return [self._isolation.logical(json.loads(line)) for line in lines]
-
     def _wiped(self, resumed: Outcome) -> Path | None:
         """The checkpoints' folder, if the script has removed it as it started."""
-        launch = resumed.path.parent
-        homes = self._paths_in(launch / overrides.RUNS)
+        homes = [self._isolation.logical(path) for path in resumed.noted(overrides.RUNS)]
         if resumed.report.own_checkpoints:
             homes = [] if resumed.report.start or not self._folder else [self._folder.resolve()]
-        removed = self._paths_in(launch / files.REMOVED)
+        removed = map(self._isolation.logical, resumed.noted(entry.REMOVED))
         inner = [home / "checkpoints" for home in homes]
         return next((one for one in removed if any(one == path or one in path.parents for path in inner)), None)
 
-    def _resume_otherwise(self, check: Check, **changes: Any) -> None:
+    def _resume_otherwise(self, check: Check, workers: int | None, ranks: int | None) -> None:
         """Resume once more from the main stop, with another number of workers or processes."""
         stop, saved, killed = self._main
         shutil.copytree(killed, self._scratch / check.name)
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
             shutil.copytree(self._scratch / "main dir", self._folder, symlinks=True)
-        resumed = self._go_on(check, stop, saved, self._straight, check.name, changes)
+        plan = self._plan(check.name)._replace(workers=workers)
+        resumed = self._go_on(check, stop, saved, self._straight, plan, ranks)
         if not check.first_difference:
             self._compare(check, resumed, resumed=True)
 
@@ -311,12 +334,12 @@ class Driver:
                 "--workers sets the number of workers of a dist_repro.torch.DataLoader, and `state` holds none. Leave "
                 "it out."
             )
-        self._resume_otherwise(check, workers=self._options.workers.after)
+        self._resume_otherwise(check, self._options.workers.after, self._options.ranks.before)
 
     def _on_ranks(self, check: Check) -> None:
         before, after = self._options.ranks
         if self._straight.report.virtual_ranks:
-            self._resume_otherwise(check, ranks=after)
+            self._resume_otherwise(check, self._options.workers.before, after)
         else:
             cause = causes.rank_count(before, after)
             check.detail = "no virtual ranks"

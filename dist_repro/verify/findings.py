@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
-from dist_repro.diff import causes, runs
+from dist_repro.diff import causes
 from dist_repro.diff.causes import Cause
 from dist_repro.diff.report import Difference
 from dist_repro.state import agreement
 from dist_repro.trace import lines
 from dist_repro.trace.lines import Record
-from dist_repro.verify.inside.session import WORKERS
+from dist_repro.trace.segments import histories
 from dist_repro.verify.launches import Outcome
+from dist_repro.verify.reports import WORKERS, Delivery, evidence_in
 
 
 def _records(outcome: Outcome) -> list[list[Record]]:
     """For each step, the records of all ranks."""
     by_rank = []
-    for _, history in sorted(runs.histories(outcome.home).items()):
+    for _, history in sorted(histories(outcome.home).items()):
         events = dict(history.events())
         by_rank.append([{**lines.parse_step(step, line), **events.get(step, {})} for step, line in history.steps()])
     return [list(step) for step in zip(*by_rank)]
@@ -29,7 +28,7 @@ def _records(outcome: Outcome) -> list[list[Record]]:
 def _are_replicas(steps: list[list[Record]]) -> bool:
     first = steps[0]
     equal = any(len({one[kind].get("weights") for one in first}) == 1 for kind in ("before", "after"))
-    return len(first) > 1 and equal and not first[0]["evidence"].get("sharded")
+    return len(first) > 1 and equal and not evidence_in(first[0]).get("sharded")
 
 
 def drift(outcome: Outcome) -> Difference | None:
@@ -69,11 +68,11 @@ def _of_ranks(steps: list[list[Record]]) -> Iterator[Cause]:
         )
 
 
-def _of_epochs(deliveries: list[dict[str, Any]]) -> Iterator[Cause]:
-    orders: dict[Any, dict[int, list[int]]] = defaultdict(dict)
+def _of_epochs(deliveries: list[Delivery]) -> Iterator[Cause]:
+    orders: dict[tuple[str, int], dict[int, list[int]]] = defaultdict(dict)
     for one in deliveries:
-        if one.get("indices"):
-            orders[one["dataset"], one["number"]].setdefault(one["position"], one["indices"])
+        if indices := one.get("indices"):
+            orders[one["dataset"], one["number"]].setdefault(one["position"], indices)
     passes = [(dataset, batches) for (dataset, _), batches in orders.items()]
     for (dataset, first), (other, second) in zip(passes, passes[1:]):
         common = sorted(first.keys() & second.keys())
@@ -88,8 +87,8 @@ def _of_epochs(deliveries: list[dict[str, Any]]) -> Iterator[Cause]:
 
 
 def _of_workers(outcome: Outcome, datasets: set[str]) -> Iterator[Cause]:
-    path, workers = outcome.path.parent / WORKERS, defaultdict(list)
-    for parent, dataset, worker, drawn in map(json.loads, path.read_text().splitlines() if path.exists() else ()):
+    workers = defaultdict(list)
+    for parent, dataset, worker, drawn in outcome.noted(WORKERS):
         if dataset in datasets:
             for name, positions in drawn.items():
                 workers[parent, dataset, name, positions].append(worker)
@@ -106,6 +105,6 @@ def _of_workers(outcome: Outcome, datasets: set[str]) -> Iterator[Cause]:
 
 def of(outcome: Outcome) -> list[Cause]:
     steps = _records(outcome)
-    deliveries = [records[0]["evidence"].get("loader") or {} for records in steps]
+    deliveries = [evidence_in(records[0]).get("loader") or {} for records in steps]
     datasets = {one["dataset"] for one in deliveries if "dataset" in one}
     return [*_of_ranks(steps), *_of_epochs(deliveries), *_of_workers(outcome, datasets)]

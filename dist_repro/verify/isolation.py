@@ -12,13 +12,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from dist_repro.errors import ReproError
+from dist_repro.process import secrets
 from dist_repro.verify import janitor, overlay
-from dist_repro.verify.inside import files
-from dist_repro.verify.inside.shadow import SYSTEM, is_in
+from dist_repro.verify.inside.shadow import SYSTEM, caches, is_in, shadow_of, variables_for_shadow
 from dist_repro.verify.plan import View
+from dist_repro.verify.processes import PopenOptions
 
 _OWN = "are the script's own, as if you had run it yourself"
 
@@ -36,7 +36,7 @@ def _listed(paths: Sequence[str]) -> str:
 class Isolation(abc.ABC):
     def __init__(self, view: View) -> None:
         self.view = view
-        self._shadow = files.shadow_of(view)
+        self._shadow = shadow_of(view)
         #: What to tell the user before the first launch.
         self.notice = ""
         self._used = False
@@ -53,7 +53,7 @@ class Isolation(abc.ABC):
         old = self._home().rename(Path(self._home().parent, "outdated"))
         janitor.remove(Path(self._shadow.root).parent)  # ranks on other hosts use one beside the overlays
         self._make()
-        for cache in sorted(files.caches().values()):
+        for cache in sorted(caches().values()):
             place = None if is_in(self.view.working_directory, cache) else self._place_for(cache)
             written = place and old / place.relative_to(self._home())
             if place and written and written.is_dir() and os.path.realpath(written) == str(written):
@@ -65,7 +65,7 @@ class Isolation(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def popen_options(self) -> dict[str, Any]: ...
+    def popen_options(self) -> PopenOptions: ...
 
     @abc.abstractmethod
     def _home(self) -> Path:
@@ -110,7 +110,7 @@ class _Overlays(Isolation):
         nearest = max((one for one in (*self._covered, *uncovered, *SYSTEM) if is_in(path, one)), key=len, default=None)
         return nearest if nearest in self._covered else None
 
-    def popen_options(self) -> dict[str, Any]:
+    def popen_options(self) -> PopenOptions:
         return {"preexec_fn": self._mounter.enter}
 
     def _home(self) -> Path:
@@ -143,9 +143,9 @@ class _Copy(Isolation):
         )
 
     def variables(self) -> dict[str, str]:
-        return files.variables_for_shadow(self.view)
+        return variables_for_shadow(self.view)
 
-    def popen_options(self) -> dict[str, Any]:
+    def popen_options(self) -> PopenOptions:
         return {"cwd": self._shadow.own(self.view.working_directory)}
 
     def _home(self) -> Path:
@@ -174,10 +174,19 @@ def _choose(view: View, command: Sequence[str], method: Method) -> Isolation:
 
 
 @contextmanager
-def isolated(scratch: Path, command: Sequence[str], method: Method, *, keep_scratch: bool) -> Iterator[Isolation]:
-    """The views hold copies of the user's files, so they are removed even if the scratch folder is kept."""
+def isolated(command: Sequence[str], method: Method, keep_in: Path | None) -> Iterator[Isolation]:
+    """Make a scratch folder and a view for a command's launches. With `keep_in`, the folder is made there, and stays.
+
+    The views hold copies of the user's files, so they are removed even then.
+    """
+    if sys.platform == "win32":
+        raise ReproError("This command stops a job with signals that Windows lacks. Run it under WSL.")
+    if keep_in is not None:
+        keep_in.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix="dist-repro-verify-", dir=keep_in)).resolve()
+    secrets.learn_command(command)
     private = os.path.realpath(tempfile.mkdtemp(prefix="dist-repro-"))
     view = View(str(scratch), private, os.getcwd())
-    shadows = [Path(files.shadow_of(view).root).parent, scratch / "outdated"]
-    with janitor.removing([Path(private), *(shadows if keep_scratch else [scratch])], tag=view.scratch):
+    shadows = [Path(shadow_of(view).root).parent, scratch / "outdated"]
+    with janitor.removing([Path(private), *(shadows if keep_in else [scratch])], tag=view.scratch):
         yield _choose(view, command, method)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import BinaryIO, Callable, TextIO, TypedDict
 
 import psutil
 
@@ -20,6 +20,11 @@ from dist_repro.process.polling import polls
 _TAG = "DIST_REPRO_LAUNCH"
 _MAX_LINE = 1 << 14
 _ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
+
+
+class PopenOptions(TypedDict, total=False):
+    cwd: str
+    preexec_fn: Callable[[], None]
 
 
 def _descendants(tag: str, leader: int | None) -> list[psutil.Process]:
@@ -62,7 +67,7 @@ def _logging(log: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _handling(handler: Any) -> Iterator[None]:
+def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
     numbers = (
         [signal.Signals[name] for name in _ENDING] if threading.current_thread() is threading.main_thread() else []
     )
@@ -78,11 +83,11 @@ def _handling(handler: Any) -> Iterator[None]:
 
 @contextmanager
 def launched(
-    command: Sequence[str], variables: Mapping[str, str], log: Path, *, tag: str, **options: Any
-) -> Iterator[Launched]:
+    command: Sequence[str], variables: Mapping[str, str], log: Path, tag: str, options: PopenOptions
+) -> Iterator[Callable[[], int | None]]:
     """Run a command, and on exit kill all its processes with SIGKILL. A signal to this one takes effect only then.
 
-    `options` are for `Popen`.
+    It yields a function that polls the command's exit status, or minus a signal that this process has received.
     """
     received: list[int] = []
     with _handling(lambda number, _: received.append(number)), _logging(log) as file:
@@ -96,18 +101,9 @@ def launched(
             **options,
         )
         try:
-            yield Launched(leader, received)
+            yield lambda: -received[0] if received else leader.poll()
         finally:
             kill_all(tag, leader.pid)
             leader.wait()
             if received:
                 raise SystemExit(128 + received[0])
-
-
-class Launched:
-    def __init__(self, leader: subprocess.Popen[bytes], received: list[int]) -> None:
-        self._leader, self._received = leader, received
-
-    def status(self) -> int | None:
-        """The command's exit status, or minus a signal that this process has received. None while it is to go on."""
-        return -self._received[0] if self._received else self._leader.poll()

@@ -14,10 +14,9 @@ from dist_repro.diff.report import Report
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.storage.folders import Folder
 from dist_repro.storage.local import LocalFolder
-from dist_repro.verify import commands, launches
-from dist_repro.verify.driver import EXACT, NOT_EXACT, Announce, Check, Result
-from dist_repro.verify.isolation import Isolation
-from dist_repro.verify.launches import Undecided
+from dist_repro.trace.segments import histories
+from dist_repro.verify.driver import EXACT, NOT_EXACT, Check, Result
+from dist_repro.verify.launches import Launcher, Undecided, with_ranks
 from dist_repro.verify.plan import Plan
 
 
@@ -47,18 +46,8 @@ def _blame_device(report: Report) -> None:
         )
 
 
-def replay(
-    home: Folder,
-    steps: range,
-    command: Sequence[str],
-    *,
-    ranks: int | None,
-    isolation: Isolation,
-    timeout: float,
-    announce: Announce,
-) -> Result:
-    histories = runs.histories(home)
-    history = next(iter(histories.values()), None)
+def replay(home: Folder, steps: range, command: Sequence[str], ranks: int | None, launcher: Launcher) -> Result:
+    history = next(iter(histories(home).values()), None)
     if history is None or history.about(0).get("watched"):
         raise ReproError(f"{home.location} holds no trace of a Run. Pass the directory of one that has taken steps.")
     if next(history.steps(steps[-1]), (None,))[0] != steps[-1] or next(history.steps(steps[0]))[0] != steps[0]:
@@ -66,14 +55,12 @@ def replay(
             f"The trace in {home.location} lacks some of these steps. Choose other --steps: `dist-repro inspect` "
             "shows how many it holds."
         )
-    about, launch = history.about(steps[0]), Path(isolation.view.scratch, "replay")
+    about, launch = history.about(steps[0]), Path(launcher.isolation.view.scratch, "replay")
     start = _copy_checkpoint(home, steps[0], LocalFolder(launch / "0"))
-    launch.mkdir(exist_ok=True)
     hashing = about["environment"].get("PYTHONHASHSEED")
-    variables = {"DIST_REPRO_SEED": about["seed"], **({"PYTHONHASHSEED": hashing} if hashing else {})}
+    variables = {"DIST_REPRO_SEED": str(about["seed"]), **({"PYTHONHASHSEED": hashing} if hashing else {})}
     title = f"The replay from step {start}"
-    words, plan = commands.with_ranks(command, ranks), Plan(str(launch), steps.stop)
-    outcome = launches.launch(title, words, plan, isolation, variables, timeout, announce(title, steps.stop))
+    outcome = launcher.launch(title, with_ranks(command, ranks), Plan(str(launch), steps.stop), variables)
     if outcome.report.watched or outcome.report.start != start:
         raise Undecided(f"The command did not go on from step {start}. It must make a Run, and call run.resume().")
     report = runs.compare_traces(home, outcome.home)

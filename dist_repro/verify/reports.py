@@ -1,4 +1,4 @@
-"""What each rank tells `dist-repro verify`, through a file in the launch's scratch folder."""
+"""What each rank tells `dist-repro verify`, through files in the launch's scratch folder."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Callable
+from typing import Callable, TypedDict, cast
 
 from dist_repro.process import secrets
 from dist_repro.process.shutdown import before_exit
 from dist_repro.process.steps import Observer, Outcome, Step
+from dist_repro.trace.lines import Record
 from dist_repro.verify.plan import Plan
 
 #: Seconds after which a waiting rank kills itself. It may be on a host that verify cannot reach.
 _WAIT = 60
-#: In a launch's folder: the errors in our own code.
-ERRORS = "errors.txt"
+#: In a launch's folder: the errors in our own code, and what loaders' workers have drawn.
+ERRORS, WORKERS = "errors.txt", "workers.jsonl"
 
 
 @dataclass
@@ -52,6 +53,31 @@ class Report:
     handles_sigterm: bool = False
     terminated: bool = False
     waiting: bool = False
+
+
+class Delivery(TypedDict, total=False):
+    """The batch that a stock loader handed out for a step. Of Keras, only the position and the length are known."""
+
+    dataset: str
+    #: Which pass it is of, among all that this process has begun, and how many batches came before it in that.
+    number: int
+    position: int
+    length: int
+    indices: list[int] | None
+
+
+class Evidence(TypedDict, total=False):
+    """What the watcher adds to a step's record. It is never compared, but explains a difference."""
+
+    #: Where the global generators stood at the first forward pass, and which have moved since the last update.
+    generators: dict[str, str]
+    drawn: list[str]
+    loader: Delivery | None
+    sharded: bool
+
+
+def evidence_in(record: Record) -> Evidence:
+    return cast(Evidence, record.get("evidence", {}))
 
 
 class Reporter(Observer):

@@ -11,7 +11,7 @@ import pytest
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning, Run
-from dist_repro.trace import fingerprints, writer
+from dist_repro.trace import fingerprints, segments
 from tests.harness import files
 from tests.harness.cli import diff, found, here
 
@@ -153,7 +153,7 @@ def test_a_full_disk_ends_the_trace_but_not_the_run(tmp_path, monkeypatch):
     def full(descriptor, data):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(writer, "_append", full)
+    monkeypatch.setattr(segments, "_append", full)
     with pytest.warns(ReproWarning, match="Cannot write the trace") as said:
         train(tmp_path, 8)
     assert (len(said), files.saved_steps(tmp_path)) == (1, [4, 8])

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import sys
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Callable
 
+from dist_repro.trace.lines import Record
 from dist_repro.verify.inside import session as sessions
-from dist_repro.verify.inside.patching import patch
+from dist_repro.verify.reports import Delivery, Evidence
 
 
-def _digest(variables: Any) -> str:
+def _digest(variables: Iterable[Any]) -> str:
     import numpy as np
 
     from dist_repro.trace import fingerprints
@@ -18,7 +20,7 @@ def _digest(variables: Any) -> str:
     return fingerprints.of([np.asarray(variable.numpy()) for variable in variables]).result()
 
 
-def _is_seed(variable: Any) -> bool:
+def _is_seed(variable: object) -> bool:
     return "seed_generator" in getattr(variable, "path", "")
 
 
@@ -28,12 +30,12 @@ def install(name: str) -> None:
         return
 
     class Watcher(keras.callbacks.Callback):  # type: ignore[misc,name-defined]
-        def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
             if session.active:
                 with session.guarded():
                     self._begin(batch)
 
-        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        def on_train_batch_end(self, batch: int, logs: object = None) -> None:
             if session.active:
                 with session.guarded():
                     self._end()
@@ -54,9 +56,9 @@ def install(name: str) -> None:
             before = {"optimizer": _digest(one for one in slots if "learning_rate" not in one.name)}
             if hasattr(rate := getattr(optimizer, "learning_rate", None), "numpy"):
                 before["learning rate"] = _digest([rate])
-            self._record: sessions.Record = {
+            self._record: Record = {
                 "before": {"weights": _digest(self._weights()), **before} if self._weights() else before,
-                "evidence": {"loader": {"position": batch, "length": length}},
+                "evidence": dict(Evidence(loader=Delivery(position=batch, length=length))),
             }
 
         def _end(self) -> None:
@@ -73,7 +75,7 @@ def install(name: str) -> None:
                 live = list(variables.reachable(variables.live()))
                 variables.record(session.home, session.rank, session.number - 1, live)
 
-    def fit(stock: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def fit(stock: Callable[..., object], model: object, /, *args: object, **kwargs: object) -> object:
         call = inspect.signature(stock).bind(model, *args, **kwargs)
         callbacks = call.arguments.get("callbacks") or []
         if isinstance(callbacks, keras.callbacks.CallbackList):
@@ -87,4 +89,4 @@ def install(name: str) -> None:
             ]
         return stock(*call.args, **call.kwargs)
 
-    patch(session, keras.Model, "fit", fit)
+    session.patch(keras.Model, "fit", fit)

@@ -12,9 +12,9 @@ import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any, AnyStr, Callable, Generic
 
 from dist_repro import frameworks
 from dist_repro.verify.inside.shadow import Shadow
@@ -30,23 +30,23 @@ _CLASSES = ("pathlib", "glob")
 _busy = threading.local()
 
 
-def _by_mode(file: Any, mode: Any = "r", *_: Any, **__: Any) -> int:
+def _by_mode(file: object, mode: object = "r", *_: object, **__: object) -> int:
     if not isinstance(mode, str) or set(mode).isdisjoint("wxa+"):
         return READ
     return ENTRY if "x" in mode else REPLACE if "w" in mode else CONTENT
 
 
-def _by_h5_mode(self: Any, name: Any, mode: Any = "r", *_: Any, **__: Any) -> int:
+def _by_h5_mode(self: object, name: object, mode: object = "r", *_: object, **__: object) -> int:
     return _by_mode(name, mode)
 
 
-def _by_flags(path: Any, flags: int, *_: Any, **__: Any) -> int:
+def _by_flags(path: object, flags: int, *_: object, **__: object) -> int:
     if not flags & _WRITING:
         return READ
     return ENTRY if flags & os.O_EXCL else REPLACE if flags & os.O_TRUNC else CONTENT
 
 
-def _by_database(database: Any, *_: Any, uri: bool = False, **__: Any) -> int:
+def _by_database(database: object, *_: object, uri: bool = False, **__: object) -> int:
     return READ if uri or database in ("", ":memory:") else CONTENT
 
 
@@ -82,7 +82,7 @@ _NATIVE: dict[str, dict[str, Argument]] = {
 }
 
 
-def _redirected(shadow: Shadow, given: Any, use: int, *, folder: int | None = None, follow: bool = True) -> Any:
+def _redirected(shadow: Shadow, given: object, use: int, *, folder: int | None = None, follow: bool = True) -> object:
     """The path to use in place of a given one. It is that very object if it leads to the right place anyway."""
     if getattr(_busy, "now", False) or not isinstance(given, (str, bytes, os.PathLike)) or not os.fspath(given):
         return given
@@ -107,16 +107,16 @@ def _redirected(shadow: Shadow, given: Any, use: int, *, folder: int | None = No
 class _Redirecting:
     """Takes a built-in function's place. Like that, and unlike one of Python's, it never becomes a method."""
 
-    def __init__(self, shadow: Shadow, stock: Callable[..., Any], arguments: list[Argument]) -> None:
+    def __init__(self, shadow: Shadow, stock: Callable[..., object], arguments: list[Argument]) -> None:
         self._shadow, self._stock, self._arguments = shadow, stock, arguments
         functools.update_wrapper(self, stock, updated=())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A dataset may hold `open`, and be sent to a worker, which has a function of its own under that name."""
         module = {"posix": "os", "_io": "io"}.get(self._stock.__module__, self._stock.__module__)
         return pkgutil.resolve_name, (f"{module}:{self._stock.__name__}",)
 
-    def __call__(self, *given: Any, **kwargs: Any) -> Any:
+    def __call__(self, *given: object, **kwargs: Any) -> object:
         args = list(given)
         for position, name, descriptor, use in self._arguments:
             holder: Any = args if position < len(args) else kwargs
@@ -128,14 +128,15 @@ class _Redirecting:
         return self._stock(*args, **kwargs)
 
 
-class _Entry:
+class _Entry(Generic[AnyStr]):
     """As `os.DirEntry`, which would show the shadow's stand-ins as links."""
 
-    def __init__(self, folder: Any, name: Any, descriptor: int | None) -> None:
-        self.name, self.path = name, os.path.join(folder, name)
+    def __init__(self, folder: AnyStr, name: AnyStr, descriptor: int | None) -> None:
+        self.name: AnyStr = name
+        self.path: AnyStr = os.path.join(folder, name)
         self._descriptor = descriptor
 
-    def __fspath__(self) -> Any:
+    def __fspath__(self) -> AnyStr:
         return self.path
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
@@ -170,10 +171,10 @@ class _Listing:
         folder, descriptor = ("", path) if isinstance(path, int) else (os.fspath(path), None)
         self._entries = iter([_Entry(folder, name, descriptor) for name in os.listdir(path)])
 
-    def __iter__(self) -> Iterator[_Entry]:
+    def __iter__(self) -> _Listing:
         return self
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> os.PathLike[str]:
         return next(self._entries)
 
     def __enter__(self) -> _Listing:
@@ -185,7 +186,7 @@ class _Listing:
     close = __exit__
 
 
-def _replace_everywhere(replacements: dict[int, Any]) -> None:
+def _replace_everywhere(replacements: Mapping[int, Callable[..., object]]) -> None:
     """Replace functions by their ids, also in the modules and classes that have taken them under another name."""
     for name, module in list(sys.modules.items()):
         if inspect.ismodule(module) and name not in ("posix", "_io"):  # imports go through those, and stay as they are
@@ -210,7 +211,7 @@ def _wrap_native(shadow: Shadow, module: str) -> None:
 def install(shadow: Shadow) -> None:
     stock = {getattr(os, name): arguments for name, arguments in _OF_OS.items() if hasattr(os, name)}
     stock[builtins.open] = [(0, "file", "", _by_mode)]
-    replacements: dict[int, Any] = {id(one): _Redirecting(shadow, one, arguments) for one, arguments in stock.items()}
+    replacements = {id(one): _Redirecting(shadow, one, arguments) for one, arguments in stock.items()}
     _replace_everywhere({**replacements, id(os.scandir): _Listing})
     frameworks.after_imports(_NATIVE, functools.partial(_wrap_native, shadow))
     os.chdir(os.getcwd())

@@ -10,24 +10,23 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
 
 from dist_repro.process.steps import Outcome, Progress
 from dist_repro.run.stepper import Stepper
+from dist_repro.trace.lines import Header, Record
 from dist_repro.verify import plan as plans
 from dist_repro.verify import reports
 from dist_repro.verify.inside.entry import TRACE
 from dist_repro.verify.reports import Report, Reporter
 
-Record = dict[str, dict[str, Any]]
-
-#: In a launch's scratch folder: the trace, and what loaders' workers have drawn.
-HOME, WORKERS = "watched", "workers.jsonl"
+#: In a launch's scratch folder: the trace.
+_HOME = "watched"
 #: Files with such names are logs and settings, and no sign of a checkpoint.
 _NOT_CHECKPOINTS = (".log", ".txt", ".csv", ".json", ".jsonl", ".yaml", ".yml", ".lock", ".png", ".jpg", ".wandb")
 
 
-def place() -> tuple[int, int]:
+def _place() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
     from dist_repro.cluster import launchers
 
@@ -50,11 +49,11 @@ def _checkpoint_files(folder: str) -> set[tuple[str, int]]:
 class Session:
     def __init__(self) -> None:
         self.plan = plan = plans.current()
-        self.home = Path(plan.scratch, HOME) if plan else Path(os.environ[TRACE])
+        self.home = Path(plan.scratch, _HOME) if plan else Path(os.environ[TRACE])
         self.active = True
         self._stepper = Stepper(Progress())
         self._reporter: Reporter | None = None
-        self.rank, self.world_size = 0, 1
+        self.rank = 0
         self.report = Report(1, watched=True, own_checkpoints=True)
         #: What takes the watchers' hooks away again.
         self.undo: list[Callable[[], None]] = []
@@ -76,6 +75,22 @@ class Session:
                 reports.report_error(self.plan.scratch, traceback.format_exc())
             else:
                 print(f"dist_repro has failed, so the trace ends here.\n{traceback.format_exc()}", file=sys.stderr)
+
+    def patch(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
+        """Replace `owner.name` until the session stops. The replacement gets the stock function as first argument."""
+        stock = getattr(owner, name)
+
+        @functools.wraps(stock)
+        def patched(*args: object, **kwargs: object) -> object:
+            return replacement(stock, *args, **kwargs)
+
+        def undo() -> None:
+            if getattr(owner, name) is patched:
+                setattr(owner, name, stock)
+
+        if self.active:
+            setattr(owner, name, patched)
+            self.undo.append(undo)
 
     def stop(self) -> None:
         self.active = False
@@ -106,13 +121,13 @@ class Session:
     def _start(self, record: Record, final: Callable[[], dict[str, str]]) -> int:
         from dist_repro.startup.environments import environment
         from dist_repro.storage.local import LocalFolder
-        from dist_repro.trace.writer import Writer
+        from dist_repro.trace.segments import Writer
 
-        self.rank, self.world_size = place()
-        self.report.world_size = self.world_size
+        self.rank, ranks = _place()
+        self.report.world_size = ranks
         self.report.start = self._find_step(record) if self.plan and self.plan.straight else 0
         start = max(0, self.report.start)
-        about = {"seed": None, "start": start, "ranks": self.world_size, "environment": environment(), "watched": True}
+        about = Header(seed=None, start=start, ranks=ranks, environment=environment(), watched=True)
         self._writer = Writer(LocalFolder(self.home), self.rank, 1, about, stay_open=True)
         if self.plan:
             self._reporter = Reporter(self.plan, self.home, self.rank, self.report, settle=lambda: None)
@@ -131,7 +146,7 @@ class Session:
         It looks after each update too, since some models get their weights only in their first step.
         """
         from dist_repro.storage.local import LocalFolder
-        from dist_repro.trace.reader import History
+        from dist_repro.trace.segments import History
 
         assert self.plan and self.plan.straight
         events = History(LocalFolder(Path(self.plan.straight)), self.rank).events()

@@ -14,6 +14,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from dist_repro.verify.plan import View
+
 #: These hold devices, sockets and shared memory, which a copy cannot stand for.
 SYSTEM = ("/dev", "/proc", "/sys", "/run")
 #: Begins the target of a link that stands for an original. It means the same as "/".
@@ -21,6 +23,12 @@ _STAND_IN = "/./"
 #: The working directory is copied up to these limits, so that programs which we cannot redirect write to copies too.
 MAX_FILE, MAX_TOTAL, MAX_ENTRIES = 256 << 20, 2 << 30, 20_000
 _MAX_LINKS = 40
+#: The variables that name a cache, and the folder that is used without them.
+_CACHES = {
+    "XDG_CACHE_HOME": "~/.cache",
+    "TRITON_CACHE_DIR": "~/.triton/cache",
+    **dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME"), ""),
+}
 
 
 def is_in(path: str, folder: str) -> bool:
@@ -170,3 +178,22 @@ class Shadow:
                         room -= found.st_size
                         self.own(path)
         return left_out
+
+
+def shadow_of(view: View) -> Shadow:
+    system = [folder for folder in SYSTEM if not is_in(view.working_directory, folder)]
+    return Shadow(os.path.join(view.scratch, "shadow"), [*system, view.scratch, view.private])
+
+
+def caches() -> dict[str, str]:
+    named = {name: os.environ.get(name) or usual for name, usual in _CACHES.items()}
+    return {name: os.path.realpath(os.path.expanduser(path)) for name, path in named.items() if path}
+
+
+def variables_for_shadow(view: View) -> dict[str, str]:
+    """Temporary files and caches pass between Python and compiled code, so both must be given the same real path."""
+    shadow, temporary = shadow_of(view), os.path.join(view.private, "tmp")
+    for folder in view.private, temporary:  # on another host there are none yet
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    in_shadow = {name: shadow.own(path) for name, path in {**caches(), "PWD": os.getcwd()}.items()}
+    return {**in_shadow, "TMPDIR": temporary, "PYTHONDONTWRITEBYTECODE": "1"}

@@ -7,32 +7,23 @@ import json
 import os
 import weakref
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any, Callable
 
 import torch.utils.data
-from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch as fetchers
+from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
-from dist_repro.verify.inside.patching import patch
-from dist_repro.verify.inside.session import WORKERS, Session
+from dist_repro.verify.inside.session import Session
+from dist_repro.verify.reports import WORKERS, Delivery
 
 _INDICES_KEPT = 32
-
-
-class Delivery(NamedTuple):
-    dataset: str
-    #: Which pass it is of, among all that this process has begun, and how many batches came before it in that.
-    number: int
-    position: int
-    length: int
-    indices: list[int] | None
 
 
 #: The batch that a loader has handed out last.
 latest: list[Delivery] = []
 
 
-def _label(dataset: Any) -> str:
+def _label(dataset: object) -> str:
     return f"{type(dataset).__name__} of {_length(dataset)}"
 
 
@@ -51,38 +42,44 @@ def _plain(index: Any) -> list[int] | None:
 class _Pass:
     _numbers = itertools.count()
 
-    def __init__(self, iterator: Any) -> None:
-        self.first = Delivery(_label(iterator._dataset), next(self._numbers), 0, _length(iterator), None)
+    def __init__(self, iterator: LoaderIterator) -> None:
+        self._dataset, self._number, self._length = _label(iterator._dataset), next(self._numbers), _length(iterator)
         self.asked: deque[list[int] | None] = deque()
-        self.taken = itertools.count()
+        self._taken = itertools.count()
+
+    def deliver(self) -> Delivery:
+        return Delivery(
+            dataset=self._dataset,
+            number=self._number,
+            position=next(self._taken),
+            length=self._length,
+            indices=self.asked.popleft() if self.asked else None,
+        )
 
 
 def install(session: Session) -> None:
-    passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+    passes: weakref.WeakKeyDictionary[LoaderIterator, _Pass] = weakref.WeakKeyDictionary()
 
-    def current(iterator: Any) -> _Pass:
+    def current(iterator: LoaderIterator) -> _Pass:
         return passes.get(iterator) or passes.setdefault(iterator, _Pass(iterator))
 
-    def reset(stock: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    def reset(stock: Callable[..., object], iterator: LoaderIterator, *args: object, **kwargs: object) -> object:
         passes.pop(iterator, None)  # persistent workers begin another pass
         return stock(iterator, *args, **kwargs)
 
-    def next_index(stock: Any, iterator: Any) -> Any:
+    def next_index(stock: Callable[..., object], iterator: LoaderIterator) -> object:
         index = stock(iterator)
         with session.guarded():
             current(iterator).asked.append(_plain(index))
         return index
 
-    def next_batch(stock: Any, iterator: Any) -> Any:
+    def next_batch(stock: Callable[..., object], iterator: LoaderIterator) -> object:
         batch = stock(iterator)
         with session.guarded():
-            one = current(iterator)
-            latest[:] = [
-                one.first._replace(position=next(one.taken), indices=one.asked.popleft() if one.asked else None)
-            ]
+            latest[:] = [current(iterator).deliver()]
         return batch
 
-    def fetch(stock: Any, fetcher: Any, indices: Any) -> Any:
+    def fetch(stock: Callable[..., object], fetcher: fetchers._BaseDatasetFetcher, indices: object) -> object:
         if torch.utils.data.get_worker_info() is None or vars(fetcher).get("_dist_repro_seen"):
             return stock(fetcher, indices)
         vars(fetcher)["_dist_repro_seen"], before = True, {}
@@ -93,24 +90,23 @@ def install(session: Session) -> None:
             _note_draws(session, fetcher.dataset, before)
         return batch
 
-    base = dataloader._BaseDataLoaderIter
     for name, replacement in [("_reset", reset), ("_next_index", next_index), ("__next__", next_batch)]:
-        patch(session, base, name, replacement)
+        session.patch(LoaderIterator, name, replacement)
     if session.plan:
-        patch(session, fetchers._MapDatasetFetcher, "fetch", fetch)
-        patch(session, fetchers._IterableDatasetFetcher, "fetch", fetch)
+        session.patch(fetchers._MapDatasetFetcher, "fetch", fetch)
+        session.patch(fetchers._IterableDatasetFetcher, "fetch", fetch)
 
 
-def _generators(dataset: Any) -> dict[str, str]:
+def _generators(dataset: object) -> dict[str, str]:
     from dist_repro.rng import dataset_generators, global_generators
     from dist_repro.trace import fingerprints
 
-    found: dict[str, Any] = {one.NAME: one.position(global_generators.HOST) for one in global_generators.libraries()}
+    found: dict[str, object] = {one.NAME: one.position(global_generators.HOST) for one in global_generators.libraries()}
     found.update({path: kind.get(generator) for path, kind, generator in dataset_generators.find(dataset=dataset)})
     return {name: fingerprints.of(state).result() for name, state in found.items()}
 
 
-def _note_draws(session: Session, dataset: Any, before: dict[str, str]) -> None:
+def _note_draws(session: Session, dataset: object, before: dict[str, str]) -> None:
     """Write down which generators a worker drew from for its first batch of a pass, and where they stood."""
     assert session.plan
     drawn = {name: before[name] + now for name, now in _generators(dataset).items() if before.get(name, now) != now}

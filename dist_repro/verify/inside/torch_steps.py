@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from dist_repro.rng import global_generators
 from dist_repro.torch.state.tensors import is_sharded
 from dist_repro.torch.trace import probe
 from dist_repro.trace import fingerprints
 from dist_repro.trace.fingerprints import Fingerprint, Part
+from dist_repro.trace.lines import Record
+from dist_repro.trace.recorder import Probe
 from dist_repro.verify.inside import torch_loaders, variables
-from dist_repro.verify.inside.session import Record, Session
+from dist_repro.verify.inside.session import Session
+from dist_repro.verify.reports import Delivery, Evidence
 
 _SAMPLED = 4096
 
 
-def _inputs(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
+def _inputs(value: object, depth: int = 4) -> Iterator[torch.Tensor]:
     """The tensors that no weight has gone into."""
     if isinstance(value, torch.Tensor):
         if not value.requires_grad:
@@ -29,19 +32,20 @@ def _inputs(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
             yield from _inputs(item, depth - 1)
 
 
-def _parameters(optimizer: Any) -> list[torch.Tensor]:
+def _parameters(optimizer: Optimizer | None) -> list[torch.Tensor]:
     return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
 
 
-def _sample(state: Any) -> Any:
+def _sample(state: object) -> object:
     """The state, with only the start of each large tensor.
 
     That shows whether it was restored. A difference further on shows in the weights.
     """
     if isinstance(state, dict):
         return {name: _sample(value) for name, value in state.items()}
-    is_large = type(state) is torch.Tensor and not state.is_sparse and state.numel() > _SAMPLED
-    return state.view(-1)[:_SAMPLED] if is_large and state.is_contiguous() else state
+    if type(state) is torch.Tensor and not state.is_sparse and state.numel() > _SAMPLED and state.is_contiguous():
+        return state.view(-1)[:_SAMPLED]
+    return state
 
 
 def _results(record: Record) -> Record:
@@ -56,9 +60,9 @@ class Steps:
 
     detailed = False
 
-    def __init__(self, session: Session, optimizers: list[weakref.ref[Any]]) -> None:
+    def __init__(self, session: Session, optimizers: list[weakref.ref[Optimizer]]) -> None:
         self._session, self._optimizers = session, optimizers
-        self._probes: list[Any] = []
+        self._probes: list[Probe] = []
         self._hooked: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._at_last_update: dict[str, str] = {}
         self._pass = -1
@@ -70,12 +74,12 @@ class Steps:
         self._gradients: list[tuple[int, Part]] = []
         self._models: list[torch.nn.Module] = []
         self._generators: dict[str, str] | None = None
-        self._delivery: torch_loaders.Delivery | None = None
+        self._delivery: Delivery | None = None
 
     def _all_parameters(self) -> list[torch.Tensor]:
         return list({id(p): p for reference in self._optimizers for p in _parameters(reference())}.values())
 
-    def forward(self, module: torch.nn.Module, arguments: Any) -> None:
+    def forward(self, module: torch.nn.Module, arguments: object) -> None:
         if self._generators is None:
             self._generators = global_generators.fingerprints()
             self._delivery = next(iter(torch_loaders.latest), None)
@@ -83,7 +87,7 @@ class Steps:
         if not any(module is known for known in self._models):
             self._models.append(module)
 
-    def backward(self, tensors: Any) -> None:
+    def backward(self, tensors: object) -> None:
         if new := [p for p in self._all_parameters() if id(p) not in self._hooked and p.requires_grad]:
             self._hooked.update({id(parameter): parameter for parameter in new})
             if found := probe.probe({str(index): parameter for index, parameter in enumerate(new)}):
@@ -96,7 +100,7 @@ class Steps:
     def add_gradients(self, by_index: list[tuple[int, Part]]) -> None:
         self._gradients += by_index
 
-    def before_update(self, optimizer: Any) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         self._session.before_update()
         groups = optimizer.param_groups
         self._record["before"] = {
@@ -105,7 +109,7 @@ class Steps:
             "learning rate": fingerprints.of([(g.get("lr"), g.get("momentum"), g.get("betas")) for g in groups]),
         }
 
-    def after_update(self, optimizer: Any) -> None:
+    def after_update(self, optimizer: Optimizer) -> None:
         """Finish the record. All that follows the forward pass is read here, since a closure runs inside the update."""
         session, record, parameters = self._session, self._record, self._all_parameters()
         now = global_generators.fingerprints()
@@ -123,12 +127,9 @@ class Steps:
             record["after"]["buffers"] = fingerprints.of(buffers)
         live = list(variables.reachable(variables.live())) if session.plan else []
         record["after"].update(_other_models(live, parameters, self._models))
-        record["evidence"] = {
-            "generators": began,
-            "drawn": [name for name in now if self._at_last_update.get(name, began.get(name)) != now[name]],
-            "loader": self._delivery and self._delivery._asdict(),
-            "sharded": any(map(is_sharded, parameters)),
-        }
+        drawn = [name for name in now if self._at_last_update.get(name, began.get(name)) != now[name]]
+        sharded = any(map(is_sharded, parameters))
+        record["evidence"] = dict(Evidence(generators=began, drawn=drawn, loader=self._delivery, sharded=sharded))
         self._note_pass()
         session.add(_results(record), lambda: {"weights": fingerprints.of(parameters).result()})
         if session.plan and session.number:
@@ -139,13 +140,15 @@ class Steps:
     def _note_pass(self) -> None:
         report, delivery = self._session.report, self._delivery
         if delivery is not None:
-            report.epoch_length = delivery.length
-            if self._session.number and delivery.number != self._pass:
+            report.epoch_length = delivery["length"]
+            if self._session.number and delivery["number"] != self._pass:
                 report.pass_ends.append(self._session.number)
-            self._pass = delivery.number
+            self._pass = delivery["number"]
 
 
-def _other_models(live: list[variables.Variable], trained: list[torch.Tensor], called: list[Any]) -> dict[str, Any]:
+def _other_models(
+    live: list[variables.Variable], trained: list[torch.Tensor], called: list[torch.nn.Module]
+) -> dict[str, Fingerprint]:
     """Fingerprints of the models that no optimizer updates, such as a moving average."""
     seen, found = {id(p) for p in (*trained, *(p for model in called for p in model.parameters()))}, {}
     for name, value, _ in live:

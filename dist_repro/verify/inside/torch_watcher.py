@@ -7,14 +7,16 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Iterable
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Callable
 
 import torch
+from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
 from dist_repro.verify.inside import session as sessions
-from dist_repro.verify.inside.patching import patch
+
+if TYPE_CHECKING:
+    from dist_repro.verify.inside.torch_steps import Steps
 
 _inside = threading.local()
 
@@ -32,10 +34,10 @@ def _updates_in_progress() -> int:
 def install(name: str) -> None:
     """Hook into torch. This runs as torch's import ends, so the rest of our code is imported only when it is needed."""
     session = sessions.current()
-    known: list[weakref.ref[Any]] = []
+    known: list[weakref.ref[Optimizer]] = []
 
     @functools.cache
-    def steps() -> Any:
+    def steps() -> Steps:
         from dist_repro.verify.inside.torch_steps import Steps
 
         return Steps(session, known)
@@ -45,7 +47,7 @@ def install(name: str) -> None:
             with session.guarded():
                 event()
 
-    def call(stock: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(stock: Callable[..., object], module: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
         if _is_compiling() or getattr(_inside, "call", False):
             return stock(module, *args, **kwargs)
         if torch.is_grad_enabled() and threading.current_thread() is threading.main_thread():
@@ -56,7 +58,7 @@ def install(name: str) -> None:
         finally:
             _inside.call = False
 
-    def backward(stock: Any, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def backward(stock: Callable[..., object], tensors: object, /, *args: object, **kwargs: object) -> object:
         if _is_compiling() or getattr(_inside, "call", False):
             return stock(tensors, *args, **kwargs)
         tell(lambda: steps().backward(tensors))
@@ -66,14 +68,16 @@ def install(name: str) -> None:
         finally:
             _inside.call = False
 
-    def add_param_group(stock: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def add_param_group(
+        stock: Callable[..., object], optimizer: Optimizer, /, *args: object, **kwargs: object
+    ) -> object:
         if not any(reference() is optimizer for reference in known):
             known.append(weakref.ref(optimizer))
         return stock(optimizer, *args, **kwargs)
 
-    updating: list[Any] = []
+    updating: list[int] = []
 
-    def before_update(optimizer: Any, *_: Any) -> None:
+    def before_update(optimizer: Optimizer, *_: object) -> None:
         """Only the outermost counts, where one optimizer steps another."""
         if updating and not _is_compiling() and _updates_in_progress() == 1:
             updating.clear()  # the last one raised, and the script went on
@@ -81,15 +85,15 @@ def install(name: str) -> None:
         if len(updating) == 1:
             tell(lambda: steps().before_update(optimizer))
 
-    def after_update(optimizer: Any, *_: Any) -> None:
+    def after_update(optimizer: Optimizer, *_: object) -> None:
         updating.pop()
         if not updating:
             tell(lambda: steps().after_update(optimizer))
 
-    patch(session, torch.nn.Module, "__call__", call)
-    patch(session, torch.autograd, "backward", backward)
-    patch(session, torch.optim.Optimizer, "add_param_group", add_param_group)
-    handles: Iterable[Any] = (
+    session.patch(torch.nn.Module, "__call__", call)
+    session.patch(torch.autograd, "backward", backward)
+    session.patch(Optimizer, "add_param_group", add_param_group)
+    handles = (
         optimizers.register_optimizer_step_pre_hook(before_update),
         optimizers.register_optimizer_step_post_hook(after_update),
     )

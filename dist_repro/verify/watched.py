@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from dist_repro.diff import causes
 from dist_repro.diff.causes import Cause
-from dist_repro.diff.report import Difference
+from dist_repro.diff.report import Difference, Report
 from dist_repro.trace import compare
-from dist_repro.trace.reader import Follower, History
+from dist_repro.trace.segments import Follower, History
+from dist_repro.verify.reports import Evidence, evidence_in
 
 _SEEDING = {"torch": "torch.manual_seed", "numpy": "np.random.seed", "python": "random.seed"}
 
@@ -46,18 +44,7 @@ _FORGOTTEN = Cause(
 )
 
 
-def evidence(history: History, step: int) -> dict[str, Any]:
-    return (Follower(history.events(step)).at(step) or {}).get("evidence", {})
-
-
-def _apart(ours: Mapping[str, Any], theirs: Mapping[str, Any], drawn: list[str]) -> list[str]:
-    """The libraries that the script draws from, and whose generators stand elsewhere."""
-    return [name for name in drawn if ours.get("generators", {}).get(name) != theirs.get("generators", {}).get(name)]
-
-
-def _of_a_resume(
-    found: compare.Mismatch, ours: Mapping[str, Any], theirs: Mapping[str, Any], apart: list[str]
-) -> Cause:
+def _of_a_resume(found: compare.Mismatch, ours: Evidence, theirs: Evidence, apart: list[str]) -> Cause:
     names = found.values.keys()
     generators = Cause(_GENERATORS.name, _GENERATORS.explanation.format(f" ({', '.join(apart)})" if apart else ""))
     then, now = ours.get("loader") or {}, theirs.get("loader") or {}
@@ -103,17 +90,19 @@ def _describe(found: compare.Mismatch) -> compare.Description:
     return compare.Description(sort, names, text)
 
 
-def difference(
-    found: compare.Mismatch, ranks: list[int], left: History, right: History, environment: Mapping[str, Any]
-) -> Difference:
-    step, size = found.step, left.about(found.step).get("ranks", 1)
-    ours, theirs = evidence(left, step), evidence(right, step)
-    drawn = {name for _, record in left.events() for name in record.get("evidence", {}).get("drawn", ())}
-    apart = _apart(ours, theirs, sorted(drawn))
-    counts = size, right.about(step).get("ranks", 1)
-    cause = causes.of_the_setting(causes.Evidence(found.kind, step, (None, None), counts, environment))
-    resumed = left.about(step).get("start") != right.about(step).get("start")
-    if resumed and size > 2 and "reduced gradients" in found.values and step <= right.about(step)["start"] + 1:
+def difference(report: Report, ranks: list[int], left: History, right: History) -> Difference:
+    """Describe and explain a report's mismatch, from both histories of a rank that has it."""
+    found = report.mismatch
+    assert found is not None
+    step, then, now = found.step, left.about(found.step), right.about(found.step)
+    ours, theirs = (evidence_in(Follower(side.events(step)).at(step) or {}) for side in (left, right))
+    # The libraries that the script draws from, and whose generators stand elsewhere.
+    drawn = sorted({name for _, record in left.events() for name in evidence_in(record).get("drawn", ())})
+    apart = [name for name in drawn if ours.get("generators", {}).get(name) != theirs.get("generators", {}).get(name)]
+    counts = then.get("ranks", 1), now.get("ranks", 1)
+    cause = causes.of_the_setting(causes.Evidence(found.kind, step, (None, None), counts, report.environment))
+    resumed = then.get("start") != now.get("start")
+    if resumed and counts[0] > 2 and "reduced gradients" in found.values and step <= now["start"] + 1:
         cause = cause or _SUMS
     cause = cause or (_of_a_resume(found, ours, theirs, apart) if resumed else _of_a_rerun(found, apart))
     return Difference(step, ranks, *_describe(found), *cause)
