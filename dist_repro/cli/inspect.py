@@ -39,7 +39,7 @@ def _examine(folder: Folder, step: Optional[int]) -> dict[str, Any]:
             verified_read.tensors(folder, record, keep=False)
         with well_formed(folder.location):
             found["entries"] = {name: entry["kind"] for name, entry in checkpoint.tree(0)["entries"].items()}
-            found["provenance"] = provenance.masked(checkpoint.tree(0).get("provenance", {}))
+            found["provenance"] = provenance.masked(checkpoint.tree(0)["provenance"])
         found["whole"] = True
     except Damaged as damage:
         found["problem"] = str(damage)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
 from dist_repro.checkpoint.format.encoding import Node, chunked_nodes, inverse
+from dist_repro.checkpoint.records import RankState
 from dist_repro.diff import arrays, causes
 from dist_repro.diff.report import Difference, Report, Value
 from dist_repro.errors import ReproError
@@ -43,7 +44,7 @@ def _detail(a: Checkpoint, ours: Any, b: Checkpoint, theirs: Any) -> str:
     return f"{forms[0]}, {arrays.difference(_elements(a, ours), _elements(b, theirs))}"
 
 
-def _differences(ours: Any, theirs: Any, *, generators: bool) -> Iterator[tuple[str, str, Any, Any]]:
+def _differences(ours: RankState, theirs: RankState, *, generators: bool) -> Iterator[tuple[str, str, object, object]]:
     for name in {**ours["entries"], **theirs["entries"]}:
         states = (side["entries"][name]["state"] if name in side["entries"] else ... for side in (ours, theirs))
         yield from ((name, *found) for found in tree_diff.differences(next(states), next(states), path(name)))
@@ -76,7 +77,7 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint) -> Report:
     values: dict[str, Value] = {}
     names: dict[str, None] = {}
     with well_formed(f"{a.where} or {b.where}"):
-        report.provenance = provenance.changes(*(side.tree(0).get("provenance", {}) for side in (a, b)))
+        report.provenance = provenance.changes(*(side.tree(0)["provenance"] for side in (a, b)))
         for rank in report.ranks:
             for name, where, ours, theirs in _differences(a.tree(rank), b.tree(rank), generators=same_layout):
                 names[name] = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 
+from dist_repro.startup import environments
 from dist_repro.startup import provenance as provenances
 from dist_repro.trace.compare import Mismatch, RankOutcome
 
@@ -41,7 +42,7 @@ class Report:
     first_difference: Difference | None = None
     #: As decimal text: a seed may be too large for another program's JSON parser.
     seeds: tuple[str | None, str | None] = (None, None)
-    environment: dict[str, tuple[object, object]] = field(default_factory=dict)
+    environment: environments.Changes = field(default_factory=dict)
     provenance: provenances.Changes = field(default_factory=dict)
     values: list[Value] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
