@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Callable
+from typing import Callable
 
 from dist_repro.diff.report import Report
 from dist_repro.errors import name_ranks
@@ -72,7 +72,7 @@ class _Curve:
         self._seen += 1
 
 
-def _logged(history: History) -> Iterator[tuple[int, dict[str, Any]]]:
+def _logged(history: History) -> Iterator[tuple[int, lines.Values]]:
     """The logged values by step. Of a long trace, only evenly spaced lines are parsed."""
     stride = sum(1 for _ in history.steps()) // 20_000 | 1
     for step, line in history.steps():

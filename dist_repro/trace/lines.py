@@ -16,9 +16,10 @@ FOLDER = "trace"
 RANK = re.compile(r"rank-([0-9]{5,})")
 SEGMENT = re.compile(r"([0-9]{6,})-([0-9]{12})\.steps")
 
-#: What is known of one step on one rank: for each kind, values by name. A kind with a single value names it "".
-#: The kinds are open, since a save's tags are part of one. Most values are fingerprints, and the rest are plain JSON.
-Record = dict[str, dict[str, Any]]
+#: By name, fingerprints or plain JSON. A kind of record that has a single value names it "".
+Values = dict[str, Any]
+#: What is known of one step on one rank, by kind. There is no fixed set of kinds, since a save's tags are part of one.
+Record = dict[str, Values]
 
 #: The kinds that every step has, in the order of a line of a `.steps` file. The others go to `.events`.
 EVERY_STEP = ("batch", "generators", "gradients", "logged")

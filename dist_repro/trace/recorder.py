@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, Callable, NamedTuple, Optional, Protocol
+from typing import Callable, NamedTuple, Optional, Protocol
 
 from dist_repro import frameworks
 from dist_repro.errors import ReproError, name_ranks, warn
@@ -14,7 +14,7 @@ from dist_repro.rng import global_generators
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import compare, fingerprints, lines
 from dist_repro.trace.fingerprints import Fingerprint, Part
-from dist_repro.trace.lines import Header, Record
+from dist_repro.trace.lines import Header, Record, Values
 from dist_repro.trace.segments import Follower, History, Writer
 
 #: A process with more virtual ranks than this opens their files anew at each step.
@@ -39,7 +39,7 @@ class _Waiting(NamedTuple):
     is_step: bool
     by_rank: dict[int, Record]
     #: Where in those records the values are that are not final yet.
-    late: list[tuple[dict[str, Any], str]]
+    late: list[tuple[Values, str]]
 
     def ready(self) -> bool:
         return all([values[name].ready() for values, name in self.late])  # noqa: C419
