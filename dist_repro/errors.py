@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import os
-import site
 import sys
-import sysconfig
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
+
+from dist_repro.objects import user_frames as user_frames
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -26,25 +25,6 @@ class ReproWarning(UserWarning):
 
 #: The warnings so far that would explain a divergence, by its cause. The trace keeps them.
 suspicions: dict[str, str] = {}
-
-
-@functools.cache
-def _installed() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), _PACKAGE]
-    return tuple(os.path.join(folder, "") for folder in folders)
-
-
-def is_library_code(filename: str) -> bool:
-    return filename.startswith((*_installed(), "<frozen"))
-
-
-def user_frames() -> Iterator[FrameType]:
-    """The frames of the user's functions that are running, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not is_library_code(frame.f_code.co_filename):
-            yield frame
-        frame = frame.f_back
 
 
 def warn(message: str, *, suspect: str | None = None) -> None:
@@ -97,7 +77,7 @@ def as_integer(value: Any) -> int | None:
         return None
 
 
-def check_integer(name: str, value: Any, minimum: int) -> int:
+def check_integer(name: str, value: object, minimum: int) -> int:
     number = as_integer(value)
     if number is None or number < minimum:
         raise ReproError(f"{name}={value!r} is not valid. Pass an integer of at least {minimum}.")

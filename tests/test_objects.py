@@ -1,18 +1,24 @@
-"""Frozen vectors of the searches through users' objects.
+"""Frozen vectors of the searches through users' objects, and which frames are the user's.
 
 The paths of generators decide users' bits, and checkpoints store attributes' paths and datasets' fingerprints.
 """
 
 import functools
+import importlib.util
+import os
 import random
 import sys
+import sysconfig
 import types
 from collections import deque, namedtuple
 
 import numpy as np
 import pytest
+import typer
+from tqdm import tqdm
 
 from dist_repro.data import contents
+from dist_repro.objects import user_frames
 from dist_repro.rng import dataset_generators
 from dist_repro.state import attributes
 from dist_repro.state.aliases import Originals
@@ -53,13 +59,13 @@ class Dataset(Plain):
 
 def awkward():
     """It has a cycle, slots, closures, exemptions, and objects that are reached by a long path and by a short one."""
-    captured, shared = random.Random(), Plain(rng=random.Random(), count=1)
+    captured, default, shared = random.Random(), random.Random(), Plain(rng=random.Random(), count=1)
     root = Drawing(
         deep=Plain(deeper=Plain(shared=shared, rng=np.random.default_rng())),
         by_key={"a": shared, (1, 2): Plain(rng=random.Random(), hidden=1), 3: [Slotted(random.Random())]},
         cache=Plain(rng=random.Random()),
         own_exemption=Drawing(dist_repro_exempt=("other",), cache=random.Random(), other=random.Random()),
-        closure=lambda scale=(random.Random(),): captured.random(),
+        closure=lambda scale=(default,): captured.random(),
         partial=functools.partial(print, random.Random(), rng=np.random.RandomState()),
         method=random.Random().random,
         queue=deque([random.Random()]),
@@ -205,3 +211,54 @@ def test_the_names_of_a_scripts_variables():
         "x.deep[0][0] 1",
         "x.deep[0][0][0] 1",
     ]
+
+
+TRAINING = """
+from dist_repro.objects import user_frames
+
+def epochs(call):
+    return call(steps)
+
+def steps():
+    return user_frames()
+"""
+
+
+def load(monkeypatch, folder, name, source):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.py").write_text(source)
+    spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, name, module)
+    spec.loader.exec_module(module)
+    return module
+
+
+def functions(frames):
+    """The names of the functions below the test."""
+    return [frame.f_code.co_name for frame in frames if frame.f_globals is not globals()]
+
+
+@pytest.mark.parametrize("version", ["", "__version__ = '1'\n"])
+@pytest.mark.parametrize("installed", [False, True])
+def test_a_training_package_has_frames_wherever_it_is(monkeypatch, installed, version):
+    package = types.ModuleType("my_training")
+    package.__file__ = os.path.join(sysconfig.get_path("purelib") if installed else "/src", "my_training.py")
+    monkeypatch.setitem(sys.modules, "my_training", package)
+    exec(compile(version + TRAINING, package.__file__, "exec"), vars(package))
+    assert functions(package.epochs(lambda steps: steps())) == ["steps", "epochs"]
+
+
+def test_libraries_that_call_the_user_have_no_frames(monkeypatch, tmp_path):
+    """pytest and runpy are on the stack too, and a generator is between the user's loop and us."""
+    library = "__version__ = '1'\ndef call(function): return function()\ndef bar(function): yield function()\n"
+    unknown = load(monkeypatch, tmp_path, "unknown_library", library)
+    training = load(monkeypatch, tmp_path, "my_training", "__version__ = '1'\ndef train(bar): return next(bar)\n")
+    app = typer.Typer()
+    app.command()(lambda: unknown.call(lambda: training.train(iter(tqdm(unknown.bar(user_frames), disable=True)))))
+    assert functions(app([], standalone_mode=False)) == ["train"]
+
+
+def test_a_versioned_package_that_imports_us_has_frames_above_its_helpers(monkeypatch, tmp_path):
+    training = load(monkeypatch, tmp_path, "my_training", "__version__ = '1'\n" + TRAINING)
+    assert functions(training.epochs(lambda steps: user_frames())) == ["epochs"]

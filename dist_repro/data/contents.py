@@ -5,16 +5,17 @@ It covers evenly spaced rows of each array, list or table that has one row for e
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
+from dist_repro import objects
 from dist_repro.data.reader import ROWS_COMPARED
 from dist_repro.frameworks import is_instance
-from dist_repro.process import packages
-from dist_repro.rng.dataset_generators import EXEMPT, attributes_of
 from dist_repro.trace import fingerprints
 
 #: Of the datasets that one is made of, so many are looked at.
@@ -23,7 +24,12 @@ _MAX_PARTS = 64
 _MAX_VALUES = 4096
 
 
-def _portable(value: Any, depth: int = 2) -> Any:
+@dataclass
+class _Column:
+    rows: list[object]
+
+
+def _portable(value: Any, depth: int = 2) -> object:
     """A row in a form that is alike on every host. A file counts by its name, as the data may be mounted elsewhere."""
     if isinstance(value, (str, os.PathLike)):
         text = str(value)
@@ -38,54 +44,71 @@ def _portable(value: Any, depth: int = 2) -> Any:
     return value
 
 
-def _rows(column: Any, size: int) -> list[Any] | None:
+def _sample(column: Any, size: int) -> _Column | None:
     """Evenly spaced rows of a column. None unless it has `size` rows."""
     places = range(0, size, max(1, size // ROWS_COMPARED))
     if is_instance(column, "pandas", "DataFrame") or is_instance(column, "pandas", "Series"):
-        return [column.iloc[[place]].to_numpy() for place in places] if len(column) == size else None
+        return _Column([column.iloc[[place]].to_numpy() for place in places]) if len(column) == size else None
     is_array = hasattr(column, "reshape") and len(getattr(column, "shape", ())) > 0
     if (is_array or isinstance(column, (list, tuple))) and len(column) == size:
-        return [column[place] for place in places]
+        return _Column([column[place] for place in places])
     return None
 
 
-def _members(dataset: Any) -> dict[str, Any]:
-    """The attributes of the object and of its own classes."""
-    classes = [cls for cls in type(dataset).__mro__ if not packages.is_known_library(packages.top(cls.__module__))]
+def _is_known(cls: type) -> bool:
+    return objects.is_known_library(objects.package_of(cls.__module__))
+
+
+def _members(dataset: object) -> list[Any]:
+    """The attributes of the object and of its own classes, in the order of their names."""
+    classes = [cls for cls in type(dataset).__mro__ if not _is_known(cls)]
     found = {name: value for cls in reversed(classes) for name, value in vars(cls).items()}
-    found.update(attributes_of(dataset))
-    return {name: value for name, value in found.items() if name not in found.get(EXEMPT, ()) and name[:2] != "__"}
+    found.update(objects.attributes_of(dataset))
+    exempt = objects.exempt_names(type(dataset), found)
+    return [found[name] for name in sorted(found) if name not in exempt and name[:2] != "__"]
 
 
-def _is_dataset(value: Any) -> bool:
+def _is_dataset(value: object) -> bool:
     cls = type(value)
-    is_foreign = packages.is_known_library(packages.top(cls.__module__)) and "Dataset" not in str(cls.__mro__)
+    is_foreign = _is_known(cls) and "Dataset" not in str(cls.__mro__)
     return hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and not is_foreign
 
 
-def _columns(dataset: Any, seen: set[int]) -> Iterator[list[Any]]:
-    if id(dataset) in seen or len(seen) >= _MAX_PARTS:
-        return
-    seen.add(id(dataset))
+def _inside(dataset: Any) -> Iterator[object]:
+    """A dataset's own columns, and the datasets that it is made of."""
     size = len(dataset)
     if is_instance(dataset, "datasets", "Dataset"):
         table = dataset.data
-        yield [table.slice(place, 1).to_pylist() for place in range(0, len(table), len(table) // ROWS_COMPARED + 1)]
-    elif (rows := _rows(dataset, size)) is not None:
-        yield rows
+        places = range(0, len(table), len(table) // ROWS_COMPARED + 1)
+        yield _Column([table.slice(place, 1).to_pylist() for place in places])
+    elif column := _sample(dataset, size):
+        yield column
     else:
-        for _, value in sorted(_members(dataset).items()):
+        for value in _members(dataset):
             holds_parts = isinstance(value, (list, tuple)) and len(value) > 0 and _is_dataset(value[0])
             for member in value[:_MAX_PARTS] if holds_parts else [value]:
-                if (rows := _rows(member, size)) is not None:
-                    yield rows
+                if column := _sample(member, size):
+                    yield column
                 elif _is_dataset(member) or (isinstance(member, list) and hasattr(dataset, "indices")):
-                    yield from _columns(member, seen)
+                    yield member
 
 
-def fingerprint(dataset: Any) -> str | None:
+def _columns(dataset: object) -> list[_Column]:
+    """The columns of a dataset and of its parts. Checkpoints store the fingerprint, so their order is frozen."""
+    parts = itertools.count()
+
+    def children(node: objects.Node[str]) -> Iterable[tuple[str, object]]:
+        if isinstance(node.value, _Column) or next(parts) >= _MAX_PARTS:
+            return ()
+        return (("", child) for child in _inside(node.value))
+
+    nodes = objects.walk([("", dataset)], children, depth_first=True)
+    return [node.value for node in nodes if isinstance(node.value, _Column)]
+
+
+def fingerprint(dataset: object) -> str | None:
     """A hash of some rows of the dataset. None if nothing of its content can be seen."""
     with suppress(Exception):  # a dataset is the user's code, and this is only a diagnostic
-        columns = [[_portable(row) for row in rows] for rows in _columns(dataset, set())]
+        columns = [[_portable(row) for row in column.rows] for column in _columns(dataset)]
         return fingerprints.of(columns).result() if columns else None
     return None

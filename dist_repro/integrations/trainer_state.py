@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Callable
 
+from dist_repro import objects
 from dist_repro.integrations import private
-from dist_repro.process import packages
-from dist_repro.rng.dataset_generators import EXEMPT
 from dist_repro.state import signatures
 from dist_repro.state.attributes import Attributes, Boundary
 from dist_repro.state.entries import Entry
@@ -25,30 +24,32 @@ class _Exempt:
         return self._rule(name)
 
 
-def _plain_attributes(owner: Any, *, public: bool) -> Any:
+def _plain_attributes(owner: object, *, public: bool) -> object:
     """An object that shares the owner's numbers, texts, arrays and containers, but does not lead to its parts."""
-    values, exempt = vars(owner), getattr(owner, EXEMPT, ())
+    values, exempt = vars(owner), objects.exempt_names(type(owner), vars(owner))
 
     def is_exempt(name: str) -> bool:
         value = values[name]
         plain = type(value) in signatures.SCALARS or type(value) in signatures.CONTAINERS or signatures.is_array(value)
         return not plain or name in exempt or (public and (name.startswith("_") or name in _STOCK))
 
-    view = type("View", (), {EXEMPT: _Exempt(is_exempt), "__module__": "__main__"})()
+    view = type("View", (), {objects.EXEMPT: _Exempt(is_exempt), "__module__": "__main__"})()
     view.__dict__ = values
     return view
 
 
-def _may_steer_training(callback: Any) -> bool:
+def _may_steer_training(callback: object) -> bool:
     """Whether a callback may change training. The library's own do only if they have a state to export."""
-    return packages.top(type(callback).__module__) not in ("transformers", "dist_repro") or hasattr(callback, "state")
+    return objects.package_of(type(callback).__module__) not in ("transformers", "dist_repro") or hasattr(
+        callback, "state"
+    )
 
 
 class TrainerEntry(Entry):
     kind = "transformers.Trainer"
     comparable = stable = False
 
-    def __init__(self, trainer: Any, callbacks: Iterable[Any]) -> None:
+    def __init__(self, trainer: object, callbacks: Iterable[object]) -> None:
         super().__init__(trainer)
         self._roots, seen = {"": _plain_attributes(trainer, public=True)}, Counter[str]()
         for callback in filter(_may_steer_training, callbacks):
@@ -58,9 +59,9 @@ class TrainerEntry(Entry):
     def follow_attributes(self, boundary: Boundary) -> None:
         self.attributes = Attributes(self._roots, boundary)
 
-    def state(self) -> Any:
+    def state(self) -> dict[str, object]:
         return {name: getattr(self.target, name) for name in private.generation_buffers(self.target)}
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: Any, notes: object, *, exact: bool) -> None:
         if exact:
             vars(self.target).update(state)

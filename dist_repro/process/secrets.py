@@ -123,7 +123,7 @@ def known() -> frozenset[str]:
     return _of_launch(tuple(os.environ.items()), tuple(sys.argv)) | _learned
 
 
-def learn(name: str, value: Any) -> None:
+def learn(name: str, value: object) -> None:
     """Remember a setting if it is a secret, so that it is recognised under any other name too."""
     if isinstance(value, str) and _by_itself(name, value):
         _learned.add(value)
@@ -148,7 +148,7 @@ def is_secret(name: str, text: str, known_secrets: frozenset[str], *, listed: bo
     return _by_itself(name, text)
 
 
-def masks_by_name(name: str, value: Any) -> bool:
+def masks_by_name(name: str, value: object) -> bool:
     """Whether a record hides all of a value with this name. `key_size=64` is no secret."""
     words = _words(name)
     if words.endswith(("_error", "_exception", "_warning")):  # as in a traceback's "KeyError: 'loss'"
@@ -180,13 +180,13 @@ def masked(text: str) -> str:
     return _WORD.sub(_mask_word, text)
 
 
-def holds_withheld(value: Any) -> bool:
+def holds_withheld(value: object) -> bool:
     if isinstance(value, (dict, list, tuple, deque, set, frozenset)):
         return any(map(holds_withheld, value.values() if isinstance(value, dict) else value))
     return value is WITHHELD
 
 
-def filled_in(saved: Any, present: Any) -> Any:
+def filled_in(saved: Any, present: object) -> Any:
     """Decoded state in which each withheld secret is this launch's own: the value at its place in `present`."""
     if saved is WITHHELD:
         return present if isinstance(present, (str, bytes)) else None

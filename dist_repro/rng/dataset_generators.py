@@ -27,12 +27,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dist_repro.process import packages
+from dist_repro import objects
+from dist_repro.objects import EXEMPT as EXEMPT
 from dist_repro.rng import derivations, global_generators
 from dist_repro.rng.generator_types import Kind
-
-#: An object lists, under this name, its attributes whose generators are to be left alone.
-EXEMPT = "dist_repro_exempt"
 
 #: A longer container is taken for plain data if its first `_SAMPLE` items hold no generator.
 #: Walking millions of records would be slow, and would copy their pages into every forked worker.
@@ -49,14 +47,14 @@ _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, ModuleTyp
 _PLAIN_CLASSES = ("builtins", "torch")
 _SEQUENCES = (list, tuple, deque)
 
-Children = Iterable[tuple[str, Any]]
+Children = Iterable[tuple[str, object]]
 
 
 class HeldGenerator(NamedTuple):
     #: How it is reached. Keys depend on this, so one generator more does not shift the others.
     path: str
     kind: Kind
-    generator: Any
+    generator: object
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
@@ -68,7 +66,7 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 def _is_searched(module_name: object) -> bool:
     """A script's module-level generator counts as held. A large library's globals would reach everything."""
-    return not packages.is_known_library(packages.top(module_name))
+    return not objects.is_known_library(objects.package_of(module_name))
 
 
 def _is_global(value: Any) -> bool:
@@ -97,18 +95,8 @@ def _function_children(function: FunctionType) -> Children:
     yield ".kwdefaults", function.__kwdefaults__
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
-    """What an object stores, read without running its properties or its `__getattr__`."""
-    found: dict[str, Any] = {}
-    for cls in type(value).__mro__:
-        if "__slots__" in vars(cls):
-            for name, member in vars(cls).items():
-                if type(member) is MemberDescriptorType:
-                    with suppress(AttributeError):
-                        found[name] = member.__get__(value)
-    with suppress(AttributeError, TypeError):
-        found.update(object.__getattribute__(value, "__dict__"))
-    return found
+def _without_leaves(children: Children) -> Children:
+    return ((step, child) for step, child in children if not issubclass(type(child), _LEAVES))
 
 
 def _items(container: Any) -> Children:
@@ -131,17 +119,13 @@ class _Search:
         self._plain_classes: dict[type, bool] = {}
 
     def below(self, roots: Children) -> Iterator[HeldGenerator]:
-        queue = deque(roots)
-        seen: dict[int, Any] = {}  # holds the objects too, so that no id is reused
-        while queue:
-            path, value = queue.popleft()
-            if issubclass(type(value), _LEAVES) or id(value) in seen:
-                continue
-            seen[id(value)] = value
-            if not issubclass(type(value), self._types):
-                queue.extend((path + step, child) for step, child in self._children(value))
-            elif kind := global_generators.kind_of(value):
-                yield HeldGenerator(path, kind, value)
+        for node in objects.walk(_without_leaves(roots), self._followed):
+            is_generator = node.is_first and issubclass(type(node.value), self._types)
+            if is_generator and (kind := global_generators.kind_of(node.value)):
+                yield HeldGenerator(node.path, kind, node.value)
+
+    def _followed(self, node: objects.Node[str]) -> Children:
+        return () if issubclass(type(node.value), self._types) else _without_leaves(self._children(node.value))
 
     def _children(self, value: Any) -> Children:
         cls = type(value)
@@ -159,17 +143,15 @@ class _Search:
         elif issubclass(cls, functools.partial):
             yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
         elif issubclass(cls, type):
-            exempt = getattr(value, EXEMPT, ())
+            exempt = objects.exempt_names(value, {})
             members = {name: member for base in value.__mro__[::-1] for name, member in vars(base).items()}
             yield from ((f".{name}", member) for name, member in members.items() if name not in exempt)
         else:
             if issubclass(cls, (dict, *_SEQUENCES)) and not self._plain_data(value):
                 yield from self._candidates(value)
-            attributes = attributes_of(value)
-            exempt = attributes.get(EXEMPT, getattr(cls, EXEMPT, ()))
-            yield from ((f".{name}", item) for name, item in attributes.items() if name not in exempt)
+            yield from ((f".{name}", item) for name, item in objects.followed_attributes(value).items())
             if hasattr(cls, "__getitem__") or hasattr(cls, "__iter__"):
-                self._home.add(packages.top(cls.__module__))
+                self._home.add(objects.package_of(cls.__module__))
             if cls.__module__ not in _PLAIN_CLASSES:
                 yield ".class", cls
 
@@ -178,12 +160,12 @@ class _Search:
         if not _is_searched(module):
             return ()
         found = _members(function.__globals__, list(dict.fromkeys(_global_names(function.__code__))), set())
-        if packages.top(module) in self._home or not packages.is_versioned(packages.top(module)):
+        if not objects.is_library(objects.package_of(module), self._home):
             return found
         self._functions_left -= 1
         return [(step, item) for step, item in found if not _is_global(item)] if self._functions_left >= 0 else ()
 
-    def _candidates(self, container: Any) -> Children:
+    def _candidates(self, container: object) -> Children:
         """A container's items without the plain data, of which a nested index may hold millions."""
         seen, plain_types = 0, set()
         for step, item in _items(container):
@@ -203,7 +185,7 @@ class _Search:
         if cls in (dict, list, tuple, defaultdict):
             items = value.values() if isinstance(value, dict) else value
         elif self._is_record_class(cls):
-            items = [*attributes_of(value).values(), *(value if isinstance(value, tuple) else ())]
+            items = [*objects.attributes_of(value).values(), *(value if isinstance(value, tuple) else ())]
         else:
             return 0
         total, plain_types = 1, set()
@@ -226,7 +208,7 @@ class _Search:
             self._plain_classes[cls] = is_record and next(self.below([("", cls)]), None) is None
         return self._plain_classes[cls]
 
-    def _plain_data(self, container: Any) -> bool:
+    def _plain_data(self, container: object) -> bool:
         if next(itertools.islice(_items(container), _LONG, None), None) is None:
             return False
         if id(container) in self._sampled:  # its items point back at it
@@ -238,7 +220,7 @@ class _Search:
             self._sampled.discard(id(container))
 
 
-def find(**roots: Any) -> list[HeldGenerator]:
+def find(**roots: object) -> list[HeldGenerator]:
     """Every generator that the roots reach, once each, under its shortest path."""
     return list(_Search().below(roots.items()))
 

@@ -13,17 +13,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from dist_repro import job
+from dist_repro import job, objects
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
 from dist_repro.process.shutdown import before_exit
 
 #: A split is known by which of the first so many rows it holds.
 _ROWS = 2048
+
+Note = TypeVar("Note")
 
 
 def _folder() -> Path:
@@ -39,15 +41,21 @@ def clean_up_at_exit() -> None:
         before_exit("splits", functools.partial(remove, os.getpid(), _folder()))
 
 
-def _subsets(dataset: Any, depth: int = 4) -> Iterator[Any]:
-    if getattr(dataset, "__dict__", {}).get("dist_repro_per_rank"):
-        return
-    if is_instance(dataset, "torch.utils.data", "Subset"):
-        yield dataset
-    for part in getattr(dataset, "__dict__", {}).values() if depth else ():
-        for one in part if type(part) is list and len(part) <= 64 else [part]:
-            if is_instance(one, "torch.utils.data", "Dataset"):
-                yield from _subsets(one, depth - 1)
+def _is_per_rank(dataset: object) -> bool:
+    return bool(objects.attributes_of(dataset).get("dist_repro_per_rank"))
+
+
+def _parts(node: objects.Node[str]) -> Iterator[tuple[str, object]]:
+    if not _is_per_rank(node.value):
+        for value in objects.attributes_of(node.value).values():
+            candidates = value if type(value) is list and len(value) <= 64 else [value]
+            yield from (("", one) for one in candidates if is_instance(one, "torch.utils.data", "Dataset"))
+
+
+def _subsets(dataset: object) -> Iterator[object]:
+    for node in objects.walk([("", dataset)], _parts, max_depth=4):
+        if is_instance(node.value, "torch.utils.data", "Subset") and not _is_per_rank(node.value):
+            yield node.value
 
 
 def _read(path: Path) -> list[Any]:
@@ -55,7 +63,7 @@ def _read(path: Path) -> list[Any]:
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
-def _exchange(name: str, note: Any) -> list[Any]:
+def _exchange(name: str, note: Note) -> list[Note]:
     """Leave this rank's nth note of a name, and return the nth of the ranks that have been here before."""
     folder = _folder()
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -76,7 +84,7 @@ def _overlaps_partly(subset: Any, kind: str) -> bool:
     return any(theirs != rows and not set(rows).isdisjoint(theirs) for theirs in others)
 
 
-def compare(dataset: Any, kind: str) -> None:
+def compare(dataset: object, kind: str) -> None:
     """`kind` keeps apart the places that it is called from."""
     with suppress(OSError, TypeError, ValueError):
         if job.current().world_size > 1 and any(_overlaps_partly(one, kind) for one in _subsets(dataset)):

@@ -12,34 +12,41 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
+from dist_repro import objects
 from dist_repro.checkpoint.format.encoding import MAX_DEPTH
 from dist_repro.errors import ReproError
 
 #: The keys and indices that lead to an item.
-Place = tuple[Any, ...]
+Place = tuple[object, ...]
 
 _SEQUENCES = (list, deque, tuple)
 _REFILLABLE = (dict, list, deque, set, bytearray)
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "__setitem__")
 
 
-def _children(value: Any) -> list[tuple[Any, Any]]:
+def _children(value: object) -> list[tuple[object, object]]:
     items = value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, _SEQUENCES) else ())
     return [(key, item) for key, item in items if type(item) not in _SCALARS]
 
 
-def _mutable_items(value: Any, place: Place = (), above: tuple[int, ...] = ()) -> Iterator[tuple[Place, Any]]:
-    if id(value) in above:
-        raise ReproError("contains itself, which a checkpoint cannot store. Refer to its items by name or by number.")
-    if len(place) < MAX_DEPTH:  # the encoder refuses the rest, with the reason
-        for key, item in _children(value):
-            if isinstance(item, _REFILLABLE) or _is_array(item):
-                yield (*place, key), item
-            yield from _mutable_items(item, (*place, key), (*above, id(value)))
+def _mutable_items(container: object) -> Iterator[tuple[Place, object]]:
+    """The arrays and containers inside one. An item that stands at several places is listed at each."""
+
+    def inside(node: objects.Node[Place]) -> list[tuple[Place, object]]:
+        return [((key,), item) for key, item in _children(node.value)]
+
+    # The encoder refuses what lies deeper, with the reason.
+    for node in objects.walk([((), container)], inside, max_depth=MAX_DEPTH, depth_first=True, enter_again=True):
+        if not node.is_first and any(node.value is above.value for above in node.ancestors()):
+            raise ReproError(
+                "contains itself, which a checkpoint cannot store. Refer to its items by name or by number."
+            )
+        if node.path and (isinstance(node.value, _REFILLABLE) or _is_array(node.value)):
+            yield node.path, node.value
 
 
 def _refill(container: Any, contents: Any) -> None:
@@ -50,7 +57,7 @@ def _refill(container: Any, contents: Any) -> None:
         container.extend(contents)
 
 
-def written_into(original: Any, saved: Any) -> Any:
+def written_into(original: Any, saved: Any) -> object:
     """Write the saved contents into the original and return it. If they do not fit, return the saved value."""
     if type(original) is not type(saved):
         return saved
@@ -67,7 +74,7 @@ def written_into(original: Any, saved: Any) -> Any:
 class Originals:
     """The arrays and containers inside one container, as it was given."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: object) -> None:
         self._container = container
         self._items = dict(_mutable_items(container))
 
@@ -76,13 +83,13 @@ class Originals:
         self._items = {place: item for place, item in _mutable_items(self._container) if self._items.get(place) is item}
         return list(self._items)
 
-    def restore(self, saved: Any, remaining: Collection[Place]) -> None:
+    def restore(self, saved: object, remaining: Collection[Place]) -> None:
         """Refill the container. At the places in the saved run's `remaining`, the original objects are written into."""
         originals = {place: self._items[place] for place in remaining if place in self._items}
 
-        def merged(value: Any, place: Place) -> Any:
+        def merged(value: Any, place: Place) -> object:
             if children := _children(value):
-                holder = list(value) if type(value) is tuple else value
+                holder: Any = list(value) if type(value) is tuple else value
                 for key, item in children:
                     holder[key] = merged(item, (*place, key))
                 value = tuple(holder) if type(value) is tuple else holder

@@ -10,15 +10,14 @@ import argparse
 import enum
 import re
 import types
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Callable, NamedTuple
 
+from dist_repro import objects
 from dist_repro.checkpoint.format.encoding import Encoder, copy_of
 from dist_repro.errors import ReproError
-from dist_repro.process import packages, secrets
+from dist_repro.process import secrets
 from dist_repro.rng import global_generators
-from dist_repro.rng.dataset_generators import EXEMPT, attributes_of
 from dist_repro.state import aliases, signatures
 from dist_repro.state.inspection import INSPECTORS, Slot
 
@@ -38,53 +37,62 @@ class Boundary(NamedTuple):
     covered: set[int]
 
 
-def plain_slots(owner: Any, without: Collection[str] = ()) -> Iterator[tuple[str, Slot]]:
-    found = attributes_of(owner)
-    exempt = found.get(EXEMPT, getattr(type(owner), EXEMPT, ()))
-    for name, value in found.items():
-        if name not in without and name not in exempt:
+def plain_slots(owner: object, without: Collection[str] = ()) -> Iterator[tuple[str, Slot]]:
+    for name, value in objects.followed_attributes(owner).items():
+        if name not in without:
             yield f".{name}", Slot(owner, name, value)
 
 
 class _Walk:
     """Every attribute that some roots reach, nearest first."""
 
-    def __init__(self, roots: Mapping[str, Any], boundary: Boundary | None, *, generators: bool) -> None:
-        elsewhere = boundary.entries if boundary else ()
-        self._covered = boundary.covered if boundary else ()
+    def __init__(self, roots: Mapping[str, object], boundary: Boundary | None, *, generators: bool) -> None:
+        self._elsewhere, self._covered = boundary or Boundary(set(), set())
+        self._generators = generators
         self._inspectors = INSPECTORS.active()
-        self._home = {packages.top(type(root).__module__) for root in roots.values()}
+        self._home = {objects.package_of(type(root).__module__) for root in roots.values()}
         self._followed: dict[type, bool] = {}
         self.slots: dict[str, Slot] = {}
         #: For each slot, the path of the slot through which its owner was reached.
         self.parents: dict[str, str] = {}
         #: By path, the objects that were followed, and those that save themselves.
-        self.objects: dict[str, Any] = {}
+        self.objects: dict[str, object] = {}
         self.nested: dict[str, Any] = {}
-        queue = deque((path, "", root) for path, root in roots.items() if self.is_followed(root))
-        seen = {id(root) for root in roots.values()}
-        while queue and len(seen) < _MAX_OBJECTS:
-            path, parent, owner = queue.popleft()
-            self.objects[path] = owner
-            for step, slot in self._slots_of(owner):
-                if id(slot.value) in elsewhere or (not generators and global_generators.kind_of(slot.value)):
-                    continue
-                self.slots[path + step], self.parents[path + step] = slot, parent
-                for place, child in self._objects_in(slot.value, path + step):
-                    if id(child) not in seen and id(child) not in elsewhere:
-                        seen.add(id(child))
-                        if any(inspector.saves_itself(child) for inspector in self._inspectors):
-                            self.nested[place] = child
-                        else:
-                            queue.append((place, path + step, child))
+        #: By id, for each object that has been found, the path of the first slot that holds it.
+        self._found_in = {id(root): "" for root in roots.values()}
+        for node in objects.walk(roots.items(), self._enter):
+            if node.is_first and self._is_nested(node):
+                self.nested[node.path] = node.value
+            elif not node.is_first and not node.depth:  # a root that is given twice has its slots under both paths
+                self._enter(node)
 
-    def _slots_of(self, owner: Any) -> Iterable[tuple[str, Slot]]:
+    def _is_nested(self, node: objects.Node[str]) -> bool:
+        return node.depth > 0 and any(inspector.saves_itself(node.value) for inspector in self._inspectors)
+
+    def _enter(self, node: objects.Node[str]) -> list[tuple[str, object]]:
+        """Record an object's slots, and return the objects in them."""
+        if len(self._found_in) >= _MAX_OBJECTS or node.path in self.nested or not self.is_followed(node.value):
+            return []
+        self.objects[node.path] = node.value
+        children, parent = [], self._found_in[id(node.value)]
+        for step, slot in self._slots_of(node.value):
+            if id(slot.value) in self._elsewhere or (not self._generators and global_generators.kind_of(slot.value)):
+                continue
+            path = node.path + step
+            self.slots[path], self.parents[path] = slot, parent
+            for place, child in self._objects_in(slot.value, step):
+                if id(child) not in self._elsewhere:
+                    self._found_in.setdefault(id(child), path)
+                    children.append((place, child))
+        return children
+
+    def _slots_of(self, owner: object) -> Iterable[tuple[str, Slot]]:
         for inspector in self._inspectors:
             if (slots := inspector.slots(owner)) is not None:
                 return slots if id(owner) in self._covered else [*slots, *inspector.weights(owner)]
         return plain_slots(owner)
 
-    def _objects_in(self, value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    def _objects_in(self, value: object, path: str, depth: int = 0) -> Iterator[tuple[str, object]]:
         if isinstance(value, (dict, list, tuple)):
             # A long container, or one that begins with numbers or text, holds data.
             if depth < 3 and len(value) <= _MAX_ITEMS:
@@ -100,7 +108,7 @@ class _Walk:
         elif self.is_followed(value):
             yield path, value
 
-    def is_followed(self, value: Any) -> bool:
+    def is_followed(self, value: object) -> bool:
         """Whether to look into an object's attributes.
 
         We do for the user's own objects, and for a library's parts and transforms. We do not for a logger or an open
@@ -108,22 +116,21 @@ class _Walk:
         """
         cls = type(value)
         if cls not in self._followed:
-            package = packages.top(cls.__module__)
+            package = objects.package_of(cls.__module__)
             if cls in signatures.SCALARS or isinstance(value, (*_CODE, *signatures.CONTAINERS)):
                 self._followed[cls] = False
-            elif packages.is_standard(package):
+            elif objects.is_standard(package):
                 self._followed[cls] = cls in (types.SimpleNamespace, argparse.Namespace)
             elif any(inspector.is_part(value) for inspector in self._inspectors) or callable(value):
                 self._followed[cls] = True
             else:
-                at_home = package in self._home or not packages.is_versioned(package)
-                self._followed[cls] = at_home and not packages.is_known_library(package)
+                self._followed[cls] = not objects.is_library(package, self._home)
         return self._followed[cls]
 
 
 class Changes(NamedTuple):
     #: By path, each value, and whether it is the object that was there at first, which a resume must write into.
-    values: dict[str, tuple[Any, bool]]
+    values: dict[str, tuple[object, bool]]
     #: The paths of those that have changed but are not saved.
     suspects: list[str]
     #: Those of the suspects that held code at first, and hold other code now.
@@ -146,7 +153,7 @@ class Snapshot:
         self._walk_again, self._slots, self._objects = walk_again, walk.slots, walk.objects
         signer, room = signatures.Signer(walk.is_followed), signatures.MAX_TOTAL
         self._signatures = {path: signer.sign(slot.value) for path, slot in walk.slots.items()}
-        self._copies: dict[str, Any] = {}
+        self._copies: dict[str, object] = {}
         for path, slot in walk.slots.items():
             if kind := global_generators.kind_of(slot.value):
                 self._copies[path] = kind.pack(kind.get(slot.value))
@@ -174,7 +181,7 @@ class Snapshot:
 class Attributes:
     """Follows the attributes that some objects reach, and finds those that have changed since it was made."""
 
-    def __init__(self, roots: Mapping[str, Any], boundary: Boundary, *, generators: bool = True) -> None:
+    def __init__(self, roots: Mapping[str, object], boundary: Boundary, *, generators: bool = True) -> None:
         """`generators` is false for a loader, which seeds its generators for each batch and so saves none."""
         self._roots, self._boundary, self._generators = roots, boundary, generators
         walk = self._walk()
@@ -201,7 +208,7 @@ class Attributes:
         walk = self._walk()
         self.generators = _generators_in(walk)
         signer, room = signatures.Signer(walk.is_followed), signatures.MAX_TOTAL
-        values: dict[str, tuple[Any, bool]] = {}
+        values: dict[str, tuple[object, bool]] = {}
         suspects: list[str] = []
         #: Slots whose objects a resume will not have, and owners that have changed or replaced something unsaved.
         lost: set[str] = set()
@@ -244,7 +251,7 @@ class Attributes:
     def snapshot(self) -> Snapshot:
         return Snapshot(self._walk)
 
-    def restore(self, values: Mapping[str, tuple[Any, bool]]) -> list[str]:
+    def restore(self, values: Mapping[str, tuple[object, bool]]) -> list[str]:
         """Write saved values back, and return the paths that lead nowhere now."""
         walk, missing = self._walk(), []
         for path, (value, in_place) in _with_own_secrets(values, walk).items():
@@ -260,12 +267,12 @@ class Attributes:
         return missing
 
 
-def _generators_in(walk: _Walk) -> list[Any]:
+def _generators_in(walk: _Walk) -> list[object]:
     types = tuple(kind.type for kind in global_generators.all_kinds())
     return [slot.value for slot in walk.slots.values() if isinstance(slot.value, types)]
 
 
-def _with_own_secrets(values: Mapping[str, tuple[Any, bool]], walk: _Walk) -> dict[str, tuple[Any, bool]]:
+def _with_own_secrets(values: Mapping[str, tuple[object, bool]], walk: _Walk) -> dict[str, tuple[object, bool]]:
     """Credentials belong to the launch. An object that has none yet is left to get them as it did the first time."""
     withheld = [path for path, (value, _) in values.items() if secrets.holds_withheld(value)]
     owners = {path.rpartition(".")[0] for path in withheld}
@@ -286,7 +293,7 @@ def _is_code(value: Any) -> bool:
     return bool(value) and all(map(callable, value)) if type(value) in (list, tuple) else callable(value)
 
 
-def _storable(value: Any, first: _First | None) -> Any:
+def _storable(value: object, first: _First | None) -> object:
     """A value as it is stored: a generator that was there from the start as its state, an enum's member as its name."""
     if isinstance(value, enum.Enum) and first and first.cls is type(value):
         return value.name
@@ -294,7 +301,7 @@ def _storable(value: Any, first: _First | None) -> Any:
     return kind.pack(kind.get(value)) if kind else value
 
 
-def _size(value: Any, hashed: Encoder | None) -> int | None:
+def _size(value: object, hashed: Encoder | None) -> int | None:
     """A value's bytes in arrays. None if it is too large, or if a checkpoint cannot hold it."""
     size, trial = signatures.measure(value), Encoder(hashed)
     try:
@@ -315,7 +322,7 @@ def _may_describe_a_cache(slot: Slot, *, replaced: bool) -> bool:
     return replaced or slot.value is True
 
 
-def _write(slot: Slot, value: Any, *, in_place: bool) -> None:
+def _write(slot: Slot, value: object, *, in_place: bool) -> None:
     if kind := global_generators.kind_of(slot.value):
         kind.set(slot.value, kind.unpack(value))
         return
@@ -327,16 +334,16 @@ def _write(slot: Slot, value: Any, *, in_place: bool) -> None:
         _assign(slot, value)
 
 
-def _assign(slot: Slot, value: Any) -> None:
+def _assign(slot: Slot, value: object) -> None:
     (setattr if slot.managed else object.__setattr__)(slot.owner, slot.name, value)
 
 
-def signature_of(roots: Mapping[str, Any], *, quick: bool = False) -> dict[str, object]:
+def signature_of(roots: Mapping[str, object], *, quick: bool = False) -> dict[str, object]:
     """A value that stays equal for as long as nothing that the roots reach changes, generators aside."""
     walk = _Walk(roots, None, generators=False)
     signer = signatures.Signer(walk.is_followed, quick=quick)
     return {path: signer.sign(slot.value) for path, slot in walk.slots.items()}
 
 
-def snapshot_of(roots: Mapping[str, Any]) -> Snapshot:
+def snapshot_of(roots: Mapping[str, object]) -> Snapshot:
     return Snapshot(lambda: _Walk(roots, None, generators=False))

@@ -11,7 +11,7 @@ from dist_repro import frameworks
 class Slot(NamedTuple):
     """One attribute of one object."""
 
-    owner: Any
+    owner: object
     name: str
     value: Any
     #: Whether it is the framework's own, such as `training` or a buffer, and so is written through `setattr`.
@@ -21,19 +21,19 @@ class Slot(NamedTuple):
 class Inspector(Protocol):
     """What a framework knows of its objects."""
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         """Whether it is a plain tensor, as opposed to a parameter, which some entry saves."""
 
-    def is_part(self, value: Any) -> bool:
+    def is_part(self, value: object) -> bool:
         """Whether an object of a library may have state, as a module, a dataset or a sampler may."""
 
-    def saves_itself(self, value: Any) -> bool:
+    def saves_itself(self, value: object) -> bool:
         """Whether it is an optimizer or the like, which is saved as an entry wherever it is found."""
 
-    def slots(self, owner: Any) -> Iterable[tuple[str, Slot]] | None:
+    def slots(self, owner: object) -> Iterable[tuple[str, Slot]] | None:
         """The attributes of a framework's object, without its machinery, by their step in a path. None for another."""
 
-    def weights(self, owner: Any) -> Iterable[tuple[str, Slot]]:
+    def weights(self, owner: object) -> Iterable[tuple[str, Slot]]:
         """A module's own parameters and persistent buffers, which `slots` leaves out."""
 
 

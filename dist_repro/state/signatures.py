@@ -27,13 +27,13 @@ _NODES = 5000
 _SAMPLE = 32
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return True
     return any(inspector.is_tensor(value) for inspector in INSPECTORS.active())
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return type(value) in (int, float) or isinstance(value, (np.integer, np.floating))
 
 
@@ -46,12 +46,12 @@ def array_bytes(array: Any) -> int:
 class Signer:
     """Signs the values of one walk over an entry. If `quick`, it samples everything but small values."""
 
-    def __init__(self, is_followed: Callable[[Any], bool], *, quick: bool = False) -> None:
+    def __init__(self, is_followed: Callable[[object], bool], *, quick: bool = False) -> None:
         self._is_followed, self._quick = is_followed, quick
         self._bytes_left = 1 << 20 if quick else MAX_TOTAL
         self._nodes_left = 0
 
-    def sign(self, value: Any) -> object:
+    def sign(self, value: object) -> object:
         self._nodes_left = _NODES // 10 if self._quick else _NODES
         return self._sign(value, 0)
 
@@ -98,7 +98,7 @@ class Signer:
         return form, fingerprints.of(array[tuple(slice(None, None, n // 8 + 1) for n in array.shape)]).result()
 
 
-def measure(value: Any) -> int | None:
+def measure(value: object) -> int | None:
     """A value's bytes in arrays. None if it is too large to save as an attribute."""
     size, items, stack = 0, 0, [value]
     while stack and size <= MAX_BYTES and items <= MAX_ITEMS:

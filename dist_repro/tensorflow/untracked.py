@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, Callable
+from typing import Callable
 
 from dist_repro.tensorflow import private, variables
 
 
-def find(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
+def find(objects: Sequence[object], known: Sequence[object]) -> Iterator[tuple[object, Callable[[], object]]]:
     """The optimizers that `known` does not cover. `graphs.StepWatcher` finds the generators."""
     optimizers = [value for value in known if private.is_optimizer(value)]
     covered = {id(inner) for value in optimizers for inner in (value, *vars(value).values())}
@@ -19,5 +19,5 @@ def find(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Ca
             yield value, functools.partial(_count_of_updates, value)
 
 
-def _count_of_updates(optimizer: Any) -> Any:
+def _count_of_updates(optimizer: object) -> object:
     return variables.read(private.optimizer_variables(optimizer)[:1])

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch.optim import lr_scheduler
 from torch.utils.data import Dataset, Sampler
 
-from dist_repro.rng.dataset_generators import EXEMPT
+from dist_repro import objects
 from dist_repro.state.attributes import plain_slots
 from dist_repro.state.inspection import Slot
 from dist_repro.torch import private
@@ -19,19 +18,19 @@ from dist_repro.torch.wrappers import bare
 SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     return type(value) is torch.Tensor and not (value.requires_grad and value.is_leaf)
 
 
-def is_part(value: Any) -> bool:
+def is_part(value: object) -> bool:
     return isinstance(value, (Dataset, Sampler)) or saves_itself(value)
 
 
-def saves_itself(value: Any) -> bool:
+def saves_itself(value: object) -> bool:
     return isinstance(value, (torch.optim.Optimizer, *SCHEDULERS))
 
 
-def slots(owner: Any) -> Iterable[tuple[str, Slot]] | None:
+def slots(owner: object) -> Iterable[tuple[str, Slot]] | None:
     if isinstance(owner, torch.nn.Module):
         return _of_module(bare(owner))
     if isinstance(owner, torch.optim.Optimizer):
@@ -42,7 +41,7 @@ def slots(owner: Any) -> Iterable[tuple[str, Slot]] | None:
 
 def _of_module(module: torch.nn.Module) -> Iterator[tuple[str, Slot]]:
     """A module's attributes. Their paths are those of the bare model, so that they hold with or without wrappers."""
-    exempt = vars(module).get(EXEMPT, getattr(type(module), EXEMPT, ()))
+    exempt = objects.exempt_names(type(module), vars(module))
     yield ".training", Slot(module, "training", module.training, managed=True)
     if not private.is_wrapper_module(module):
         yield from plain_slots(module, private.module_machinery())
@@ -58,7 +57,7 @@ def _of_module(module: torch.nn.Module) -> Iterator[tuple[str, Slot]]:
             yield f".{name}", Slot(module, name, child, managed=True)
 
 
-def weights(owner: Any) -> Iterator[tuple[str, Slot]]:
+def weights(owner: object) -> Iterator[tuple[str, Slot]]:
     if isinstance(owner, torch.nn.Module):
         module = bare(owner)
         for name, parameter in private.own_parameters(module).items():

@@ -7,28 +7,29 @@ from typing import Any, Callable
 
 import torch
 
+from dist_repro.objects import Node, attributes_of, walk
 from dist_repro.torch import private
 from dist_repro.torch.state import third_party
 from dist_repro.torch.state.inspector import SCHEDULERS
 
 
-def _held(value: Any, depth: int) -> Iterator[Any]:
-    """What an object keeps in its attributes and their containers."""
-    yield value
-    if depth and not isinstance(value, (torch.nn.Module, torch.Tensor, type)):
-        inner = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", {})
-        for item in inner.values() if isinstance(inner, dict) else inner:
-            yield from _held(item, depth - 1)
+def _held(node: Node[str]) -> list[tuple[str, object]]:
+    """What an object keeps in its attributes, or a container in its items. What is exempt is not reported either."""
+    value = node.value
+    if isinstance(value, (torch.nn.Module, torch.Tensor, type)):
+        return []
+    inner = value if isinstance(value, (dict, list, tuple)) else attributes_of(value)
+    return [("", item) for item in (inner.values() if isinstance(inner, dict) else inner)]
 
 
-def find(objects: Sequence[Any], known: Sequence[Any]) -> Iterator[tuple[Any, Callable[[], Any]]]:
+def find(objects: Sequence[Any], known: Sequence[object]) -> Iterator[tuple[object, Callable[[], object]]]:
     scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
     covered = {
-        id(held): held
+        id(held.value): held.value
         for value in known
-        for held in _held(value, 3)
+        for held in walk([("", value)], _held, max_depth=3)
         # A scheduler holds its optimizer, but does not save it.
-        if not isinstance(value, SCHEDULERS) or isinstance(held, SCHEDULERS)
+        if not isinstance(value, SCHEDULERS) or isinstance(held.value, SCHEDULERS)
     }
     kinds = (torch.optim.Optimizer, scaler, *SCHEDULERS, torch.nn.Module)
     found = [value for value in objects if issubclass(type(value), kinds) and id(value) not in covered]

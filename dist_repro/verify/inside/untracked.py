@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
+from dist_repro import objects
 from dist_repro.rng import dataset_generators, global_generators
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.state.entries import FINDERS
@@ -17,16 +18,14 @@ from dist_repro.verify.inside.variables import live
 
 class _Suspect(NamedTuple):
     name: str
-    read: Callable[[], Any]
+    read: Callable[[], object]
 
 
-def _names(variables: dict[str, Any]) -> dict[int, str]:
+def _names(variables: dict[str, object]) -> dict[int, str]:
+    """By id, the names of the variables and of their attributes."""
     names = {}
     for name, value in variables.items():
-        with suppress(AttributeError, TypeError):
-            names.update(
-                {id(item): f"{name}.{key}" for key, item in object.__getattribute__(value, "__dict__").items()}
-            )
+        names.update({id(item): f"{name}.{key}" for key, item in objects.attributes_of(value).items()})
     return {**names, **{id(value): name for name, value in variables.items()}}
 
 
@@ -45,7 +44,7 @@ def _suspects(registry: Registry) -> Iterator[_Suspect]:
     covered.update(id(found.generator) for found in dataset_generators.find(**custom))
     for path, kind, generator in dataset_generators.find(**variables):
         if id(generator) not in covered:
-            yield _Suspect(f"{path} ({kind.name})", lambda kind=kind, generator=generator: kind.get(generator))  # type: ignore[misc]
+            yield _Suspect(f"{path} ({kind.name})", functools.partial(kind.get, generator))
 
 
 def _fingerprint(suspect: _Suspect) -> str:

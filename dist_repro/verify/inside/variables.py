@@ -6,13 +6,14 @@ import dis
 import functools
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from dist_repro.errors import user_frames
+from dist_repro import objects
 from dist_repro.frameworks import is_instance
 from dist_repro.process import secrets
 from dist_repro.state import signatures
@@ -20,12 +21,7 @@ from dist_repro.trace import fingerprints
 
 #: How a value that is not shown begins.
 HASHED = "#"
-_MAX_VALUES, _MAX_ITEMS, _MAX_DEPTH, _MAX_ELEMENTS = 2000, 64, 5, 4096
-#: Objects of these packages have no attributes that a user would save.
-_MACHINERY = {
-    *("dist_repro", "torch", "keras", "tf_keras", "tensorflow", "lightning", "pytorch_lightning", "transformers"),
-    *("accelerate", "tqdm", "rich", "logging", "threading", "multiprocessing", "pathlib", "argparse", "os"),
-}
+_MAX_VALUES, _MAX_ITEMS, _MAX_DEPTH, _MAX_ELEMENTS = 2000, 64, 4, 4096
 
 
 class Variable(NamedTuple):
@@ -49,7 +45,7 @@ def _assignments(code: CodeType) -> dict[str, int]:
 def live() -> list[Variable]:
     """The variables of the user's functions that are running, innermost first, and of their modules."""
     found: dict[str, Variable] = {}
-    frames = list(user_frames())
+    frames = list(objects.user_frames())
     for frame, names in [*((one, one.f_locals) for one in frames), *((one, one.f_globals) for one in frames)]:
         file, lines = os.path.basename(frame.f_code.co_filename), _assignments(frame.f_code)
         for name, value in list(names.items()):
@@ -58,37 +54,30 @@ def live() -> list[Variable]:
     return list(found.values())
 
 
-def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    cls = type(value)
+def _parts(node: objects.Node[str]) -> list[tuple[str, object]]:
+    value, cls = node.value, type(node.value)
     if issubclass(cls, dict):
-        if len(value) <= _MAX_ITEMS:
-            items = list(dict.items(value))[:_MAX_ITEMS]
-            yield from ((f"{name}[{key!r}]", item) for key, item in items if type(key) in (str, int))
-    elif cls in (list, tuple):
-        if len(value) <= 8:
-            yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
-    elif not issubclass(cls, (type, ModuleType, FunctionType, MethodType)) and cls.__dictoffset__:
-        is_module = is_instance(value, "torch.nn", "Module")
-        if is_module or cls.__module__.partition(".")[0] not in _MACHINERY:
-            items = list(object.__getattribute__(value, "__dict__").items())
-            yield from ((f"{name}.{key}", item) for key, item in items if not (is_module and key.startswith("_")))
+        items = list(dict.items(value)) if len(value) <= _MAX_ITEMS else []
+        return [(f"[{key!r}]", item) for key, item in items if type(key) in (str, int)]
+    if cls in (list, tuple):
+        return [(f"[{index}]", item) for index, item in enumerate(value)] if len(value) <= 8 else []
+    if cls in signatures.SCALARS or issubclass(cls, (type, ModuleType, FunctionType, MethodType)):
+        return []
+    is_module = is_instance(value, "torch.nn", "Module")
+    if not is_module and objects.package_of(cls.__module__) in objects.MACHINERY:
+        return []
+    # Exempt attributes count too: one that training does read is what makes a resume differ.
+    attributes = objects.attributes_of(value)
+    return [(f".{name}", item) for name, item in attributes.items() if not (is_module and name.startswith("_"))]
 
 
 def reachable(variables: list[Variable]) -> Iterator[Variable]:
     """The variables and what they hold, each under its shortest path."""
-
-    def walk() -> Iterator[Variable]:
-        level, seen = variables, set[int]()
-        for _ in range(_MAX_DEPTH):
-            below = []
-            for one in level:
-                yield one
-                if id(one.value) not in seen:
-                    seen.add(id(one.value))
-                    below += [Variable(name, item, one.place) for name, item in _parts(one.name, one.value)]
-            level = below
-
-    return itertools.islice(walk(), _MAX_VALUES)
+    places = {one.name: one.place for one in variables}
+    nodes = objects.walk([(one.name, one.value) for one in variables], _parts, max_depth=_MAX_DEPTH)
+    for node in itertools.islice(nodes, _MAX_VALUES):
+        root = [node, *node.ancestors()][-1]
+        yield Variable(node.path, node.value, places[root.path])
 
 
 def _text(name: str, value: Any) -> str | None:
@@ -103,7 +92,7 @@ def _text(name: str, value: Any) -> str | None:
     if cls is list and len(value) > 8:
         return f"a list of {len(value)}"
     if signatures.is_array(value) and all(isinstance(size, int) for size in value.shape):
-        small = functools.reduce(int.__mul__, value.shape, 1) <= _MAX_ELEMENTS
+        small = math.prod(value.shape) <= _MAX_ELEMENTS
         return HASHED + fingerprints.of(value).result() if small and "torch" not in cls.__module__ else None
     return None
 
