@@ -32,23 +32,23 @@ def from_text(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-def _pack_python(state: Any) -> Any:
+def _pack_python(state: tuple[int, tuple[int, ...], float | None]) -> list[object]:
     version, words, cached_normal = state
     return [version, to_text(np.array(words, "<u4").tobytes()), cached_normal]
 
 
-def _unpack_python(packed: Any) -> Any:
+def _unpack_python(packed: tuple[int, str, float | None]) -> object:
     version, words, cached_normal = packed
     return version, tuple(np.frombuffer(from_text(words), "<u4").tolist()), cached_normal
 
 
-def _pack_numpy(state: Any) -> Any:
+def _pack_numpy(state: object) -> object:
     if isinstance(state, np.ndarray):
         return [state.dtype.str, to_text(state.tobytes())]
     return {name: _pack_numpy(value) for name, value in state.items()} if isinstance(state, dict) else state
 
 
-def _unpack_numpy(packed: Any) -> Any:
+def _unpack_numpy(packed: object) -> object:
     if isinstance(packed, list):
         return np.frombuffer(from_text(packed[1]), packed[0]).copy()
     if isinstance(packed, dict):
@@ -56,11 +56,11 @@ def _unpack_numpy(packed: Any) -> Any:
     return packed
 
 
-def _fresh_state(bits: Any, key: bytes) -> Any:
+def _fresh_state(bits: np.random.BitGenerator, key: bytes) -> Any:
     return type(bits)(int.from_bytes(key, "little")).state
 
 
-def _rekey_legacy(generator: Any, key: bytes) -> None:
+def _rekey_legacy(generator: np.random.RandomState, key: bytes) -> None:
     try:
         generator.seed(np.frombuffer(key, "<u4"))
     except TypeError:  # RandomState.seed works only on a Mersenne Twister

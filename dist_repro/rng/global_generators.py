@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import random
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple, Optional, Protocol
 
 from dist_repro import frameworks
-from dist_repro.rng import derivations, keras_seeds, numpy_global, other_libraries, python_global
+from dist_repro.rng import derivations, host_generators, keras_seeds
 from dist_repro.rng.generator_types import Kind
 
 #: Which accelerators to cover. None is all of them, and an empty list none.
@@ -25,12 +26,12 @@ class Keyable(Protocol):
 
     def rekey(self, key: bytes, devices: Devices) -> None: ...
 
-    def capture(self, devices: Devices) -> Any:
+    def capture(self, devices: Devices) -> object:
         """A snapshot for `restore` in this process. It must not start a device."""
 
     def restore(self, snapshot: Any) -> None: ...
 
-    def export(self) -> Any:
+    def export(self) -> object:
         """The state as JSON values, for `load` in another process."""
 
     def load(self, exported: Any) -> None: ...
@@ -58,20 +59,36 @@ PATCHES = frameworks.Slot[Callable[[], None]]()
 _stream: bytes | None = None
 
 
+class Counters:
+    """The counters that address the streams of `shared()`. They are part of the RNG state."""
+
+    def __init__(self) -> None:
+        self.restart(-1)
+
+    def restart(self, step: int) -> None:
+        #: The step that began last, or -1 during set-up.
+        self.step = step
+        #: How often each `shared(name, group=...)` was entered since that step began.
+        self.entries: Counter[tuple[str, int | None]] = Counter()
+
+
+counters = Counters()
+
+
 def libraries() -> list[Library]:
     # Python comes last, because frameworks draw from it when they set up their own generators.
-    return [*LIBRARIES.active(), numpy_global, python_global]
+    return [*LIBRARIES.active(), host_generators.NUMPY, host_generators.PYTHON]
 
 
 def keyables() -> list[Keyable]:
-    return [*other_libraries.imported(), *([keras_seeds] if keras_seeds.is_keyed() else []), *libraries()]
+    return [*host_generators.imported(), *([keras_seeds] if keras_seeds.is_keyed() else []), *libraries()]
 
 
 def all_kinds() -> list[Kind]:
     return [kind for library in libraries() for kind in library.KINDS]
 
 
-def kind_of(value: Any) -> Kind | None:
+def kind_of(value: object) -> Kind | None:
     if isinstance(value, random.SystemRandom):  # a subclass of Random that has no state
         return None
     return next((kind for kind in all_kinds() if isinstance(value, kind.type)), None)
@@ -108,7 +125,7 @@ def host_positions() -> list[bytes]:
 
 class Snapshot(NamedTuple):
     stream: bytes | None
-    states: dict[str, Any]
+    states: dict[str, object]
 
 
 def capture(devices: Devices = None) -> Snapshot:

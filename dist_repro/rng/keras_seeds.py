@@ -22,13 +22,13 @@ def backend() -> str | None:
     return str(keras.backend.backend()) if keras and hasattr(keras, "ops") else None
 
 
-def of_layers(modules: Iterable[Any]) -> list[Any]:
+def of_layers(modules: Iterable[Any]) -> list[object]:
     """Of the Keras layers among torch's modules, and of the layers inside those, which torch does not list."""
     layers = (layer for one in modules if hasattr(type(one), "_flatten_layers") for layer in one._flatten_layers())
     return list({id(one): one for layer in layers for one in layer._seed_generators}.values())
 
 
-def track(by_model: Mapping[str, Iterable[Any]]) -> None:
+def track(by_model: Mapping[str, Iterable[object]]) -> None:
     """Key these generators from now on, and the one for `keras.random` calls that pass no seed."""
     if backend() not in (None, "tensorflow"):
         settings = importlib.import_module("keras.src.backend.common.global_state")
@@ -56,12 +56,12 @@ def rekey(key: bytes, devices: object) -> None:
         load({name: [keys.integer(derivations.held_generator(key, name), 30), 0] for name in _generators})
 
 
-def capture(devices: object) -> dict[str, Any]:
+def capture(devices: object) -> dict[str, object]:
     copy = sys.modules["keras"].ops.copy
     return {name: copy(generator.state.value) for name, generator in _generators.items() if devices != []}
 
 
-def restore(snapshot: Mapping[str, Any]) -> None:
+def restore(snapshot: Mapping[str, object]) -> None:
     for name, generator in _generators.items():
         if name in snapshot:
             generator.state.assign(snapshot[name])

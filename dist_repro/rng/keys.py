@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
-from typing import Any, Union
+from typing import Union
 
 from dist_repro.errors import ReproError, as_integer
 
@@ -52,7 +52,7 @@ def integer(stream: bytes, bits: int) -> int:
     return int.from_bytes(stream, "little") & ((1 << bits) - 1)
 
 
-def check_part(value: Any) -> Part:
+def check_part(value: object) -> Part:
     if isinstance(value, (str, bytes)):
         return value
     number = as_integer(value)
@@ -61,7 +61,7 @@ def check_part(value: Any) -> Part:
     return number
 
 
-def check_seed(value: Any, origin: str) -> int:
+def check_seed(value: object, origin: str) -> int:
     """Any integer, or its decimal text as environment variables and config files give it."""
     if isinstance(value, str) and re.fullmatch(r"\s*[+-]?[0-9]{1,400}\s*", value):
         value = int(value)

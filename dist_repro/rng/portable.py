@@ -9,12 +9,12 @@ from typing import Any
 from dist_repro import frameworks
 from dist_repro.errors import ReproError
 from dist_repro.rng import global_generators
-from dist_repro.rng.counters import counters
+from dist_repro.rng.global_generators import counters
 
 VERSION = 1
 
 
-def check_format(state: Any, format_name: str, maker: str) -> None:
+def check_format(state: object, format_name: str, maker: str) -> None:
     if not isinstance(state, dict) or state.get("format") != format_name:
         raise ReproError(
             f"This {type(state).__name__} is not a value from {maker}(). Pass what that returned, unchanged. "

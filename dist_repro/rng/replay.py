@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, Callable, Protocol
+from typing import Callable, Protocol, TypeVar
 
 from dist_repro.rng import global_generators
-from dist_repro.rng.counters import counters
+from dist_repro.rng.global_generators import counters
+
+T = TypeVar("T")
 
 
 class Holder(Protocol):
-    def generators(self) -> Iterable[Any]:
+    def generators(self) -> Iterable[object]:
         """The generator objects that a checkpoint would save."""
 
 
@@ -35,14 +37,14 @@ class _States:
         counters.step, counters.entries = self._counters[0], self._counters[1].copy()
 
 
-def from_here(function: Callable[..., Any], *, without: str) -> Callable[..., Any]:
+def from_here(function: Callable[..., T], *, without: str) -> Callable[..., T]:
     """A function that draws what this one would draw now, and then leaves the generators as it found them.
 
     `without` names the framework, which replays its own global generators.
     """
     now = _States(without)
 
-    def replay(*args: Any, **kwargs: Any) -> Any:
+    def replay(*args: object, **kwargs: object) -> T:
         outer = _States(without)
         now.restore()
         try:

@@ -8,7 +8,7 @@ by again. Draws at the top of an epoch are not set-up: those go on with the rest
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dist_repro.process import frames, steps
 
@@ -83,7 +83,7 @@ class SetUpDraws:
         if self._due:  # the script has skipped them, but a later launch may not
             self.made, self._due = self.made + self._due, []
 
-    def resume(self, saved: Sequence[Sequence[Any]]) -> None:
+    def resume(self, saved: Sequence[Sequence[object]]) -> None:
         """Go on from what `all` returned."""
         self.made, self._latest, self._due = self.made + [draw for draw, _ in self._latest], [], []
         unmatched = [draw[:3] for draw in self.made]
@@ -97,7 +97,7 @@ class SetUpDraws:
 set_up_draws = SetUpDraws()
 
 
-def splits_in(draws: Sequence[Sequence[Any]]) -> dict[str, list[str]]:
+def splits_in(draws: Sequence[Sequence[object]]) -> dict[str, list[str]]:
     """By the number of rows, the outcomes of the splits."""
     found: dict[str, list[str]] = {}
     for draw in map(Draw._make, draws):

@@ -1,15 +1,16 @@
-"""The streams that users open by name."""
+"""The streams that users open themselves: by name, for a block, or for a stock loader's worker."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.job import current
-from dist_repro.rng import derivations, global_generators, keys, workers
-from dist_repro.rng.counters import counters
+from dist_repro.rng import dataset_generators, derivations, global_generators, keys, split_check
+from dist_repro.rng.global_generators import counters
 from dist_repro.rng.set_up_draws import SHARED, set_up_draws
 
 #: Among the counters of `shared`, that of `random_split`. No block has a negative group.
@@ -47,7 +48,7 @@ def shared(name: str, *, group: int | None = None) -> Iterator[None]:
         raise ReproError(f"shared() got {name!r} as its name. Pass a string, as in shared('setup').")
     if group is not None:
         group = check_integer("group", group, 0)
-    if workers.worker_info() is not None:
+    if worker_info() is not None:
         raise ReproError(
             "shared() was entered while a loader was fetching. Workers know no steps, so its draws would depend on "
             "their number and on resumes. Draw in the training loop, or seed a generator with "
@@ -75,7 +76,7 @@ def _stream_of(name: str, group: int | None) -> bytes:
 
 
 @contextmanager
-def isolate_rng(*, enabled: bool = True, devices: Sequence[Any] | None = None) -> Iterator[None]:
+def isolate_rng(*, enabled: bool = True, devices: Sequence[object] | None = None) -> Iterator[None]:
     """Undo a block's or a function's draws from the global generators. It never starts CUDA.
 
     `devices` limits the accelerators covered to the given indices or devices; `[]` covers none.
@@ -91,3 +92,30 @@ def isolate_rng(*, enabled: bool = True, devices: Sequence[Any] | None = None) -
     finally:
         global_generators.restore(outer)
         counters.entries = entries
+
+
+def worker_info() -> Any:
+    """None outside a loader worker."""
+    data = sys.modules.get("torch.utils.data")
+    return data.get_worker_info() if data else None
+
+
+def worker_init(worker_id: int) -> None:
+    """Give a loader worker a stream of its own: `DataLoader(..., worker_init_fn=dist_repro.worker_init)`.
+
+    It covers the global generators and those that the dataset or its transforms hold.
+    """
+    job = current()
+    info = worker_info()
+    if info is None:
+        raise ReproError(
+            "worker_init was called outside a loader worker. Pass it without calling it: "
+            "DataLoader(..., worker_init_fn=dist_repro.worker_init)."
+        )
+    if info.id == 0:
+        split_check.compare(info.dataset, "worker")
+    epoch_seed = info.seed - info.id  # the loader draws this anew for each epoch
+    dataset_generators.rekey(
+        dataset_generators.find(dataset=info.dataset),
+        derivations.stock_worker(job.seed, job.rank, worker_id, epoch_seed),
+    )

@@ -8,8 +8,7 @@ import torch
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning, Run
-from dist_repro.torch import DataLoader
-from dist_repro.torch.rng import accelerators
+from dist_repro.torch import DataLoader, generators
 from tests.torch.datasets import Draws, rows
 from tests.torch.fake_cuda import FakeCuda
 
@@ -21,12 +20,12 @@ def new_process(monkeypatch):
     def start():
         monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
         cuda = FakeCuda().install(monkeypatch)
-        accelerators.present.cache_clear()
+        generators.accelerators.cache_clear()
         dist_repro.set_deterministic(False)
         return cuda
 
     yield start
-    accelerators.present.cache_clear()
+    generators.accelerators.cache_clear()
     os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
 
 

@@ -7,19 +7,19 @@ import numpy as np
 import pytest
 
 import dist_repro
-from dist_repro.rng import numpy_global, python_global
+from dist_repro.rng import host_generators
 from dist_repro.rng.keys import key
 
 
 @pytest.fixture(params=["as bytes", "with an unknown layout"], autouse=True)
 def layout(request, monkeypatch):
-    assert python_global._window() and numpy_global._spare_offset()
-    numpy_global._windows.cache_clear()
+    assert host_generators._python_window() and host_generators._spare_offset()
+    host_generators._numpy_windows.cache_clear()
     if request.param != "as bytes":
-        monkeypatch.setattr(python_global, "_window", lambda: None)
-        monkeypatch.setattr(numpy_global, "_spare_offset", lambda: None)
+        monkeypatch.setattr(host_generators, "_python_window", lambda: None)
+        monkeypatch.setattr(host_generators, "_spare_offset", lambda: None)
     yield
-    numpy_global._windows.cache_clear()
+    host_generators._numpy_windows.cache_clear()
 
 
 def states():
@@ -36,7 +36,7 @@ def test_keying_numpy_fills_its_state_and_drops_the_spare_sample():
     reference.set_state(("MT19937", np.frombuffer(hashlib.shake_128(key(1)).digest(2496), "<u4"), 624))
     np.random.seed(0)
     draw()
-    numpy_global.rekey(key(1), None)
+    host_generators.NUMPY.rekey(key(1), None)
     assert np.random.randn(3).tobytes() == reference.randn(3).tobytes()
 
 
@@ -53,7 +53,7 @@ def test_draws_are_undone(before, inside):
     assert states() == start and [draw() for _ in range(inside)] == drawn
 
 
-@pytest.mark.parametrize("library", [python_global, numpy_global])
+@pytest.mark.parametrize("library", [host_generators.PYTHON, host_generators.NUMPY])
 def test_the_position_moves_with_each_draw(library):
     seen = set()
     for _ in range(700):

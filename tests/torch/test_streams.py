@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import dist_repro
 from dist_repro import ReproError
 from dist_repro.rng.keys import key
-from dist_repro.torch.rng import cpu
+from dist_repro.torch.generators import rekey_generator
 from tests.torch.training import bits, draws
 
 
@@ -33,7 +33,7 @@ def test_no_two_of_a_million_streams_coincide():
         for worker in range(10):
             for step in range(1000):
                 stream = key(1234, "worker", rank, worker, step)
-                cpu.rekey(generator, stream)
+                rekey_generator(generator, stream)
                 seen.add(tuple(out.random_(generator=generator).tolist()))
                 narrow.add(stream[:4])
     assert len(seen) == 1_000_000
