@@ -1,21 +1,27 @@
 """Adds flat tensors across processes in the tree's order, sending the bytes of a ring all-reduce.
 
 Each process collects one slice from the others, adds it up, and sends the result back. Every element is
-rounded alone, so nothing depends on slices or buckets.
+rounded alone, so nothing depends on slices or buckets. An `Exchange` gives this work as stages, and a `Pipeline`
+keeps several exchanges in flight while the backward pass goes on.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import os
+import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from queue import SimpleQueue
 from typing import Callable, NamedTuple
 
 import torch
 
 from dist_repro.cluster import reduction_tree
-from dist_repro.torch.reduction.overlap import Pipeline, Stages
+from dist_repro.torch import devices
 from dist_repro.torch.reduction.p2p import Channel, Transfers, Wait
 
 #: Above this many processes, an exchange goes through groups of at most this size. A power of two.
@@ -34,21 +40,24 @@ _ALIGNMENT = 128
 
 #: Adds its second argument into its first. It must be commutative.
 Combine = Callable[[torch.Tensor, torch.Tensor], object]
+#: Starts a transfer at each `next`, and yields what waits for it.
+Stages = Iterator[Wait]
 
 
 def has_sparse_gradients(model: torch.nn.Module) -> bool:
-    """An exchange carries only dense ones."""
+    """Whether a trained embedding makes sparse gradients. An exchange carries only dense ones."""
     embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
     return any(isinstance(part, embeddings) and part.sparse and part.weight.requires_grad for part in model.modules())
 
 
 def prescale(leaf: torch.Tensor, count: int) -> None:
-    """float16 is divided before the sum, which could overflow where the mean does not."""
+    """Divide float16 before the sum, which could overflow where the mean does not."""
     if leaf.dtype == torch.float16:
         leaf.div_(count)
 
 
 def postscale(total: torch.Tensor, count: int) -> None:
+    """Divide the sums that `prescale` has left alone."""
     if total.dtype != torch.float16:
         total.div_(count)
 
@@ -106,13 +115,9 @@ class Scratch:
     def take_rows(self, rows: int, like: torch.Tensor) -> tuple[Sequence[torch.Tensor], Callable[[], None]]:
         """So many aligned tensors like this flat one, and a function that gives them back."""
         width = _aligned(like.numel(), like)
-        block, give_back = self._take(rows * width, like)
-        return block.view(rows, width)[:, : like.numel()].unbind(), give_back
-
-    def _take(self, count: int, like: torch.Tensor) -> tuple[torch.Tensor, Callable[[], None]]:
-        if count == 0:
-            return like[:0], lambda: None
-        size = count * like.element_size()
+        size = rows * width * like.element_size()
+        if size == 0:
+            return [like[:0]] * rows, lambda: None
         self._largest_need = max(self._largest_need, size)
         fitting = [i for i, block in enumerate(self._free) if block.device == like.device and block.numel() >= size]
         if fitting:
@@ -120,10 +125,85 @@ class Scratch:
         else:
             del self._free[:1]  # the new block takes the place of one that is too small
             block = torch.empty(size, dtype=torch.uint8, device=like.device)
-        return block[:size].view(like.dtype), lambda: self._free.append(block)
+        table = block[:size].view(like.dtype).view(rows, width)
+        return table[:, : like.numel()].unbind(), lambda: self._free.append(block)
+
+
+class _Running(NamedTuple):
+    stages: Stages
+    wait: Wait
+    stream: torch.cuda.Stream | None
+
+
+@functools.cache
+def _worker(pid: int) -> SimpleQueue[Callable[[], None]]:
+    """One thread for all pipelines, so that transfers start in the same order on every process.
+
+    It is a daemon, unlike an executor's, because waiting for a dead peer must not keep the process alive.
+    """
+    tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            tasks.get()()
+
+    threading.Thread(target=serve, name="dist_repro reduction", daemon=True).start()
+    return tasks
+
+
+class Pipeline:
+    """Each exchange moves on one stage whenever another is added, an order that timing cannot change.
+
+    With `background`, that happens on another thread, so a slower peer does not stall this backward pass.
+    On a GPU a CUDA stream of its own does that job, since waiting for NCCL only makes the current stream wait.
+    """
+
+    def __init__(self, *, background: bool) -> None:
+        self._submit = _worker(os.getpid()).put if background else lambda task: task()
+        self._running: list[_Running] = []
+        self._devices: set[torch.device] = set()
+        self._error: Exception | None = None
+
+    def add(self, stages: Stages, device: torch.device) -> None:
+        """The exchange sees what has been queued on that device so far. Leave its tensors alone until `finish`."""
+        if (stream := devices.side_stream(device)) is not None:
+            stream.wait_stream(devices.current_stream(device))
+            self._devices.add(device)
+        self._submit(lambda: self._advance(_Running(stages, lambda: None, stream)))
+
+    def finish(self) -> None:
+        done = threading.Event()
+
+        def drain() -> None:
+            while self._running:
+                self._advance()
+            done.set()
+
+        self._submit(drain)
+        done.wait()  # the channels have their own timeouts
+        while self._devices:
+            device = self._devices.pop()
+            devices.current_stream(device).wait_stream(devices.side_stream(device))
+        if self._error is not None:
+            raise self._error
+
+    def _advance(self, *new: _Running) -> None:
+        running, self._running = [*self._running, *new], []
+        if self._error is not None:
+            return
+        try:
+            for stages, wait, stream in running:
+                with nullcontext() if stream is None else torch.cuda.stream(stream):
+                    wait()
+                    if (following := next(stages, None)) is not None:
+                        self._running.append(_Running(stages, following, stream))
+        except Exception as error:
+            self._error, self._running = error, []
 
 
 class Exchange:
+    """One process's part in adding tensors over a channel, in a tree of so many leaves."""
+
     def __init__(self, channel: Channel, leaves: int) -> None:
         self._channel = channel
         self.leaves = leaves
@@ -136,8 +216,10 @@ class Exchange:
         return Pipeline(background=on_host and self._channel.thread_safe)
 
     def warm_up(self, device: torch.device) -> None:
-        """Collective. NCCL allocates gigabytes at a pair's first large transfer. In a backward pass, torch's cache may
-        have left it none."""
+        """Collective: make one large transfer with each peer.
+
+        NCCL allocates gigabytes at a pair's first one. In a backward pass, torch's cache may have left it none.
+        """
         if device.type == "cpu" or not self._channel.direct:
             return
         pipeline, values = self.pipeline(on_host=False), torch.zeros(_WARM_UP, dtype=torch.uint8, device=device)
@@ -180,7 +262,7 @@ class Exchange:
         yield wait_for_all
 
     def combine(self, values: torch.Tensor, combine: Combine) -> Stages:
-        """For an exchange with one leaf for each process."""
+        """With one leaf for each process: these values become the combination of all leaves."""
         return self._reduce([values], combine, lambda total: None)
 
     def _start(self, sends: Transfers, receives: Transfers) -> Wait:

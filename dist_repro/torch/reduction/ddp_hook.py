@@ -7,7 +7,6 @@ element's place in the bucket. So on 3 or more ranks, a resumed run's first step
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -33,7 +32,7 @@ class _Reducer:
         self._overlap = not getattr(ddp, "skip_all_reduce_unused_params", False)
         self._on_host = ddp.device_type == "cpu"
         self._pipeline = self._exchange.pipeline(on_host=self._on_host)
-        self._pending: list[tuple[Any, torch.Tensor]] = []
+        self._pending: list[tuple[torch.futures.Future[torch.Tensor], torch.Tensor]] = []
         self._ddp = weakref.ref(ddp)
         self._bucket_views = ddp.gradient_as_bucket_view
         self._warm = False
@@ -43,7 +42,7 @@ class _Reducer:
             self._warm = True
             self._exchange.warm_up(device)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """DDP lists its hooks, but a copy of it gets a new reducer that has none, and so needs none of this."""
         return type(None), ()
 
@@ -62,7 +61,7 @@ class _Reducer:
             if parameter.grad is not None and parameter.grad.data_ptr() % _VECTOR_BYTES:
                 parameter.grad = parameter.grad.clone()
 
-    def reduce(self, bucket: Any) -> Any:
+    def reduce(self, bucket: torch.distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer()
         if buffer.is_sparse:
             raise _sparse()
@@ -73,7 +72,9 @@ class _Reducer:
                 # DDP points the gradients at their buckets in a callback that it has yet to queue, so wait two turns.
                 private.after_backward(lambda: private.after_backward(self._align_gradients))
             self._exchange.divisor = self._active_ranks(buffer.device) or self._exchange.leaves
-        future: Any = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
+        future: torch.futures.Future[torch.Tensor] = torch.futures.Future(
+            devices=[] if buffer.is_cpu else [buffer.device]
+        )
         self._pending.append((future, buffer))
         self._pipeline.add(self._exchange.average(buffer), buffer.device)
         if bucket.is_last() or not self._overlap:
@@ -115,13 +116,13 @@ def pin_reduction(ddp: torch.nn.Module) -> None:
 
 
 def warm_up(ddp: DistributedDataParallel) -> None:
-    """Collective, the first time."""
+    """Connect a pinned model to its peers. The first call is collective."""
     if is_pinned(ddp):
         _pinned[ddp].warm_up(next(ddp.parameters()).device)
 
 
 def pin(ddp: DistributedDataParallel) -> None:
-    """Not collective, so that a failure on another rank can still be heard."""
+    """Register the hook. This is not collective, so that a failure on another rank can still be heard."""
     if is_pinned(ddp):
         return
     if private.has_comm_hook(ddp):

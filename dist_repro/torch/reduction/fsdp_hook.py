@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -33,7 +33,12 @@ class Round(NamedTuple):
     idle: bool = False
 
 
-def _all_to_all(output: torch.Tensor, given: torch.Tensor, group: Any, sizes: Any = (None, None)) -> None:
+def _all_to_all(
+    output: torch.Tensor,
+    given: torch.Tensor,
+    group: dist.ProcessGroup | None,
+    sizes: Sequence[list[int] | None] = (None, None),
+) -> None:
     """gloo carries a device's tensors only through the host."""
     if given.is_cpu or dist.get_backend(group) != "gloo":
         dist.all_to_all_single(output, given, sizes[0], sizes[1], group)
@@ -45,7 +50,7 @@ def _all_to_all(output: torch.Tensor, given: torch.Tensor, group: Any, sizes: An
 class Reducer:
     """For one FSDP unit. Each reduction that a turn makes of it has a tree of its own."""
 
-    def __init__(self, shards: Any, replicas: Any) -> None:
+    def __init__(self, shards: dist.ProcessGroup | None, replicas: dist.ProcessGroup | None) -> None:
         self._shards, self._replicas = shards, replicas
         self._width, self._height = (1 if group is None else group.size() for group in (shards, replicas))
         self._row = 0 if replicas is None else replicas.rank()
@@ -70,7 +75,7 @@ class Reducer:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, *_: Any, **__: Any) -> None:
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, *_: object, **__: object) -> None:
         now, adder = self._next_tree()
         if now.idle:
             input_tensor.zero_()
@@ -143,27 +148,27 @@ def is_pinned(model: torch.nn.Module) -> bool:
     return bool(units) and all(unit in _reducers for unit in units)
 
 
-def check(model: torch.nn.Module) -> None:
-    for unit in private.fsdp_units(model):
-        if not hasattr(unit, "set_custom_reduce_scatter"):
-            raise ReproError(f"Pinning a sharded model needs torch 2.9 or later, and this is {torch.__version__}.")
-        shards, replicas = private.fsdp_groups(unit)
-        if replicas is not None and replicas.size() > 1 and (shards is None or shards.size() == 1):
-            raise ReproError(
-                "This model is replicated and not sharded, and FSDP then reduces it in its own order. Shard it over "
-                "at least 2 processes, or leave fully_shard out."
-            )
-        if unit not in _reducers and private.fsdp_scales_for_itself(unit):
-            raise ReproError(
-                "This sharded model has a gradient divide factor or an all-reduce hook, and the pinned reduction takes "
-                "the mean itself. Remove that, and scale the loss instead."
-            )
+def _check(unit: torch.nn.Module) -> None:
+    if not hasattr(unit, "set_custom_reduce_scatter"):
+        raise ReproError(f"Pinning a sharded model needs torch 2.9 or later, and this is {torch.__version__}.")
+    shards, replicas = private.fsdp_groups(unit)
+    if replicas is not None and replicas.size() > 1 and (shards is None or shards.size() == 1):
+        raise ReproError(
+            "This model is replicated and not sharded, and FSDP then reduces it in its own order. Shard it over "
+            "at least 2 processes, or leave fully_shard out."
+        )
+    if unit not in _reducers and private.fsdp_scales_for_itself(unit):
+        raise ReproError(
+            "This sharded model has a gradient divide factor or an all-reduce hook, and the pinned reduction takes "
+            "the mean itself. Remove that, and scale the loss instead."
+        )
 
 
 def pin(model: torch.nn.Module) -> list[Reducer]:
-    """Not collective."""
-    check(model)
+    """Give each of the model's FSDP units a reducer, and return those. This is not collective."""
     units = private.fsdp_units(model)
+    for unit in units:
+        _check(unit)
     for unit in (unit for unit in units if unit not in _reducers):
         reducer = _reducers[unit] = Reducer(*private.fsdp_groups(unit))
         unit.set_custom_reduce_scatter(reducer)

@@ -56,7 +56,7 @@ class GroupChannel(Channel):
 
     thread_safe = True
 
-    def __init__(self, group: Any, timeout: Callable[[], float] | None = None) -> None:
+    def __init__(self, group: dist.ProcessGroup, timeout: Callable[[], float] | None = None) -> None:
         self._group = group
         self._timeout = timeout
         self.rank, self.size = group.rank(), group.size()
@@ -65,7 +65,9 @@ class GroupChannel(Channel):
     def start(self, sends: Transfers, receives: Transfers) -> Wait:
         if not self.direct or all(tensor.is_cpu for _, tensor in (*sends, *receives)):
             return super().start(sends, receives)
-        transfers: list[tuple[Any, int, torch.Tensor]] = [(dist.isend, *transfer) for transfer in sends]
+        transfers: list[tuple[Callable[..., dist.Work | None], int, torch.Tensor]] = [
+            (dist.isend, *transfer) for transfer in sends
+        ]
         transfers += [(dist.irecv, *transfer) for transfer in receives]
         # Pair by pair, with the lower rank sending first, so that it also ends if torch runs them one at a time.
         transfers.sort(key=lambda one: (one[1], (one[0] is dist.isend) != (self.rank < one[1])))
@@ -84,7 +86,7 @@ class GroupChannel(Channel):
         except RuntimeError as error:
             raise lost(error) from error
 
-    def _waiter(self, works: list[Any]) -> Wait:
+    def _waiter(self, works: list[dist.Work]) -> Wait:
         def wait() -> None:
             limit = [] if self._timeout is None else [timedelta(seconds=self._timeout())]
             try:
@@ -165,4 +167,5 @@ def device_channel(cluster: Cluster, device: torch.device) -> Channel | None:
     if device.type == "cpu" or cluster.world_size == 1 or not dist.is_initialized() or dist.get_backend() == "gloo":
         return None
     dist.all_reduce(torch.zeros(1, device=device))  # NCCL needs every rank in a group's first call
+    assert dist.group.WORLD is not None
     return GroupChannel(dist.group.WORLD)

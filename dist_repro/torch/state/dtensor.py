@@ -1,34 +1,43 @@
 """DTensors in a checkpoint. torch.distributed.checkpoint says where each chunk belongs, and we move the bytes.
 
-Its own storage is not used: that unpickles its metadata, and has no checksums.
+Its own storage is not used: that unpickles its metadata, and has no checksums. This module is imported only once a
+DTensor has been met, because torch's modules for them are slow to import, and old releases lack them.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node
 from dist_repro.errors import ReproError
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.torch import private
-from dist_repro.torch.state import tensors
 
 
-def _describe_mesh(mesh: Any) -> dict[str, Any]:
-    names = mesh.mesh_dim_names and list(mesh.mesh_dim_names)
+class _StoredMesh(TypedDict):
+    names: list[str] | None
+    shape: list[int]
+    #: A digest of which rank stands where.
+    ranks: str
+
+
+def _describe_mesh(mesh: DeviceMesh) -> _StoredMesh:
+    names = None if mesh.mesh_dim_names is None else list(mesh.mesh_dim_names)
     return {"names": names, "shape": list(mesh.shape), "ranks": tree_diff.digest(mesh.mesh.tolist())}
 
 
-def _describe_placement(placement: Any, path: str) -> list[Any]:
+def _describe_placement(placement: Any, path: str) -> list[str | int]:
     if type(placement) is Replicate:
         return ["replicate"]
     if type(placement) is Shard:
@@ -38,9 +47,10 @@ def _describe_placement(placement: Any, path: str) -> list[Any]:
     raise ReproError(f"{path} is placed as {placement}. Redistribute it to Shard or Replicate before a save.")
 
 
-def _placement(kind: str, dim: int = 0, split_factor: int = 1) -> Any:
+def _placement(kind: str, dim: int = 0, split_factor: int = 1) -> Placement:
     if kind == "strided":
-        return private.strided_shard(dim, split_factor)
+        strided: Placement = private.strided_shard(dim, split_factor)
+        return strided
     return Shard(dim) if kind == "shard" else Replicate()
 
 
@@ -50,19 +60,16 @@ def _own_chunk(tensor: DTensor) -> ChunkStorageMetadata:
     return item.tensor_data.chunk
 
 
-def shard_name(tensor: Any) -> str:
-    """The same on all ranks that hold the same part of a tensor."""
-    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements)
-    return ",".join(str(index) for index, placement in places if not placement.is_replicate())
-
-
-def _layout(mesh: Any, placements: Any, shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype) -> DTensor:
+def _layout(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype
+) -> DTensor:
     """A sharded tensor with no memory."""
     empty = torch.empty(0, device="meta", dtype=dtype)
     return DTensor.from_local(empty, mesh, placements, run_check=False, shape=shape, stride=stride)
 
 
 def cut(whole: torch.Tensor, like: DTensor) -> DTensor:
+    """Return this rank's part of a whole tensor, sharded as `like` is."""
     own = _own_chunk(like)
     local = _window(whole, own.offsets, own.sizes).clone() if own.sizes.numel() else whole.new_empty(own.sizes)
     layout = _layout(like.device_mesh, like.placements, like.shape, like.stride(), whole.dtype)
@@ -94,7 +101,7 @@ def encode(value: DTensor, encoder: Encoder, path: str) -> Node:
     }
 
 
-def _choose_layout(node: Node, meshes: Sequence[Any]) -> tuple[Any, list[Any]]:
+def _choose_layout(node: Node, meshes: Sequence[tuple[DeviceMesh, _StoredMesh]]) -> tuple[DeviceMesh, list[Placement]]:
     """The mesh and placements to restore a tensor on.
 
     That is the saved mesh if `state` has it, or else the one mesh with the same dimensions. What FSDP alone has sharded
@@ -116,12 +123,12 @@ def _choose_layout(node: Node, meshes: Sequence[Any]) -> tuple[Any, list[Any]]:
     )
 
 
-def decode(node: Node, decoder: Decoder) -> torch.Tensor:
+def decode(node: Node, decoder: Decoder, dtype: torch.dtype) -> torch.Tensor:
     shape, stride = torch.Size(node["shape"]), tuple(node["stride"])
     if not decoder.meshes:
         return _assemble(node, decoder, ChunkStorageMetadata(torch.Size([0] * len(shape)), shape))
     mesh, placements = _choose_layout(node, decoder.meshes)
-    layout = _layout(mesh, placements, shape, stride, tensors.dtype_named(node["chunk"]["tensor"]["dtype"]))
+    layout = _layout(mesh, placements, shape, stride, dtype)
     wanted, own = _own_chunk(layout), node["chunk"]
     is_own = (list(wanted.offsets), list(wanted.sizes)) == (own["offsets"], own["tensor"]["shape"])
     # A shard that has been offloaded to the host must not pass through the device, where it may not fit.
@@ -132,7 +139,7 @@ def decode(node: Node, decoder: Decoder) -> torch.Tensor:
 
 def _assemble(node: Node, decoder: Decoder, wanted: ChunkStorageMetadata) -> torch.Tensor:
     """Fill one part of a tensor from the chunks that overlap it."""
-    by_place: dict[Any, Node] = {}
+    by_place: dict[tuple[tuple[int, ...], tuple[int, ...]], Node] = {}
     for chunk in decoder.chunks(node["whole"]):
         if math.prod(chunk["tensor"]["shape"]):
             by_place.setdefault((tuple(chunk["offsets"]), tuple(chunk["tensor"]["shape"])), chunk["tensor"])
@@ -150,7 +157,7 @@ def _assemble(node: Node, decoder: Decoder, wanted: ChunkStorageMetadata) -> tor
     return result
 
 
-def _overlap(plan: Sequence[Any]) -> bool:
+def _overlap(plan: Sequence[ReadItem]) -> bool:
     """Whether any chunks overlap.
 
     They should form a grid, so that along each axis two of them are the same or apart.
@@ -168,12 +175,12 @@ def _window(tensor: torch.Tensor, offsets: Sequence[int], lengths: Sequence[int]
     return tensor
 
 
-def start_generator(tensor: Any) -> None:
+def start_generator(mesh: DeviceMesh) -> None:
     """Set up DTensor's tracker of random state now.
 
     Otherwise, on an accelerator, a process's first random op on a DTensor would copy rank 0's generator to all ranks.
     After a resume that would happen at another step.
     """
-    if tensor.device_mesh.device_type != "cpu" and tensor.device_mesh.get_coordinate() is not None:
+    if mesh.device_type != "cpu" and mesh.get_coordinate() is not None:
         with isolate_rng():
-            private.seed_dtensor_generator(tensor.device_mesh)
+            private.seed_dtensor_generator(mesh)

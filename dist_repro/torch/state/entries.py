@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -19,13 +18,12 @@ from dist_repro.torch.state import third_party
 from dist_repro.torch.state.gradients import Updates
 from dist_repro.torch.state.inspector import SCHEDULERS
 from dist_repro.torch.state.modules import ModuleEntry, TensorEntry
-from dist_repro.torch.state.optimizers import OptimizerEntry, ZeroEntry
-from dist_repro.torch.state.schedulers import SchedulerEntry
+from dist_repro.torch.state.optimizers import OptimizerEntry, SchedulerEntry, ZeroEntry
 from dist_repro.torch.state.tensors import is_sharded, placed_like
 from dist_repro.torch.wrappers import plain_name
 
 
-def adapt(target: Any) -> Entry | None:
+def adapt(target: object) -> Entry | None:
     if entry := third_party.adapt(target):
         return entry
     target = third_party.unwrapped(target)
@@ -51,18 +49,18 @@ def adapt(target: Any) -> Entry | None:
     return None
 
 
-def _owner_of(values: dict[Any, Any]) -> str | None:
+def _owner_of(values: dict[object, object]) -> str | None:
     """The sort of object whose `state_dict()` this is, as `torch.save` would take it."""
     if private.is_module_state(values):
         return "model"
     return next((owner for owner, keys in private.STATE_KEYS if values.keys() >= keys), None)
 
 
-def _is_stock_loader(value: Any) -> bool:
+def _is_stock_loader(value: object) -> bool:
     return isinstance(value, torch.utils.data.DataLoader) and not isinstance(value, ResumableLoader)
 
 
-def check_iterable(iterable: Any) -> None:
+def check_iterable(iterable: object) -> None:
     if (inner := private.in_fabric_loader(iterable)) is not None:
         if not isinstance(inner, ResumableLoader) or not reader_of(inner).passes.managed:
             warn(
@@ -87,11 +85,11 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     if shard is not None:
         from dist_repro.torch.state import dtensor
 
-        dtensor.start_generator(shard)
+        dtensor.start_generator(shard.device_mesh)
     optimizers = [entry for entry in entries.values() if isinstance(entry, OptimizerEntry)]
     updates = Updates([entry.target for entry in optimizers if private.takes_hooks(entry.target)])
     names = _parameter_names(entries)
-    optimized = {id(one) for entry in optimizers for group in entry.target.param_groups for one in group["params"]}
+    optimized = {id(parameter) for entry in optimizers for parameter in entry.parameters()}
     for entry in entries.values():
         held = entry.bare.parameters() if isinstance(entry, ModuleEntry) else [entry.target]
         entry.optimized = not optimized.isdisjoint(map(id, held))

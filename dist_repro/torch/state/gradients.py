@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Optional
 
 import torch
 
 from dist_repro.process.steps import Observer, Step
 from dist_repro.torch import private
 from dist_repro.torch.state.tensors import placed_like
+
+#: By their parameter's index. See `Updates.capture` for None.
+SavedGradients = dict[int, Optional[torch.Tensor]]
 
 
 class _AtUpdate(NamedTuple):
@@ -49,29 +52,32 @@ class Updates(Observer):
         if self._updated:
             step.work.add("update")
 
-    def _is_spent(self, parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
+    def _unchanged(self, parameter: torch.Tensor, gradient: torch.Tensor) -> _AtUpdate | None:
+        """Return the record of the parameter's last update, if the gradient is still as it was then."""
         seen = self._seen.get(id(parameter))
-        if seen is None or seen.gradient() is not gradient:
-            return False
-        return seen.version == private.version(gradient) and not seen.kept
+        same = seen is not None and seen.gradient() is gradient and seen.version == private.version(gradient)
+        return seen if same else None
+
+    def _is_spent(self, parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
+        seen = self._unchanged(parameter, gradient)
+        return seen is not None and not seen.kept
 
     def accumulating(self, parameters: Iterable[torch.Tensor]) -> bool:
         """Whether a backward pass has left gradients that no optimizer has seen."""
         for parameter in parameters:
-            if (gradient := parameter.grad) is not None:
-                seen = self._seen.get(id(parameter))
-                is_new = seen is None or seen.gradient() is not gradient or seen.version != private.version(gradient)
-                if is_new and (type(gradient) is not torch.Tensor or gradient.is_sparse or gradient.any()):
-                    return True
+            if (gradient := parameter.grad) is None or self._unchanged(parameter, gradient):
+                continue
+            if type(gradient) is not torch.Tensor or gradient.is_sparse or gradient.any():
+                return True
         return False
 
-    def capture(self, parameters: Iterable[torch.Tensor]) -> dict[int, torch.Tensor | None]:
+    def capture(self, parameters: Iterable[torch.Tensor]) -> SavedGradients:
         """The gradients to save, by their parameter's index.
 
         One that an optimizer is done with is saved as None, and comes back as zeros. It must come back at all because,
         after `zero_grad(set_to_none=False)`, an optimizer updates an idle parameter only if it has a gradient.
         """
-        found: dict[int, torch.Tensor | None] = {}
+        found: SavedGradients = {}
         for index, parameter in enumerate(parameters):
             if (gradient := parameter.grad) is not None and not self._is_spent(parameter, gradient):
                 found[index] = gradient.detach()
@@ -79,7 +85,7 @@ class Updates(Observer):
                 found[index] = None
         return found
 
-    def restore(self, parameters: Iterable[torch.Tensor], gradients: Mapping[int, Any]) -> None:
+    def restore(self, parameters: Iterable[torch.Tensor], gradients: SavedGradients) -> None:
         for index, parameter in enumerate(parameters):
             saved = gradients.get(index)
             if saved is not None and saved.is_sparse:

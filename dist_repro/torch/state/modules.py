@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, TypedDict
 
 import torch
 
@@ -16,11 +16,20 @@ from dist_repro.state.attributes import Changes
 from dist_repro.state.entries import ArrayEntry, Entry, check_shapes
 from dist_repro.torch import private
 from dist_repro.torch.reduction import ddp_hook, fsdp_hook
-from dist_repro.torch.state.gradients import Updates
+from dist_repro.torch.state.gradients import SavedGradients, Updates
 from dist_repro.torch.state.tensors import is_sharded, placed_like
-from dist_repro.torch.state.weights import Sampler, count_non_finite
+from dist_repro.torch.state.weights import Sample, Sampler, by_shard, count_non_finite
 from dist_repro.torch.virtual import trainable
 from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
+
+
+class _TensorNotes(TypedDict):
+    gradients: SavedGradients
+
+
+class _ModuleNotes(_TensorNotes):
+    #: See `wrappers.buffer_syncs`.
+    sync_buffers: list[bool]
 
 
 class ModuleEntry(Entry, Observer):
@@ -46,13 +55,13 @@ class ModuleEntry(Entry, Observer):
     def after_step(self, step: Step) -> None:
         self._training_in_steps = self.bare.training
 
-    def roots(self) -> dict[str, Any]:
+    def roots(self) -> dict[str, object]:
         return {"": self.bare}
 
     def is_meter(self) -> bool:
         return next(self.bare.parameters(), None) is None
 
-    def covered(self) -> list[Any]:
+    def covered(self) -> list[object]:
         return list(self.bare.modules())
 
     def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
@@ -68,7 +77,7 @@ class ModuleEntry(Entry, Observer):
     def _parameters(self) -> list[torch.Tensor]:
         return [value for value in self.named().values() if isinstance(value, torch.nn.Parameter)]
 
-    def sample(self, *, anew: bool = False) -> Any:
+    def sample(self, *, anew: bool = False) -> Sample:
         if anew or self._sampler is None:
             self._sampler = Sampler(self._parameters())
         return self._sampler.take()
@@ -76,13 +85,14 @@ class ModuleEntry(Entry, Observer):
     def count_non_finite(self) -> int:
         return count_non_finite(self._parameters(), list(self.buffers().values()))
 
-    def fingerprinted(self) -> Any:
+    def fingerprinted(self) -> list[object]:
         return list(self.named().values())
 
     def named(self) -> dict[str, Any]:
+        """Return the live parameters and buffers, and any extra state, by their names in the bare model."""
         return {plain_name(name): value for name, value in self.bare.state_dict(keep_vars=True).items()}
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         if any(map(torch.nn.parameter.is_lazy, self.named().values())):
             raise ReproError(
                 f"{type(self.bare).__name__} has lazy parameters with no shape yet. Pass one batch through it, "
@@ -90,23 +100,20 @@ class ModuleEntry(Entry, Observer):
             )
         return {plain_name(name): value for name, value in self.bare.state_dict().items()}
 
-    def weights(self) -> Mapping[str, Any]:
+    def weights(self) -> dict[str, list[torch.Tensor]]:
         seeds = keras_seeds.keyed_states()
-        return _by_shard(parameter for parameter in self._parameters() if id(parameter) not in seeds)
+        return by_shard(parameter for parameter in self._parameters() if id(parameter) not in seeds)
 
-    def notes(self) -> Any:
+    def notes(self) -> _ModuleNotes:
         return {"sync_buffers": buffer_syncs(self.wrappers), "gradients": self.updates.capture(self.bare.parameters())}
 
-    def facts(self) -> Mapping[str, Any]:
-        return {
-            "compiled": is_compiled(self.target),
-            "pinned": self.is_pinned(),
-        }
+    def facts(self) -> dict[str, bool]:
+        return {"compiled": is_compiled(self.target), "pinned": self.is_pinned()}
 
     def is_pinned(self) -> bool:
         return bool(self.virtual_ranks) or any(map(ddp_hook.is_pinned, self.wrappers)) or fsdp_hook.is_pinned(self.bare)
 
-    def check(self, state: Any, *, exact: bool) -> None:
+    def check(self, state: Mapping[str, Any], *, exact: bool) -> None:
         # A module that loads for itself may resize its buffers, as quantization observers do.
         resizing = {
             id(buffer)
@@ -121,19 +128,22 @@ class ModuleEntry(Entry, Observer):
             if then != now and not (then == "whole" and self.virtual_ranks):
                 raise ReproError(f"{name} was placed as {then} and is {now}. Shard it as the saved run did.")
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: Mapping[str, object], notes: Any, *, exact: bool) -> None:
         present = self.bare.state_dict()
-        renamed: Any = OrderedDict((name, placed_like(state[plain_name(name)], now)) for name, now in present.items())
+        renamed = OrderedDict((name, placed_like(state[plain_name(name)], now)) for name, now in present.items())
         private.copy_metadata(renamed, present)
         self.bare.load_state_dict(renamed)
-        set_buffer_syncs(self.wrappers, notes["sync_buffers"])
         if exact and "frozen" in notes:  # as the first release recorded `requires_grad`
             frozen = set(notes["frozen"])
             for index, parameter in enumerate(self.bare.parameters()):
                 parameter.requires_grad_(index not in frozen)
+        self._load_notes(notes)
+
+    def _load_notes(self, notes: _ModuleNotes) -> None:
+        set_buffer_syncs(self.wrappers, notes["sync_buffers"])
         self.updates.restore(self.bare.parameters(), notes["gradients"])
 
-    def buffers(self) -> Mapping[str, Any]:
+    def buffers(self) -> dict[str, torch.Tensor]:
         known = {id(buffer) for buffer in self.bare.buffers()}
         return {name: value for name, value in self.named().items() if id(value) in known}
 
@@ -149,43 +159,32 @@ class ModuleEntry(Entry, Observer):
         own = [name for name in differing if name.rpartition(".")[2] not in ("running_mean", "running_var")]
         return f"a buffer {own[0]} of its own" if own else None
 
-    def load_remainder(self, buffers: Mapping[str, Any], notes: Any) -> None:
+    def load_remainder(self, buffers: Mapping[str, torch.Tensor], notes: _ModuleNotes) -> None:
         present = self.buffers()
         for name, saved in buffers.items():
             present[name].detach().copy_(saved)
-        set_buffer_syncs(self.wrappers, notes["sync_buffers"])
-        self.updates.restore(self.bare.parameters(), notes["gradients"])
-
-
-def _by_shard(tensors: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
-    found: dict[str, list[torch.Tensor]] = {}
-    for tensor in map(torch.Tensor.detach, tensors):
-        shard = ""
-        if is_sharded(tensor):
-            from dist_repro.torch.state import dtensor
-
-            shard, tensor = dtensor.shard_name(tensor), private.local_tensor(tensor)
-        found.setdefault(shard, []).append(tensor)
-    return found
+        self._load_notes(notes)
 
 
 class TensorEntry(ArrayEntry):
+    target: torch.Tensor
+
     def __init__(self, target: torch.Tensor) -> None:
         super().__init__(target)
         self.replicated = target.requires_grad
         self.updates = Updates()
         self._sampler = Sampler([target])
 
-    def sample(self, *, anew: bool = False) -> Any:
+    def sample(self, *, anew: bool = False) -> Sample:
         return self._sampler.take()
 
     def count_non_finite(self) -> int:
         return count_non_finite([self.target])
 
-    def notes(self) -> Any:
+    def notes(self) -> _TensorNotes | None:
         return {"gradients": self.updates.capture([self.target])} if self._has_gradient() else None
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: object, notes: Any, *, exact: bool) -> None:
         super().load(state, notes, exact=exact)
         if notes is not None or self._has_gradient():
             self.updates.restore([self.target], notes["gradients"] if notes else {})
@@ -195,10 +194,10 @@ class TensorEntry(ArrayEntry):
         return "gradients that are accumulating" if accumulating else None
 
     def _has_gradient(self) -> bool:
-        return bool(self.target.is_leaf and self.target.grad is not None)
+        return self.target.is_leaf and self.target.grad is not None
 
-    def state(self) -> Any:
+    def state(self) -> torch.Tensor:
         return self.target.detach()  # anew each time, because `parameter.data = ...` gives it other memory
 
-    def weights(self) -> Mapping[str, Any]:
-        return _by_shard([self.target])
+    def weights(self) -> dict[str, list[torch.Tensor]]:
+        return by_shard([self.target])

@@ -1,10 +1,12 @@
-"""torch's optimizers in a run's `state`."""
+"""torch's optimizers and their learning rate schedulers in a run's `state`."""
 
 from __future__ import annotations
 
+import copy
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypedDict
 
 import torch
 
@@ -12,11 +14,54 @@ from dist_repro.errors import ReproError
 from dist_repro.state import hyperparameters, signatures
 from dist_repro.state.entries import Entry, check_shapes
 from dist_repro.state.hyperparameters import Override, Settings
-from dist_repro.torch.state.gradients import Updates
+from dist_repro.torch.state.gradients import SavedGradients, Updates
 from dist_repro.torch.state.tensors import is_sharded, placed_like
 
 #: Options that choose a kernel, or that a scheduler derives from others.
 _NO_SETTINGS = ("params", "param_names", "initial_lr", "foreach", "fused", "capturable", "differentiable")
+#: A scheduler's attributes that follow from its progress or from the optimizer's rates.
+_PROGRESS = ("last_epoch", "base_lrs", "best", "T_cur", "T_i")
+
+#: A parameter group, or one parameter's state. Each optimizer chooses what they hold.
+Table = dict[str, Any]
+
+
+class _State(TypedDict):
+    """What `Optimizer.state_dict()` returns. It knows parameters by their numbers."""
+
+    state: dict[int, Table]
+    param_groups: list[Table]
+
+
+class _ZeroState(TypedDict):
+    local: _State
+    groups: list[Table]
+
+
+#: See `OptimizerEntry.notes`.
+_Notes = TypedDict(
+    "_Notes",
+    {"names": list[list[str]], "parameters": list[torch.Tensor], "gradients": SavedGradients, "on host": list[str]},
+)
+
+
+class _ZeroNotes(_Notes):
+    ranks: int
+
+
+def group_options(optimizer: torch.optim.Optimizer) -> list[Table]:
+    """Return the parameter groups without their parameters."""
+    return [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+
+
+def set_group_options(optimizer: torch.optim.Optimizer, options: list[Table]) -> None:
+    for group, saved in zip(optimizer.param_groups, options):
+        group.update(saved)
+
+
+def check_numbered(what: str, saved: Sequence[torch.Tensor], present: Sequence[torch.Tensor]) -> None:
+    """Do `check_shapes` for tensors that have no names."""
+    check_shapes(*({f"{what} #{index}": value for index, value in enumerate(side)} for side in (saved, present)))
 
 
 class OptimizerEntry(Entry):
@@ -29,22 +74,23 @@ class OptimizerEntry(Entry):
         self.names: Mapping[int, str] = {}
         self.updates = Updates()
 
-    def roots(self) -> dict[str, Any]:
+    def roots(self) -> dict[str, object]:
         return {"": self.target}
 
-    def _parameters(self) -> list[torch.Tensor]:
+    def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.target.param_groups for parameter in group["params"]]
 
     def _loose(self) -> list[torch.Tensor]:
         """The parameters that no other entry saves."""
-        return [parameter for parameter in self._parameters() if id(parameter) not in self.names]
+        return [parameter for parameter in self.parameters() if id(parameter) not in self.names]
 
     def _labels(self) -> list[list[str]]:
         """The names of each group's parameters. A loose parameter goes by its number among those."""
         names = {**self.names, **{id(parameter): f"#{index}" for index, parameter in enumerate(self._loose())}}
         return [[names[id(parameter)] for parameter in group["params"]] for group in self.target.param_groups]
 
-    def notes(self) -> Any:
+    def notes(self) -> _Notes:
+        """Return the parameters' names, the loose parameters with their gradients, and what stays on the host."""
         loose = self._loose()
         return {
             "names": self._labels(),
@@ -55,24 +101,24 @@ class OptimizerEntry(Entry):
 
     def _on_host(self) -> list[str]:
         """The names of state that stays on the CPU beside a parameter on a device, as NAdam's `mu_product` does."""
-        states = (self.target.state.get(parameter, {}) for parameter in self._parameters() if not parameter.is_cpu)
+        states = (self.target.state.get(parameter, {}) for parameter in self.parameters() if not parameter.is_cpu)
         return sorted({name for state in states for name, v in state.items() if torch.is_tensor(v) and v.is_cpu})
 
-    def _states(self) -> list[dict[Any, Any]]:
-        return [self.target.state.get(parameter, {}) for parameter in self._parameters()]
+    def _states(self) -> list[Table]:
+        return [self.target.state.get(parameter, {}) for parameter in self.parameters()]
 
-    def _tables(self) -> list[dict[Any, Any]]:
+    def _tables(self) -> list[Table]:
         return [*self.target.param_groups, *self._states()]
 
-    def fingerprinted(self) -> Any:
+    def fingerprinted(self) -> list[object]:
         rates = [group.get("lr") for group in self.target.param_groups]
         return [rates, [parameter.detach() for parameter in self._loose()]]
 
-    def lasting(self) -> Any:
+    def lasting(self) -> list[object]:
         """How much state it has, which shows a reset, and its own parameters."""
         return [sum(map(len, self._states())), [parameter.detach() for parameter in self._loose()]]
 
-    def numbers(self) -> dict[str, Any]:
+    def numbers(self) -> dict[str, object]:
         options = {
             f".param_groups[{number}][{key!r}]": value
             for number, group in enumerate(self.target.param_groups)
@@ -88,7 +134,7 @@ class OptimizerEntry(Entry):
         if then != now:
             raise ReproError(f"its groups had {then} parameters and have {now}. Add the same groups before resuming.")
 
-    def check_notes(self, notes: Any) -> None:
+    def check_notes(self, notes: _Notes | None) -> None:
         if notes is None:
             return
         for number, (then, now) in enumerate(zip(notes["names"], self._labels())):
@@ -96,32 +142,31 @@ class OptimizerEntry(Entry):
                 raise ReproError(
                     f"its group {number} holds other parameters, such as {others[0]}. Group them as the saved run did."
                 )
-        sides = notes["parameters"], self._loose()
-        check_shapes(*({f"its own parameter #{index}": value for index, value in enumerate(side)} for side in sides))
+        check_numbered("its own parameter", notes["parameters"], self._loose())
 
-    def _in_our_order(self, state: Any, saved_names: list[list[str]]) -> Any:
+    def _in_our_order(self, state: _State, saved_names: list[list[str]]) -> _State:
         """The saved state in this process's order of parameters, which differs each time if they come from a set."""
-        groups = []
+        groups: list[Table] = []
         for group, then, now in zip(state["param_groups"], saved_names, self._labels()):
             places = {name: place for place, name in enumerate(then)}
-            lists = {
+            lists: Table = {
                 key: [group[key][places[name]] for name in now] for key in ("params", "param_names") if key in group
             }
             groups.append({**group, **lists})
         return {**state, "param_groups": groups}
 
-    def _placed(self, state: Any) -> Any:
+    def _placed(self, state: _State) -> _State:
         """The saved state, with any whole moments cut as their parameters are sharded."""
-        owners = dict(zip((index for group in state["param_groups"] for index in group["params"]), self._parameters()))
+        owners = dict(zip((index for group in state["param_groups"] for index in group["params"]), self.parameters()))
         if not any(map(is_sharded, owners.values())):
             return state
         tables = state["state"].items()
         placed = {index: {name: placed_like(v, owners.get(index)) for name, v in one.items()} for index, one in tables}
         return {**state, "state": placed}
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: Any, notes: _Notes | None, *, exact: bool) -> None:
         self.stable = notes is None or notes["names"] == self._labels()
-        if not self.stable:
+        if notes is not None and not self.stable:
             state = self._in_our_order(state, notes["names"])
         state = self._placed(state)
         before, on_host = [dict(table) for table in self._tables()], notes["on host"] if notes else ()
@@ -140,13 +185,13 @@ class OptimizerEntry(Entry):
         _reuse_memory(before, self._tables())
         self.load_remainder({}, notes)
 
-    def load_remainder(self, buffers: Mapping[str, Any], notes: Any) -> None:
+    def load_remainder(self, buffers: Mapping[str, object], notes: _Notes | None) -> None:
         if notes is not None:
             for parameter, saved in zip(self._loose(), notes["parameters"]):
                 parameter.detach().copy_(placed_like(saved, parameter))
             self.updates.restore(self._loose(), notes["gradients"])
 
-    def _load_in_place(self, state: Any) -> None:
+    def _load_in_place(self, state: _State) -> None:
         """Load the state into the same dicts. torch replaces them, but a wrapped optimizer may share them."""
         own = vars(self.target)
         groups, table = own.get("param_groups"), own.get("state")
@@ -192,23 +237,21 @@ class ZeroEntry(OptimizerEntry):
             )
         self._local = OptimizerEntry(target.optim)
 
-    def roots(self) -> dict[str, Any]:
+    def roots(self) -> dict[str, object]:
         return {}
 
-    def state(self) -> Any:
-        groups = [{name: v for name, v in group.items() if name != "params"} for group in self.target.param_groups]
-        return {"local": self._local.state(), "groups": groups}
+    def state(self) -> _ZeroState:
+        return {"local": self._local.state(), "groups": group_options(self.target)}
 
-    def check(self, state: Any, *, exact: bool) -> None:
+    def check(self, state: _ZeroState, *, exact: bool) -> None:
         self._local.check(state["local"], exact=exact)
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: _ZeroState, notes: _Notes | None, *, exact: bool) -> None:
         self._local.load(state["local"], None, exact=exact)
-        for group, saved in zip(self.target.param_groups, state["groups"]):
-            group.update(saved)
+        set_group_options(self.target, state["groups"])
         self.load_remainder({}, notes)
 
-    def notes(self) -> Any:
+    def notes(self) -> _ZeroNotes:
         return {**super().notes(), "ranks": self.target.world_size}
 
     def check_notes(self, notes: Any) -> None:
@@ -222,9 +265,9 @@ class ZeroEntry(OptimizerEntry):
         return "a part of its state"
 
 
-def _reuse_memory(before: list[dict[Any, Any]], loaded: list[dict[Any, Any]]) -> None:
+def _reuse_memory(before: list[Table], loaded: list[Table]) -> None:
     """Write into the tensors that were there, which a CUDA graph may have captured: moments, or a learning rate."""
-    slots: dict[int, list[tuple[torch.Tensor, dict[Any, Any], Any]]] = {}
+    slots: dict[int, list[tuple[torch.Tensor, Table, str]]] = {}
     for then, now in zip(before, loaded):
         for name, old in then.items():
             if _is_dense(old) and _is_dense(now.get(name)) and _form(old) == _form(now[name]):
@@ -238,7 +281,7 @@ def _reuse_memory(before: list[dict[Any, Any]], loaded: list[dict[Any, Any]]) ->
                 table[name] = old
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: object) -> bool:
     return type(value) is torch.Tensor and value.layout == torch.strided
 
 
@@ -246,7 +289,68 @@ def _form(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.stride()
 
 
-def _refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
+def _refill(table: dict[object, object], contents: dict[object, object]) -> None:
     if table is not contents:
         table.clear()
         table.update(contents)
+
+
+class SchedulerEntry(Entry):
+    """A scheduler. Functions in its state are not saved, since a new instance has them too."""
+
+    def __init__(self, target: object) -> None:
+        super().__init__(target)
+        self.kind = f"torch scheduler {type(target).__name__}"
+        self._first = self._options()
+
+    def state(self) -> object:
+        return _without_code(self.target.state_dict())
+
+    def fingerprinted(self) -> list[object]:
+        return [getattr(self.target, "last_epoch", None)]
+
+    def schedule_step(self) -> int | None:
+        count = getattr(self.target, "last_epoch", None)
+        if count is None or type(count) is int:
+            return count
+        return 0  # `step(epoch)` may have made it a fraction
+
+    def _options(self) -> dict[str, tuple[Any, str, object]]:
+        """By path, each option's owner, name and value, also in the schedulers that this one is made of."""
+        found, owners = {}, [("", self.target)]
+        for path, owner in owners:
+            for name, value in vars(owner).items():
+                if isinstance(value, list) and value and all(hasattr(item, "optimizer") for item in value):
+                    owners += [(f"{path}.{name}[{index}]", item) for index, item in enumerate(value)]
+                elif name not in _PROGRESS and "last_lr" not in name and not callable(value):
+                    found[f"{path}.{name}"] = owner, name, copy.deepcopy(value) if _is_small(value) else None
+        return found
+
+    def settings(self) -> Settings:
+        found = {path: value for path, (_, _, value) in self._first.items() if value is not None}
+        if hyperparameters.is_setting(getattr(self.target, "base_lrs", None)):
+            found[".base_lrs"] = list(self.target.base_lrs)
+        return found
+
+    def apply(self, override: Override) -> None:
+        if override.name == ".base_lrs":
+            for owner in {id(owner): owner for owner, _, _ in self._first.values()}.values():
+                owner.base_lrs = list(override.now)
+        else:
+            owner, name, _ = self._first[override.name]
+            setattr(owner, name, copy.deepcopy(override.now))
+
+
+def _is_small(value: Any) -> bool:
+    """A setting, or a few of them, such as the milestones of MultiStepLR or the phases of OneCycleLR."""
+    if type(value) in (dict, Counter):
+        return len(value) <= 64 and all(map(hyperparameters.is_setting, [*value, *value.values()]))
+    return hyperparameters.is_setting(value) or (
+        type(value) is list and len(value) <= 64 and all(map(_is_small, value))
+    )
+
+
+def _without_code(state: object) -> object:
+    if type(state) is dict:
+        return {name: _without_code(value) for name, value in state.items() if not callable(value)}
+    return [_without_code(item) for item in state] if type(state) is list else state

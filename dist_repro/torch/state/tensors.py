@@ -40,14 +40,14 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def dtype_named(name: str) -> torch.dtype:
+def _dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise ReproError(f"torch {torch.__version__} has no dtype {name!r}. Use the torch that saved it.")
     return dtype
 
 
-def is_sharded(value: Any) -> bool:
+def is_sharded(value: object) -> bool:
     return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
@@ -93,9 +93,9 @@ def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
     }
 
 
-def decode(node: Node, decoder: Decoder) -> Any:
+def decode(node: Node, decoder: Decoder) -> torch.Tensor | torch.dtype | torch.device | torch.Size:
     if node["$"] == "torch.dtype":
-        return dtype_named(node["name"])
+        return _dtype_named(node["name"])
     if node["$"] == "torch.device":
         return torch.device(node["name"])
     if node["$"] == "torch.Size":
@@ -107,8 +107,8 @@ def decode(node: Node, decoder: Decoder) -> Any:
     if node["$"] == "torch.DTensor":
         from dist_repro.torch.state import dtensor
 
-        return dtensor.decode(node, decoder)
-    dtype, data = dtype_named(node["dtype"]), decoder.own(node)
+        return dtensor.decode(node, decoder, _dtype_named(node["chunk"]["tensor"]["dtype"]))
+    dtype, data = _dtype_named(node["dtype"]), decoder.own(node)
     flat = torch.from_numpy(data).view(dtype) if data.size else torch.zeros(0, dtype=dtype, device="cpu")
     if data.size <= PIECE:
         flat = flat.clone()  # torch can resize only memory of its own

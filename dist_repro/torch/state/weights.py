@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any, Union
 
 import torch
 
@@ -16,6 +17,9 @@ _SAMPLED = 8
 _CPU = torch.device("cpu")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
+#: For each device, the copied values.
+Sample = list[Union[torch.Tensor, bytes]]
+
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if type(tensor) in _PLAIN or not is_sharded(tensor) else private.local_tensor(tensor)
@@ -24,6 +28,20 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 def _is_readable(tensor: torch.Tensor) -> bool:
     dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_quantized
     return dense and tensor.numel() > 0 and not tensor.is_meta
+
+
+def by_shard(tensors: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
+    """Group this rank's parts of the tensors by the names of their shards. A whole tensor's name is empty."""
+    found: dict[str, list[torch.Tensor]] = {}
+    for tensor in map(torch.Tensor.detach, tensors):
+        found.setdefault(_shard_name(tensor) if is_sharded(tensor) else "", []).append(_local(tensor))
+    return found
+
+
+def _shard_name(tensor: Any) -> str:
+    """Return a name that is the same on all ranks that hold the same part of a DTensor."""
+    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements)
+    return ",".join(str(index) for index, placement in places if not placement.is_replicate())
 
 
 class Sampler:
@@ -37,7 +55,7 @@ class Sampler:
         #: The memory of the views that are on the CPU, which those keep alive.
         self._windows: list[memoryview] = []
 
-    def take(self) -> list[torch.Tensor | bytes]:
+    def take(self) -> Sample:
         tensors = list(map(_local, self._tensors)) if self._sharded else self._tensors
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         if addresses != self._addresses:  # as after `parameter.data = ...`

@@ -2,20 +2,65 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
 import torch
 
 from dist_repro.cluster import reduction_tree
 from dist_repro.torch import checksums, devices, foreach, private
-from dist_repro.torch.reduction.all_reduce import Exchange, postscale, prescale
-from dist_repro.torch.reduction.overlap import Pipeline, Stages
+from dist_repro.torch.reduction import fsdp_hook
+from dist_repro.torch.reduction.all_reduce import Exchange, Pipeline, Stages, postscale, prescale
 from dist_repro.torch.virtual import trainable
-from dist_repro.torch.virtual.buckets import Bucket
+
+#: The bounds of a bucket's bytes.
+_SMALLEST, _LARGEST = 4 << 20, 25 << 20
+#: Scratch memory is a few buckets, so a model is cut into at least about this many.
+_PARTS = 8
 
 #: One gradient for each parameter. None stands for zeros.
 Sum = list[Optional[torch.Tensor]]
+#: A gradient's id and its count of changes in place, which together identify its values.
+_Version = Optional[tuple[int, int]]
+
+
+class Bucket:
+    """Parameters whose gradients are sent in one flat buffer."""
+
+    def __init__(self, indices: list[int], parameters: list[torch.Tensor]) -> None:
+        self.indices = indices
+        self._parameters = parameters
+        self._sizes = [parameter.numel() for parameter in parameters]
+
+    @functools.cached_property
+    def flat(self) -> torch.Tensor:
+        """The buffer. It is made on first use, so that a single process never pays for it."""
+        return self._parameters[0].new_zeros(sum(self._sizes))
+
+    @functools.cached_property
+    def views(self) -> list[torch.Tensor]:
+        return self.shape(self.flat)
+
+    def shape(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        return [part.view(parameter.shape) for part, parameter in zip(flat.split(self._sizes), self._parameters)]
+
+
+def make_buckets(parameters: Sequence[torch.Tensor]) -> list[Bucket]:
+    """Make the buckets. The last parameters come first, which is about the order of a backward pass."""
+    sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
+    limit = min(_LARGEST, max(_SMALLEST, sum(sizes) // _PARTS))
+    groups: list[list[int]] = []
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
+    for index in reversed(range(len(parameters))):
+        kind = parameters[index].dtype, parameters[index].device
+        indices, size = filling.get(kind, ([], 0))
+        if not indices or size + sizes[index] > limit:
+            indices, size = [], 0
+            groups.append(indices)
+        indices.append(index)
+        filling[kind] = indices, size + sizes[index]
+    return [Bucket(indices, [parameters[index] for index in indices]) for indices in groups]
 
 
 def _add(left: Sum, right: Sum) -> Sum:
@@ -28,7 +73,7 @@ def _add(left: Sum, right: Sum) -> Sum:
     return sums
 
 
-def _version(gradient: torch.Tensor | None) -> Any:
+def _version(gradient: torch.Tensor | None) -> _Version:
     return None if gradient is None else (id(gradient), private.version(gradient))
 
 
@@ -68,13 +113,13 @@ class Gradients:
         self._passes = [0] * len(parameters)
         #: The gradients that the turn in progress began with, and what identifies their values then.
         self._given: Sum = []
-        self._versions: list[Any] = []
+        self._versions: list[_Version] = []
         #: Whether the loop's body changed gradients after their last backward pass.
         self._rewritten = False
         self._sending_early = False
         self._unsent = list(forecast.buckets)
         #: For each bucket sent early, its gradients and what identifies their values then.
-        self._sent: dict[int, tuple[Sum, list[Any], torch.Tensor]] = {}
+        self._sent: dict[int, tuple[Sum, list[_Version], torch.Tensor]] = {}
 
     def _current(self) -> Sum:
         return [parameter.grad for parameter in self._parameters]
@@ -156,7 +201,7 @@ class Gradients:
         return stale
 
     @torch.no_grad()
-    def finish(self, used: Sequence[bool], stale: Sequence[bool]) -> Forecast:
+    def finish(self, used: Sequence[int], stale: Sequence[int]) -> Forecast:
         """Given what all processes report, put the means in place. Unused parameters keep their gradients."""
         if self._exchange is None:
             self._finish_alone(used)
@@ -172,7 +217,7 @@ class Gradients:
         edits = self._rewritten or (self._forecast.passes is None and bool(self._forecast.buckets))
         return Forecast(tuple(needed), None if edits else self._passes)
 
-    def _finish_alone(self, used: Sequence[bool]) -> None:
+    def _finish_alone(self, used: Sequence[int]) -> None:
         self._push(self._ranks[-1], [gradient if wanted else None for gradient, wanted in zip(self._current(), used)])
         ((_, totals),) = self._adder.stack
         for parameter, total, wanted in zip(self._parameters, totals, used):
@@ -231,3 +276,43 @@ def _probe(gradients: Sum, bucket: Bucket) -> torch.Tensor:
     if dense and devices.is_gpu(bucket.flat):
         return torch.cat([sums for _, sums in checksums.many_column_sums(dense)])
     return torch.stack([bucket.flat.new_zeros(()), *(gradient.sum() for gradient in dense)]).view(torch.uint8)
+
+
+class ShardedGradients:
+    """As `Gradients`, for a sharded model. The reducers do the work, during each turn's backward pass."""
+
+    def __init__(
+        self, reducers: Sequence[fsdp_hook.Reducer], parameters: Sequence[torch.Tensor], count: int, turns: int
+    ) -> None:
+        self._reducers, self._parameters, self._count, self._turns, self._round = reducers, parameters, count, turns, 0
+        self._had_none = [parameter.grad is None for parameter in parameters]
+        self.pipeline = Pipeline(background=False)
+        self.used: list[bool] = []
+
+    def begin_turn(self, rank: int) -> None:
+        """A rank beyond the count is a stand-in."""
+        for reducer in self._reducers:
+            reducer.begin(fsdp_hook.Round(self._round, self._count, idle=rank >= self._count))
+
+    def on_backward(self, index: int) -> None:
+        """Drop a gradient from before the last round. FSDP has only been given -0.0, which is not worth its memory."""
+        if self._round + 1 < self._turns and self._had_none[index]:
+            self._parameters[index].grad = None
+
+    def problem(self) -> str | None:
+        return None if all(reducer.is_even() for reducer in self._reducers) else fsdp_hook.UNEVEN
+
+    def end_turn(self, rank: int) -> None:
+        self._round += 1
+
+    def discard(self) -> None:
+        """Reset the reducers. Until the last round, the parameters' gradients are as they were before the loop."""
+        for reducer in self._reducers:
+            reducer.reset()
+
+    def send_forecast(self) -> list[bool]:
+        return []
+
+    def finish(self, used: Sequence[int], stale: Sequence[int]) -> Forecast:
+        self.discard()
+        return Forecast()

@@ -6,11 +6,12 @@ import functools
 import json
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.cluster import reduction_tree
@@ -24,10 +25,9 @@ from dist_repro.torch import hooks
 from dist_repro.torch.reduction import p2p
 from dist_repro.torch.reduction.all_reduce import Exchange
 from dist_repro.torch.state.tensors import is_sharded
-from dist_repro.torch.virtual import buckets, buffers, loop, metrics, shards, trainable
-from dist_repro.torch.virtual.batch import VirtualBatch
-from dist_repro.torch.virtual.gradients import Forecast, Gradients
-from dist_repro.torch.virtual.loop import Loop
+from dist_repro.torch.virtual import buffers, loop, trainable
+from dist_repro.torch.virtual.gradients import Forecast, Gradients, ShardedGradients, make_buckets
+from dist_repro.torch.virtual.loop import Loop, VirtualBatch
 
 
 class VirtualRanks:
@@ -44,7 +44,7 @@ class VirtualRanks:
         def set_up() -> list[agreement.Claim]:
             reduction_tree.share(count, group.rank, group.world_size)  # refuses a bad count
             trainable.check(models)
-            self._reducers = shards.take_over(models)
+            self._reducers = trainable.pin_shards(models)
             self._channel = p2p.host_channel(group)
             shapes = [[str(t.dtype), list(t.shape), t.requires_grad] for t in self._tensors()]
             return [
@@ -56,19 +56,19 @@ class VirtualRanks:
 
         agreement.require(group, "VirtualRanks()", set_up)
         self._count = int(count)
-        self._sharded = shards.parameters_of(models)
+        self._sharded = trainable.sharded_parameters(models)
         sharding.deal(round_robin=bool(self._reducers))
         self._local = sharding.choose(virtual_ranks=count).ranks
         # FSDP's collectives need every process in each round.
         self._turns = -(-self._count // group.world_size) if self._reducers else len(self._local)
         #: By the number of batches, the last parts that a turn got, which a stand-in's turn gets again.
-        self._spare: dict[int, tuple[Any, ...]] = {}
+        self._spare: dict[int, tuple[object, ...]] = {}
         self._known_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._copy_first_process()
         self._reports = Exchange(self._channel, group.world_size)
         self._parameters: list[torch.Tensor] = []
-        self._layout: list[Any] | None = None
-        self._hooks: list[Any] = []
+        self._layout: list[tuple[int, torch.dtype, torch.device]] | None = None
+        self._hooks: list[RemovableHandle] = []
         self._loop: Loop | None = None
         self._checked = False
         self._failure = steps.DeferredError()
@@ -123,11 +123,12 @@ class VirtualRanks:
             raise
         self._close(current.problem)
 
-    def _is_ours(self, batch: Any) -> bool:
-        same_count = isinstance(batch, VirtualBatch) and batch.count == self._count
-        return same_count and all(rank in self._local for rank in batch.by_rank)
+    def _is_ours(self, batch: object) -> bool:
+        if not isinstance(batch, VirtualBatch) or batch.count != self._count:
+            return False
+        return all(rank in self._local for rank in batch.by_rank)
 
-    def _turn(self, turn: int, batches: tuple[Any, ...]) -> tuple[int, tuple[Any, ...]]:
+    def _turn(self, turn: int, batches: tuple[VirtualBatch, ...]) -> tuple[int, tuple[object, ...]]:
         """A turn's virtual rank, and the parts of the batches that it is given.
 
         A rank with no batch gets no parts, and is skipped. On a sharded model a stand-in takes its turn, with gradients
@@ -155,7 +156,7 @@ class VirtualRanks:
         After it, pass a list with the value of each turn.
         """
         if self._loop is not None:
-            return self._loop.record(metrics.as_metric(value))
+            return self._loop.record(loop.as_metric(value))
         self._refuse_unfinished(loop.NESTED)
         given: list[torch.Tensor] = []
 
@@ -165,10 +166,10 @@ class VirtualRanks:
                     "Outside ranks.each(), ranks.mean() needs a list with one value from each turn of the loop. "
                     "Collect such a list, or call ranks.mean(value) inside the loop."
                 )
-            given.extend(map(metrics.as_metric, value))
+            given.extend(map(loop.as_metric, value))
             return {rank: [metric] for rank, metric in zip(self._local, given)}
 
-        (mean,) = metrics.means(self._cluster, self._count, by_rank)
+        (mean,) = loop.means(self._cluster, self._count, by_rank)
         return given[0].new_tensor(mean)
 
     def _modules(self) -> list[torch.nn.Module]:
@@ -205,7 +206,7 @@ class VirtualRanks:
             self._hooks.append(parameter.register_post_accumulate_grad_hook(functools.partial(on_backward, index)))
         if self._reducers:
             return
-        self._buckets = buckets.group(trained)
+        self._buckets = make_buckets(trained)
         devices = {parameter.device for parameter in trained}
         direct = p2p.device_channel(self._cluster, *devices) if len(devices) == 1 else None
         self._exchange = Exchange(direct or self._channel, self._count) if self._cluster.world_size > 1 else None
@@ -219,7 +220,7 @@ class VirtualRanks:
         self._follow_parameters()
         forecast = self._forecasts.get(self._last, Forecast())
         gradients = (
-            shards.ShardedGradients(self._reducers, self._parameters, self._count, self._turns)
+            ShardedGradients(self._reducers, self._parameters, self._count, self._turns)
             if self._reducers
             else Gradients(self._parameters, self._buckets, self._local, self._count, self._exchange, forecast)
         )
@@ -246,9 +247,9 @@ class VirtualRanks:
             )
         self._loop.gradients.on_backward(index)
 
-    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._reducers and optimizer not in self._known_optimizers:
-            shards.check_optimizer(optimizer)
+            trainable.check_optimizer(optimizer)
             self._known_optimizers.add(optimizer)
         if self._loop is not None or self._failure.error is not None:
             ours = set(map(id, self._parameters))
@@ -256,14 +257,14 @@ class VirtualRanks:
                 self._refuse_unfinished(loop.UPDATE_INSIDE)
 
 
-def _weakly(method: Any) -> Any:
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
     """A function that calls the method for as long as its object lives.
 
     Hooks live as long as the models, and must not keep a discarded `VirtualRanks` in force.
     """
     reference = weakref.WeakMethod(method)
 
-    def call(*args: Any) -> None:
+    def call(*args: object) -> None:
         if alive := reference():
             alive(*args)
 

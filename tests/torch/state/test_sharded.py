@@ -127,7 +127,7 @@ def test_dtensors_generator_is_set_up_without_a_draw_on_accelerators(monkeypatch
     monkeypatch.setattr(_random, "manual_seed", lambda seed, mesh: seeded.append(torch.manual_seed(seed)))
     for kind in ("cpu", "cuda"):
         mesh = types.SimpleNamespace(device_type=kind, get_coordinate=lambda: [0])
-        dtensor.start_generator(types.SimpleNamespace(device_mesh=mesh))
+        dtensor.start_generator(mesh)
     assert len(seeded) == 1 and torch.equal(torch.get_rng_state(), before)
 
 
