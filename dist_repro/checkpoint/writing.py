@@ -17,7 +17,7 @@ from dist_repro.checkpoint.store import EXTRA, Saved, Store
 from dist_repro.checkpoint.verified_read import MAX_HEADER
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError, warn
-from dist_repro.process.polling import polls
+from dist_repro.process.deadlines import polls
 from dist_repro.process.shutdown import before_exit, set_exit_status
 
 #: Seconds that a shared file system gets to show rank 0 the files that others have finished.

@@ -14,7 +14,7 @@ from dist_repro.checkpoint.store import EXTRA, MAIN, TAGGED, Saved, Store
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import Once, ReproError, warn
 from dist_repro.job import current
-from dist_repro.process.polling import polls
+from dist_repro.process.deadlines import polls
 from dist_repro.run.loop_place import SavedPlace
 from dist_repro.run.starting_point import Request, StartingPoint, is_in
 from dist_repro.state import agreement, restoring
@@ -51,13 +51,6 @@ class Written(NamedTuple):
     digests: Digests
     #: The error with which the run must stop, now that its state is safe.
     refusal: ReproError | None
-
-
-class _Taken(NamedTuple):
-    capture: Capture
-    non_finite: int
-    #: Why the run must stop, once its state is safe.
-    refusal: str | None
 
 
 class Checkpointer:
@@ -248,7 +241,8 @@ class Checkpointer:
             with writing.reporting(self.store, saved):
                 self.store.keep_as_extra(saved)
 
-    def _take(self, call: str, order: Order) -> _Taken:
+    def _take(self, call: str, order: Order) -> tuple[Capture, int, str | None]:
+        """Return the capture, how many weights are not finite, and any cause to stop once the state is safe."""
         cluster, registry, encoder = self._cluster, self._registry, Encoder(leave_on_device=True)
         draft = cluster.together(call, lambda: registry.encode(encoder, by_hand=order.by_hand))
         tree = offloading.offload(cluster, call, encoder, draft, self._offloaded)
@@ -265,7 +259,7 @@ class Checkpointer:
             return max(counts), next(filter(None, problems), None) or agreement.drift_error(weights, order.step or 0)
 
         non_finite, refusal = cluster.agree(call, look, settle)
-        return _Taken(captures[0], non_finite, refusal)
+        return captures[0], non_finite, refusal
 
     def superseded(self) -> list[Saved]:
         """The checkpoints of another history, as far as this rank sees, that the next save will set aside."""

@@ -137,7 +137,7 @@ class OwnCheckpoints(Embedded):
             ) from None
         return embedded.unpack(data, self.core.home, "your checkpoint")
 
-    def load_state_dict(self, value: Any, *, exact: bool) -> None:
+    def load_state_dict(self, value: object, *, exact: bool) -> None:
         core = self.core
         checkpoint = core.cluster.together(_LOAD, lambda: self._unpack(value))
         done, before = checkpoint.manifest.step, global_generators.capture()
