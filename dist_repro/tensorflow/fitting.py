@@ -3,38 +3,48 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Generator
-from typing import Any, Callable
+import gc
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Callable, Optional
+
+import tensorflow as tf
 
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.run.run import Run, core_of
-from dist_repro.tensorflow import fit_checks, private, replicas, variables
-from dist_repro.tensorflow.callback_state import CallbackState
+from dist_repro.state.entries import Entry, LoaderEntry
+from dist_repro.tensorflow import private, replicas, untracked, variables
 from dist_repro.tensorflow.data.batches import Batches
 from dist_repro.tensorflow.data.feed import UNKNOWN, Feed
 from dist_repro.tensorflow.data.py_datasets import PyDatasetReader
+from dist_repro.tensorflow.fit_state import CallbackState, FitState
+from dist_repro.tensorflow.state import ModelEntry
+from dist_repro.trace import fingerprints
 
 #: Keras's count of an epoch's steps. We end each epoch ourselves.
 _NO_LIMIT = 2**31 - 1
+_DECIDED_BY_DATA = ("x", "y", "batch_size", "sample_weight", "validation_split", "initial_epoch")
+_NO_BATCHES = "fit() got data with no batches. Check its size against the batch size."
 _FORCED = (
     "The checkpoint was forced between an epoch's last batch and its end, as by run.save() in a batch callback. fit() "
     "cannot go on from there. Take an earlier one with run.resume(step=...)."
 )
+#: What Keras hands its callbacks: the loss and the metrics, by name.
+_Logs = Optional[dict[str, object]]
 
 
 def fit(
     run: Run,
-    model: Any,
-    data: Any,
+    model: tf.keras.Model,
+    data: Batches | tf.data.Dataset | tf.distribute.DistributedDataset | tf.keras.utils.Sequence,
     *,
     epochs: int = 1,
     steps_per_epoch: int | None = None,
-    callbacks: Any = None,
-    verbose: Any = "auto",
+    callbacks: Sequence[tf.keras.callbacks.Callback] | None = None,
+    verbose: int | str = "auto",
     **options: Any,
-) -> Any:
+) -> tf.keras.callbacks.History:
     """`model.fit(data, ...)` up to epoch `epochs`, from wherever the run was resumed. Returns the `History`.
 
     The data is a `Batches`, a `tf.data.Dataset` or a `PyDataset`. It must be in the run's `state`, as must the model
@@ -42,29 +52,32 @@ def fit(
     """
     epochs = check_integer("epochs", epochs, 0)
     steps = None if steps_per_epoch is None else check_integer("steps_per_epoch", steps_per_epoch, 1)
-    call = _Fit(run, model, feed := _feed(run, data, steps, options), epochs, steps)
+    feed = _feed_of(core_of(run).registry.entries, data, steps, options)
+    if isinstance(feed, PyDatasetReader):
+        feed.shuffles_batches = bool(options.get("shuffle", True))
+    call = _Fit(run, model, feed, epochs, steps)
     keras, strategy = private.keras_of(model), model.distribute_strategy
     verbose = 1 if verbose == "auto" else verbose
 
     class Driver(keras.callbacks.CallbackList):  # type: ignore[misc,name-defined]
         """Keras takes a ready list as it is, which lets us decide what each callback sees, and when."""
 
-        def on_train_begin(self, logs: Any = None) -> None:
+        def on_train_begin(self, logs: _Logs = None) -> None:
             super().on_train_begin(logs)
             call.begin_training()
 
-        def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
             call.begin_epoch(lambda: super(Driver, self).on_epoch_begin(epoch, logs))
 
-        def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
             super().on_train_batch_begin(call.begin_batch(), logs)
 
-        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
             super().on_train_batch_end(call.batch - 1, logs)
             run.log(**(logs or {}))
             call.end_batch()
 
-        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
             call.end_epoch(lambda: super(Driver, self).on_epoch_end(epoch, logs))
 
     length = steps or feed.length()
@@ -77,7 +90,7 @@ def fit(
         epochs=epochs,
         steps=None if length == UNKNOWN else length,
     )
-    fit_checks.check_arguments(model, driver.callbacks, options)
+    _check_arguments(model, driver.callbacks, options)
     private.dispatch_in_order(driver)
     history = next(callback for callback in driver.callbacks if isinstance(callback, keras.callbacks.History))
     if isinstance(options.get("validation_data"), Batches):
@@ -98,24 +111,15 @@ def fit(
     return history
 
 
-def _feed(run: Run, data: Any, steps: int | None, options: dict[str, Any]) -> Feed:
-    feed = fit_checks.feed_of(core_of(run).registry.entries, data)
-    if feed.endless and steps is None:
-        raise ReproError("The data repeats for ever, so fit() cannot see an epoch end. Pass steps_per_epoch.")
-    if isinstance(data, Batches) and "shuffle" in options:
-        raise ReproError("fit() does not take shuffle: the Batches decide that. Leave it out.")
-    if isinstance(feed, PyDatasetReader):
-        feed.shuffles_batches = bool(options.get("shuffle", True))
-    return feed
-
-
-def _preparation(model: Any, feed: Feed, class_weight: Any) -> Callable[[Any], Any]:
-    """What Keras would do to a batch on its way from the dataset."""
-    strategy, weigh = model.distribute_strategy, class_weight and private.class_weigher(model, class_weight)
+def _preparation(
+    model: tf.keras.Model, feed: Feed, class_weight: Mapping[int, float] | None
+) -> Callable[[object], object]:
+    """Return what Keras would do to a batch on its way from the dataset."""
+    strategy, weigh = model.distribute_strategy, private.class_weigher(model, class_weight) if class_weight else None
     if weigh and feed.distributed:
         raise ReproError("class_weight does not apply to a distributed dataset. Give its batches sample weights.")
 
-    def prepare(batch: Any) -> Any:
+    def prepare(batch: Any) -> object:
         return batch if feed.distributed else replicas.split(strategy, weigh(*batch) if weigh else batch)
 
     return prepare
@@ -124,22 +128,24 @@ def _preparation(model: Any, feed: Feed, class_weight: Any) -> Callable[[Any], A
 class _Fit:
     """One call of `fit`. Without `steps`, an epoch is a pass over the data. With it, passes run on across epochs."""
 
-    def __init__(self, run: Run, model: Any, feed: Feed, epochs: int, steps: int | None) -> None:
+    def __init__(self, run: Run, model: tf.keras.Model, feed: Feed, epochs: int, steps: int | None) -> None:
         self._core = core_of(run)
         self._entries = self._core.registry.entries
-        self._entry = fit_checks.entry_of(self._entries, model)
+        self._entry = _entry_of(self._entries, model)
         self._model, self._feed, self._epochs, self._steps = model, feed, epochs, steps
         self._step: Step | None = None
-        saved = self._entry.fit_state() or {}
-        self._saved = saved if saved.get("resumed") else None
-        place = feed.passes.next_start()
+        saved = self._entry.fit_state()
+        self._saved = saved if saved and saved.get("resumed") else None
         #: The epoch, and how many of its batches have been begun.
-        self.epoch: int = saved.get("epoch", 0) if steps else place.epoch
-        self.batch: int = saved.get("batch", 0) if steps else place.batches
-        self._pass: Generator[Any, None, None] | None = None
+        self.epoch, self.batch, _ = feed.passes.next_start()
+        if steps:
+            self.epoch, self.batch = (saved["epoch"], saved["batch"]) if saved else (0, 0)
+        self._pass: Generator[object, None, None] | None = None
         self._in_epoch = self._stopped = False
 
-    def prepare(self, callbacks: list[Any], history: Any, example: Any) -> bool:
+    def prepare(
+        self, callbacks: Sequence[tf.keras.callbacks.Callback], history: tf.keras.callbacks.History, example: object
+    ) -> bool:
         """Get ready to train. False if this call had finished before the checkpoint, and so has nothing to do."""
         saved = self._saved
         same_call = saved is not None and saved["epochs"] == self._epochs
@@ -155,13 +161,13 @@ class _Fit:
             with isolate_rng():  # Keras makes a model's metrics when it first sees a batch
                 self._model.evaluate(example, steps=1, verbose=0)
             self._model.make_test_function(force=True)  # validation must trace as it did in the unbroken run
-        self._optimizers = fit_checks.OptimizerCheck(self._entries, self._model)
+        self._optimizers = _OptimizerCheck(self._entries, self._model)
         return True
 
-    def _metric_variables(self) -> list[Any]:
+    def _metric_variables(self) -> list[private.Variable]:
         return [variable for metric in self._model.metrics for variable in metric.variables]
 
-    def _capture(self) -> dict[str, Any]:
+    def _capture(self) -> FitState:
         return {
             "epochs": self._epochs,
             "epoch": self.epoch,
@@ -204,13 +210,13 @@ class _Fit:
         self.batch += 1
         return self.batch - 1
 
-    def fetch(self) -> Any:
+    def fetch(self) -> object:
         for _ in range(2 if self._steps else 1):  # a pass may have been saved at its very end
             self._pass = self._pass or self._feed.read()
             for batch in self._pass:
                 return self._feed.as_tensors(batch)
             self._pass = None
-        raise ReproError(_FORCED if self.batch > 1 and not self._steps else fit_checks.NO_BATCHES)
+        raise ReproError(_FORCED if self.batch > 1 and not self._steps else _NO_BATCHES)
 
     def end_batch(self) -> None:
         self._optimizers.after_step()
@@ -245,3 +251,79 @@ class _Fit:
         if self._pass is not None:
             self._feed.passes.interrupt()  # the data stays where it is
             self._pass.close()
+
+
+# What `fit` refuses, because it could not resume it
+
+
+def _missing(name: str, example: str) -> ReproError:
+    return ReproError(
+        f"{name} is not in the run's `state`, so a resume would lose it. Add it: Run(path, dict(..., {example}))."
+    )
+
+
+def _feed_of(entries: Mapping[str, Entry], data: object, steps: int | None, options: Mapping[str, object]) -> Feed:
+    entry = next((entry for entry in entries.values() if entry.given is data), None)
+    if not (isinstance(entry, LoaderEntry) and isinstance(feed := entry.reader, Feed)):
+        raise _wrong_data(data)
+    if feed.length() == 0:
+        raise ReproError(_NO_BATCHES)
+    if feed.endless and steps is None:
+        raise ReproError("The data repeats for ever, so fit() cannot see an epoch end. Pass steps_per_epoch.")
+    if isinstance(data, Batches) and "shuffle" in options:
+        raise ReproError("fit() does not take shuffle: the Batches decide that. Leave it out.")
+    return feed
+
+
+def _wrong_data(data: object) -> ReproError:
+    is_dataset = hasattr(data, "element_spec") and not hasattr(data, "__next__")
+    if is_dataset or private.is_py_dataset(data) or isinstance(data, Batches):
+        return _missing("data", "data=data")
+    return ReproError(
+        "fit() needs a dist_repro.tensorflow.Batches, a tf.data.Dataset or a PyDataset that is in the run's `state`, "
+        f"and got a {type(data).__name__}. Wrap arrays as Batches((x, y)), and pass a dataset in place of its iterator."
+    )
+
+
+def _entry_of(entries: Mapping[str, Entry], model: tf.keras.Model) -> ModelEntry:
+    if getattr(model, "optimizer", None) is None:
+        raise ReproError("The model has no optimizer. Call model.compile(...) before making the Run.")
+    known = {id(entry.target): entry for entry in entries.values()}
+    if not isinstance(entry := known.get(id(model)), ModelEntry):
+        raise _missing("model", "model=model")
+    # A model with a train_step of its own, such as a GAN, may never use the optimizer that `compile` gave it.
+    stock_step = type(model).train_step is private.keras_of(model).Model.train_step
+    for name, value in vars(model).items():
+        unused = value is model.optimizer and not stock_step
+        if private.is_optimizer(value) and id(value) not in known and not unused:
+            raise _missing(f"model.{name}", f"{name}=model.{name}")
+    if private.steps_per_execution(model) != 1:
+        raise ReproError("Each batch must be a step of its own. Compile the model with steps_per_execution=1.")
+    return entry
+
+
+def _check_arguments(model: tf.keras.Model, callbacks: Sequence[object], options: Mapping[str, object]) -> None:
+    if refused := [name for name in _DECIDED_BY_DATA if name in options]:
+        raise ReproError(f"fit() does not take {', '.join(refused)}: the data decides that. Leave it out.")
+    if any(isinstance(callback, private.keras_of(model).callbacks.BackupAndRestore) for callback in callbacks):
+        raise ReproError(
+            "BackupAndRestore would load its own weights over those of run.resume(), without the generators or the "
+            "position in the data. Remove that callback: Run(..., save_every=...) does its job."
+        )
+
+
+class _OptimizerCheck:
+    """Raises if the first step uses an optimizer that is not in `state`. Make it before that step."""
+
+    def __init__(self, entries: Mapping[str, Entry], model: tf.keras.Model) -> None:
+        self._model = model
+        found = untracked.find(gc.get_objects(), [entry.target for entry in entries.values()])
+        self._others = [(optimizer, read, fingerprints.of(read()).result()) for optimizer, read in found]
+
+    def after_step(self) -> None:
+        others, self._others = self._others, []
+        for optimizer, read, before in others:
+            if fingerprints.of(read()).result() != before:
+                if optimizer is self._model.optimizer:
+                    raise _missing("model.optimizer", "optimizer=model.optimizer")
+                raise _missing(f"A {type(optimizer).__name__} optimizer that train_step uses", "second=optimizer")

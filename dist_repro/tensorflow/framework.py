@@ -4,7 +4,7 @@ from dist_repro.checkpoint.format.encoding import CODECS
 from dist_repro.rng.global_generators import LIBRARIES, PATCHES
 from dist_repro.startup.determinism import SWITCHES
 from dist_repro.state.entries import ADAPTERS, FINDERS
-from dist_repro.tensorflow import generators, settings, state, tensors, trace, untracked
+from dist_repro.tensorflow import generators, settings, state, tensors, untracked
 from dist_repro.trace.fingerprints import FINGERPRINTERS
 
 LIBRARIES.fill("tensorflow", generators)
@@ -13,4 +13,4 @@ SWITCHES.fill("tensorflow", settings)
 ADAPTERS.fill("tensorflow", state)
 FINDERS.fill("tensorflow", untracked)
 CODECS.fill("tensorflow", tensors)
-FINGERPRINTERS.fill("tensorflow", trace)
+FINGERPRINTERS.fill("tensorflow", tensors)

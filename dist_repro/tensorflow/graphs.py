@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from dist_repro.errors import warn
 from dist_repro.process.steps import Observer, Step
 from dist_repro.tensorflow import private, seed_variables, variables
-from dist_repro.tensorflow.data import shard_check
+from dist_repro.tensorflow.data import overlap
 
 #: Ops that keep a counter inside their kernel.
 _STATEFUL = re.compile(
@@ -20,11 +19,11 @@ _STATEFUL = re.compile(
 )
 
 
-def stateful_random_ops(nodes: Iterable[Any]) -> set[str]:
+def stateful_random_ops(nodes: Iterable[tf.compat.v1.NodeDef]) -> set[str]:
     return {f"{node.op} ({node.name})" for node in nodes if _STATEFUL.fullmatch(node.op)}
 
 
-def callees(nodes: Iterable[Any]) -> Iterator[str]:
+def callees(nodes: Iterable[tf.compat.v1.NodeDef]) -> Iterator[str]:
     for node in nodes:
         for attribute in node.attr.values():
             yield from filter(None, (function.name for function in (attribute.func, *attribute.list.func)))
@@ -41,7 +40,7 @@ class StepWatcher(Observer):
         self._called: set[str] = set()
         self._watching = False
         self._steps = 0
-        self._untracked: list[tuple[Any, list[Any]]] = []
+        self._untracked: list[tuple[private.Generator, list[int]]] = []
 
     def _ops_of(self, function: str) -> set[str]:
         if function not in self._ops:
@@ -50,13 +49,13 @@ class StepWatcher(Observer):
             # TensorFlow wraps single eager ops in functions too. Those take their seeds from us.
             if not function.startswith("__wrapped__"):
                 try:
-                    nodes = private.function_def(function).node_def
+                    nodes = private.function_nodes(function)
                 except tf.errors.NotFoundError:  # collected in the meantime
                     return found
                 found.update(stateful_random_ops(nodes), *map(self._ops_of, callees(nodes)))
         return self._ops[function]
 
-    def _note_call(self, name: Any, *args: Any, **kwargs: Any) -> None:
+    def _note_call(self, name: str | bytes, *args: object, **kwargs: object) -> None:
         self._called.add(name.decode() if isinstance(name, bytes) else name)
 
     def before_step(self, step: Step) -> None:
@@ -70,7 +69,7 @@ class StepWatcher(Observer):
         if self._watching:
             private.watch_calls(self._note_call, on=True)
         if self._steps == 2:  # the first step has made whatever is made lazily
-            shard_check.stop()
+            overlap.stop_watching()
             self._untracked = [(generator, _state(generator)) for generator in _untracked_generators()]
 
     def after_step(self, step: Step) -> None:
@@ -96,10 +95,10 @@ class StepWatcher(Observer):
             )
 
 
-def _state(generator: Any) -> list[Any]:
+def _state(generator: private.Generator) -> list[int]:
     return list(variables.read([generator.state])[0])
 
 
-def _untracked_generators() -> list[Any]:
+def _untracked_generators() -> list[private.Generator]:
     known = {id(generator) for generators in seed_variables.owners(create=True).values() for generator in generators}
     return [generator for generator in seed_variables.all_generators() if id(generator) not in known]

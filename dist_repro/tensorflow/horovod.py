@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from dist_repro.checkpoint.format import tree_diff
 from dist_repro.checkpoint.format.encoding import Encoder
@@ -18,7 +17,7 @@ from dist_repro.tensorflow import private
 class _Accumulation(Observer):
     """Makes saves wait for the update under `backward_passes_per_step`, since no checkpoint sees Horovod's sum."""
 
-    def __init__(self, optimizers: Sequence[Any]) -> None:
+    def __init__(self, optimizers: Sequence[private.Optimizer]) -> None:
         self._optimizers = optimizers
 
     def after_step(self, step: Step) -> None:
@@ -42,5 +41,5 @@ class _Broadcast(Observer):
         return [claim for name, digest in digests.items() for claim in agreement.about_weights(name, {"": digest})]
 
 
-def observers(models: Mapping[str, Entry], optimizers: Sequence[Any]) -> list[Observer]:
+def observers(models: Mapping[str, Entry], optimizers: Sequence[private.Optimizer]) -> list[Observer]:
     return [_Broadcast(models), _Accumulation(optimizers)] if "horovod.tensorflow" in sys.modules else []

@@ -1,4 +1,7 @@
-"""Every private attribute of TensorFlow and Keras that we rely on. A missing one is a clear error."""
+"""Every private attribute of TensorFlow and Keras that we rely on. A missing one is a clear error.
+
+In this package's annotations, `tf.keras` stands for whichever Keras the program uses: 2, 3 or `tf_keras`.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,34 @@ import importlib
 import operator
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, Callable
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from types import ModuleType
+from typing import Any, Callable, Protocol
 
 import tensorflow as tf
 
 from dist_repro import frameworks
 from dist_repro.errors import ReproError
 from dist_repro.tensorflow import replicas
+
+
+class Variable(Protocol):
+    """A `tf.Variable`, plain or distributed, or Keras 3's variable, which wraps one."""
+
+    trainable: bool
+
+
+class Generator(Protocol):
+    """A `tf.random.Generator`, or Keras 3's `SeedGenerator`."""
+
+    state: Variable
+
+
+class Optimizer(Protocol):
+    """An optimizer of Keras 3 or of Keras 2, where the legacy ones have a base class of their own."""
+
+    variables: list[Variable] | Callable[[], list[Variable]]
 
 
 def _unsupported(name: str) -> ReproError:
@@ -26,7 +48,7 @@ def _unsupported(name: str) -> ReproError:
     )
 
 
-def need(owner: Any, path: str) -> Any:
+def need(owner: object, path: str) -> Any:
     try:
         return operator.attrgetter(path)(owner)
     except AttributeError:
@@ -34,7 +56,7 @@ def need(owner: Any, path: str) -> Any:
 
 
 @functools.cache
-def _module(name: str) -> Any:
+def _module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -60,8 +82,9 @@ def has_collective_server() -> bool:
     return need(_context(), "_collective_ops_server_def") is not None
 
 
-def eager_mode() -> Any:
-    return need(_module("tensorflow.python.eager.context"), "eager_mode")()
+def eager_mode() -> AbstractContextManager[None]:
+    mode: AbstractContextManager[None] = need(_module("tensorflow.python.eager.context"), "eager_mode")()
+    return mode
 
 
 def eager_seeds() -> tuple[int | None, Any]:
@@ -70,7 +93,7 @@ def eager_seeds() -> tuple[int | None, Any]:
     return need(context, "_seed"), getattr(context, "_rng", None)
 
 
-def set_eager_seeds(seed: int | None, op_seeds: Any) -> None:
+def set_eager_seeds(seed: int | None, op_seeds: object) -> None:
     """`tf.random.set_seed`, without the dropping of all kernels that costs a traced step up to a second."""
     context = _context()
     context._seed, context._rng = seed, op_seeds
@@ -81,13 +104,13 @@ def drop_kernels() -> None:
     need(_context(), "clear_kernel_cache")()
 
 
-def direct_call(concrete: Any) -> Callable[[Any], None]:
-    """Calls a traced function of one value and no result, without the public call's checks and conversions."""
+def direct_call(concrete: tf.types.experimental.ConcreteFunction) -> Callable[[bytes], None]:
+    """Return a quick way to call a traced function of one value and no result. It skips the public call's checks."""
     name, captured, context = concrete.name, list(concrete.captured_inputs), _context()
     concrete.add_to_graph()  # registers it with the eager runtime
     execute = need(_module("tensorflow.python.eager.execute"), "quick_execute")
 
-    def call(value: Any, keep_alive: Any = concrete) -> None:
+    def call(value: bytes, keep_alive: object = concrete) -> None:
         execute(name, 0, [tf.__internal__.EagerTensor(value, context.device_name), *captured], None, context)
 
     return call
@@ -97,11 +120,11 @@ def function_names() -> set[str]:
     return set(need(_context(), "list_function_names")()) if started() else set()
 
 
-def function_def(name: str) -> Any:
-    return need(_context(), "get_function_def")(name)
+def function_nodes(name: str) -> Sequence[tf.compat.v1.NodeDef]:
+    return list(need(_context(), "get_function_def")(name).node_def)
 
 
-def watch_calls(callback: Any, *, on: bool) -> None:
+def watch_calls(callback: Callable[..., None], *, on: bool) -> None:
     """The callback gets the name of each eager op and traced function that runs on this thread."""
     callbacks = _module("tensorflow.python.framework.op_callbacks")
     with suppress(KeyError):  # it was added on another thread
@@ -120,7 +143,7 @@ def onednn() -> bool:
     return bool(need(_module("tensorflow.python.util._pywrap_util_port"), "IsMklEnabled")())
 
 
-def global_generator() -> Any:
+def global_generator() -> tf.random.Generator | None:
     """None if there is none yet. The public getter would make one, or raise."""
     return need(_module("tensorflow.python.ops.stateful_random_ops"), "global_generator")
 
@@ -128,7 +151,7 @@ def global_generator() -> Any:
 # tf.data and strategies
 
 
-def graph_of(dataset: Any) -> Any:
+def graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
     stateful_ops_are_fine = 1
     variant = tf.data.experimental.to_variant(dataset)
     data = tf.raw_ops.DatasetToGraphV2(
@@ -137,18 +160,18 @@ def graph_of(dataset: Any) -> Any:
     return tf.compat.v1.GraphDef.FromString(data.numpy())
 
 
-def iterator_records(iterator: Any) -> list[bytes]:
+def iterator_records(iterator: tf.data.Iterator) -> list[bytes]:
     """The state of each of its stages."""
     records = tf.raw_ops.SerializeIterator(resource_handle=need(iterator, "_iterator_resource"))
     return [tf.io.serialize_tensor(record).numpy() for record in tf.unstack(records)]
 
 
-def next_element(iterator: Any) -> list[Any]:
+def next_element(iterator: tf.data.Iterator) -> list[object]:
     """A list that will receive the next element that the script reads, unless it does so inside a `tf.function`."""
-    seen: list[Any] = []
+    seen: list[object] = []
     read, reference = need(type(iterator), "_next_internal"), weakref.ref(iterator)
 
-    def read_once() -> Any:
+    def read_once() -> object:
         del vars(reference())["_next_internal"]
         element = read(reference())
         if tf.executing_eagerly():
@@ -159,19 +182,21 @@ def next_element(iterator: Any) -> list[Any]:
     return seen
 
 
-def tensor_id(tensor: Any) -> int | None:
+def tensor_id(tensor: tf.Tensor) -> int | None:
     """Of an eager tensor. No later one has the same."""
     return tensor._id if isinstance(tensor, tf.__internal__.EagerTensor) else None
 
 
-def variables_read_by(dataset: Any) -> Iterator[Any]:
+def variables_read_by(dataset: tf.data.Dataset) -> Iterator[tf.Variable]:
     for function in need(dataset, "_functions")():
         yield from need(function, "function.variables")
     for source in need(dataset, "_inputs")():
         yield from variables_read_by(source)
 
 
-def undistributed(data: Any) -> tuple[Any, Callable[[Any], Any] | None, bool]:
+def undistributed(
+    data: tf.data.Dataset | tf.distribute.DistributedDataset,
+) -> tuple[tf.data.Dataset, Callable[[tf.data.Dataset], tf.distribute.DistributedDataset] | None, bool]:
     """The dataset inside a distributed one, what distributes another alike, and whether that shards it by worker."""
     if isinstance(data, tf.data.Dataset):
         return data, None, False
@@ -185,7 +210,7 @@ def undistributed(data: Any) -> tuple[Any, Callable[[Any], Any] | None, bool]:
     return dataset, lambda one: strategy.distribute_datasets_from_function(lambda _: one, options), False
 
 
-def reduction_of(variable: Any) -> str | None:
+def reduction_of(variable: Variable) -> str | None:
     """How the replicas of a mirrored variable add their gradients."""
     strategy = getattr(backing_variable(variable), "distribute_strategy", None)
     if strategy is None or strategy.num_replicas_in_sync == 1:
@@ -200,7 +225,7 @@ def reduction_of(variable: Any) -> str | None:
     return f"{strategy.num_replicas_in_sync} replicas, {how}"
 
 
-def is_accumulating(optimizer: Any) -> bool:
+def is_accumulating(optimizer: Optimizer) -> bool:
     """Whether Horovod holds gradients of `backward_passes_per_step` that it has yet to apply."""
     helper = vars(optimizer).get("_agg_helper")
     return helper is not None and int(need(helper, "counter")) != 0
@@ -209,55 +234,67 @@ def is_accumulating(optimizer: Any) -> bool:
 # Keras
 
 
-def keras_modules() -> list[Any]:
+def keras_modules() -> list[ModuleType]:
     modules = (sys.modules.get(name) for name in ("keras", "tf_keras"))
-    return [module for module in modules if hasattr(module, "__version__")]
+    return [module for module in modules if module and hasattr(module, "__version__")]
 
 
 @functools.cache
-def is_keras3(keras: Any) -> bool:
-    return bool(keras.__name__ == "keras" and not keras.__version__.startswith("2."))
+def is_keras3(keras: ModuleType) -> bool:
+    return keras.__name__ == "keras" and not keras.__version__.startswith("2.")
 
 
-def keras_of(value: Any) -> Any:
-    """The Keras that a layer, optimizer or callback belongs to, or None for any other value."""
+def _find_keras(value: object) -> ModuleType | None:
     packages = frameworks.packages_of(value)
     return next((keras for keras in keras_modules() if keras.__name__ in packages), None)
 
 
-def is_layer(value: Any) -> bool:
-    keras = keras_of(value)
-    return keras is not None and isinstance(value, keras.layers.Layer) and not is_metric(value)
+def keras_of(value: object) -> ModuleType:
+    """Return the Keras that a layer, optimizer or callback belongs to."""
+    keras = _find_keras(value)
+    assert keras is not None
+    return keras
 
 
-def is_metric(value: Any) -> bool:
-    keras = keras_of(value)
-    return keras is not None and isinstance(value, keras.metrics.Metric)
+def _of_keras3(value: object) -> bool:
+    return (keras := _find_keras(value)) is not None and is_keras3(keras)
 
 
-def is_optimizer(value: Any) -> bool:
-    return keras_of(value) is not None and hasattr(value, "apply_gradients") and not isinstance(value, type)
+def _is_instance(value: object, name: str) -> bool:
+    """Whether the value is of the class that has this name in its own Keras."""
+    return (keras := _find_keras(value)) is not None and isinstance(value, need(keras, name))
 
 
-def is_py_dataset(value: Any) -> bool:
-    keras = keras_of(value)
-    return keras is not None and isinstance(value, keras.utils.Sequence)
+def is_layer(value: object) -> bool:
+    return _is_instance(value, "layers.Layer") and not is_metric(value)
 
 
-def is_seed_generator(value: Any) -> bool:
-    keras = keras_of(value)
-    return keras is not None and is_keras3(keras) and isinstance(value, keras.random.SeedGenerator)
+def is_metric(value: object) -> bool:
+    return _is_instance(value, "metrics.Metric")
 
 
-def _keras3_on_tensorflow() -> Any:
-    keras = sys.modules.get("keras")
-    usable = hasattr(keras, "__version__") and is_keras3(keras) and need(keras, "backend.backend")() == "tensorflow"
-    return keras if usable else None
+def is_py_dataset(value: object) -> bool:
+    return _is_instance(value, "utils.Sequence")
+
+
+def is_optimizer(value: object) -> bool:
+    return _find_keras(value) is not None and hasattr(value, "apply_gradients") and not isinstance(value, type)
+
+
+def is_variable(value: object) -> bool:
+    return isinstance(value, tf.Variable) or (_find_keras(value) is not None and hasattr(value, "assign_sub"))
+
+
+def is_generator(value: object) -> bool:
+    return isinstance(value, tf.random.Generator) or (_of_keras3(value) and _is_instance(value, "random.SeedGenerator"))
 
 
 def keras_global_seeds(*, create: bool) -> Any:
     """Keras 3's generator for `keras.random.*` calls that pass no seed, or None."""
-    if _keras3_on_tensorflow() is None:
+    keras = sys.modules.get("keras")
+    if keras is None or not hasattr(keras, "__version__") or not is_keras3(keras):
+        return None
+    if need(keras, "backend.backend")() != "tensorflow":
         return None
     if create:
         return need(_module("keras.src.random.seed_generator"), "global_seed_generator")()
@@ -271,7 +308,7 @@ def forget_keras2_seed() -> None:
             need(_module(f"{keras.__name__}.src.backend"), "_SEED_GENERATOR").generator = None
 
 
-def is_built(layer: Any) -> bool:
+def is_built(layer: tf.keras.layers.Layer) -> bool:
     """A model that only holds built layers and has its own `train_step`, such as a GAN, is never called."""
     try:
         return bool(layer.built or layer.weights)
@@ -279,14 +316,16 @@ def is_built(layer: Any) -> bool:
         return False
 
 
-def layers_of(layer: Any) -> list[Any]:
+def layers_of(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
     return list(need(layer, "_flatten_layers")())  # `submodules` raises on an LSTM in Keras 2
 
 
-def weights_of(model: Any) -> list[Any]:
-    """In the order that they have while no layer is frozen. Keras 2 lists a block's trainable weights first, so
-    there `weights` changes its order with `trainable`."""
-    layers = [] if is_keras3(keras_of(model)) else layers_of(model)
+def weights_of(model: tf.keras.layers.Layer) -> list[Variable]:
+    """Return the weights in the order that they have while no layer is frozen.
+
+    Keras 2 lists a block's trainable weights first, so there `weights` changes its order with `trainable`.
+    """
+    layers = [] if _of_keras3(model) else layers_of(model)
     frozen = [layer for layer in layers if not need(layer, "_trainable")]
     try:
         for layer in frozen:
@@ -297,10 +336,10 @@ def weights_of(model: Any) -> list[Any]:
             vars(layer)["_trainable"] = False
 
 
-def layer_generators(layer: Any) -> Iterator[Any]:
+def layer_generators(layer: tf.keras.layers.Layer) -> Iterator[Generator]:
     """The generators that one layer holds. No Keras format saves them."""
     yield from (value for value in vars(layer).values() if isinstance(value, tf.random.Generator))
-    if is_keras3(keras_of(layer)):
+    if _of_keras3(layer):
         yield from need(layer, "_seed_generators")
     elif hasattr(layer, "_random_generator"):
         need(layer, "_random_generator._maybe_init")()
@@ -308,15 +347,15 @@ def layer_generators(layer: Any) -> Iterator[Any]:
             yield generator
 
 
-def _inner(optimizer: Any) -> Any:
+def _inner(optimizer: Optimizer) -> Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)  # under a LossScaleOptimizer
 
 
-def _is_legacy(optimizer: Any) -> bool:
+def _is_legacy(optimizer: Optimizer) -> bool:
     return hasattr(_inner(optimizer), "_create_all_weights")
 
 
-def optimizer_variables(optimizer: Any) -> list[Any]:
+def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
     """All of them. `variables` can leave out the learning rate, the loss scale and Nadam's product."""
     keras = keras_of(optimizer)
     if _is_legacy(optimizer):
@@ -331,46 +370,46 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
     return list({id(variable): variable for variable in listed + others}.values())
 
 
-def backing_variable(variable: Any) -> Any:
+def backing_variable(variable: Variable) -> tf.Variable:
     """The TensorFlow variable inside Keras 3's, or inside Keras 2's wrapper for mixed precision."""
     if not isinstance(variable, tf.Variable):
         variable = need(variable, "_value")
     return getattr(variable, "_variable", variable)
 
 
-def variable_key(variable: Any) -> Any:
+def variable_key(variable: Variable) -> object:
     """What an optimizer knows a model's variable by."""
     if not isinstance(variable, tf.Variable):
         return id(variable)
     return need(variable, "_unique_id")
 
 
-def optimized_keys(optimizer: Any) -> list[Any]:
+def optimized_keys(optimizer: Optimizer) -> list[object]:
     """The keys of the variables that an optimizer has built slots for, in its order."""
-    if is_keras3(keras_of(optimizer)):
+    if _of_keras3(optimizer):
         return [variable_key(variable) for variable in need(optimizer, "_trainable_variables")]
     inner = _inner(optimizer)
     return list(need(inner, "_slots") if _is_legacy(optimizer) else getattr(inner, "_index_dict", ()))
 
 
-def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
-    if not is_keras3(keras_of(optimizer)):
+def build_optimizer(optimizer: Optimizer, variables: list[Variable]) -> None:
+    if not _of_keras3(optimizer):
         optimizer = _inner(optimizer)
     strategy = getattr(optimizer, "_distribution_strategy", None)
     with nullcontext() if strategy is None or tf.distribute.has_strategy() else strategy.scope():
         need(optimizer, "_create_all_weights" if _is_legacy(optimizer) else "build")(variables)
 
 
-def counts_in_python(optimizer: Any) -> bool:
+def counts_in_python(optimizer: Optimizer) -> bool:
     """Keras 2's Nadam has a counter that advances while tracing, so its updates depend on when that was."""
     classes = type(_inner(optimizer)).__mro__
-    return (
-        not is_keras3(keras_of(optimizer)) and not _is_legacy(optimizer) and any(c.__name__ == "Nadam" for c in classes)
-    )
+    return not _of_keras3(optimizer) and not _is_legacy(optimizer) and any(c.__name__ == "Nadam" for c in classes)
 
 
 @contextmanager
-def fed_by(model: Any, fetch: Callable[[], Any], spec: Any, prepare: Callable[[Any], Any]) -> Iterator[None]:
+def fed_by(
+    model: tf.keras.Model, fetch: Callable[[], object], spec: object, prepare: Callable[[object], object]
+) -> Iterator[None]:
     """Have `model.fit` train on what `fetch` returns, after `prepare`, and leave its own iterator alone.
 
     There is one trace for all batch sizes. Keras 3 would trace for the first size and generalise for the next, the two
@@ -378,10 +417,10 @@ def fed_by(model: Any, fetch: Callable[[], Any], spec: Any, prepare: Callable[[A
     """
     model.make_train_function()
     stock = need(model, "train_function")
-    keras3 = is_keras3(keras_of(model))
+    keras3 = _of_keras3(model)
     inner = stock if keras3 or model.run_eagerly else need(stock, "python_function")
 
-    def train(batch: Any) -> Any:
+    def train(batch: object) -> object:
         return inner(iter([prepare(batch)]))
 
     step = train if model.run_eagerly else tf.function(train, input_signature=[spec], autograph=not keras3)
@@ -392,28 +431,28 @@ def fed_by(model: Any, fetch: Callable[[], Any], spec: Any, prepare: Callable[[A
         model.train_function = stock
 
 
-def class_weigher(model: Any, class_weight: Any) -> Callable[..., Any]:
+def class_weigher(model: tf.keras.Model, class_weight: Mapping[int, float]) -> Callable[..., object]:
     """Keras's function that adds sample weights to `x, y`."""
     keras = keras_of(model)
     if is_keras3(keras):
         make = need(_module("keras.src.trainers.data_adapters.tf_dataset_adapter"), "make_class_weight_map_fn")
     else:
         make = need(_module(f"{keras.__name__}.src.engine.data_adapter"), "_make_class_weight_map_fn")
-    weigh: Callable[..., Any] = tf.function(lambda *batch: make(class_weight)(*batch))
+    weigh: Callable[..., object] = tf.function(lambda *batch: make(class_weight)(*batch))
     return weigh
 
 
-def steps_per_execution(model: Any) -> int:
+def steps_per_execution(model: tf.keras.Model) -> int:
     count = model.steps_per_execution  # a variable in Keras 2
     return int(count.numpy() if hasattr(count, "numpy") else count)
 
 
-def choose_monitor_op(callback: Any) -> None:
+def choose_monitor_op(callback: tf.keras.callbacks.Callback) -> None:
     """Keras 3 does this at a callback's first epoch end, and flips the sign of `min_delta` as it does."""
     if getattr(callback, "monitor_op", False) is None:
         need(callback, "_set_monitor_op")()
 
 
-def dispatch_in_order(callback_list: Any) -> None:
+def dispatch_in_order(callback_list: tf.keras.callbacks.CallbackList) -> None:
     """Keras 3 may hand batch callbacks to threads, where a save would see them half done."""
     callback_list._async_train = False

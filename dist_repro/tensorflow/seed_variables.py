@@ -9,7 +9,7 @@ import gc
 import hashlib
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Optional
 
 import numpy as np
 import tensorflow as tf
@@ -17,23 +17,26 @@ import tensorflow as tf
 from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.tensorflow import private, variables
+from dist_repro.tensorflow.private import Generator
 
+#: The stream that generators which do not exist yet are to start on, and by name the words of those that do.
+Snapshot = tuple[Optional[bytes], dict[str, np.ndarray]]
 #: By name, a weak reference to each tracked object and the generators that it held then.
-_tracked: dict[str, tuple[weakref.ref[Any], list[Any]]] = {}
+_tracked: dict[str, tuple[weakref.ref[Any], list[Generator]]] = {}
 
 
-def track(**objects: Any) -> None:
+def track(**objects: object) -> None:
     """Have `shared`, `isolate_rng`, steps and the RNG state cover built Keras models and generators.
 
     A `Run` does this for its `state`. The names key the streams, so keep them the same from run to run.
     """
     current()
     for name, target in objects.items():
-        if not isinstance(target, tf.__internal__.tracking.Trackable) and not private.is_seed_generator(target):
+        if not isinstance(target, tf.__internal__.tracking.Trackable) and not private.is_generator(target):
             raise ReproError(f"{name} is a {type(target).__name__}. Pass a Keras layer, tf.Module or generator.")
         if private.is_layer(target) and not private.is_built(target):
             raise ReproError(f"{name} is not built, so its layers have no seeds yet. Call it on one batch first.")
-        generators = [] if _is_generator(target) else list({id(g): g for g in generators_of(target)}.values())
+        generators = [] if private.is_generator(target) else list({id(g): g for g in generators_of(target)}.values())
         _tracked[name] = weakref.ref(target, _search_again), generators
     _search_again()
 
@@ -43,32 +46,28 @@ def forget_tracked() -> None:
     _search_again()
 
 
-def _search_again(_: Any = None) -> None:
+def _search_again(_: object = None) -> None:
     global _checked
     _checked = None
 
 
-def _is_generator(value: Any) -> bool:
-    return isinstance(value, tf.random.Generator) or private.is_seed_generator(value)
-
-
-def generators_of(target: Any) -> Iterator[Any]:
-    if _is_generator(target):
+def generators_of(target: Any) -> Iterator[Generator]:
+    if private.is_generator(target):
         yield target
     elif private.is_layer(target):
         for layer in private.layers_of(target):
             yield from private.layer_generators(layer)
     else:
         for part in tf.train.TrackableView(target).descendants()[1:]:
-            if _is_generator(part) or private.is_layer(part):
+            if private.is_generator(part) or private.is_layer(part):
                 yield from generators_of(part)
 
 
-def all_generators() -> list[Any]:
+def all_generators() -> list[Generator]:
     """Every generator on the heap that has a TensorFlow variable. Keras 3 also keeps generators of other backends."""
     kinds = (tf.random.Generator, *(k.random.SeedGenerator for k in private.keras_modules() if private.is_keras3(k)))
     found = (value for value in gc.get_objects() if issubclass(type(value), kinds) and "pending" not in vars(value))
-    return [value for value in found if isinstance(variables.copies(value.state)[0], tf.Variable)]
+    return [value for value in found if isinstance(variables.first_copy(value.state), tf.Variable)]
 
 
 class _Waiting(tf.random.Generator):  # type: ignore[misc]
@@ -78,7 +77,7 @@ class _Waiting(tf.random.Generator):  # type: ignore[misc]
     def __init__(self, key: bytes) -> None:
         self.__dict__["pending"] = key
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in private.GENERATOR_FIELDS and self.wake():
             return getattr(self, name)
         raise AttributeError(name)
@@ -97,9 +96,9 @@ def _bytes(key: bytes, name: str, words: int) -> bytes:
     return hashlib.shake_128(key + name.encode()).digest(8 * words)
 
 
-def owners(*, create: bool) -> dict[str, list[Any]]:
+def owners(*, create: bool) -> dict[str, list[Generator]]:
     """The generators that exist, by name. With `create`, the global ones are made if TensorFlow has started."""
-    found: dict[str, list[Any]] = {}
+    found: dict[str, list[Generator]] = {}
     generator = private.global_generator()
     if create and private.started() and isinstance(generator, _Waiting):
         generator.wake()
@@ -112,14 +111,14 @@ def owners(*, create: bool) -> dict[str, list[Any]]:
         if target is None:
             del _tracked[name]
         else:
-            found[f"tracked {name}"] = [target] if _is_generator(target) else generators
+            found[f"tracked {name}"] = [target] if private.is_generator(target) else generators
     return {name: generators for name, generators in found.items() if generators}
 
 
 class _Bank:
     """All seed variables as one vector, read or written by one call: an eager op for each is too slow."""
 
-    def __init__(self, by_name: Mapping[str, list[Any]]) -> None:
+    def __init__(self, by_name: Mapping[str, list[Generator]]) -> None:
         self.identity = _identity(by_name)
         self._by_name = dict(by_name)  # keeps the ids in `identity` from being reused
         held = {
@@ -130,34 +129,34 @@ class _Bank:
         self._variables = [copy for copies in held.values() for copy in copies]
         lengths = [int(variable.shape[0]) for variable in self._variables]
 
-        def write(data: Any) -> None:
+        def write(data: tf.Tensor) -> None:
             for variable, part in zip(self._variables, tf.split(tf.io.decode_raw(data, tf.int64), lengths)):
                 variable.assign(tf.cast(part, variable.dtype), read_value=False)
 
-        def read() -> Any:
+        def read() -> tf.Tensor:
             return tf.concat([tf.cast(variable, tf.int64) for variable in self._variables], 0)
 
         traced = tf.function(write, autograph=False).get_concrete_function(tf.TensorSpec([], tf.string))
         self.write = private.direct_call(traced)
         self._read = tf.function(read, autograph=False).get_concrete_function()
 
-    def by_name(self, words: Any) -> dict[str, Any]:
+    def by_name(self, words: np.ndarray) -> dict[str, np.ndarray]:
         return dict(zip(self.sizes, np.split(words, np.cumsum(list(self.sizes.values()))[:-1])))
 
     def fresh(self, key: bytes) -> bytes:
         return b"".join([_bytes(key, name, size) for name, size in self.sizes.items()])
 
-    def read(self) -> Any:
-        return self._read().numpy()
+    def read(self) -> np.ndarray:
+        return np.asarray(self._read().numpy())
 
 
-def _identity(by_name: Mapping[str, list[Any]]) -> list[Any]:
+def _identity(by_name: Mapping[str, list[Generator]]) -> list[object]:
     return [(name, *map(id, generators)) for name, generators in by_name.items()]
 
 
 _bank: _Bank | None = None
 #: The global generators at the last full search, or None if another search is due.
-_checked: tuple[Any, Any] | None = None
+_checked: tuple[object, object] | None = None
 #: The stream that generators which do not exist yet are to start on.
 _key: bytes | None = None
 
@@ -183,7 +182,7 @@ def _set_key(key: bytes | None) -> None:
     if key is not None and (generator is None or "pending" in vars(generator)):
         if generator is None:
             tf.random.set_global_generator(generator := _Waiting(key))
-        vars(generator)["pending"] = key
+        generator.__dict__["pending"] = key
 
 
 def rekey(key: bytes) -> None:
@@ -192,12 +191,12 @@ def rekey(key: bytes) -> None:
         bank.write(bank.fresh(key))
 
 
-def capture() -> tuple[bytes | None, dict[str, Any]]:
+def capture() -> Snapshot:
     bank = _current_bank(create=False)
     return _key, bank.by_name(bank.read()) if bank else {}
 
 
-def restore(key: bytes | None, values: Mapping[str, Any]) -> None:
+def restore(key: bytes | None, values: Mapping[str, np.ndarray | list[int]]) -> None:
     """Put back what `capture` returned. A generator that was made since starts where `rekey` would have put it."""
     _set_key(key)
     if bank := _current_bank(create=False):
@@ -207,7 +206,7 @@ def restore(key: bytes | None, values: Mapping[str, Any]) -> None:
         bank.write(np.concatenate([fitting[name] for name in bank.sizes], dtype="<i8").tobytes())
 
 
-def load(key: bytes | None, values: Mapping[str, Any]) -> None:
+def load(key: bytes | None, values: Mapping[str, np.ndarray | list[int]]) -> None:
     """Restore in another process, where every saved generator must have a counterpart."""
     if values:
         tf.constant(0)  # starts TensorFlow, so that the global generators can be made

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any
 
 import tensorflow as tf
 
@@ -55,7 +54,7 @@ def enforce(*, strict: bool) -> None:
         tf.config.experimental.enable_op_determinism()
 
 
-def environment() -> dict[str, Any]:
+def environment() -> dict[str, object]:
     within, between = _threads()
     found = {
         "tensorflow": tf.__version__,

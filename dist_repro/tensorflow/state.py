@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Callable, TypedDict, cast
 
 import tensorflow as tf
 
@@ -16,7 +16,9 @@ from dist_repro.tensorflow.data import pipelines
 from dist_repro.tensorflow.data.iterators import PASS_THE_DATASET, IteratorEntry
 from dist_repro.tensorflow.data.overlap import OverlapCheck, Source
 from dist_repro.tensorflow.data.py_datasets import PyDatasetLoader, PyDatasetReader
+from dist_repro.tensorflow.fit_state import FitState
 from dist_repro.tensorflow.graphs import StepWatcher
+from dist_repro.tensorflow.private import Variable
 
 _DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
 
@@ -26,17 +28,16 @@ class _Variables(Entry):
 
     kind = "tensorflow variables"
 
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         target = self.target
         if private.is_metric(target):
             return list(target.variables)
         if not isinstance(target, tf.__internal__.tracking.Trackable) or isinstance(target, tf.Variable):
             return [target]
-        seeds = {id(variables.copies(generator.state)[0]) for generator in seed_variables.generators_of(target)}
-        reached = [part for part in tf.train.TrackableView(target).descendants() if _is_variable(part)]
-        return list(
-            {id(variables.copies(v)[0]): v for v in reached if id(variables.copies(v)[0]) not in seeds}.values()
-        )
+        seeds = {id(variables.first_copy(generator.state)) for generator in seed_variables.generators_of(target)}
+        reached = filter(private.is_variable, tf.train.TrackableView(target).descendants())
+        distinct = {id(variables.first_copy(variable)): variable for variable in reached}
+        return [variable for key, variable in distinct.items() if key not in seeds]
 
     def state(self) -> Any:
         return variables.read(self.variables())
@@ -50,35 +51,33 @@ class _Variables(Entry):
         variables.write(self.variables(), state)
         variables.write_replicas(self.variables(), (notes or {}).get("replicas", {}))
 
-    def notes(self) -> Any:
+    def notes(self) -> Mapping[str, object] | None:
         replicas = variables.read_replicas(self.variables())
         return {"replicas": replicas} if replicas else None
 
 
-def _is_variable(value: Any) -> bool:
-    return isinstance(value, tf.Variable) or (private.keras_of(value) is not None and hasattr(value, "assign_sub"))
-
-
 class _Module(_Variables):
     replicated = True
-    _sampled: list[Any] | None = None
+    _sampled: list[tf.Variable] | None = None
 
-    def sample(self, *, anew: bool = False) -> Any:
-        """Its two smallest trainable variables, since TensorFlow takes long over each eager op."""
+    def _trainable(self) -> list[tf.Variable]:
+        return [variables.first_copy(one) for one in self.variables() if one.trainable]
+
+    def sample(self, *, anew: bool = False) -> list[tf.Tensor]:
+        """Return its two smallest trainable variables, since TensorFlow takes long over each eager op."""
         if anew or self._sampled is None:
-            trainable = [variables.copies(one)[0] for one in self.variables() if one.trainable]
-            self._sampled = sorted(trainable, key=lambda one: one.shape.num_elements() or 0)[:2]
+            self._sampled = sorted(self._trainable(), key=lambda one: one.shape.num_elements() or 0)[:2]
         return [variable.read_value() for variable in self._sampled]
 
     def count_non_finite(self) -> int:
-        plain = [variables.copies(one)[0] for one in self.variables() if one.trainable]
-        return sum(int(tf.math.count_nonzero(~tf.math.is_finite(one))) for one in plain if one.dtype.is_floating)
+        floating = (one for one in self._trainable() if one.dtype.is_floating)
+        return sum(int(tf.math.count_nonzero(~tf.math.is_finite(one))) for one in floating)
 
-    def facts(self) -> Mapping[str, Any]:
+    def facts(self) -> Mapping[str, str]:
         reduction = next(map(private.reduction_of, self.variables()), None)
         return {"reduction": reduction} if reduction else {}
 
-    def weights(self) -> Mapping[str, Any]:
+    def weights(self) -> Mapping[str, object]:
         return {"": variables.read(variable for variable in self.variables() if variable.trainable)}
 
 
@@ -90,26 +89,33 @@ class ModelEntry(_Module):
 
     kind = "keras.Layer"
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: tf.keras.layers.Layer) -> None:
         super().__init__(target)
         if not private.is_built(target):
             raise ReproError(
                 "is not built. Give it an Input, or call it on one batch, inside dist_repro.shared('setup')."
             )
         #: What `fit` needs to go on: returned by this function while it runs, and kept here in between.
-        self.fit_state: Any = lambda: None
+        self.fit_state: Callable[[], FitState | None] = lambda: None
 
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         return private.weights_of(self.target)
 
-    def notes(self) -> Any:
-        return {**(self.fit_state() or {}), **(super().notes() or {})} or None
+    def notes(self) -> Mapping[str, object] | None:
+        of_fit: Mapping[str, object] = self.fit_state() or {}
+        return {**of_fit, **(super().notes() or {})} or None
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         super().load(state, notes, exact=exact)
         of_fit = {name: value for name, value in (notes or {}).items() if name != "replicas"}
-        resumed = {**of_fit, "resumed": True} if of_fit else None
+        resumed = cast(FitState, {**of_fit, "resumed": True}) if of_fit else None
         self.fit_state = lambda: resumed
+
+
+class _OptimizerState(TypedDict):
+    #: For each variable that it has slots for, the name of the entry that holds it and its index there.
+    trains: list[Any]
+    variables: list[variables.Value]
 
 
 class _Optimizer(_Variables):
@@ -118,7 +124,7 @@ class _Optimizer(_Variables):
     Its slots are made at the first update, so a resume has to make them, for the same variables.
     """
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: private.Optimizer) -> None:
         super().__init__(target)
         if private.counts_in_python(target):
             raise ReproError(
@@ -128,10 +134,10 @@ class _Optimizer(_Variables):
         self.kind = f"keras optimizer {type(target).__name__}"
         self.owners: Mapping[str, _Variables] = {}
 
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         return private.optimizer_variables(self.target)
 
-    def state(self) -> Any:
+    def state(self) -> _OptimizerState:
         places = {
             private.variable_key(variable): [name, index]
             for name, owner in self.owners.items()
@@ -144,7 +150,7 @@ class _Optimizer(_Variables):
             )
         return {"trains": trained, "variables": super().state()}
 
-    def check(self, state: Any, *, exact: bool) -> None:
+    def check(self, state: _OptimizerState, *, exact: bool) -> None:
         if state["trains"] and not private.optimized_keys(self.target):
             held = {name: owner.variables() for name, owner in self.owners.items()}
             private.build_optimizer(self.target, [held[name][index] for name, index in state["trains"]])
@@ -153,7 +159,7 @@ class _Optimizer(_Variables):
             raise ReproError("it was built for other variables. Resume before the optimizer's first update.")
         check_shapes(*(dict(enumerate(side["variables"])) for side in (state, now)))
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: _OptimizerState, notes: object, *, exact: bool) -> None:
         super().load(state["variables"], notes, exact=exact)
 
 
@@ -162,15 +168,15 @@ class _Generator(Entry):
 
     kind = "tensorflow generator"
 
-    def state(self) -> Any:
+    def state(self) -> None:
         return None
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: object, notes: object, *, exact: bool) -> None:
         """See `state`."""
 
 
 def adapt(target: Any) -> Entry | None:
-    if isinstance(target, tf.random.Generator) or private.is_seed_generator(target):
+    if private.is_generator(target):
         return _Generator(target)
     if private.is_layer(target):
         return ModelEntry(target)
@@ -186,12 +192,12 @@ def adapt(target: Any) -> Entry | None:
         return LoaderEntry(PyDatasetLoader(target))
     if private.is_metric(target):
         return _Variables(target)
-    if isinstance(target, tf.Module) or _is_variable(target):
+    if isinstance(target, tf.Module) or private.is_variable(target):
         return _Module(target)
     return None
 
 
-def check_iterable(iterable: Any) -> None:
+def check_iterable(iterable: object) -> None:
     if isinstance(iterable, ResumableLoader):
         return
     if isinstance(iterable, (*_DATASETS, tf.data.Iterator)) or private.is_py_dataset(iterable):
@@ -207,7 +213,7 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     for name, entry in entries.items():
         if isinstance(entry, _Optimizer):
             entry.owners = owners
-        elif isinstance(entry, (_Module, _Generator)) and not _is_variable(entry.target):
+        elif isinstance(entry, (_Module, _Generator)) and not private.is_variable(entry.target):
             seed_variables.track(**{name: entry.target})
         elif isinstance(entry, IteratorEntry):
             sources[name] = entry

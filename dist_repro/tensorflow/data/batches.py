@@ -20,7 +20,6 @@ from dist_repro.rng.permutation import Permutation
 from dist_repro.startup.initialization import check_rank
 from dist_repro.tensorflow import graphs
 from dist_repro.tensorflow.data.feed import Feed
-from dist_repro.trace import fingerprints
 
 #: Reading a variable is harmless. Changing one from a prefetching thread is a race.
 _WRITES = ("RngReadAndSkip", "AssignVariableOp", "AssignAddVariableOp")
@@ -38,12 +37,12 @@ class Batches(ResumableLoader):
 
     def __init__(
         self,
-        arrays: Any,
+        arrays: object,
         *,
         batch_size: int = 32,
         shuffle: bool = False,
         drop_last: bool = False,
-        map: Callable[[Any, Any], Any] | None = None,
+        map: Callable[[Any, tf.Tensor], object] | None = None,
         name: str = "data",
         shard: bool = True,
         rank: int | None = None,
@@ -57,7 +56,7 @@ class Batches(ResumableLoader):
     def _current_reader(self) -> ArrayReader:
         return self._reader
 
-    def as_dataset(self) -> Any:
+    def as_dataset(self) -> tf.data.Dataset:
         """The current epoch as a `tf.data.Dataset`, for `model.evaluate` and the like. Reading it moves nothing."""
         return self._reader.pipeline([Position(self.epoch)]).apply(tf.data.experimental.assert_cardinality(len(self)))
 
@@ -67,9 +66,9 @@ class ArrayReader(Feed):
         self,
         name: str,
         share: sharding.Sharding,
-        arrays: Any,
+        arrays: object,
         batch_size: int,
-        map: Callable[[Any, Any], Any] | None,
+        map: Callable[[Any, tf.Tensor], object] | None,
         *,
         shuffle: bool,
         drop_last: bool,
@@ -81,7 +80,7 @@ class ArrayReader(Feed):
         self._arrays, self._size = _as_tensors(arrays)
         self._slots = Slots(self._size, self._batch_size, share.world_size, drop_last=drop_last, pad=pad)
 
-        def fetch(indices: Any, seed: Any) -> Any:
+        def fetch(indices: tf.Tensor, seed: tf.Tensor) -> object:
             batch = tf.nest.map_structure(lambda array: tf.gather(array, indices), self._arrays)
             return batch if map is None else map(batch, seed)
 
@@ -99,18 +98,18 @@ class ArrayReader(Feed):
 
     def _batches(self, start: Position) -> reader.Batches:
         for batch in self.pipeline([start]):
-            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.passes.traced else {})
+            yield self._fingerprinted(batch)
 
-    def spec(self) -> Any:
+    def spec(self) -> object:
         return self.pipeline(()).element_spec
 
-    def preview(self) -> Any:
+    def preview(self) -> tf.data.Dataset:
         return self.pipeline([Position(0)]).take(1)
 
-    def pipeline(self, passes: Iterable[Position]) -> Any:
+    def pipeline(self, passes: Iterable[Position]) -> tf.data.Dataset:
         rank, world_size = self.sharding.rank, self.sharding.world_size
 
-        def requests() -> Iterator[Any]:
+        def requests() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for epoch, start, _ in passes:
                 order = None
                 if self.shuffled:
@@ -123,7 +122,7 @@ class ArrayReader(Feed):
         dataset = tf.data.Dataset.from_generator(requests, output_signature=self._requests)
         return dataset.map(self._fetch, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True).prefetch(2)
 
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> dict[str, object]:
         rows = xxhash.xxh3_64()
         for array in tf.nest.flatten(self._arrays):
             rows.update(tf.io.serialize_tensor(array[:: max(1, self._size // reader.ROWS_COMPARED)]).numpy())
@@ -139,8 +138,8 @@ class ArrayReader(Feed):
         }
 
 
-def _as_tensors(arrays: Any) -> tuple[Any, int]:
-    def convert(value: Any) -> Any:
+def _as_tensors(arrays: object) -> tuple[object, int]:
+    def convert(value: object) -> object:
         if isinstance(value, dict):
             return {name: convert(item) for name, item in value.items()}
         if isinstance(value, tuple) or (
@@ -163,7 +162,7 @@ def _as_tensors(arrays: Any) -> tuple[Any, int]:
     return tensors, lengths.pop()
 
 
-def _refuse_state(graph: Any) -> None:
+def _refuse_state(graph: tf.compat.v1.GraphDef) -> None:
     nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
     ops = graphs.stateful_random_ops(nodes) | {f"{node.op} ({node.name})" for node in nodes if node.op in _WRITES}
     if ops:

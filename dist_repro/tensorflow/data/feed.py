@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import abc
-from typing import Any
 
-from dist_repro.data.reader import Reader
+import tensorflow as tf
+
+from dist_repro.data.reader import Batch, Reader
+from dist_repro.trace import fingerprints
 
 #: The length of a pass whose end has not been seen.
 UNKNOWN = 1 << 62
@@ -16,15 +18,18 @@ class Feed(Reader):
     endless = distributed = False
 
     @abc.abstractmethod
-    def spec(self) -> Any:
+    def spec(self) -> object:
         """The types and shapes of every batch."""
 
     @abc.abstractmethod
-    def preview(self) -> Any:
+    def preview(self) -> tf.data.Dataset:
         """A dataset of one batch, for Keras to build the model from. Reading it moves nothing."""
 
-    def as_tensors(self, batch: Any) -> Any:
+    def as_tensors(self, batch: object) -> object:
         return batch
+
+    def _fingerprinted(self, batch: object) -> Batch:
+        return Batch(batch, {None: fingerprints.of(batch)} if self.passes.traced else {})
 
     def rename(self, name: str) -> None:
         """A user's own dataset goes by its name in `state`."""

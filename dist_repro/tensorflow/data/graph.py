@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 import os
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +19,9 @@ import xxhash
 from dist_repro.errors import ReproError
 from dist_repro.rng import derivations, keys
 from dist_repro.tensorflow import graphs, private, seed_variables, variables
+
+if TYPE_CHECKING:
+    from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 #: For each op that draws an order, the place of its two seeds among its inputs.
 _SEEDS_AT = {
@@ -51,15 +54,15 @@ _LARGE = 1 << 20
 _SEGMENT = 1000
 
 
-def _array(node: Any) -> Any:
-    return tf.make_ndarray(node.attr["value"].tensor)
+def _array(node: NodeDef) -> np.ndarray:
+    return np.asarray(tf.make_ndarray(node.attr["value"].tensor))
 
 
-def _set(node: Any, value: Any) -> None:
+def _set(node: NodeDef, value: object) -> None:
     node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, node.attr["dtype"].type))
 
 
-def _become(node: Any, op: str) -> None:
+def _become(node: NodeDef, op: str) -> None:
     node.op = op
     node.ClearField("attr")
 
@@ -68,26 +71,30 @@ def _seeds(stream: bytes) -> list[int]:
     return [keys.integer(keys.key(stream, index), 30) + 1 for index in range(2)]
 
 
-def _destroy(handle: Any) -> None:
+def _destroy(handle: tf.Tensor) -> None:
     """The garbage collector may call this while a function is being traced, and holds its graph's lock."""
     with private.eager_mode():
         tf.raw_ops.DestroyResourceOp(resource=handle)
 
 
 class _Graph:
-    def __init__(self, definition: Any) -> None:
+    def __init__(self, definition: tf.compat.v1.GraphDef) -> None:
         self.definition = definition
         self.nodes = {node.name: node for node in definition.node}
-        self.functions = {function.signature.name: function for function in definition.library.function}
+        self.functions = {function.signature.name: function.node_def for function in definition.library.function}
         self.last = self.inputs(next(node for node in definition.node if node.op == "_Retval"))[0]
 
-    def inputs(self, node: Any) -> list[Any]:
+    def inputs(self, node: NodeDef) -> list[NodeDef]:
         return [self.nodes[name.lstrip("^").partition(":")[0]] for name in node.input]
 
-    def of_kind(self, *prefixes: str) -> list[Any]:
+    def seeds(self, node: NodeDef) -> list[NodeDef]:
+        """The two constants that seed an op which draws an order."""
+        return self.inputs(node)[_SEEDS_AT[node.op] :][:2]
+
+    def of_kind(self, *prefixes: str) -> list[NodeDef]:
         return [node for node in self.nodes.values() if node.op.startswith(prefixes)]
 
-    def upstream(self, nodes: Iterable[Any]) -> dict[str, Any]:
+    def upstream(self, nodes: Iterable[NodeDef]) -> dict[str, NodeDef]:
         """By name, these nodes and all that they read."""
         found, stack = {}, list(nodes)
         while stack:
@@ -96,22 +103,22 @@ class _Graph:
                 stack += self.inputs(node)
         return found
 
-    def before(self, *prefixes: str) -> dict[str, Any]:
+    def before(self, *prefixes: str) -> dict[str, NodeDef]:
         return self.upstream(self.inputs(node)[0] for node in self.of_kind(*prefixes))
 
-    def called(self, nodes: Iterable[Any]) -> dict[str, Any]:
-        """By name, the functions that these nodes run."""
+    def called(self, nodes: Iterable[NodeDef]) -> dict[str, Sequence[NodeDef]]:
+        """By name, the nodes of the functions that these nodes run."""
         found, stack = {}, list(graphs.callees(nodes))
         while stack:
             if (name := stack.pop()) not in found and name in self.functions:
                 found[name] = self.functions[name]
-                stack += graphs.callees(found[name].node_def)
+                stack += graphs.callees(found[name])
         return found
 
-    def in_functions(self, nodes: Iterable[Any]) -> list[Any]:
-        return [node for function in self.called(nodes).values() for node in function.node_def]
+    def in_functions(self, nodes: Iterable[NodeDef]) -> list[NodeDef]:
+        return [node for function in self.called(nodes).values() for node in function]
 
-    def final_repeat(self) -> Any:
+    def final_repeat(self) -> NodeDef | None:
         """The count of an endless `repeat` after which elements only pass through, if there is one."""
         node = self.last
         while node.op in _ELEMENTWISE:
@@ -120,11 +127,11 @@ class _Graph:
 
 
 class Pipeline:
-    def __init__(self, dataset: Any, *, sharded_later: bool) -> None:
+    def __init__(self, dataset: tf.data.Dataset, *, sharded_later: bool) -> None:
         """With `sharded_later`, a strategy divides its elements among the workers."""
         self._dataset, self._sharded_later = dataset, sharded_later
         held = {id(variable): variable for variable in private.variables_read_by(dataset)}
-        states = {id(variables.copies(one.state)[0]) for one in seed_variables.all_generators()} if held else set()
+        states = {id(variables.first_copy(one.state)) for one in seed_variables.all_generators()} if held else set()
         self._states = [variable for key, variable in held.items() if key in states]
         self._others = [variable for key, variable in held.items() if key not in states]
         # Layers that were given one seed, as for an image and its mask, go on drawing alike.
@@ -183,7 +190,7 @@ class Pipeline:
                 calls = int(_array(inputs[-1])) if node.op.startswith("Parallel") else 0
                 _set(inputs[0], calls if calls > 0 else _CYCLE_LENGTH)
 
-    def _keep_in_variable(self, node: Any) -> None:
+    def _keep_in_variable(self, node: NodeDef) -> None:
         dtype, name = node.attr["dtype"].type, f"dist_repro_{os.urandom(8).hex()}"
         with tf.device("CPU:0"):
             handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=None, shared_name=name)
@@ -197,7 +204,7 @@ class Pipeline:
 
     # Copies
 
-    def build(self, seed: int, rank: int, epoch: int, segment: int) -> Any:
+    def build(self, seed: int, rank: int, epoch: int, segment: int) -> tf.data.Dataset:
         if self.variables_changed():
             self._serialize()
         definition = type(self._graph.definition)()
@@ -210,10 +217,7 @@ class Pipeline:
             variant = tf.raw_ops.DatasetFromGraph(graph_def=definition.SerializeToString())
             return tf.data.experimental.from_variant(variant, self._dataset.element_spec)
 
-    def _before_shard(self, graph: _Graph) -> dict[str, Any]:
-        return graph.nodes if self._sharded_later else graph.before("ShardDataset")
-
-    def _reseeded_orders(self, graph: _Graph) -> Iterator[Any]:
+    def _reseeded_orders(self, graph: _Graph) -> Iterator[NodeDef]:
         """An order that is drawn only once may also define a split, which another dataset shares. It stays."""
         cached = graph.before("CacheDataset")
         for node in graph.of_kind(*_SEEDS_AT):
@@ -223,7 +227,8 @@ class Pipeline:
 
     def _reseed(self, graph: _Graph, seed: int, rank: int, epoch: bytes) -> None:
         """Equal seeds stay equal. Before a `shard` all ranks get the same ones, so that the shards make up the data."""
-        shared, cached = self._before_shard(graph), graph.before("CacheDataset")
+        shared = graph.nodes if self._sharded_later else graph.before("ShardDataset")
+        cached = graph.before("CacheDataset")
         numbers: dict[tuple[int, ...], int] = {}
 
         def renewed(old: tuple[int, ...], *, is_shared: bool, of_rank: int) -> list[int]:
@@ -232,7 +237,7 @@ class Pipeline:
             return _seeds(derivations.tf_data_op(epoch, old, of_rank))
 
         for node in self._reseeded_orders(graph):
-            constants = graph.inputs(node)[_SEEDS_AT[node.op] :][:2]
+            constants = graph.seeds(node)
             old = tuple(int(_array(constant)) for constant in constants)
             for constant, new in zip(constants, renewed(old, is_shared=node.name in shared, of_rank=0)):
                 _set(constant, new)
@@ -241,7 +246,9 @@ class Pipeline:
                 _become(last, "DummySeedGenerator")  # it was the original's count of iterations
         of_shared, of_cached = graph.called(shared.values()), graph.called(cached.values())
         for name, function in graph.called(graph.nodes.values()).items():
-            for node in function.node_def if name not in of_cached else ():
+            if name in of_cached:
+                continue
+            for node in function:
                 if "seed" in node.attr and "seed2" in node.attr:
                     old = node.attr["seed"].i, node.attr["seed2"].i
                     node.attr["seed"].i, node.attr["seed2"].i = renewed(old, is_shared=name in of_shared, of_rank=rank)
@@ -272,8 +279,8 @@ class Pipeline:
         for node in graph.upstream([graph.last]).values():
             if "Dataset" in node.op and node.op not in _TUNING:
                 found.update(node.op.removeprefix("Parallel").partition("Dataset")[0].encode())
-                for constant in graph.inputs(node) if node.op.startswith(_COUNTING) else ():
-                    found.update(_content(constant) if constant.op == "Const" else b"")
+                if node.op.startswith(_COUNTING):
+                    found.update(b"".join(_content(one) for one in graph.inputs(node) if one.op == "Const"))
         return found.hexdigest()
 
     def sources(self) -> str:
@@ -292,11 +299,11 @@ class Pipeline:
             return None
         nodes = graph.upstream([graph.inputs(node)[0] for node in shards] or [graph.last])
         for node in self._reseeded_orders(graph):
-            for constant in graph.inputs(node)[_SEEDS_AT[node.op] :][:2]:
+            for constant in graph.seeds(node):
                 nodes.pop(constant.name, None)
         return self._digest(nodes)
 
-    def _digest(self, nodes: dict[str, Any]) -> str:
+    def _digest(self, nodes: dict[str, NodeDef]) -> str:
         graph = self._graph
         # A table's items come in another order in each process.
         left_out = {one.name for node in graph.of_kind("LookupTableImport") for one in graph.inputs(node)}
@@ -305,7 +312,7 @@ class Pipeline:
         return xxhash.xxh3_64_hexdigest(b"".join(contents))
 
 
-def _content(constant: Any) -> bytes:
+def _content(constant: NodeDef) -> bytes:
     """Of a path only the last part counts, since each host may keep the data somewhere else."""
     tensor = constant.attr["value"].tensor
     if tensor.dtype in (tf.resource, tf.variant):

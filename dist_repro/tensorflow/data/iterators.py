@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 import xxhash
@@ -26,13 +25,13 @@ def _files(folder: str) -> list[Path]:
     return [Path(folder, "it.index"), Path(folder, "it.data-00000-of-00001")]
 
 
-def save(iterator: Any) -> list[bytes]:
+def save(iterator: tf.data.Iterator) -> list[bytes]:
     with tempfile.TemporaryDirectory() as folder:
         tf.train.Checkpoint(iterator=iterator).write(f"{folder}/it")
         return [path.read_bytes() for path in _files(folder)]
 
 
-def restore(iterator: Any, saved: list[bytes]) -> None:
+def restore(iterator: tf.data.Iterator, saved: list[bytes]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for path, data in zip(_files(folder), saved):
             path.write_bytes(data)
@@ -46,7 +45,7 @@ class IteratorEntry(Entry, Observer):
     stable = comparable = False  # it prefetches
     _told = _looked = False
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: tf.data.Iterator) -> None:
         super().__init__(target)
         self._first = private.next_element(target)
 
@@ -56,7 +55,7 @@ class IteratorEntry(Entry, Observer):
             self._looked = True
             self._check_repeat(b"".join(private.iterator_records(self.target)))
 
-    def state(self) -> Any:
+    def state(self) -> list[bytes]:
         try:
             saved = save(self.target)
         except tf.errors.OpError as error:
@@ -67,7 +66,7 @@ class IteratorEntry(Entry, Observer):
         self._check_repeat(saved[1])
         return saved
 
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+    def load(self, state: list[bytes], notes: object, *, exact: bool) -> None:
         restore(self.target, state)
 
     def _check_repeat(self, data: bytes) -> None:

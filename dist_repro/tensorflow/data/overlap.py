@@ -1,14 +1,26 @@
-"""Stops ranks whose own pipelines do not divide the data among them."""
+"""Stops ranks whose own pipelines do not divide the data among them.
+
+The pipelines in a run's `state` are compared between the ranks. Of the others, only the ops that build them are seen.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import tensorflow as tf
 
 from dist_repro.errors import ReproError
+from dist_repro.job import current, started
 from dist_repro.process.steps import Observer, Step
+from dist_repro.rng import derivations
 from dist_repro.startup.initialization import cluster
 from dist_repro.state.registry import path
+from dist_repro.tensorflow import private
+
+#: Watching slows each eager op a little, so it ends after so many, or after the first step.
+_WATCHED_OPS = 20_000
 
 
 class Reading(NamedTuple):
@@ -25,7 +37,7 @@ class Source(Protocol):
     def reading(self, ranks: int) -> Reading: ...
 
 
-def _findings(by_rank: list[dict[str, Any]]) -> list[str]:
+def _findings(by_rank: list[dict[str, Reading]]) -> list[str]:
     found = []
     for name in by_rank[0]:
         samples, batches, wholes = map(set, zip(*(theirs.get(name, Reading()) for theirs in by_rank)))
@@ -59,3 +71,62 @@ class OverlapCheck(Observer):
 
             for message in ranks.agree("the second step", readings, _findings):
                 raise ReproError(message)
+
+
+class _Watcher:
+    """Refuses a pipeline that shuffles with its rank's own seed and then takes a shard.
+
+    TensorFlow mixes the global seed even into `shuffle(seed=7)`, and `init` gives each rank another.
+    """
+
+    def __init__(self) -> None:
+        self._own_seed, self._ranks, self._left = private.eager_seeds()[0], current().world_size, _WATCHED_OPS
+        #: For each dataset that comes of such a shuffle, whether it has been sharded since.
+        self._sharded: dict[int | None, bool] = {}
+
+    def __call__(
+        self,
+        op: str | bytes,
+        inputs: Sequence[tf.Tensor],
+        attrs: object,
+        outputs: Sequence[tf.Tensor],
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        op, self._left = op.decode() if isinstance(op, bytes) else op, self._left - 1
+        if op == "MakeIterator" and self._sharded.get(private.tensor_id(inputs[0])):
+            stop_watching()
+            raise ReproError(
+                "A tf.data pipeline shuffles and then shards. Each rank has its own seeds, which TensorFlow mixes "
+                "even into shuffle(seed=...), so the shards overlap and leave samples out. Shard first, or build the "
+                "pipeline inside `with dist_repro.shared('data'):`."
+            )
+        elif "Dataset" in op and outputs and (made := private.tensor_id(outputs[0])) is not None:
+            sources = [self._sharded[key] for key in map(private.tensor_id, inputs) if key in self._sharded]
+            if sources or (op.startswith("Shuffle") and private.eager_seeds()[0] == self._own_seed):
+                self._sharded[made] = any(sources) or (op == "ShardDataset" and int(inputs[1]) == self._ranks)
+        if self._left <= 0:
+            stop_watching()
+
+
+_watcher: _Watcher | None = None
+
+
+@functools.lru_cache(1)
+def _set_up_key(seed: int, rank: int) -> bytes:
+    return derivations.library(derivations.set_up(seed, rank), "tensorflow")
+
+
+def watch_shuffles(key: bytes) -> None:
+    """Begin to watch if TensorFlow has just been put on the stream of `init`."""
+    global _watcher
+    if started() and (job := current()).world_size > 1 and key == _set_up_key(job.seed, job.rank):
+        stop_watching()
+        private.watch_calls(_watcher := _Watcher(), on=True)
+
+
+def stop_watching() -> None:
+    global _watcher
+    watcher, _watcher = _watcher, None
+    if watcher is not None:
+        private.watch_calls(watcher, on=False)

@@ -44,19 +44,19 @@ class _Spot(NamedTuple):
 
 
 class PipelineReader(Feed):
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: tf.data.Dataset | tf.distribute.DistributedDataset) -> None:
         dataset, self._distribute, sharded_later = private.undistributed(given)
         self._pipeline = Pipeline(dataset, sharded_later=sharded_later)
         super().__init__("data", sharding.choose(shard=False), shuffled=False)
-        self._dataset, self._spec, self.endless = dataset, given.element_spec, self._pipeline.endless
+        self._spec, self.endless = given.element_spec, self._pipeline.endless
         self.distributed = self._distribute is not None
         self._size = int(dataset.cardinality())
-        self._layout = {"pipeline": self._pipeline.stages(), "batch_size": None, "world_size": 1}
+        self._layout: dict[str, object] = {"pipeline": self._pipeline.stages(), "batch_size": None, "world_size": 1}
         self._checkpoints = self.endless and not (self._pipeline.repeats or self.distributed)
         self._checkpoints &= self._pipeline.can_be_checkpointed()
         #: Of the pass that is being trained on: its iterator, and the latest batches with the places after them.
-        self._iterator: Any = None
-        self._latest: deque[tuple[list[int], Any]] = deque(maxlen=2)
+        self._iterator: tf.data.Iterator | None = None
+        self._latest: deque[tuple[list[int], object]] = deque(maxlen=2)
         #: A fingerprint of the batch before a place, and the iterator's checkpoint at or before it.
         self._notes: dict[str, Any] = {}
         if self._pipeline.runs_python:
@@ -73,7 +73,7 @@ class PipelineReader(Feed):
                 "the steps. Draw with tf.random in a map(), or read the data in a keras.utils.PyDataset."
             )
 
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> dict[str, object]:
         return self._layout
 
     def content(self) -> str | None:
@@ -82,10 +82,10 @@ class PipelineReader(Feed):
     def length(self) -> int:
         return self._size if self._size >= 0 and not self.distributed else UNKNOWN
 
-    def spec(self) -> Any:
+    def spec(self) -> object:
         return self._spec
 
-    def preview(self) -> Any:
+    def preview(self) -> tf.data.Dataset:
         return self._pipeline.build(0, 0, 0, 0).take(1)
 
     def reading(self, ranks: int) -> Reading:
@@ -108,11 +108,11 @@ class PipelineReader(Feed):
             if current_pass.taken != current_pass.start.batches or not self.passes.training:
                 self._latest.append(([epoch, current_pass.taken + 1], batch))
                 self._iterator = iterator if self._checkpoints else None
-            yield reader.Batch(batch, {None: fingerprints.of(batch)} if self.passes.traced else {})
+            yield self._fingerprinted(batch)
             if self.endless:
                 element = next(elements, None)
 
-    def _elements(self, current_pass: Pass) -> Iterator[tuple[_Spot, Any, Any]]:
+    def _elements(self, current_pass: Pass) -> Iterator[tuple[_Spot, object, tf.data.Iterator]]:
         epoch, position, order = current_pass.start
         first = _Spot(*order) if order else _Spot(0, position)
         for segment in itertools.count(first.segment) if self._pipeline.repeats else [0]:
@@ -125,7 +125,9 @@ class PipelineReader(Feed):
             if not offset:
                 return
 
-    def _catch_up(self, dataset: Any, iterator: Any, place: list[int], count: int) -> Any:
+    def _catch_up(
+        self, dataset: tf.data.Dataset, iterator: tf.data.Iterator, place: list[int], count: int
+    ) -> tf.data.Iterator:
         """An iterator after so many elements."""
         (epoch, done), saved = self._notes.get("checkpoint") or ((None, 0), [])
         if self._checkpoints and epoch == place[0] and done <= count:
@@ -143,7 +145,7 @@ class PipelineReader(Feed):
             )
         return iterator
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> dict[str, object]:
         place = list(self.passes.position()[:2])
         for after, batch in self._latest:
             if after == place:
@@ -171,7 +173,7 @@ class PipelineReader(Feed):
         self._latest.clear()
 
 
-def _replay(iterator: Any, count: int, title: str) -> Any:
+def _replay(iterator: Iterator[object], count: int, title: str) -> object:
     """Read so many elements, and return the last."""
     last, began = None, time.monotonic()
     bar = rich.progress.Progress(console=rich.console.Console(stderr=True), redirect_stdout=False)
@@ -197,7 +199,7 @@ class _Resumable(ResumableLoader):
     """Joins the class of a dataset that is in `state`, so that any loop over that one object is counted."""
 
     _dist_repro_reader: PipelineReader
-    _dist_repro_class: Any
+    _dist_repro_class: type[tf.data.Dataset]
 
     def _current_reader(self) -> PipelineReader:
         return self._dist_repro_reader
@@ -210,10 +212,10 @@ class _Resumable(ResumableLoader):
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[object]:
         return self._dist_repro_class.__iter__(self) if _is_for_the_framework() else ResumableLoader.__iter__(self)
 
-    def take(self, count: Any, name: str | None = None) -> Any:
+    def take(self, count: int | tf.Tensor, name: str | None = None) -> tf.data.Dataset:
         taken = self._dist_repro_class.take(self, count, name)
         if tf.executing_eagerly() and int(count) >= 0:
             vars(taken).update(loader=self, limit=int(count))
@@ -222,14 +224,14 @@ class _Resumable(ResumableLoader):
 
 
 class _Taken(FirstBatches):
-    _dist_repro_class: Any
+    _dist_repro_class: type[tf.data.Dataset]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[object]:
         return self._dist_repro_class.__iter__(self) if _is_for_the_framework() else FirstBatches.__iter__(self)
 
 
 @functools.cache
-def _joined(ours: type, stock: Any) -> type:
+def _joined(ours: type, stock: type) -> type:
     """Python lets an object change to a subclass only if its own class is the first base."""
     stock = getattr(stock, "_dist_repro_class", stock)
     methods = {name: value for name, value in vars(ours).items() if callable(value)}
@@ -238,11 +240,11 @@ def _joined(ours: type, stock: Any) -> type:
     return joined
 
 
-def _join(ours: type, dataset: Any) -> None:
+def _join(ours: type, dataset: tf.data.Dataset) -> None:
     dataset.__class__ = _joined(ours, dataset.__class__)
 
 
-def adopt(dataset: Any) -> ResumableLoader:
+def adopt(dataset: tf.data.Dataset | tf.distribute.DistributedDataset) -> ResumableLoader:
     vars(dataset)["_dist_repro_reader"] = PipelineReader(dataset)
     _join(_Resumable, dataset)
     adopted: ResumableLoader = dataset

@@ -1,21 +1,50 @@
-"""What Keras callbacks remember during `fit`, which Keras itself has no way to save."""
+"""What `fit` needs to go on, which Keras itself has no way to save: its place, its metrics and its callbacks."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
+
+import tensorflow as tf
 
 from dist_repro.checkpoint.format.encoding import Encoder
 from dist_repro.errors import ReproError
 from dist_repro.rng import global_generators
-from dist_repro.tensorflow import private
+from dist_repro.tensorflow import private, variables
 
 #: Stock callbacks that only report. Their attributes describe open files and terminals.
 _REPORTERS = {"ProgbarLogger", "CSVLogger", "TensorBoard", "RemoteMonitor"}
 _NOT_STATE = {"model", "_model", "params", "validation_data"}
 
 
-def _attributes(callback: Any) -> dict[str, tuple[Any, Any]]:
+class SavedCallback(TypedDict, total=False):
+    """It has either the callback's own `state_dict`, or the other two fields."""
+
+    state_dict: object
+    attributes: dict[str, object]
+    #: Whether it had chosen between minimising and maximising what it monitors.
+    monitoring: bool
+
+
+_Sometimes = TypedDict("_Sometimes", {"metric replicas": variables.ByReplica, "resumed": bool}, total=False)
+
+
+class FitState(_Sometimes):
+    """It is stored in the model's notes. `resumed` marks one that has been loaded, for the next `fit` to go on from."""
+
+    #: The argument of that name, which tells one call of `fit` from another.
+    epochs: int
+    epoch: int
+    #: How many of the epoch's batches have been begun.
+    batch: int
+    in_epoch: bool
+    #: Whether a callback has stopped training.
+    stopped: bool
+    metrics: list[variables.Value]
+    callbacks: dict[str, SavedCallback]
+
+
+def _attributes(callback: tf.keras.callbacks.Callback) -> dict[str, tuple[object, object]]:
     """Each attribute that a checkpoint can hold: its value, and a tree that changes when it does."""
     found = {}
     for name, value in vars(callback).items():
@@ -32,8 +61,8 @@ def _attributes(callback: Any) -> dict[str, tuple[Any, Any]]:
 class CallbackState:
     """Saves the callbacks' attributes that have changed during `fit`. The others are options, which a user may edit."""
 
-    def __init__(self, callbacks: Sequence[Any]) -> None:
-        self._callbacks: dict[str, Any] = {}
+    def __init__(self, callbacks: Sequence[tf.keras.callbacks.Callback]) -> None:
+        self._callbacks: dict[str, tf.keras.callbacks.Callback] = {}
         for callback in callbacks:
             name = type(callback).__name__
             if not _REPORTERS & {cls.__name__ for cls in type(callback).__mro__}:
@@ -42,10 +71,10 @@ class CallbackState:
         self._initial = {key: _attributes(callback) for key, callback in self._callbacks.items()}
         self._changed: dict[str, set[str]] = {key: set() for key in self._callbacks}
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self) -> dict[str, SavedCallback]:
         return {key: self._capture(key, callback) for key, callback in self._callbacks.items()}
 
-    def _capture(self, key: str, callback: Any) -> dict[str, Any]:
+    def _capture(self, key: str, callback: tf.keras.callbacks.Callback) -> SavedCallback:
         if hasattr(callback, "state_dict"):
             return {"state_dict": callback.state_dict()}
         now, initial = _attributes(callback), self._initial[key]
@@ -55,7 +84,7 @@ class CallbackState:
             "monitoring": getattr(callback, "monitor_op", None) is not None,
         }
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: dict[str, SavedCallback]) -> None:
         for key in saved.keys() & self._callbacks.keys():
             callback, state = self._callbacks[key], saved[key]
             if "state_dict" in state:
