@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Callable, TypeVar, cast
 
 from dist_repro.errors import ReproError, missing_extra, warn
 
@@ -21,7 +21,7 @@ except ImportError as _error:
     raise missing_extra("dist_repro.integrations.transformers", "transformers", "transformers") from _error
 
 from dist_repro.data.resumable import reader_of
-from dist_repro.integrations import private, versions
+from dist_repro.integrations import private
 from dist_repro.integrations.trainer_run import TrainerRun, trainer_run
 from dist_repro.integrations.trainer_state import TrainerEntry
 from dist_repro.process import overrides
@@ -48,7 +48,7 @@ _INEXACT = {
 }
 
 
-def _prepare(args: Any) -> None:
+def _prepare(args: transformers.TrainingArguments) -> None:
     for name, reason in _INEXACT.items():
         if getattr(args, name, None):
             raise ReproError(f"ReproTrainer cannot be exact with {name}, which {reason}. Leave it out.")
@@ -73,8 +73,8 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
         exact: False resumes from a checkpoint with another seed, rank count or loader layout.
     """
 
-    def __init__(self, *arguments: Any, trace: bool | range = True, exact: bool = True, **options: Any) -> None:
-        versions.require("transformers", transformers.__version__, (4, 57), newest_major=5)
+    def __init__(self, *arguments: object, trace: bool | range = True, exact: bool = True, **options: object) -> None:
+        private.require_version("transformers", transformers.__version__, (4, 57), newest_major=5)
         for name in private.RNG_STATE_HOOKS:
             private.need(transformers.Trainer, name)
         if hidden := _hidden_overrider(type(self), (*private.RNG_STATE_HOOKS, "get_resumed_dataloader")):
@@ -96,7 +96,9 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
         self._repro_steps = _Steps(trace, exact)
         self.add_callback(self._repro_steps)
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: object, **options: object
+    ) -> transformers.trainer_utils.TrainOutput:
         if resume_from_checkpoint is True or overrides.current() is not None:
             resume_from_checkpoint = _newest_whole(Path(self.args.output_dir))
         steps, make_loader = self._repro_steps, self.get_train_dataloader
@@ -142,7 +144,7 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
             "drop_last",
         )
         transport: dict[str, Any] = {name: getattr(args, f"dataloader_{name}", None) for name in names}
-        loader: DataLoader[Any] = DataLoader(
+        loader: DataLoader[object] = DataLoader(
             dataset,
             batch_size=private.train_batch_size(self),
             collate_fn=collator,
@@ -151,7 +153,7 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
         )
         return _taken_over(loader)
 
-    def get_resumed_dataloader(self, dataloader: Any, *_: Any, **__: Any) -> Any:
+    def get_resumed_dataloader(self, dataloader: T, *_: object, **__: object) -> T:
         """Skip no batch, since our loader is restored to its position."""
         return dataloader
 
@@ -163,7 +165,7 @@ class ReproTrainer(private.RngStateHooks, transformers.Trainer):  # type: ignore
                 LocalFolder(Path(output_dir)).write(_FILE, lambda: [data])
 
 
-def _with_our_options(init: Any) -> inspect.Signature:
+def _with_our_options(init: Callable[..., None]) -> inspect.Signature:
     signature = inspect.signature(init)
     ours = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=True)
@@ -181,14 +183,14 @@ def reproducible(cls: type[T]) -> type[T]:
     if issubclass(ReproTrainer, cls) or issubclass(cls, ReproTrainer):
         return cast("type[T]", cls if issubclass(cls, ReproTrainer) else ReproTrainer)
 
-    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
+    def __init__(self: ReproTrainer, *arguments: object, **options: Any) -> None:
         ReproTrainer.__init__(self, *arguments, **options)
 
     vars(__init__)["__signature__"] = _with_our_options(cls.__init__)
     return type(cls.__name__, (ReproTrainer, cls), {"__init__": __init__, "__doc__": cls.__doc__})
 
 
-def _taken_over(loader: Any) -> Any:
+def _taken_over(loader: Any) -> DataLoader[object] | _Endless:
     if isinstance(loader, _Endless):
         return loader
     ours = converted(loader)
@@ -199,9 +201,9 @@ def _taken_over(loader: Any) -> Any:
 class _Endless:
     """Hides the `set_epoch` of a loader without a length, since the trainer cannot tell such a resumed run's epoch."""
 
-    loader: DataLoader[Any]
+    loader: DataLoader[object]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(self.loader)
 
 
@@ -221,11 +223,15 @@ class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, trace: bool | range, exact: bool) -> None:
         self._trace, self._exact = trace, exact
-        self.trainer: Any = None
+        self.trainer: ReproTrainer | None = None
+        #: The checkpoint's folder, if training resumes.
         self.source: Any = None
         self.run: TrainerRun | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
+    def on_train_begin(
+        self, args: transformers.TrainingArguments, state: object, control: object, **context: Any
+    ) -> None:
+        assert self.trainer is not None
         trainer, loader = self.trainer, context["train_dataloader"]
         loader = loader.loader if isinstance(loader, _Endless) else loader
         parts = {
@@ -248,10 +254,10 @@ class _Steps(transformers.TrainerCallback):  # type: ignore[misc]
             self.run.start(_CALL, 0)
         self._loader = loader
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: object, **__: object) -> None:
         assert self.run is not None
         self.run.begin_step()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         assert self.run is not None
         self.run.end_step(may_save=not reader_of(self._loader).passes.at_end())

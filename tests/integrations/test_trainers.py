@@ -8,7 +8,7 @@ import torch
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning
-from dist_repro.integrations import versions
+from dist_repro.integrations import private
 from tests.harness import files
 from tests.harness.cli import diff, verify
 from tests.harness.processes import ROOT
@@ -123,7 +123,7 @@ def test_hugging_face_says_what_it_cannot_make_exact(tmp_path):
         with pytest.raises(ReproError, match=message):
             jobs.hugging_face(tmp_path, max_steps=2, resume=tmp_path / "checkpoint-1")
     with pytest.raises(ReproError, match=r"cannot make transformers 4\.40\.1 exact"):
-        versions.require("transformers", "4.40.1", (4, 57), newest_major=5)
+        private.require_version("transformers", "4.40.1", (4, 57), newest_major=5)
 
 
 def test_accelerate_resumes_inside_an_accumulation(three, tmp_path):
