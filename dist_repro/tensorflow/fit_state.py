@@ -26,11 +26,17 @@ class SavedCallback(TypedDict, total=False):
     monitoring: bool
 
 
-_Sometimes = TypedDict("_Sometimes", {"metric replicas": variables.ByReplica, "resumed": bool}, total=False)
+#: It stands apart because its key has a space.
+_MetricReplicas = TypedDict("_MetricReplicas", {"metric replicas": variables.ByReplica})
 
 
-class FitState(_Sometimes):
-    """It is stored in the model's notes. `resumed` marks one that has been loaded, for the next `fit` to go on from."""
+class _Resumed(TypedDict, total=False):
+    #: Whether the state has been loaded from a checkpoint, for the next call of `fit` to go on from.
+    resumed: bool
+
+
+class FitState(_MetricReplicas, _Resumed):
+    """Where a call of `fit` stands. It is stored in the model's notes."""
 
     #: The argument of that name, which tells one call of `fit` from another.
     epochs: int

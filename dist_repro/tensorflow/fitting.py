@@ -200,7 +200,7 @@ class _Fit:
         variables.write(changeable, before)
         variables.write_replicas(changeable, replicas_before)
         variables.write(self._metric_variables(), saved["metrics"])
-        variables.write_replicas(self._metric_variables(), saved.get("metric replicas", {}))
+        variables.write_replicas(self._metric_variables(), saved["metric replicas"])
         self._callbacks.restore(saved["callbacks"])
 
     def begin_batch(self) -> int:
