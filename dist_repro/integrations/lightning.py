@@ -29,7 +29,7 @@ except ImportError as _error:
 
 from dist_repro.cluster import sync_point
 from dist_repro.data import sharding
-from dist_repro.data.resumable import reader_of
+from dist_repro.data.reader import reader_of
 from dist_repro.integrations import private
 from dist_repro.integrations.trainer_run import TrainerRun, trainer_run
 from dist_repro.job import current

@@ -20,7 +20,7 @@ try:
 except ImportError as _error:
     raise missing_extra("dist_repro.integrations.transformers", "transformers", "transformers") from _error
 
-from dist_repro.data.resumable import reader_of
+from dist_repro.data.reader import reader_of
 from dist_repro.integrations import private
 from dist_repro.integrations.trainer_run import TrainerRun, trainer_run
 from dist_repro.integrations.trainer_state import TrainerEntry

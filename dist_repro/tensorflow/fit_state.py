@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import tensorflow as tf
 
-from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.errors import ReproError
 from dist_repro.rng import global_generators
 from dist_repro.tensorflow import private, variables

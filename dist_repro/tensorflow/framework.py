@@ -1,6 +1,6 @@
 """What TensorFlow provides to the core. It has no probe: gradients never leave a traced function."""
 
-from dist_repro.checkpoint.format.encoding import CODECS
+from dist_repro.checkpoint.encoding import CODECS
 from dist_repro.rng.global_generators import LIBRARIES, PATCHES
 from dist_repro.startup.determinism import SWITCHES
 from dist_repro.state.entries import ADAPTERS, FINDERS

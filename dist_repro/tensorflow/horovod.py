@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 
-from dist_repro.checkpoint.format import tree_diff
-from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint import tree_diff
+from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.process.steps import Observer, Step
 from dist_repro.startup.initialization import cluster
 from dist_repro.state import agreement

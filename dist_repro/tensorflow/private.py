@@ -355,7 +355,7 @@ def _is_legacy(optimizer: Optimizer) -> bool:
     return hasattr(_inner(optimizer), "_create_all_weights")
 
 
-def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
+def optimizer_variables(optimizer: Any) -> list[Variable]:
     """All of them. `variables` can leave out the learning rate, the loss scale and Nadam's product."""
     keras = keras_of(optimizer)
     if _is_legacy(optimizer):

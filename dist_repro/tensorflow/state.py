@@ -7,7 +7,7 @@ from typing import Any, Callable, TypedDict, cast
 
 import tensorflow as tf
 
-from dist_repro.data.resumable import ResumableLoader
+from dist_repro.data.reader import ResumableLoader
 from dist_repro.errors import ReproError, warn
 from dist_repro.process.steps import Observer, Step
 from dist_repro.state.entries import Entry, LoaderEntry, check_shapes

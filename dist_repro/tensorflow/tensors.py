@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node
+from dist_repro.checkpoint.encoding import Decoder, Encoder, Node
 from dist_repro.tensorflow import variables
 from dist_repro.trace import fingerprints
 from dist_repro.trace.fingerprints import Part

@@ -13,7 +13,7 @@ from dist_repro.data import reader, sharding
 from dist_repro.data.batch_plans import SamplePlan, Slots
 from dist_repro.data.passes import Pass
 from dist_repro.data.position import Position
-from dist_repro.data.resumable import ResumableLoader
+from dist_repro.data.reader import ResumableLoader
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.rng import derivations
 from dist_repro.rng.permutation import Permutation

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from dist_repro.data import reader, sharding
 from dist_repro.data.passes import Pass
-from dist_repro.data.resumable import FirstBatches, ResumableLoader
+from dist_repro.data.reader import FirstBatches, ResumableLoader
 from dist_repro.errors import ReproError, warn
 from dist_repro.job import current
 from dist_repro.rng import dataset_generators, global_generators

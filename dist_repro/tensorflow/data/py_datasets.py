@@ -12,7 +12,7 @@ import tensorflow as tf
 from dist_repro.data import reader, sharding
 from dist_repro.data.passes import Pass
 from dist_repro.data.position import Position
-from dist_repro.data.resumable import ResumableLoader
+from dist_repro.data.reader import ResumableLoader
 from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.rng import dataset_generators, derivations, keys
