@@ -15,8 +15,9 @@ from collections import deque, namedtuple
 import numpy as np
 import pytest
 import typer
-from tqdm import tqdm
+from rich.progress import track
 
+from dist_repro import ReproWarning
 from dist_repro.data import contents
 from dist_repro.objects import user_frames
 from dist_repro.rng import dataset_generators
@@ -239,14 +240,44 @@ def functions(frames):
     return [frame.f_code.co_name for frame in frames if frame.f_globals is not globals()]
 
 
-@pytest.mark.parametrize("version", ["", "__version__ = '1'\n"])
-@pytest.mark.parametrize("installed", [False, True])
-def test_a_training_package_has_frames_wherever_it_is(monkeypatch, installed, version):
+def training_package(monkeypatch, source, *, installed):
+    """Nothing is written to site-packages: only the module's and its code's file names lie there."""
     package = types.ModuleType("my_training")
     package.__file__ = os.path.join(sysconfig.get_path("purelib") if installed else "/src", "my_training.py")
     monkeypatch.setitem(sys.modules, "my_training", package)
-    exec(compile(version + TRAINING, package.__file__, "exec"), vars(package))
+    exec(compile(source, package.__file__, "exec"), vars(package))
+    return package
+
+
+@pytest.mark.parametrize("version", ["", "__version__ = '1'\n"])
+@pytest.mark.parametrize("installed", [False, True])
+def test_a_training_package_has_frames_wherever_it_is(monkeypatch, installed, version):
+    package = training_package(monkeypatch, version + TRAINING, installed=installed)
     assert functions(package.epochs(lambda steps: steps())) == ["steps", "epochs"]
+
+
+COUNTING_ANEW = """
+import dist_repro
+
+__version__ = "1"
+
+def train(path, stop=None):
+    dist_repro.init(1)
+    run = dist_repro.Run(path, {}, save_every=1)
+    run.resume()
+    for epoch in range(6):
+        for _ in run.steps([0, 1]):
+            if run.steps_done == stop:
+                return
+"""
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_a_package_that_counts_its_epochs_anew_is_told_wherever_it_is(monkeypatch, tmp_path, installed):
+    package = training_package(monkeypatch, COUNTING_ANEW, installed=installed)
+    package.train(tmp_path, stop=5)
+    with pytest.warns(ReproWarning, match=r"`epoch` in train\(\), which counts the epochs"):
+        package.train(tmp_path)
 
 
 def test_libraries_that_call_the_user_have_no_frames(monkeypatch, tmp_path):
@@ -255,7 +286,7 @@ def test_libraries_that_call_the_user_have_no_frames(monkeypatch, tmp_path):
     unknown = load(monkeypatch, tmp_path, "unknown_library", library)
     training = load(monkeypatch, tmp_path, "my_training", "__version__ = '1'\ndef train(bar): return next(bar)\n")
     app = typer.Typer()
-    app.command()(lambda: unknown.call(lambda: training.train(iter(tqdm(unknown.bar(user_frames), disable=True)))))
+    app.command()(lambda: unknown.call(lambda: training.train(track(unknown.bar(user_frames), disable=True))))
     assert functions(app([], standalone_mode=False)) == ["train"]
 
 
