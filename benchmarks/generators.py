@@ -9,7 +9,7 @@ import torch
 
 import dist_repro
 from benchmarks.timing import alternate, report
-from dist_repro.rng import numpy_global, python_global
+from dist_repro.rng import host_generators
 
 
 class Images(torch.utils.data.Dataset):
@@ -34,8 +34,8 @@ def main():
     loader = dist_repro.torch.DataLoader(Images(), batch_size=128, shuffle=True)
 
     def through_calls():
-        with mock.patch.object(numpy_global, "_windows", lambda bits: None):  # noqa: SIM117
-            with mock.patch.object(python_global, "_window", lambda: None):
+        with mock.patch.object(host_generators, "_numpy_windows", lambda bits: None):  # noqa: SIM117
+            with mock.patch.object(host_generators, "_python_window", lambda: None):
                 deque(loader, 0)
 
     seconds = alternate({"bytes": lambda: deque(loader, 0), "calls": through_calls}, rounds=parser.parse_args().rounds)

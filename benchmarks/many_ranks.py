@@ -11,13 +11,12 @@ from pathlib import Path
 import torch
 
 import dist_repro
-from dist_repro.checkpoint import gathering, reading, writing
-from dist_repro.checkpoint.format import blobs, patches
-from dist_repro.checkpoint.format.contents import compact
-from dist_repro.checkpoint.format.encoding import Encoder
-from dist_repro.checkpoint.format.manifest import Manifest
-from dist_repro.checkpoint.stores.base import Saved
-from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.checkpoint import blobs, gathering, reading, tree_diff, writing
+from dist_repro.checkpoint.contents import compact
+from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.checkpoint.manifest import Manifest
+from dist_repro.checkpoint.store import Saved
+from dist_repro.checkpoint.store_kinds import store_in
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import Alone
 from dist_repro.rng import global_generators, keys
@@ -45,7 +44,7 @@ def main():
     by_rank = [b"[]"]
     for rank in range(1, count):
         global_generators.rekey(keys.key(0, "step", 0, rank))
-        by_rank.append(compact(list(patches.diff(first.tree, {**first.tree, "rng": dist_repro.get_rng_state()}))))
+        by_rank.append(compact(list(tree_diff.diff(first.tree, {**first.tree, "rng": dist_repro.get_rng_state()}))))
 
     with tempfile.TemporaryDirectory() as folder:
         store, cluster = store_in(folder_at(folder)), Cluster("simulated", Crowd(by_rank), 0)

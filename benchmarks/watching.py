@@ -6,13 +6,13 @@ import tempfile
 from benchmarks import models
 from benchmarks.ranks import arguments
 from benchmarks.timing import alternate, report
-from dist_repro.verify.inside import entry, session
+from dist_repro.verify.inside import session, torch_watcher
 from dist_repro.verify.plan import Plan
 
 
 def measure(args, name):
     watcher, (_, alone) = session.current(), models.trainer(name, args.device)
-    entry.enter()  # it never learns of the first optimizer
+    torch_watcher.install("torch")  # it never learns of the first optimizer
     _, watched = models.trainer(name, args.device)
 
     def choose(contender):

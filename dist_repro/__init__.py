@@ -34,8 +34,7 @@ _HOMES = {
     "startup.environments": ("environment",),
     "job": ("Job", "current"),
     "rng.portable": ("get_rng_state", "set_rng_state"),
-    "rng.streams": ("derive_seed", "isolate_rng", "shared"),
-    "rng.workers": ("worker_init",),
+    "rng.streams": ("derive_seed", "isolate_rng", "shared", "worker_init"),
     "startup.gathered_rng": ("gather_rng_state", "restore_rng_state"),
     "run.run": ("Run",),
     "startup.determinism": ("set_deterministic",),
@@ -48,8 +47,7 @@ if _typing.TYPE_CHECKING:
     from dist_repro.errors import ReproError, ReproWarning
     from dist_repro.job import Job, current
     from dist_repro.rng.portable import get_rng_state, set_rng_state
-    from dist_repro.rng.streams import derive_seed, isolate_rng, shared
-    from dist_repro.rng.workers import worker_init
+    from dist_repro.rng.streams import derive_seed, isolate_rng, shared, worker_init
     from dist_repro.run.run import Run
     from dist_repro.startup.determinism import set_deterministic
     from dist_repro.startup.environments import environment

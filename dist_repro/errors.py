@@ -10,8 +10,6 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from dist_repro.objects import user_frames as user_frames
-
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 

@@ -11,6 +11,9 @@ from dist_repro.errors import ReproError
 #: What `init(deterministic=...)` takes.
 Mode = Union[bool, Literal["warn"]]
 
+#: A fact about the job's environment, or one of its inputs.
+Scalar = Union[None, bool, int, float, str]
+
 
 @dataclass(frozen=True)
 class Job:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dist_repro.checkpoint.blobs import checksum
-from dist_repro.checkpoint.records import Scalar
 from dist_repro.errors import ReproError
+from dist_repro.job import Scalar
 
 NAME = "manifest.json"
 FORMAT = "dist_repro.checkpoint"

@@ -6,10 +6,9 @@ Some keys are written only where they have something to say. `upgrade` fills tho
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict, Union
+from typing import Any, TypedDict
 
-#: A fact about the environment, or an input of the run.
-Scalar = Union[None, bool, int, float, str]
+from dist_repro.job import Scalar
 
 
 class _RareInEntry(TypedDict, total=False):

@@ -8,7 +8,7 @@ import typer
 
 from dist_repro.checkpoint import finding
 from dist_repro.checkpoint.reading import open_checkpoint
-from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.checkpoint.store_kinds import store_in
 from dist_repro.cli import output
 from dist_repro.diff import html_page, runs
 from dist_repro.diff.checkpoints import compare_checkpoints

@@ -5,11 +5,10 @@ from typing import Annotated, Any, Optional
 
 import typer
 
-from dist_repro.checkpoint import finding
-from dist_repro.checkpoint.format import verified_read
-from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.format.manifest import Damaged
-from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.checkpoint import finding, verified_read
+from dist_repro.checkpoint.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.manifest import Damaged
+from dist_repro.checkpoint.store_kinds import store_in
 from dist_repro.cli import output
 from dist_repro.errors import ReproError, name_ranks
 from dist_repro.startup import provenance

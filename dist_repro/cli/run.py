@@ -11,6 +11,7 @@ from dist_repro.errors import ReproError
 from dist_repro.process import overrides
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES
 from dist_repro.trace import lines
+from dist_repro.verify import plan
 from dist_repro.verify.inside import entry
 
 #: What Python or a library may read before `init` has had its turn.
@@ -47,7 +48,7 @@ def run(
             if (trace / lines.FOLDER).exists():
                 raise ReproError(f"{trace} holds a trace already. Name a new directory.")
             trace.mkdir(parents=True, exist_ok=True)
-        variables.update({**entry.variables(), entry.TRACE: str(trace.absolute())})
+        variables.update({**entry.variables(), plan.TRACE: str(trace.absolute())})
     try:
         os.execvpe(command[0], command, variables)
     except (OSError, ValueError) as error:

@@ -114,6 +114,7 @@ class Reader(abc.ABC):
         for hook in self.on_open.values():
             hook()
         passes, ending = self.passes, Ending.RAISED
+        is_finalizing = sys.is_finalizing  # an iterator may outlive the modules' globals as Python exits
         try:
             passes.check_thread(draws_here=self.draws_here)
             with closing(batches):
@@ -126,10 +127,12 @@ class Reader(abc.ABC):
                     passes.check_thread(draws_here=self.draws_here)
             ending = Ending.EXHAUSTED
         except GeneratorExit:
-            ending, current.by_exception = Ending.DROPPED, how_left(sys._getframe().f_back) is not Exit.BREAK
+            if not is_finalizing():
+                ending, current.by_exception = Ending.DROPPED, how_left(sys._getframe().f_back) is not Exit.BREAK
             raise
         finally:
-            passes.close(current, ending)
+            if not is_finalizing():
+                passes.close(current, ending)
 
     @property
     def seed(self) -> int:

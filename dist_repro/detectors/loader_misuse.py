@@ -5,13 +5,14 @@ from __future__ import annotations
 import gc
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from dist_repro.data.inbox import Inbox
 from dist_repro.data.passes import PREFETCH_SAFELY, Ending, Pass, Passes, PassObserver
 from dist_repro.errors import Once, warn
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.run.interfaces import Detector
+from dist_repro.run.loop_place import SavedPlace
 
 #: So many steps in a row, each after a fresh `next(iter(loader))`, show that training feeds on those.
 _PEEKS = 3
@@ -153,7 +154,7 @@ class LoaderMisuse(Detector):
         self._first_batches: dict[tuple[str, int, str], weakref.ref[Passes]] = {}
         self._once = Once()
 
-    def restart(self, saved: Mapping[str, object], *, exact: bool) -> None:
+    def restart(self, saved: SavedPlace, *, exact: bool) -> None:
         self._once_since_resume = Once()
         for passes in self._inbox.own:
             self._inbox.observe(passes)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Mapping
-from typing import Any
 
-from dist_repro.errors import user_frames, warn
+from dist_repro.errors import warn
+from dist_repro.objects import user_frames
 from dist_repro.process.steps import Step
 from dist_repro.run.core import RunCore
 from dist_repro.run.interfaces import Detector
+from dist_repro.run.loop_place import SavedCounters, SavedPlace
 
 
 def _integers() -> dict[str, int]:
@@ -39,7 +39,7 @@ _REMEDIES = {"epoch": "for epoch in range(loader.epoch, epochs)", "step": "for s
 class _Counters:
     """The variables that have gone up by one with each epoch, or with each step."""
 
-    def __init__(self, unit: str, saved: Mapping[str, Any] | None) -> None:
+    def __init__(self, unit: str, saved: SavedCounters | None) -> None:
         self._unit = unit
         #: Each one's value at count 0. None before the first look.
         self._starts: dict[str, int] | None = saved["starts"] if saved else None
@@ -78,7 +78,7 @@ class _Counters:
                 f"exact. Loop with `{_REMEDIES[self._unit]}`, or keep the count in a dict in `state`."
             )
 
-    def record(self) -> dict[str, object]:
+    def record(self) -> SavedCounters:
         return {"starts": self._starts, "count": self._count, "proven": self._proven}
 
 
@@ -86,8 +86,9 @@ class LoopCounters(Detector):
     def __init__(self, core: RunCore) -> None:
         self._inbox, self._place = core.inbox, core.place
 
-    def restart(self, saved: Mapping[str, Any], *, exact: bool) -> None:
-        self._epochs, self._steps = (_Counters(unit, saved.get(unit) if exact else None) for unit in ("epoch", "step"))
+    def restart(self, saved: SavedPlace, *, exact: bool) -> None:
+        self._epochs = _Counters("epoch", saved.get("epoch") if exact else None)
+        self._steps = _Counters("step", saved.get("step") if exact else None)
         self._steps_begun = 0
 
     def before_step(self, step: Step) -> None:
@@ -100,5 +101,5 @@ class LoopCounters(Detector):
         if not place.in_steps_loop and (self._steps_begun == 1 or telling):
             self._steps.look(step.number, quiet=self._epochs.found_any())
 
-    def notes(self, *, by_hand: bool) -> Mapping[str, object]:
+    def notes(self, *, by_hand: bool) -> SavedPlace:
         return {"epoch": self._epochs.record(), "step": self._steps.record()}

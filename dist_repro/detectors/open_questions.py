@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from dist_repro.detectors.loader_misuse import read_ahead, usage_of
 from dist_repro.errors import warn
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.run.core import RunCore
 from dist_repro.run.interfaces import Detector
-from dist_repro.run.loop_place import Loop
+from dist_repro.run.loop_place import Loop, SavedPlace
 
 _TIME_LIMIT = "To end a job early, call run.stop(), which saves where the loop stands."
 _REORDERED = (
@@ -25,7 +24,7 @@ class OpenQuestions(Detector):
         self._inbox, self._place, self._tracer, self._progress = core.inbox, core.place, core.tracer, core.progress
         self._rank = core.job.rank
 
-    def restart(self, saved: Mapping[str, Any], *, exact: bool) -> None:
+    def restart(self, saved: SavedPlace, *, exact: bool) -> None:
         self._exact = exact
         #: The checkpoint's warnings. The resume itself gives none, because a script may only want the weights.
         self._doubts: list[str] = list(saved.get("doubts", ()))
@@ -84,7 +83,7 @@ class OpenQuestions(Detector):
             "that were done, or join them in one: `run.steps(itertools.chain(first, second))`."
         )
 
-    def notes(self, *, by_hand: bool) -> Mapping[str, object]:
+    def notes(self, *, by_hand: bool) -> SavedPlace:
         self._saved_by_hand = by_hand and not self._progress.step
         unfinished = [passes for passes in self._inbox.own if passes.unfinished()]
         reading_ahead = [read_ahead(passes) for passes in unfinished if usage_of(passes).may_read_ahead]

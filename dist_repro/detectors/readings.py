@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from dist_repro.rng.dataset_generators import EXEMPT
+from dist_repro.objects import EXEMPT
 from dist_repro.state.registry import Registry, path
 from dist_repro.trace import fingerprints
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from dist_repro.data.passes import Passes
 from dist_repro.data.reader import Reader
@@ -15,7 +14,7 @@ from dist_repro.process.steps import Outcome, Step
 from dist_repro.run import schedule_gaps
 from dist_repro.run.core import RunCore
 from dist_repro.run.interfaces import Detector
-from dist_repro.run.loop_place import Loop
+from dist_repro.run.loop_place import Loop, SavedPlace
 
 _SCHEDULE_REMEDIES = {
     schedule_gaps.IN_A_PASS: "Step it inside the step, or after the inner loop.",
@@ -31,14 +30,15 @@ class ResumeWatch(Detector):
         self._inbox, self._place, self._progress = core.inbox, core.place, core.progress
         self._hooked: list[Reader] = []
 
-    def restart(self, saved: Mapping[str, Any], *, exact: bool) -> None:
+    def restart(self, saved: SavedPlace, *, exact: bool) -> None:
         self._saved = saved
         self._top: EpochTop | None = None
         self._skipped: SkippedCode | None = None
         self._code: ReplacedCode | None = None
         self._unhook()
         #: In a loop that goes on in its middle: what training had changed in counters and metrics.
-        self._moved_on = self._registry.moved_on() if exact and (saved.get("loop") or {}).get("taken") else []
+        loop = saved.get("loop")
+        self._moved_on = self._registry.moved_on() if exact and loop and loop["taken"] else []
         #: Whether the schedulers' moves across the resume are still to be compared with their usual ones.
         self._checks_schedules = True
         #: Whether a step has ended, and no other has begun.
@@ -147,7 +147,7 @@ class ResumeWatch(Detector):
             self._code = None
             code.check(self._idle(self._inbox.used))
 
-    def notes(self, *, by_hand: bool) -> Mapping[str, object]:
+    def notes(self, *, by_hand: bool) -> SavedPlace:
         at_step_end = self._progress.step is not None or (self._after_step and not by_hand)
         return {
             "entered": [p.name for p in self._inbox.own if p.training and (p.unfinished() or p.unstepped_batches())],

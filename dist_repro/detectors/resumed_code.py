@@ -7,7 +7,8 @@ import inspect
 from collections.abc import Collection
 
 from dist_repro.detectors.readings import Key, Reading, Readings, listed, verdict
-from dist_repro.errors import user_frames, warn
+from dist_repro.errors import warn
+from dist_repro.objects import user_frames
 from dist_repro.state.registry import Registry
 
 #: So many gaps between steps must all change a value. One could be the turn of something periodic.

@@ -5,12 +5,10 @@ The late update may come long after the steps that a resume repeats, so those do
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from dist_repro.errors import warn
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.run.interfaces import Detector
+from dist_repro.run.loop_place import SavedPlace, SavedUpdates
 
 _IRREGULAR = 0
 
@@ -18,21 +16,21 @@ _IRREGULAR = 0
 class UpdatePeriod(Detector):
     """Learns how many steps lie between two updates of one pass, and warns if the resumed pass departs from that."""
 
-    def restart(self, saved: Mapping[str, Any], *, exact: bool) -> None:
-        saved = saved.get("updates", {}) if exact else {}
-        self._period: int | None = saved.get("period")
+    def restart(self, saved: SavedPlace, *, exact: bool) -> None:
+        then = (exact and saved.get("updates")) or SavedUpdates(period=None, since=0, updated=False, flushes=False)
+        self._period = then["period"]
         #: Steps of this pass since its last update, and whether it has had one.
-        self._since: int = saved.get("since", 0)
-        self._updated: bool = saved.get("updated", False)
+        self._since = then["since"]
+        self._updated = then["updated"]
         #: Whether a pass has ended with an early update, as under `or i + 1 == len(loader)`.
-        self._flushes: bool = saved.get("flushes", False)
+        self._flushes = then["flushes"]
         self._in_resumed_pass = bool(self._since or self._updated)
         #: The steps without an update on either side of the resume, and whether the second count is final.
         self._before, self._after, self._counted = self._since, 0, not self._since
         self._ended_unflushed = False
 
-    def notes(self, *, by_hand: bool) -> Mapping[str, object]:
-        updates = {"period": self._period, "since": self._since, "updated": self._updated, "flushes": self._flushes}
+    def notes(self, *, by_hand: bool) -> SavedPlace:
+        updates = SavedUpdates(period=self._period, since=self._since, updated=self._updated, flushes=self._flushes)
         return {"updates": updates}
 
     def after_step(self, step: Step) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dist_repro.checkpoint.format import tree_diff
-from dist_repro.checkpoint.format.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.format.encoding import Node, chunked_nodes, inverse
+from dist_repro.checkpoint import tree_diff
+from dist_repro.checkpoint.contents import Checkpoint, well_formed
+from dist_repro.checkpoint.encoding import Node, chunked_nodes, inverse
 from dist_repro.checkpoint.records import RankState
 from dist_repro.diff import arrays, causes
 from dist_repro.diff.report import Difference, Report, Value

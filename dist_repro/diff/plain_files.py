@@ -17,7 +17,7 @@ from typing import Any, Callable, ClassVar, NamedTuple
 import numpy as np
 import xxhash
 
-from dist_repro.checkpoint.format.blobs import SAFETENSORS_TYPES
+from dist_repro.checkpoint.blobs import SAFETENSORS_TYPES
 from dist_repro.diff import arrays
 from dist_repro.diff.report import Difference, Report, Value
 from dist_repro.errors import ReproError

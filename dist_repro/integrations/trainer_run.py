@@ -11,7 +11,7 @@ from dist_repro.checkpoint import embedded, upgrade
 from dist_repro.checkpoint.contents import Checkpoint
 from dist_repro.checkpoint.store import Store
 from dist_repro.checkpoint.store_kinds import store_in
-from dist_repro.data.resumable import ResumableLoader
+from dist_repro.data.reader import ResumableLoader
 from dist_repro.errors import ReproError, warn
 from dist_repro.integrations import first_release
 from dist_repro.process.steps import Outcome, Step

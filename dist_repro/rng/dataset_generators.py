@@ -28,7 +28,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.objects import EXEMPT as EXEMPT
 from dist_repro.rng import derivations, global_generators
 from dist_repro.rng.generator_types import Kind
 

@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from dist_repro.checkpoint.format.contents import well_formed
-from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint.contents import well_formed
+from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.data.inbox import Inbox
 from dist_repro.errors import ReproError
 from dist_repro.job import Job, current
 from dist_repro.process import steps
 from dist_repro.process.steps import Observer, Outcome, Progress, Step
 from dist_repro.rng import derivations, global_generators, keras_seeds, replay
-from dist_repro.rng.counters import counters
+from dist_repro.rng.global_generators import counters
 from dist_repro.rng.set_up_draws import set_up_draws
 from dist_repro.run.doubts import Doubts
 from dist_repro.run.interfaces import Destination, Detector, Supervisor
@@ -210,10 +210,10 @@ class RunCore:
 
     def saved_place(self, *, by_hand: bool) -> SavedPlace:
         """Return the loop's place for a checkpoint. `by_hand` says that the script has chosen the moment."""
-        place: dict[str, object] = dict(self.place.record())
+        place = self.place.record()
         for detector in self._detectors:
             place.update(detector.notes(by_hand=by_hand))
-        return cast(SavedPlace, place)
+        return place
 
     def close(self) -> None:
         self.closed = True

@@ -7,8 +7,8 @@ import signal
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, NoReturn
 
-from dist_repro.checkpoint.format import manifest as manifests
-from dist_repro.checkpoint.stores.base import Saved, Store
+from dist_repro.checkpoint import manifest as manifests
+from dist_repro.checkpoint.store import Saved, Store
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.run import last_save

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import NamedTuple
 
-from dist_repro.checkpoint.format import manifest as manifests
-from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint import manifest as manifests
+from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.data.inbox import Inbox
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Exit, Observer, Outcome, Step

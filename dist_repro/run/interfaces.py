@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import abc
 import signal
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from dist_repro.process.steps import Observer
-from dist_repro.run.loop_place import Loop
+from dist_repro.run.loop_place import Loop, SavedPlace
 from dist_repro.state.agreement import Claim
 
 
@@ -38,7 +37,7 @@ class Destination(Observer, abc.ABC):
 class Detector(Observer):
     """Warns of a loop that may not resume exactly. It changes nothing that training or a save depends on."""
 
-    def restart(self, saved: Mapping[str, Any], *, exact: bool) -> None:
+    def restart(self, saved: SavedPlace, *, exact: bool) -> None:
         """Go on from a checkpoint's `loop`, which holds what `notes` returned."""
 
     def resumed(self, call: str) -> None:
@@ -53,8 +52,8 @@ class Detector(Observer):
     def before_save(self) -> None:
         """A checkpoint is about to be made."""
 
-    def notes(self, *, by_hand: bool) -> Mapping[str, object]:
-        """Return plain values for a checkpoint's `loop`."""
+    def notes(self, *, by_hand: bool) -> SavedPlace:
+        """Return what it adds to a checkpoint's `loop`."""
         return {}
 
 

@@ -6,7 +6,7 @@ A checkpoint records it, so that a resumed `run.steps` loop can go on there.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypedDict
+from typing import Optional, TypedDict
 
 from dist_repro.data.inbox import Inbox
 from dist_repro.data.position import Position
@@ -23,12 +23,38 @@ class SavedLoop(TypedDict):
     ended: bool
 
 
-class SavedPlace(TypedDict, total=False):
-    """The `loop` of a checkpoint. It is empty where none was stored. Detectors keep their notes in it too."""
+class SavedCounters(TypedDict):
+    starts: dict[str, int] | None
+    count: int | None
+    proven: bool
 
-    loop: SavedLoop | None
-    loops: int
-    gaps: SavedGaps
+
+class SavedUpdates(TypedDict):
+    period: int | None
+    since: int
+    updated: bool
+    flushes: bool
+
+
+#: The `loop` of a checkpoint. It is empty where none was stored, as under a trainer.
+SavedPlace = TypedDict(
+    "SavedPlace",
+    {
+        "loop": Optional[SavedLoop],
+        "loops": int,
+        "gaps": SavedGaps,
+        # The rest is what detectors have noted. The core only passes it on.
+        "epoch": SavedCounters,
+        "step": SavedCounters,
+        "updates": SavedUpdates,
+        "alternates": bool,
+        "reading": list[str],
+        "doubts": list[str],
+        "entered": list[str],
+        "after block": bool,
+    },
+    total=False,
+)
 
 
 class Loop:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from dist_repro.checkpoint import writing
-from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.checkpoint.store_kinds import store_in
 from dist_repro.errors import ReproError, as_integer, check_integer
 from dist_repro.process import overrides, signals
 from dist_repro.process.steps import Exit, Outcome

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
-from dist_repro.checkpoint.format import manifest as manifests
-from dist_repro.checkpoint.stores.base import Saved
+from dist_repro.checkpoint import manifest as manifests
+from dist_repro.checkpoint.store import Saved
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Exit, Outcome, Step
 from dist_repro.run.checkpointer import Checkpointer, Order

@@ -17,8 +17,7 @@ from collections.abc import Iterable, Iterator, Sized
 from types import GeneratorType
 from typing import Any, ClassVar, TypedDict
 
-from dist_repro.data.reader import Reader
-from dist_repro.data.resumable import FirstBatches, PassIterator, ResumableLoader, reader_of
+from dist_repro.data.reader import FirstBatches, PassIterator, Reader, ResumableLoader, reader_of
 from dist_repro.errors import warn
 from dist_repro.frameworks import is_instance
 from dist_repro.trace import fingerprints

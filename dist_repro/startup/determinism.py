@@ -5,17 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, Callable, Protocol, Union
+from typing import Callable, Protocol
 
 import threadpoolctl
 
 from dist_repro import frameworks, job
 from dist_repro.cluster.backends import horovod
 from dist_repro.errors import ReproError, check_integer, warn
-from dist_repro.job import Mode
-
-#: A value that is recorded about a run, such as a version or a switch.
-Scalar = Union[None, bool, int, float, str]
+from dist_repro.job import Mode, Scalar
 
 #: The values of CUBLAS_WORKSPACE_CONFIG with which cuBLAS is deterministic. We set the first.
 CUBLAS_WORKSPACES = (":4096:8", ":16:8")
@@ -30,7 +27,7 @@ class Switches(Protocol):
 
     def set_threads(self, undo: ExitStack, count: int) -> None: ...
 
-    def environment(self) -> Mapping[str, Any]:
+    def environment(self) -> Mapping[str, Scalar]:
         """Versions, hardware and switches, each a `Scalar`. It must not start a device."""
 
 

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Literal, TypedDict
 
-from dist_repro.checkpoint.format import blobs
+from dist_repro.checkpoint import blobs
 from dist_repro.cluster.group import ranks_by_value
+from dist_repro.job import Scalar
 from dist_repro.rng import global_generators
 from dist_repro.startup import environments
-from dist_repro.startup.determinism import CUBLAS_WORKSPACES, Scalar
+from dist_repro.startup.determinism import CUBLAS_WORKSPACES
 from dist_repro.startup.environments import Environment
 
 _PACKAGES = ("torch", "tensorflow", "tensorflow-cpu", "keras", "horovod", "mpi4py")

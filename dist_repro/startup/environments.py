@@ -11,9 +11,9 @@ from contextlib import suppress
 
 import numpy as np
 
+from dist_repro.job import Scalar
 from dist_repro.process.overrides import users_hash_seed
 from dist_repro.startup import determinism
-from dist_repro.startup.determinism import Scalar
 from dist_repro.version import __version__
 
 #: Its names depend on the frameworks that are imported, and on the release that has recorded it.

@@ -21,7 +21,7 @@ from dist_repro.errors import ReproError, name_ranks, suspicions, warn
 from dist_repro.job import Job, Mode
 from dist_repro.process import steps
 from dist_repro.rng import derivations, global_generators, keys, split_check
-from dist_repro.rng.counters import counters
+from dist_repro.rng.global_generators import counters
 from dist_repro.rng.set_up_draws import set_up_draws
 from dist_repro.startup import determinism
 from dist_repro.startup.environments import environment

@@ -19,10 +19,10 @@ import numpy as np
 
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
+from dist_repro.job import Scalar
 from dist_repro.process import secrets
 from dist_repro.process.secrets import MASK, masks_by_name
 from dist_repro.startup import environments
-from dist_repro.startup.determinism import Scalar
 from dist_repro.storage.folders import Folder
 
 #: For each of "config", "command", "git" and "data", values by name.

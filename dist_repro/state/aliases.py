@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from dist_repro import objects
-from dist_repro.checkpoint.format.encoding import MAX_DEPTH
+from dist_repro.checkpoint.encoding import MAX_DEPTH
 from dist_repro.errors import ReproError
 
 #: The keys and indices that lead to an item.

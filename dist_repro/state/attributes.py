@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Callable, NamedTuple
 
 from dist_repro import objects
-from dist_repro.checkpoint.format.encoding import Encoder, copy_of
+from dist_repro.checkpoint.encoding import Encoder, copy_of
 from dist_repro.errors import ReproError
 from dist_repro.process import secrets
 from dist_repro.rng import global_generators

@@ -12,10 +12,9 @@ import numpy as np
 
 from dist_repro import frameworks
 from dist_repro.checkpoint.encoding import Encoder, copy_of
-from dist_repro.checkpoint.records import Scalar
-from dist_repro.data.reader import STATE_KEYS, Reader
-from dist_repro.data.resumable import ResumableLoader, reader_of
+from dist_repro.data.reader import STATE_KEYS, Reader, ResumableLoader, reader_of
 from dist_repro.errors import ReproError
+from dist_repro.job import Scalar
 from dist_repro.process.steps import Observer
 from dist_repro.rng import global_generators, keras_seeds
 from dist_repro.rng.generator_types import Kind

@@ -8,10 +8,10 @@ from dist_repro.checkpoint import embedded, gathering, offloading, tree_diff
 from dist_repro.checkpoint.contents import Checkpoint, well_formed
 from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.checkpoint.manifest import Manifest
-from dist_repro.checkpoint.records import Additions, RankState, SavedRemainder, Scalar
+from dist_repro.checkpoint.records import Additions, RankState, SavedRemainder
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError
-from dist_repro.job import current
+from dist_repro.job import Scalar, current
 from dist_repro.state import agreement, restoring
 from dist_repro.state.attributes import Changes
 from dist_repro.state.entries import Entry

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import tensorflow as tf
 
+from dist_repro.job import Scalar
 from dist_repro.startup import determinism
 from dist_repro.tensorflow import private
 
@@ -54,7 +55,7 @@ def enforce(*, strict: bool) -> None:
         tf.config.experimental.enable_op_determinism()
 
 
-def environment() -> dict[str, object]:
+def environment() -> dict[str, Scalar]:
     within, between = _threads()
     found = {
         "tensorflow": tf.__version__,

@@ -1,12 +1,11 @@
 """What PyTorch provides to the core."""
 
-from dist_repro.checkpoint.format.encoding import CODECS
+from dist_repro.checkpoint.encoding import CODECS
 from dist_repro.rng.global_generators import LIBRARIES, PATCHES
 from dist_repro.startup.determinism import SWITCHES
 from dist_repro.state.entries import ADAPTERS, FINDERS
 from dist_repro.state.inspection import INSPECTORS
-from dist_repro.torch import settings
-from dist_repro.torch.rng import generators, recomputation, splits
+from dist_repro.torch import generators, recomputation, settings, splits
 from dist_repro.torch.state import entries, inspector, tensors, untracked
 from dist_repro.torch.trace import probe, tensor_fingerprints
 from dist_repro.trace.fingerprints import FINGERPRINTERS

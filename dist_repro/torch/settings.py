@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from dist_repro.errors import ReproError, warn
+from dist_repro.job import Scalar
 from dist_repro.process import overrides
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES, assign, mode
 from dist_repro.torch import private
@@ -165,9 +166,9 @@ def _tf32(backend: Any, operation: Any) -> bool:
         return False
 
 
-def environment() -> dict[str, object]:
+def environment() -> dict[str, Scalar]:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    found: dict[str, object] = {
+    found: dict[str, Scalar] = {
         "torch": str(torch.__version__),
         "torch.threads": torch.get_num_threads(),
         "torch.cpu_capability": torch.backends.cpu.get_cpu_capability(),

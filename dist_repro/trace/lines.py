@@ -8,6 +8,7 @@ import zlib
 from typing import Any, TypedDict
 
 from dist_repro.errors import ReproError
+from dist_repro.job import Scalar
 
 FORMAT = "dist_repro.trace"
 VERSION = 1
@@ -43,8 +44,8 @@ class Header(TypedDict, total=False):
     #: The ranks that decide the bits, which may be virtual, and the processes that ran them.
     ranks: int
     processes: int
-    environment: dict[str, Any]
-    provenance: dict[str, dict[str, Any]]
+    environment: dict[str, Scalar]
+    provenance: dict[str, dict[str, Scalar]]
     #: Whether the script has no Run, and was traced by the watcher.
     watched: bool
 

@@ -12,6 +12,9 @@ from dist_repro.process.overrides import VARIABLE
 #: For scripts, which may then turn their trackers off.
 PUBLIC_VARIABLE = "DIST_REPRO_VERIFY"
 
+#: Holds the directory of `dist-repro run --trace`, which watches a launch without a plan.
+TRACE = "DIST_REPRO_WATCH"
+
 
 class View(NamedTuple):
     """Where the launches' private view of the user's files is made."""

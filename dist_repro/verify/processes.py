@@ -14,7 +14,7 @@ from typing import BinaryIO, Callable, TextIO, TypedDict
 import psutil
 
 from dist_repro.process import secrets
-from dist_repro.process.polling import polls
+from dist_repro.process.deadlines import polls
 
 #: Inherited by all descendants, so that those whose parent has died can still be recognised.
 _TAG = "DIST_REPRO_LAUNCH"

@@ -8,7 +8,7 @@ from pathlib import Path
 import fsspec
 
 from dist_repro.checkpoint import finding
-from dist_repro.checkpoint.stores.selection import store_in
+from dist_repro.checkpoint.store_kinds import store_in
 from dist_repro.diff import runs
 from dist_repro.diff.report import Report
 from dist_repro.errors import ReproError, name_ranks
@@ -58,7 +58,7 @@ def replay(home: Folder, steps: range, command: Sequence[str], ranks: int | None
     about, launch = history.about(steps[0]), Path(launcher.isolation.view.scratch, "replay")
     start = _copy_checkpoint(home, steps[0], LocalFolder(launch / "0"))
     hashing = about["environment"].get("PYTHONHASHSEED")
-    variables = {"DIST_REPRO_SEED": str(about["seed"]), **({"PYTHONHASHSEED": hashing} if hashing else {})}
+    variables = {"DIST_REPRO_SEED": str(about["seed"]), **({"PYTHONHASHSEED": str(hashing)} if hashing else {})}
     title = f"The replay from step {start}"
     outcome = launcher.launch(title, with_ranks(command, ranks), Plan(str(launch), steps.stop), variables)
     if outcome.report.watched or outcome.report.start != start:

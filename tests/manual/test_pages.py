@@ -131,7 +131,7 @@ BLOCKS = {
             TORCH + EQUAL,
             "[equal(noise.tolist()), equal([train.indices, fold_seed]), torch.randn(4).equal(preview)] == [0, 1, 1]",
         ),
-        ("torch", TORCH, "getattr(FixedNoise, dist_repro.rng.dataset_generators.EXEMPT) == ('rng',)"),
+        ("torch", TORCH, "getattr(FixedNoise, dist_repro.objects.EXEMPT) == ('rng',)"),
     ],
     "virtual-ranks": [("torch", TORCH, "mean_loss > 0 and net[0].bias.tolist() != untrained")],
     "tensorflow": [

@@ -11,8 +11,8 @@ from torch import nn, optim
 
 import dist_repro
 from dist_repro import Run
-from dist_repro.checkpoint.format import tree_diff
-from dist_repro.checkpoint.format.encoding import Decoder, Encoder
+from dist_repro.checkpoint import tree_diff
+from dist_repro.checkpoint.encoding import Decoder, Encoder
 from dist_repro.cluster.backends import torch_distributed
 from dist_repro.cluster.backends.torch_distributed import broadcast_edges
 from dist_repro.state.entries import adapt

@@ -22,7 +22,7 @@ from dist_repro.rng.permutation import Permutation
 from dist_repro.state import attributes
 from dist_repro.torch.data import fetching, samplers
 from dist_repro.torch.data.reader import Options, TorchReader, start_pass
-from dist_repro.torch.virtual.batch import VirtualBatch
+from dist_repro.torch.virtual.loop import VirtualBatch
 from dist_repro.trace import fingerprints
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import absence, lost
 from dist_repro.errors import ReproError
-from dist_repro.process.polling import polls
+from dist_repro.process.deadlines import polls
 
 #: A peer, and flat bytes to send to it or to fill from it.
 Transfers = Sequence[tuple[int, torch.Tensor]]

@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from dist_repro.checkpoint.format import tree_diff
-from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node
+from dist_repro.checkpoint import tree_diff
+from dist_repro.checkpoint.encoding import Decoder, Encoder, Node
 from dist_repro.errors import ReproError
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.torch import private

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from dist_repro.data.resumable import ResumableLoader, reader_of
+from dist_repro.data.reader import ResumableLoader, reader_of
 from dist_repro.errors import ReproError, warn
 from dist_repro.frameworks import is_instance
 from dist_repro.job import current

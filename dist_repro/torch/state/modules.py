@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import torch
 
-from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Observer, Step
 from dist_repro.rng import keras_seeds

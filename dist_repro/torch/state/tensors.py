@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from dist_repro.checkpoint.format.blobs import PIECE, describe
-from dist_repro.checkpoint.format.encoding import Decoder, Encoder, Node, inverse, memory_order
+from dist_repro.checkpoint.blobs import PIECE, describe
+from dist_repro.checkpoint.encoding import Decoder, Encoder, Node, inverse, memory_order
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
 from dist_repro.process.memory import Data

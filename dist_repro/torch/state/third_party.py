@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import torch
 
-from dist_repro.checkpoint.format.blobs import checksum
+from dist_repro.checkpoint.blobs import checksum
 from dist_repro.errors import ReproError, warn
 from dist_repro.frameworks import is_instance
 from dist_repro.process.steps import Observer, Step

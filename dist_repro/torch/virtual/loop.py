@@ -15,7 +15,7 @@ from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.process import steps
 from dist_repro.rng import derivations, global_generators
-from dist_repro.rng.counters import counters
+from dist_repro.rng.global_generators import counters
 from dist_repro.torch.reduction import fsdp_hook
 from dist_repro.torch.reduction.all_reduce import Exchange
 from dist_repro.torch.virtual import buffers, trainable

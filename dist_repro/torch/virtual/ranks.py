@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from dist_repro.checkpoint.format import tree_diff
+from dist_repro.checkpoint import tree_diff
 from dist_repro.cluster import reduction_tree
 from dist_repro.data import sharding
 from dist_repro.errors import ReproError

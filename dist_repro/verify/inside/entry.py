@@ -22,8 +22,6 @@ from dist_repro.verify.plan import View
 
 #: In a launch's folder: the trees that it removed.
 REMOVED = "removed.jsonl"
-#: The directory of `run --trace`.
-TRACE = "DIST_REPRO_WATCH"
 _WATCHERS = {"torch": "torch_watcher", "keras": "keras_watcher", "tf_keras": "keras_watcher"}
 
 
@@ -76,7 +74,7 @@ def enter() -> None:
     plan = plans.current()
     if plan is not None:
         _enter_view(View(*plan.view), Path(plan.scratch))
-    if plan is not None or os.environ.get(TRACE):
+    if plan is not None or os.environ.get(plans.TRACE):
         frameworks.after_imports(_WATCHERS, _arrived)
 
 

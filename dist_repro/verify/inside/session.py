@@ -17,7 +17,6 @@ from dist_repro.run.stepper import Stepper
 from dist_repro.trace.lines import Header, Record
 from dist_repro.verify import plan as plans
 from dist_repro.verify import reports
-from dist_repro.verify.inside.entry import TRACE
 from dist_repro.verify.reports import Report, Reporter
 
 #: In a launch's scratch folder: the trace.
@@ -49,7 +48,7 @@ def _checkpoint_files(folder: str) -> set[tuple[str, int]]:
 class Session:
     def __init__(self) -> None:
         self.plan = plan = plans.current()
-        self.home = Path(plan.scratch, _HOME) if plan else Path(os.environ[TRACE])
+        self.home = Path(plan.scratch, _HOME) if plan else Path(os.environ[plans.TRACE])
         self.active = True
         self._stepper = Stepper(Progress())
         self._reporter: Reporter | None = None

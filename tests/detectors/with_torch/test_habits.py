@@ -5,7 +5,7 @@ import os
 import pytest
 
 from dist_repro.storage.paths import folder_at
-from dist_repro.trace.reader import History
+from dist_repro.trace.segments import History
 from tests.harness import files
 from tests.torch import habits
 

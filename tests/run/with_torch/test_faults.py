@@ -15,7 +15,7 @@ import torch
 
 import dist_repro
 from dist_repro import ReproError
-from dist_repro.cluster.backends import store_kv
+from dist_repro.cluster.backends import torch_store
 from tests.harness import files
 from tests.harness.cli import diff
 from tests.harness.processes import ROOT, Process, by_hand, eventually, forking, free_port, python, script, torchrun
@@ -174,7 +174,7 @@ def test_workers_ignore_the_signals_of_stop_on(launch, tmp_path):
 
 def test_polling_does_not_grow_a_file_store(tmp_path):
     store = torch.distributed.PrefixStore("ours", torch.distributed.FileStore(str(tmp_path / "store"), 1))
-    store_kv.post(store, "there", "text")
+    torch_store.post(store, "there", "text")
     size = (tmp_path / "store").stat().st_size
-    assert (store_kv.peek(store, "there"), store_kv.peek(store, "absent")) == ("text", None)
+    assert (torch_store.peek(store, "there"), torch_store.peek(store, "absent")) == ("text", None)
     assert (tmp_path / "store").stat().st_size == size or not hasattr(store, "check")

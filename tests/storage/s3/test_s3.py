@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning
-from dist_repro.checkpoint.format import blobs
+from dist_repro.checkpoint import blobs
 from dist_repro.storage import locks, remote
 from tests.harness.cli import diff, here
 from tests.harness.numpy_job import finish, new_run, train

@@ -13,6 +13,7 @@ from dist_repro import ReproError, ReproWarning, Run
 from dist_repro.rng import dataset_generators
 from dist_repro.torch import DataLoader
 from dist_repro.torch.data import fetching
+from tests.harness import processes
 from tests.torch.datasets import Draws, drawn, mark_dataset, rows
 
 
@@ -319,3 +320,20 @@ def test_a_batch_keys_only_the_generators_of_its_own_parts(monkeypatch):
     values, most = epoch()
     monkeypatch.setattr(fetching, "_FEW", 999)
     assert epoch() == (values, 40) and most == 4
+
+
+@pytest.mark.slow
+def test_an_iterator_that_outlives_our_modules_ends_quietly():
+    code = """
+import sys, torch, dist_repro
+from dist_repro.data import passes
+from dist_repro.process import steps
+
+dist_repro.init(1)
+loader = dist_repro.torch.DataLoader(range(10), batch_size=2)
+sys.held, steps.held = passes, iter(loader)
+with dist_repro.Run(None, dict(loader=loader)).step():
+    print(next(steps.held).tolist())
+"""
+    output = processes.python(code)
+    assert "[0, 1]" in output and "Exception ignored" not in output

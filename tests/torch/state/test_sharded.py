@@ -155,7 +155,7 @@ def test_an_unpinned_model_is_told_over_nccl_and_a_pinned_one_is_not(three, tmp_
 
 def test_a_restored_shard_does_not_pass_through_the_meshs_device(three, tmp_path):
     def case():
-        from dist_repro.checkpoint.format.encoding import Decoder, Encoder
+        from dist_repro.checkpoint.encoding import Decoder, Encoder
 
         weight = next(Sharded(tmp_path).model.parameters()).detach()
         node = (encoder := Encoder()).encode(weight, "")

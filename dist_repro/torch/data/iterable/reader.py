@@ -15,7 +15,7 @@ from dist_repro.torch.data.iterable.rounds import Bookmark, Rounds
 from dist_repro.torch.data.iterable.shards import Epoch
 from dist_repro.torch.data.iterable.splitting import splitter_for
 from dist_repro.torch.data.reader import Options, TorchReader
-from dist_repro.torch.virtual.batch import VirtualBatch
+from dist_repro.torch.virtual.loop import VirtualBatch
 
 
 class IterableReader(TorchReader):

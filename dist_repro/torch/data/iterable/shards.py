@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dist_repro.checkpoint.format.encoding import Encoder
+from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.rng import dataset_generators, derivations, global_generators

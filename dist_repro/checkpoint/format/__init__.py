@@ -1,1 +1,0 @@
-"""A checkpoint's files and values. docs/format.md describes them byte by byte."""

@@ -1,1 +1,0 @@
-from dist_repro.checkpoint.blobs import *  # noqa: F403

@@ -1,1 +1,0 @@
-from dist_repro.checkpoint.contents import *  # noqa: F403

@@ -1,1 +1,0 @@
-from dist_repro.checkpoint.encoding import *  # noqa: F403

@@ -1,1 +1,0 @@
-from dist_repro.checkpoint.manifest import *  # noqa: F403

@@ -1,1 +1,0 @@
-from dist_repro.checkpoint.tree_diff import *  # noqa: F403

@@ -1,1 +1,0 @@
-from dist_repro.checkpoint.verified_read import *  # noqa: F403

@@ -1,1 +1,0 @@
-"""Where checkpoints are committed: on a disk, or in an object store."""

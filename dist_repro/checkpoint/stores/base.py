@@ -1,1 +1,0 @@
-from dist_repro.checkpoint.store import *  # noqa: F403

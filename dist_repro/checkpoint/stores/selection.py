@@ -1,1 +1,0 @@
-from dist_repro.checkpoint.store_kinds import *  # noqa: F403

@@ -1,1 +1,0 @@
-from dist_repro.cluster.backends.torch_store import *  # noqa: F403

@@ -1,1 +1,0 @@
-from dist_repro.data.reader import *  # noqa: F403

@@ -1,1 +1,0 @@
-"""`dist-repro doctor`: settings that undermine determinism."""

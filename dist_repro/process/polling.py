@@ -1,1 +1,0 @@
-from dist_repro.process.deadlines import *  # noqa: F403

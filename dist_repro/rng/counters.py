@@ -1,1 +1,0 @@
-from dist_repro.rng.global_generators import *  # noqa: F403

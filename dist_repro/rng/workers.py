@@ -1,1 +1,0 @@
-from dist_repro.rng.streams import *  # noqa: F403

@@ -1,1 +1,0 @@
-"""torch's generators, on the CPU and on accelerators."""

@@ -1,1 +1,0 @@
-from dist_repro.torch.generators import *  # noqa: F403

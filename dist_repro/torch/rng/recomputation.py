@@ -1,1 +1,0 @@
-from dist_repro.torch.recomputation import *  # noqa: F403

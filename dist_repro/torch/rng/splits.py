@@ -1,1 +1,0 @@
-from dist_repro.torch.splits import *  # noqa: F403

@@ -1,1 +1,0 @@
-from dist_repro.torch.virtual.loop import *  # noqa: F403

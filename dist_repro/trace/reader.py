@@ -1,1 +1,0 @@
-from dist_repro.trace.segments import *  # noqa: F403
