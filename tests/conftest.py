@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import dist_repro
 from dist_repro import job
+from dist_repro.process import signals
 from dist_repro.storage import locks
 from tests.environments import ENVIRONMENTS, QUICK, TESTS, foreign_paths, suite_of
 from tests.harness.torch_ranks import five, four, launch, one, release, three, two  # noqa: F401
@@ -61,3 +62,5 @@ def no_job_left_over():
     dist_repro.set_deterministic(False)
     job._inherited().pop("dist_repro", None)
     locks.release_all()
+    for listener in list(signals._listeners):  # or a run that is left over would act on a later test's signal
+        listener.close()

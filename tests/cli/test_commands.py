@@ -33,6 +33,7 @@ UNDECIDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNDECIDED)
 def test_verify_could_not_tell(tmp_path, name):
     changes, options, reason = UNDECIDED[name]
@@ -56,6 +57,7 @@ def test_verify_stops_early_and_leaves_the_users_run_alone(tmp_path):
     assert files.contents(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, None])
 def test_verify_leaves_no_process_behind(tmp_path, ending):
     orphan = "os.system('setsid sleep 999 &'); time.sleep(0.2)\n"

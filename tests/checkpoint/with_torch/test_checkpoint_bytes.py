@@ -48,6 +48,7 @@ def last_checkpoint(path, epochs, stops, *habits, **options):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("epochs", [2, 3])
 def test_a_plain_steps_loop_writes_the_same_files_wherever_it_died(tmp_path, epochs, schedule):

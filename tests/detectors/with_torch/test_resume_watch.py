@@ -213,6 +213,7 @@ SOUND = {
 in_both_loops = pytest.mark.parametrize("loop", ["steps", "block"])
 
 
+@pytest.mark.slow
 @in_both_loops
 @pytest.mark.parametrize("name", WRONG)
 def test_a_change_that_is_made_twice_is_told_once(tmp_path, name, loop):
@@ -244,6 +245,7 @@ def test_a_change_after_the_block_is_told_once(tmp_path, habit, message):
     assert resumed(tmp_path / "at an epoch's end", 4, "block", after=habit) == (True, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["top", "after"])
 def test_the_warning_of_a_plain_attribute_allows_that_it_is_for_the_log_and_its_advice_works(
     tmp_path, monkeypatch, place
@@ -260,6 +262,7 @@ def test_the_warning_of_a_plain_attribute_allows_that_it_is_for_the_log_and_its_
         assert not exact and "So the resume is not exact" in told and "exempt" not in told
 
 
+@pytest.mark.slow
 @in_both_loops
 @pytest.mark.parametrize("name", SOUND)
 def test_code_that_may_run_twice_is_exact_and_quiet(tmp_path, name, loop):

@@ -335,5 +335,5 @@ sys.held, steps.held = passes, iter(loader)
 with dist_repro.Run(None, dict(loader=loader)).step():
     print(next(steps.held).tolist())
 """
-    output = processes.python(code)
+    output = processes.python(code).finish()
     assert "[0, 1]" in output and "Exception ignored" not in output

@@ -62,6 +62,7 @@ def test_a_damaged_shard_sends_all_ranks_back(three, tmp_path, damage):
     assert resumed == state and victim.name in said and "step 2 is used" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [False, True])
 def test_one_ranks_write_error_reaches_all(three, tmp_path, background):
     def launch():
@@ -77,6 +78,7 @@ def test_one_ranks_write_error_reaches_all(three, tmp_path, background):
     assert files.contents(tmp_path / "checkpoints") == before
 
 
+@pytest.mark.slow
 def test_storage_that_is_not_shared_is_refused_at_the_start(three, tmp_path):
     assert "all hosts share" in three.refusal(lambda: Sharded(tmp_path / str(dist.get_rank())))
 
@@ -131,6 +133,7 @@ def test_dtensors_generator_is_set_up_without_a_draw_on_accelerators(monkeypatch
     assert len(seeded) == 1 and torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow
 def test_a_sharded_model_is_told_if_nccl_came_first(three, tmp_path):
     def case():
         with pytest.MonkeyPatch.context() as patch:
