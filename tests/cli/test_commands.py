@@ -115,6 +115,7 @@ def test_run_sets_the_hash_seed_and_passes_everything_else_on():
     assert cli("run", "no-such-program").returncode == 127
 
 
+@pytest.mark.slow
 def test_doctor_gives_each_finding_its_remedy():
     done = cli("doctor", "--json", env={"PYTHONHASHSEED": None, "CUBLAS_WORKSPACE_CONFIG": ":0:0"})
     levels = {

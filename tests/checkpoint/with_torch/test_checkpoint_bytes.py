@@ -62,6 +62,7 @@ def test_a_plain_steps_loop_writes_the_same_files_wherever_it_died(tmp_path, epo
     assert written("again and again", steps[1::2]) == straight != written("control", [], seed=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("loop", ["steps", "block"])
 def test_diff_leaves_out_what_each_launch_has_seen_of_the_loop(tmp_path, loop, schedule):

@@ -226,6 +226,7 @@ def test_a_change_that_is_made_twice_is_told_once(tmp_path, name, loop):
             assert not exact and len(told) == 1 and message in told[0]
 
 
+@pytest.mark.slow
 @in_both_loops
 @pytest.mark.parametrize("name", REPLACED)
 def test_code_that_was_replaced_in_an_earlier_epoch_is_told_once(tmp_path, name, loop):
