@@ -9,11 +9,14 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import operator
 import sys
 from collections.abc import Collection, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import TYPE_CHECKING, Callable, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Generic, Literal, TypeVar
+
+from dist_repro.errors import ReproError
 
 if TYPE_CHECKING:
     from importlib.abc import Loader
@@ -64,6 +67,25 @@ class Slot(Generic[T]):
                 if name in self._by_framework:
                     found.append(self._by_framework[name])
         return found
+
+
+class PrivateNames:
+    """Looks up a library's private names, and turns a missing one into the error that `unsupported` makes for it."""
+
+    def __init__(self, unsupported: Callable[[str], ReproError]) -> None:
+        self._unsupported = unsupported
+
+    def need(self, owner: object, path: str) -> Any:
+        try:
+            return operator.attrgetter(path)(owner)
+        except AttributeError:
+            raise self._unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{path}") from None
+
+    def module(self, name: str) -> Any:
+        try:
+            return importlib.import_module(name)
+        except ImportError:
+            raise self._unsupported(name) from None
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

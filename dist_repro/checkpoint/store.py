@@ -52,6 +52,12 @@ def _same_arrays(left: Manifest, right: Manifest) -> bool:
     return left.tensor_file.size > _EMPTY_TENSOR_FILE or bool(left.shard_files) or left.state_file == right.state_file
 
 
+def _last_finite(found: dict[Saved, Manifest]) -> tuple[Saved, Manifest] | None:
+    """Some models always hold a few values that are not finite. So this is the newest among those with the fewest."""
+    usable = [(saved, manifest) for saved, manifest in found.items() if not manifest.doubt]
+    return min(reversed(usable), key=lambda pair: pair[1].non_finite, default=None)
+
+
 class Store(abc.ABC):
     """A run's checkpoints. One rank commits and prunes, and the others only write their files into a staging folder."""
 
@@ -189,19 +195,16 @@ class Store(abc.ABC):
         return {saved: self._known[saved] for saved in listed if saved in self._known}
 
     def last_finite(self, newest: int) -> tuple[Saved, Manifest] | None:
-        """Up to a step, the newest checkpoint to go on from whose weights had not yet turned NaN or infinite.
-
-        Some models always hold a few such values. So this is the newest among those with the fewest.
-        """
-        usable = [(saved, one) for saved, one in self._manifests(newest).items() if not one.doubt]
-        return min(reversed(usable), key=lambda pair: pair[1].non_finite, default=None)
+        """Up to a step, the newest checkpoint to go on from whose weights had not yet turned NaN or infinite."""
+        return _last_finite(self._manifests(newest))
 
     def prune(self, keep: int, newest: int) -> None:
         """Of the checkpoints up to step `newest`, remove all but the last `keep`, and likewise of those in doubt.
 
         One that is tagged, is unreadable or holds a user's files stays, and so does the last finite one.
         """
-        found, (finite, _) = self._manifests(newest), self.last_finite(newest) or (None, None)
+        found = self._manifests(newest)
+        finite, _ = _last_finite(found) or (None, None)
         sound = [saved for saved, manifest in found.items() if not manifest.doubt]
         in_doubt = [saved for saved, manifest in found.items() if manifest.doubt]
         outdated = [saved for saved in in_doubt if len(sound) >= keep and saved.step < sound[-keep].step]

@@ -169,12 +169,8 @@ class Passes:
         self.finished_epoch: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "_owners": None,
-            "_left": None,
-            "observer": None,
-        }  # a copy of a loader is in no run's state
+        # A copy of a loader is in no run's state.
+        return {**vars(self), "_owners": None, "_left": None, "observer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _owners=weakref.WeakSet())
@@ -352,7 +348,6 @@ class Passes:
         """Join a run's `state`. From now on steps show what was trained on, and the passes so far count as peeks."""
         self.managed = True
         self._owners.add(owner)
-        owner.observe(self)
         if self._before_guess:
             self._jump(self._before_guess)
         self._empty_hands()

@@ -36,8 +36,8 @@ class ResumeWatch(Detector):
         self._skipped: SkippedCode | None = None
         self._code: ReplacedCode | None = None
         self._unhook()
-        #: In a loop that goes on in its middle: what training had changed in counters and metrics.
         loop = saved.get("loop")
+        #: In a loop that goes on in its middle: what training had changed in counters and metrics.
         self._moved_on = self._registry.moved_on() if exact and loop and loop["taken"] else []
         #: Whether the schedulers' moves across the resume are still to be compared with their usual ones.
         self._checks_schedules = True

@@ -86,7 +86,7 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint) -> Report:
                 values[where].ranks.append(rank)
     report.values = list(values.values())
     if values or then.step != now.step or then.seed != now.seed:
-        counts = then.virtual_ranks or then.world_size, now.virtual_ranks or now.world_size
+        counts = then.logical_ranks, now.logical_ranks
         evidence = causes.Evidence("after", then.step, report.seeds, counts, report.environment)
         cause = causes.of_the_setting(evidence._replace(provenance=report.provenance))
         if then.step != now.step:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 
 from dist_repro.errors import ReproError, warn
+from dist_repro.frameworks import PrivateNames
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -28,15 +28,14 @@ def require_version(library: str, version: str, oldest: tuple[int, int], newest_
         warn(f"dist_repro has not been tested with {library} {version}. Check your job with `dist-repro verify`.")
 
 
-def need(owner: object, path: str) -> Any:
-    try:
-        return operator.attrgetter(path)(owner)
-    except AttributeError:
-        name = getattr(owner, "__name__", type(owner).__name__)
-        raise ReproError(
-            f"dist_repro needs {name}.{path}, which this release of the trainer does not have. Upgrade dist_repro, or "
-            "use a version that docs/support.md lists as tested."
-        ) from None
+def _unsupported(name: str) -> ReproError:
+    return ReproError(
+        f"dist_repro needs {name}, which this release of the trainer does not have. Upgrade dist_repro, or use a "
+        "version that docs/support.md lists as tested."
+    )
+
+
+need = PrivateNames(_unsupported).need
 
 
 # Lightning

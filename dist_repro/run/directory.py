@@ -241,13 +241,13 @@ class Directory(Destination):
         core = self.core
         try:
             self.stop_if_checking()
-            if failed and not self.core.doubts.gap_cut_short:
+            if failed and not core.doubts.gap_cut_short:
                 self._checkpointer.settle()
                 return
-            self.core.script_goes_on()
-            if self.core.doubts.gap_cut_short:
+            core.script_goes_on()
+            if core.doubts.gap_cut_short:
                 last_save.make_all(core.cluster)
-            elif core.policy.pending or not self.core.doubts.failing():
+            elif core.policy.pending or not core.doubts.failing():
                 self._script.last_step("run.close()", self._write_by_hand)
             self._checkpointer.finish()
         finally:

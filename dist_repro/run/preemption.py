@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import signal
 import threading
-import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Callable, NoReturn
@@ -13,6 +12,7 @@ from typing import Callable, NoReturn
 from dist_repro.cluster import sync_point
 from dist_repro.cluster.group import Cluster
 from dist_repro.process import signals as os_signals
+from dist_repro.process.callbacks import weakly
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run.save_policy import SaveInterval, SavePolicy
 
@@ -27,17 +27,15 @@ class _Requests:
         self.sync_point = sync_point.SyncPoint(cluster)
         self.save_failed = self.stop = False
         #: The run's methods for a signal, and for one that no step follows.
-        self.on_signal: weakref.WeakMethod[Callable[[], None]] | None = None
-        self.on_idle: weakref.WeakMethod[Callable[[], None]] | None = None
+        self.on_signal: Callable[[], None] = lambda: None
+        self.on_idle: Callable[[], None] = lambda: None
 
     def hear(self) -> None:
         self.meet()
-        if self.on_signal and (method := self.on_signal()):
-            method()
+        self.on_signal()
 
     def give_up(self) -> None:
-        if self.on_idle and (method := self.on_idle()):
-            method()
+        self.on_idle()
 
     def meet(self) -> None:
         self.sync_point.request()
@@ -69,7 +67,7 @@ class Preemption(Observer):
 
     def notify(self, *, on_signal: Callable[[], None], on_idle: Callable[[], None]) -> None:
         """Have these methods called from the signal handler."""
-        self._requests.on_signal, self._requests.on_idle = weakref.WeakMethod(on_signal), weakref.WeakMethod(on_idle)
+        self._requests.on_signal, self._requests.on_idle = weakly(on_signal), weakly(on_idle)
 
     def start(self, call: str, steps_done: int) -> None:
         """Collective: set up the sync point for the steps from here on."""

@@ -60,7 +60,7 @@ def init(
     """Collective: agree on one seed, give this rank its own stream, and apply the settings.
 
     Args:
-        seed: object integer; rank 0's counts. Without one: `DIST_REPRO_SEED`, else a fresh one, which is logged.
+        seed: Any integer; rank 0's counts. Without one: `DIST_REPRO_SEED`, else a fresh one, which is logged.
         deterministic: See `set_deterministic`.
         backend: How ranks reach each other. "auto" finds out from the launcher.
         per_rank: False keeps set-up code on one stream on all ranks. Steps and workers stay per rank.

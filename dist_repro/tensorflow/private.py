@@ -6,8 +6,6 @@ In this package's annotations, `tf.keras` stands for whichever Keras the program
 from __future__ import annotations
 
 import functools
-import importlib
-import operator
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +17,7 @@ import tensorflow as tf
 
 from dist_repro import frameworks
 from dist_repro.errors import ReproError
+from dist_repro.frameworks import PrivateNames
 from dist_repro.tensorflow import replicas
 
 
@@ -48,19 +47,8 @@ def _unsupported(name: str) -> ReproError:
     )
 
 
-def need(owner: object, path: str) -> Any:
-    try:
-        return operator.attrgetter(path)(owner)
-    except AttributeError:
-        raise _unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{path}") from None
-
-
-@functools.cache
-def _module(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise _unsupported(name) from None
+_names = PrivateNames(_unsupported)
+need, _module = _names.need, functools.cache(_names.module)
 
 
 #: The attributes that `tf.random.Generator.__init__` sets.

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import operator
 import sys
 import weakref
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar
 import torch
 
 from dist_repro.errors import ReproError
+from dist_repro.frameworks import PrivateNames
 
 if TYPE_CHECKING:  # older torch lacks some of these, and others are slow to import
     from subprocess import Popen
@@ -46,19 +46,8 @@ def _unsupported(name: str) -> ReproError:
     )
 
 
-def need(owner: object, path: str) -> Any:
-    try:
-        return operator.attrgetter(path)(owner)
-    except AttributeError:
-        raise _unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{path}") from None
-
-
-@functools.cache
-def _module(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise _unsupported(name) from None
+_names = PrivateNames(_unsupported)
+need, _module = _names.need, functools.cache(_names.module)
 
 
 # Tensors

@@ -27,14 +27,20 @@ def check(by_rank, control):
     assert all(straight != resumed for (straight, _), (resumed, _) in control)
 
 
-def test_lightning_resumes_from_any_batch(three, tmp_path):
+def check_resumes(three, tmp_path, job, resuming):
+    """`resuming` gives the job's options for a resume from one of the unbroken run's steps."""
+
     def launch(ours, steps):
         home = tmp_path / str(ours)
-        resumes = [{"ckpt_path": home / f"step={step}.ckpt", "workers": step % 2} for step in steps]
-        straight = jobs.lightning(home, ours=ours)
-        return [straight, *(jobs.lightning(tmp_path / f"{ours}{n}", ours=ours, **r) for n, r in enumerate(resumes))]
+        straight = job(home, ours=ours)
+        resumes = [{**resuming(home, step), "workers": step % 2} for step in steps]
+        return [straight, *(job(tmp_path / f"{ours}{n}", ours=ours, **r) for n, r in enumerate(resumes))]
 
     check(three.run(launch, True, [4, 5, 6]), three.run(launch, False, [4]))
+
+
+def test_lightning_resumes_from_any_batch(three, tmp_path):
+    check_resumes(three, tmp_path, jobs.lightning, lambda home, step: {"ckpt_path": home / f"step={step}.ckpt"})
     report = diff(tmp_path / "True", tmp_path / "True0")
     assert (report["verdict"], report["steps"], report["ranks"]) == ("identical", 10, [0, 1, 2])
 
@@ -88,13 +94,7 @@ def test_lightning_says_what_it_cannot_make_exact(tmp_path):
 
 
 def test_hugging_face_resumes_from_any_step(three, tmp_path):
-    def launch(ours, steps):
-        home = tmp_path / str(ours)
-        resumes = [{"resume": home / f"checkpoint-{step}", "workers": step % 2} for step in steps]
-        straight = jobs.hugging_face(home, ours=ours)
-        return [straight, *(jobs.hugging_face(tmp_path / f"{ours}{n}", ours=ours, **r) for n, r in enumerate(resumes))]
-
-    check(three.run(launch, True, [4, 5, 6]), three.run(launch, False, [4]))
+    check_resumes(three, tmp_path, jobs.hugging_face, lambda home, step: {"resume": home / f"checkpoint-{step}"})
     assert [diff(tmp_path / "True", tmp_path / "True0")[name] for name in ("verdict", "steps")] == ["identical", 5]
 
 

@@ -1,6 +1,7 @@
 """What all runs have from their one core, whatever holds their checkpoints."""
 
 import gc
+import logging
 import weakref
 
 import numpy as np
@@ -69,3 +70,14 @@ def test_a_resume_does_not_depend_on_the_detectors(tmp_path, monkeypatch, withou
 
     launch("broken", "the first launch", stop=4)
     assert launch("broken", "the second launch") == launch("straight", "the straight run")
+
+
+def test_a_correct_script_is_told_nothing(tmp_path, caplog):
+    """Not of a lease, of a checkpoint that was passed over, or of NaN. An unexpected warning fails any test."""
+    for start, total in (0, 5), (5, 9), (9, 9):
+        run, state = numpy_job.new_run(tmp_path, save_every=2)
+        with run:
+            assert run.resume() == start
+            numpy_job.train(run, state, total, lambda step, run=run: step == 6 and run.save())
+            run.save(tag="best")
+    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []

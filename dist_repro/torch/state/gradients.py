@@ -8,6 +8,7 @@ from typing import NamedTuple, Optional
 
 import torch
 
+from dist_repro.process.callbacks import weakly
 from dist_repro.process.steps import Observer, Step
 from dist_repro.torch import private
 from dist_repro.torch.state.tensors import placed_like
@@ -29,12 +30,11 @@ class Updates(Observer):
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer] = ()) -> None:
         self._seen: dict[int, _AtUpdate] = {}
         self._updated = False
-        on_update = weakref.WeakMethod(self._on_update)
         for optimizer in optimizers:
-            hook = optimizer.register_step_post_hook(lambda optimizer, *_: (call := on_update()) and call(optimizer))
+            hook = optimizer.register_step_post_hook(weakly(self._on_update))
             weakref.finalize(self, hook.remove)
 
-    def _on_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def _on_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._updated, seen, version = True, self._seen, private.version
         for group in optimizer.param_groups:
             for parameter in group["params"]:

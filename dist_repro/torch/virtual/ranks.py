@@ -6,7 +6,7 @@ import functools
 import json
 import weakref
 from collections.abc import Iterator
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from dist_repro.cluster import reduction_tree
 from dist_repro.data import sharding
 from dist_repro.errors import ReproError
 from dist_repro.process import steps
+from dist_repro.process.callbacks import weakly
 from dist_repro.rng import portable
 from dist_repro.startup.initialization import cluster
 from dist_repro.state import agreement
@@ -73,7 +74,7 @@ class VirtualRanks:
         self._checked = False
         self._failure = steps.DeferredError()
         weakref.finalize(
-            self, hooks.remove, [register_optimizer_step_pre_hook(_weakly(self._before_update))], self._hooks
+            self, hooks.remove, [register_optimizer_step_pre_hook(weakly(self._before_update))], self._hooks
         )
         for module in self._modules():
             trainable.counts[module] = self._count
@@ -201,7 +202,8 @@ class VirtualRanks:
         self._forecasts: dict[tuple[int, ...], Forecast] = {}
         self._last: tuple[int, ...] = ()
         hooks.remove(self._hooks)
-        on_backward = _weakly(self._on_backward)
+        # Hooks live as long as the models, and must not keep a discarded `VirtualRanks` in force.
+        on_backward = weakly(self._on_backward)
         for index, parameter in enumerate(trained):
             self._hooks.append(parameter.register_post_accumulate_grad_hook(functools.partial(on_backward, index)))
         if self._reducers:
@@ -255,17 +257,3 @@ class VirtualRanks:
             ours = set(map(id, self._parameters))
             if any(id(parameter) in ours for group in optimizer.param_groups for parameter in group["params"]):
                 self._refuse_unfinished(loop.UPDATE_INSIDE)
-
-
-def _weakly(method: Callable[..., None]) -> Callable[..., None]:
-    """A function that calls the method for as long as its object lives.
-
-    Hooks live as long as the models, and must not keep a discarded `VirtualRanks` in force.
-    """
-    reference = weakref.WeakMethod(method)
-
-    def call(*args: object) -> None:
-        if alive := reference():
-            alive(*args)
-
-    return call

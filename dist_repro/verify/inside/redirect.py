@@ -10,6 +10,7 @@ import functools
 import inspect
 import os
 import pkgutil
+import stat
 import sys
 import threading
 from collections.abc import Mapping
@@ -142,19 +143,19 @@ class _Entry(Generic[AnyStr]):
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
         return os.stat(self.path, dir_fd=self._descriptor, follow_symlinks=follow_symlinks)
 
-    def _is(self, kind: int, follow_symlinks: bool) -> bool:
+    def _is(self, kind: Callable[[int], bool], follow_symlinks: bool) -> bool:
         with suppress(FileNotFoundError):
-            return self.stat(follow_symlinks=follow_symlinks).st_mode & 0o170000 == kind
+            return kind(self.stat(follow_symlinks=follow_symlinks).st_mode)
         return False
 
     def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return self._is(0o040000, follow_symlinks)
+        return self._is(stat.S_ISDIR, follow_symlinks)
 
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return self._is(0o100000, follow_symlinks)
+        return self._is(stat.S_ISREG, follow_symlinks)
 
     def is_symlink(self) -> bool:
-        return self._is(0o120000, follow_symlinks=False)
+        return self._is(stat.S_ISLNK, follow_symlinks=False)
 
     def is_junction(self) -> bool:
         return False
