@@ -7,7 +7,6 @@ behaves alike in a checkout and in site-packages.
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 import sys
 import sysconfig
@@ -15,7 +14,7 @@ from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FrameType, FunctionType, MemberDescriptorType, ModuleType
+from types import MemberDescriptorType
 from typing import Any, Callable, Generic, TypeVar
 
 #: An object lists, under this name, its attributes that are to be left alone.
@@ -148,25 +147,8 @@ def is_library(package: str, home: Container[str]) -> bool:
     return is_known_library(package) or (package not in home and _is_versioned(package))
 
 
-def user_frames() -> Iterator[FrameType]:
-    """The frames of the user's functions that are running, innermost first."""
-    running = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        # Under `python -m`, only the spec tells which package `__main__` is a part of.
-        package = package_of(getattr(frame.f_globals.get("__spec__"), "name", frame.f_globals.get("__name__")))
-        if package == "__main__" or not (package in MACHINERY or is_known_library(package)):
-            running.append((frame, package))
-        frame = frame.f_back
-    home = {package for one, package in running if _is_versioned(package) and _is_training_script(one.f_globals)}
-    # The innermost function is the one that trains. A generator may only wrap its loop, as a progress bar does.
-    home.update([package for one, package in running if not one.f_code.co_flags & inspect.CO_GENERATOR][:1])
-    return (one for one, package in running if package == "__main__" or not is_library(package, home))
-
-
-def _is_training_script(module_globals: Mapping[str, Any]) -> bool:
-    """Whether a module is the one that was launched, or has imported something of ours."""
-    values = list(module_globals.values())  # a copy, because another thread may add a global meanwhile
-    origins = [value.__name__ for value in values if type(value) is ModuleType]
-    origins += [value.__module__ for value in values if type(value) in (type, FunctionType)]
-    return module_globals.get("__name__") == "__main__" or "dist_repro" in map(package_of, origins)
+def is_machinery(module_globals: Mapping[str, Any]) -> bool:
+    """Whether a module's code only launches, drives or serves the user's."""
+    # Under `python -m`, only the spec tells which package `__main__` is a part of.
+    package = package_of(getattr(module_globals.get("__spec__"), "name", module_globals.get("__name__")))
+    return package != "__main__" and (package in MACHINERY or (package in sys.modules and is_known_library(package)))

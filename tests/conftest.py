@@ -10,6 +10,7 @@ from dist_repro import job
 from dist_repro.process import signals
 from dist_repro.storage import locks
 from tests.environments import ENVIRONMENTS, QUICK, TESTS, foreign_paths, suite_of
+from tests.harness import stored
 from tests.harness.torch_ranks import five, four, launch, one, release, three, two  # noqa: F401
 
 gc.set_threshold(100_000)  # as in harness/startup
@@ -54,6 +55,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def any_environment():
+    with stored.any_environment():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,25 +1,18 @@
-"""Frozen vectors of the searches through users' objects, and which frames are the user's.
+"""Frozen vectors of the searches through users' objects.
 
 The paths of generators decide users' bits, and checkpoints store attributes' paths and datasets' fingerprints.
 """
 
 import functools
-import importlib.util
-import os
 import random
 import sys
-import sysconfig
 import types
 from collections import deque, namedtuple
 
 import numpy as np
 import pytest
-import typer
-from rich.progress import track
 
-from dist_repro import ReproWarning
 from dist_repro.data import contents
-from dist_repro.objects import user_frames
 from dist_repro.rng import dataset_generators
 from dist_repro.state import attributes
 from dist_repro.state.aliases import Originals
@@ -212,84 +205,3 @@ def test_the_names_of_a_scripts_variables():
         "x.deep[0][0] 1",
         "x.deep[0][0][0] 1",
     ]
-
-
-TRAINING = """
-from dist_repro.objects import user_frames
-
-def epochs(call):
-    return call(steps)
-
-def steps():
-    return user_frames()
-"""
-
-
-def load(monkeypatch, folder, name, source):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.py").write_text(source)
-    spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, name, module)
-    spec.loader.exec_module(module)
-    return module
-
-
-def functions(frames):
-    """The names of the functions below the test."""
-    return [frame.f_code.co_name for frame in frames if frame.f_globals is not globals()]
-
-
-def training_package(monkeypatch, source, *, installed):
-    """Nothing is written to site-packages: only the module's and its code's file names lie there."""
-    package = types.ModuleType("my_training")
-    package.__file__ = os.path.join(sysconfig.get_path("purelib") if installed else "/src", "my_training.py")
-    monkeypatch.setitem(sys.modules, "my_training", package)
-    exec(compile(source, package.__file__, "exec"), vars(package))
-    return package
-
-
-@pytest.mark.parametrize("version", ["", "__version__ = '1'\n"])
-@pytest.mark.parametrize("installed", [False, True])
-def test_a_training_package_has_frames_wherever_it_is(monkeypatch, installed, version):
-    package = training_package(monkeypatch, version + TRAINING, installed=installed)
-    assert functions(package.epochs(lambda steps: steps())) == ["steps", "epochs"]
-
-
-COUNTING_ANEW = """
-import dist_repro
-
-__version__ = "1"
-
-def train(path, stop=None):
-    dist_repro.init(1)
-    run = dist_repro.Run(path, {}, save_every=1)
-    run.resume()
-    for epoch in range(6):
-        for _ in run.steps([0, 1]):
-            if run.steps_done == stop:
-                return
-"""
-
-
-@pytest.mark.parametrize("installed", [False, True])
-def test_a_package_that_counts_its_epochs_anew_is_told_wherever_it_is(monkeypatch, tmp_path, installed):
-    package = training_package(monkeypatch, COUNTING_ANEW, installed=installed)
-    package.train(tmp_path, stop=5)
-    with pytest.warns(ReproWarning, match=r"`epoch` in train\(\), which counts the epochs"):
-        package.train(tmp_path)
-
-
-def test_libraries_that_call_the_user_have_no_frames(monkeypatch, tmp_path):
-    """pytest and runpy are on the stack too, and a generator is between the user's loop and us."""
-    library = "__version__ = '1'\ndef call(function): return function()\ndef bar(function): yield function()\n"
-    unknown = load(monkeypatch, tmp_path, "unknown_library", library)
-    training = load(monkeypatch, tmp_path, "my_training", "__version__ = '1'\ndef train(bar): return next(bar)\n")
-    app = typer.Typer()
-    app.command()(lambda: unknown.call(lambda: training.train(track(unknown.bar(user_frames), disable=True))))
-    assert functions(app([], standalone_mode=False)) == ["train"]
-
-
-def test_a_versioned_package_that_imports_us_has_frames_above_its_helpers(monkeypatch, tmp_path):
-    training = load(monkeypatch, tmp_path, "my_training", "__version__ = '1'\n" + TRAINING)
-    assert functions(training.epochs(lambda steps: user_frames())) == ["epochs"]

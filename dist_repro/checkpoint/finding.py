@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Callable, NamedTuple, TypeVar
 
 from dist_repro.checkpoint import blobs, verified_read
@@ -86,6 +87,8 @@ class Found(NamedTuple):
     saved: Saved
     #: The newer ones that were passed over.
     damaged: list[Saved]
+    #: Collective: reads it again.
+    again: Callable[[], Checkpoint | None]
 
 
 def find(cluster: Cluster, call: str, wanted: Wanted) -> Found | None:
@@ -112,7 +115,9 @@ def find(cluster: Cluster, call: str, wanted: Wanted) -> Found | None:
             continue
         for problem in problems.values():
             warn(f"A checkpoint is damaged: {problem}. The one of step {saved.step} is used instead.")
-        return Found(checkpoint, saved, list(problems))
+        return Found(
+            checkpoint, saved, list(problems), functools.partial(_deliver, cluster, call, wanted, saved, holder)
+        )
     if problems or (set_aside and wanted.step is None and wanted.tag is None):
         causes = "; ".join(problems.values()) or f"only {', '.join(set_aside)} is left"
         raise ReproError(

@@ -16,8 +16,8 @@ from dist_repro.job import Scalar
 
 NAME = "manifest.json"
 FORMAT = "dist_repro.checkpoint"
-#: Version 2 adds keys to the state file. A reader of version 1 would ignore them, and resume with less.
-VERSION = 2
+#: Each version adds keys to the state file. An older reader would ignore them, and resume with less.
+VERSION = 3
 
 #: Enough for the shard files of 100,000 ranks.
 MAX_SIZE = 1 << 24

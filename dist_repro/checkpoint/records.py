@@ -33,6 +33,8 @@ class SavedEntries(TypedDict):
     entries: dict[str, SavedEntry]
     #: Optimizers and the like that were found inside an entry.
     nested: dict[str, SavedEntry]
+    #: By label, what training has changed in the script's variables, encoded.
+    variables: dict[str, object]
 
 
 class SavedRemainder(TypedDict):

@@ -1,6 +1,6 @@
 """Turns a rank's tree of any format into a whole `RankState` of today's, as it is read.
 
-Format 2 only added keys to format 1, so each key that a tree lacks gets the value that means "nothing". Release 0.1
+Formats 2 and 3 only added keys, so each key that a tree lacks gets the value that means "nothing". Release 0.1
 wrote format 1, and two things in it count a torch model's tensors by position, which takes the live model to undo:
 
 - A model's notes list its `frozen` parameters. `ModuleEntry.load` applies them.
@@ -37,7 +37,7 @@ def is_first_trainer_layout(tree: RankState) -> bool:
 
 def to_current(stored: RankState) -> RankState:
     """Return the tree with every key that a reader may ask for. `stored` is not changed, since ranks share it."""
-    tree: RankState = {"provenance": {}, "nested": {}, "loop": {}, "set-up draws": [], **stored}
+    tree: RankState = {"provenance": {}, "nested": {}, "variables": {}, "loop": {}, "set-up draws": [], **stored}
     tree["entries"] = {name: _entry(saved) for name, saved in tree["entries"].items()}
     tree["nested"] = {name: _entry(saved) for name, saved in tree["nested"].items()}
     return tree

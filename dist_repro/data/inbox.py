@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Callable, TypeVar
+from typing import TypeVar
 
-from dist_repro.data.passes import Passes, PassObserver, consumers, fetching, unclaimed
+from dist_repro.data.passes import Passes, consumers, fetching, unclaimed
 from dist_repro.process.steps import Observer, Outcome, Progress, Step
 
 T = TypeVar("T")
@@ -28,12 +28,7 @@ class Inbox(Observer):
         self.had_batch = False
         #: The other loaders that had handed out a batch for the last step.
         self.last_others: weakref.WeakSet[Passes] = weakref.WeakSet()
-        self.make_observer: Callable[[], PassObserver] | None = None
         consumers.add(self)
-
-    def observe(self, passes: Passes) -> None:
-        if passes.observer is None and self.make_observer:
-            passes.observer = self.make_observer()
 
     def adopt_loaders(self) -> None:
         for passes in self.own:
@@ -49,7 +44,6 @@ class Inbox(Observer):
 
     def receive(self, passes: Passes) -> None:
         if passes not in self.own and passes not in self._others:
-            self.observe(passes)
             self._others.append(passes)
             self.all_others.add(passes)
 

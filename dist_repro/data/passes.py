@@ -11,10 +11,11 @@ import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypedDict
+from typing import Any, Callable, NamedTuple, Protocol, TypedDict
 
 from dist_repro.data.position import Position
-from dist_repro.errors import ReproError, check_integer
+from dist_repro.data.read_ahead import ReadAhead
+from dist_repro.errors import ReproError, check_integer, warn
 from dist_repro.process import steps
 from dist_repro.process.steps import BatchFingerprints, Progress, Step
 
@@ -52,6 +53,8 @@ class Pass:
     order: Any
     #: `steps.begun` as it was opened.
     steps_before: int
+    #: `order` before that batch, since a reader sets it before the batch is handed out.
+    order_before: Any = None
     #: Whether an exception has come between its last batch and the next.
     interrupted: bool = False
     #: Whether its iterator seems to have been dropped by an exception.
@@ -60,6 +63,8 @@ class Pass:
     limited: bool = False
     #: The batches handed out since the last step ended.
     in_hand: list[BatchFingerprints] = field(default_factory=list)
+    #: The position before each of those, where `ReadAhead` needs it.
+    starts: list[Position] = field(default_factory=list)
     #: Whether the loader has since been moved by hand.
     void: bool = False
 
@@ -74,26 +79,6 @@ class History(TypedDict):
     trained: bool
     evaluated: bool
     limit: int | None
-    ends: list[int]
-
-
-class PassObserver:
-    """Is told how a loader is read. It moves nothing."""
-
-    def closed(self, passes: Passes, current: Pass, ending: Ending, *, was_main: bool) -> None:
-        """A pass has been closed. For a main pass, this is called only if that has ended its epoch."""
-
-    def stepped(self, passes: Passes, batches: int, *, first: bool, last: bool) -> None:
-        """A step has used so many batches of the main pass. `first` and `last` say where in the pass it was."""
-
-    def ran_out(self, passes: Passes, iterator: object) -> None:
-        """An iterator has been asked for more than it had."""
-
-    def gave_up_resumed_epoch(self, passes: Passes) -> None:
-        """The rest of the resumed epoch has been read twice with no step, so the next one begins."""
-
-    def went_back(self, passes: Passes, epoch: int) -> None:
-        """`set_epoch` is about to leave the resumed position for an earlier epoch."""
 
 
 class Consumer(Protocol):
@@ -106,9 +91,6 @@ class Consumer(Protocol):
     thread: int
     #: Whether it has resumed, and has taken no step since.
     awaits_first_step: bool
-
-    def observe(self, passes: Passes) -> None:
-        """Give the loader a `PassObserver`."""
 
     def receive(self, passes: Passes) -> None:
         """The loader has handed out a batch for the coming step."""
@@ -132,7 +114,8 @@ class Passes:
 
     def __init__(self, name: str, *, shuffled: bool) -> None:
         self.name, self.shuffled = name, shuffled
-        self.observer: PassObserver | None = None
+        self.reader: Callable[[], Any] = lambda: None
+        self.ahead = ReadAhead()
         #: Whether the loader has been in a `Run`'s state.
         self.managed = False
         self._owners: weakref.WeakSet[Consumer] = weakref.WeakSet()
@@ -140,8 +123,8 @@ class Passes:
         self._position = Position(0)
         self._open: list[Pass] = []
         self._main: Pass | None = None
-        #: Without a `Run`, we guess that reading two batches means training. This is the position from before that
-        #: guess, so that `adopt` can undo it.
+        #: Without a `Run`, we guess that reading two batches means training. This is the position from before those
+        #: guesses, so that `adopt` can undo them.
         self._before_guess: Position | None = None
         #: Whether the main pass was closed between steps, as by a wrapper that reads ahead.
         self._just_ended = False
@@ -149,17 +132,17 @@ class Passes:
         self.resumed = False
         #: Batches of the step in progress whose pass has been closed.
         self._of_closed_passes: list[BatchFingerprints] = []
+        self._of_exhausted_pass: list[Position] = []
         #: Whether steps have ever used it, and whether it has since been read through with no step, as to evaluate.
         self._trained = self._evaluated = False
         #: Whether a step of this launch has used a batch of a main pass.
         self.ever_stepped = False
         #: Whether the rest of the resumed epoch has been read since the last step.
         self._rest_was_read = False
-        #: Whether a `run.steps` loop has been given the loader, and so knows what wraps it.
-        self.given_to_steps = False
-        #: Where the last two passes that began at the first batch were cut short. It stays empty in a loop that reads
-        #: whole passes, so that such a loop's checkpoints have the same bytes after a resume.
-        self.ends: list[int] = []
+        #: Whether one batch has been read since the last step, and its pass dropped.
+        self.peeked = False
+        #: Whether the script is running code a second time, on its way back to a save. That does not move the loader.
+        self.is_held = False
         #: Whole passes with no step since the run started. They count only if this turns out to be no training loader.
         self._uncounted = 0
         self._left: _Left | None = None
@@ -170,10 +153,10 @@ class Passes:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of a loader is in no run's state.
-        return {**vars(self), "_owners": None, "_left": None, "observer": None}
+        return {**vars(self), "_owners": None, "_left": None, "reader": None, "ahead": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _owners=weakref.WeakSet())
+        vars(self).update(state, _owners=weakref.WeakSet(), reader=lambda: None, ahead=ReadAhead())
 
     @property
     def epoch(self) -> int:
@@ -195,9 +178,16 @@ class Passes:
         return self._main is not None
 
     @property
+    def is_trained_on(self) -> bool:
+        return self._trained
+
+    @property
     def traced(self) -> bool:
         """Whether its batches need fingerprints."""
         return any(run.traced for run in self._owners or consumers)
+
+    def may_feed(self, run: Consumer) -> bool:
+        return not self._owners or run in self._owners
 
     def _in_use(self) -> Pass | None:
         return self._main or (self._open[-1] if self._open else None)
@@ -229,7 +219,9 @@ class Passes:
                 "resume. Make its order depend only on the global generators and on set_epoch(epoch), "
                 "and not on the time. Or accept other results with run.resume(exact=False)."
             )
-        self._open.append(Pass(start._replace(order=order), length, start.batches, order, steps.begun))
+        if self._main is None:
+            self.ahead.pass_opened()
+        self._open.append(Pass(start._replace(order=order), length, start.batches, order, steps.begun, order))
         return self._open[-1]
 
     def check_thread(self, *, draws_here: bool) -> None:
@@ -250,7 +242,10 @@ class Passes:
                 f"This iterator over loader {self.name!r} was started before the loader was moved by "
                 "resume(), load_state_dict() or set_epoch(). Make a new one with iter(loader) after that call."
             )
-        current.taken += 1
+        if self.ahead.is_following and self.managed and self._main in (None, current):
+            current.starts.append(current.reached._replace(order=current.order_before))
+            self.ahead.handed_out()
+        current.taken, current.order_before = current.taken + 1, current.order
         current.interrupted = current.limited = False
         current.in_hand.append(fingerprints)
         self._announce_batch()
@@ -266,9 +261,6 @@ class Passes:
             self._before_guess = before
 
     def _announce_batch(self) -> None:
-        if self.observer is None:
-            for run in consumers:
-                run.observe(self)
         if fetching:
             fetching[-1].receive(self)
         elif not self._owners:
@@ -289,8 +281,7 @@ class Passes:
         if current is self._main:
             self._close_main(current, ending)
             return
-        if self.observer:
-            self.observer.closed(self, current, ending, was_main=False)
+        self.peeked |= ending is not Ending.EXHAUSTED and current.taken == current.start.batches + 1 and not self._main
         if ending is Ending.EXHAUSTED and self._main is None and current.start.epoch == self.epoch:
             self._close_untrained(current)
 
@@ -303,13 +294,13 @@ class Passes:
             self._move(reached)
             return
         self._move(current.start.next_epoch())
-        self._just_ended = not in_step
-        if self.managed and not current.start.batches:
-            self.ends = [*self.ends[-1:], current.taken] if current.taken < current.length else []
-        if self.observer:
-            self.observer.closed(self, current, ending, was_main=True)
         if ending is Ending.EXHAUSTED:
-            self._before_guess = self._limit = None
+            self._of_exhausted_pass = current.starts
+        else:
+            self.ahead.restart()
+        self._just_ended = not in_step
+        if ending is Ending.EXHAUSTED:
+            self._limit = None
         elif current.limited:
             self._limit = reached.batches
         elif current.taken < current.length:
@@ -318,6 +309,8 @@ class Passes:
     def _close_untrained(self, current: Pass) -> None:
         """Decide whether a whole pass that no step has used moves the epoch on."""
         start, read = current.start, current.taken - current.start.batches
+        if self.is_held:
+            return
         if self.managed and read and current.steps_before == steps.begun and not fetching:
             if not self._trained and any(run.awaits_first_step for run in self._owners):
                 self._uncounted += 1
@@ -328,14 +321,13 @@ class Passes:
             if self._trained and not skipped_last and not stuck:
                 self._evaluated |= start.batches == 0
                 return
+        if not self.managed:
+            self._before_guess = self._before_guess or start
         self._move(start.next_epoch())
-        self._before_guess = None
 
     def _waits_for_next_epoch(self) -> bool:
         """Note that the rest of the resumed epoch was read with no step, and return whether it is the second time."""
         waits, self._rest_was_read = self._rest_was_read and not self._evaluated, True
-        if waits and self.observer:
-            self.observer.gave_up_resumed_epoch(self)
         return waits
 
     def _notice_exception(self) -> None:
@@ -358,7 +350,6 @@ class Passes:
             self._main.interrupted = True
         elif position := self.left_early():
             self._move(position)
-            self.ends.clear()
 
     def loop_ran_out(self) -> None:
         """Note that a `run.steps` loop has all that it wanted of the pass, so no later exception undoes its end."""
@@ -402,59 +393,93 @@ class Passes:
         self.claim_batch_in_hand()
         main, ended, self._just_ended = self._main, self._just_ended, False
         used, self._of_closed_passes = [*self._of_closed_passes, *(main.in_hand if main else ())], []
-        step.batches += filter(None, used)
+        reported, is_draining = list(filter(None, used)), bool(self.ahead.held and not used)
+        if self.ahead.is_following and step.of_script:
+            self.ahead.step_ended(self._starts())
+            # A wrapper that is built anew may need more batches to begin with than are left.
+            step.postpones_save |= self.ahead.is_unsure or (is_draining and self.ahead.held > 0)
+            if is_draining or self.ahead.is_unsure:
+                reported = [{}]  # what a wrapper fetches for such a step depends on where the job has resumed
+        step.batches += reported
         if main and main.in_hand:
             ended = main.taken >= main.length
             self.ever_stepped, self._rest_was_read = True, False
-            if self.observer:
-                self.observer.stepped(self, len(main.in_hand), first=self._position == main.start, last=ended)
             self._position, self._before_guess = main.reached, None
         self._trained |= bool(used)
-        step.ends_pass |= ended and self.managed
+        step.ends_pass |= (ended or is_draining) and self.managed and not self.ahead.held
         self.count_passes()
         self._empty_hands()
         return len(used)
 
     # Saving and moving
 
-    def position(self) -> Position:
-        """The position to save. A batch that was handed out for a step that has not begun must come again."""
+    def _starts(self) -> list[Position]:
+        return [*self._of_exhausted_pass, *(self._main.starts if self._main else ())]
+
+    def position(self, *, of_steps: bool = False) -> Position:
+        """The position to save. A batch that was handed out for a step that has not begun must come again.
+
+        Outside a run's `state` that is so only with `of_steps`.
+        """
+        if self.ahead.held and (unused := self.ahead.position(self._starts(), in_step=self._in_step())):
+            return unused
         current = self._in_use()
-        if current and (not self.managed or (current is self._main and self._in_step())):
+        if current and (not (self.managed or of_steps) or (current is self._main and self._in_step())):
             return current.reached
         return self._position
 
     def load(self, position: Position) -> None:
         self._jump(position)
-        self.resumed = True
+        self.resumed, self.is_held = True, False
         self._trained |= position.batches > 0
 
     def history(self) -> History:
         limit = self._left.position.batches if self._left else self._limit
-        return History(trained=self._trained, evaluated=self._evaluated, limit=limit, ends=list(self.ends))
+        return History(trained=self._trained, evaluated=self._evaluated, limit=limit)
 
     def load_history(self, history: History) -> None:
         self._trained, self._evaluated, self._limit = history["trained"], history["evaluated"], history["limit"]
-        self.ends = list(history["ends"])
+
+    def hold(self, *, rewind: bool) -> None:
+        """Stay in place until `put_back`. With `rewind`, give the last whole pass again, as for `list(loader)`."""
+        self.is_held = True
+        if rewind and self._position.epoch:
+            self._jump(Position(self._position.epoch - 1))
+
+    def put_back(self, position: Position) -> None:
+        """Forget the passes that no step has used since the loader stood there."""
+        self._uncounted = 0
+        if not self._open and self._position != position:
+            self.load(position)
+
+    def start_at(self, epoch: int) -> None:
+        """Give a new loader outside `state` this epoch's order."""
+        if not self.managed and not self._trained and not self._open and self._position == Position(0):
+            self._jump(Position(epoch))
 
     def set_epoch(self, epoch: int) -> None:
         epoch = check_integer("epoch", epoch, 0)
-        if epoch == self.shown_epoch and self._main is None:
+        if self.is_held or (epoch == self.shown_epoch and self._main is None):
             self._uncounted = 0
             return
-        if self.resumed and self.managed and epoch < self.epoch and self.observer:
-            self.observer.went_back(self, epoch)
+        if self.resumed and self.managed and epoch < self.epoch:
+            warn(
+                f"set_epoch({epoch}) drops the resumed position of loader {self.name!r} in epoch {self.epoch}, so data "
+                "repeats. Loop with `for epoch in run.epochs(total)`."
+            )
         self._jump(Position(epoch))
 
     def _empty_hands(self) -> None:
+        self._of_exhausted_pass = []
         for current in self._open:
-            current.in_hand = []
+            current.in_hand, current.starts = [], []
 
     def _jump(self, position: Position) -> None:
         """Go to a position, and make all open iterators invalid."""
         for current in self._open:
             current.void = True
         self._open.clear()
+        self.ahead.restart()
         self._before_guess = None
         self._move(position)
 

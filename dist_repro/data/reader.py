@@ -10,9 +10,10 @@ import abc
 import inspect
 import itertools
 import sys
+import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Callable, NamedTuple, TypedDict, cast
+from typing import Any, Callable, NamedTuple, Protocol, TypedDict, cast
 
 from dist_repro.data.passes import Ending, History, Pass, Passes
 from dist_repro.data.position import Position
@@ -70,13 +71,8 @@ class Reader(abc.ABC):
         self.passes = Passes(name, shuffled=shuffled)
         self._seed = current().seed
         self._once = Once()
-        #: Called when a pass has been opened, and nothing of it has been fetched yet.
-        self.on_open: dict[str, Callable[[], None]] = {}
         #: Moves each batch to a device, as the loader that this one has replaced did.
         self.move: Callable[[object], object] | None = None
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "on_open": {}}  # a copy of a loader is in no run's state
 
     @abc.abstractmethod
     def layout(self) -> Layout: ...
@@ -111,8 +107,7 @@ class Reader(abc.ABC):
     def read(self, *, reopened: bool = False) -> Generator[object, None, None]:
         """One pass, with each batch reported to `passes`. If `reopened`, it first yields once without a batch."""
         current, batches = self.open()
-        for hook in self.on_open.values():
-            hook()
+        self.passes.reader = weakref.ref(self)
         passes, ending = self.passes, Ending.RAISED
         is_finalizing = sys.is_finalizing  # an iterator may outlive the modules' globals as Python exits
         try:
@@ -155,8 +150,8 @@ class Reader(abc.ABC):
                 about="padding",
             )
 
-    def state(self) -> LoaderState:
-        epoch, batches, order = self.passes.position()
+    def state(self, *, of_steps: bool = False) -> LoaderState:
+        epoch, batches, order = self.passes.position(of_steps=of_steps)
         return LoaderState(epoch=epoch, position=batches, order=order, layout=self.layout())
 
     def check_state(self, state: object) -> None:
@@ -170,7 +165,10 @@ class Reader(abc.ABC):
                 f"{'; '.join(changes)}. Change that back, or accept other results with run.resume(exact=False)."
             )
 
-    def load_approximately(self, state: LoaderState) -> None:
+    def load(self, state: LoaderState) -> None:
+        self.passes.load(Position(state["epoch"], state["position"], state["order"]))
+
+    def load_approximately(self, state: LoaderState, notes: Mapping[str, object]) -> None:
         """Go on at the same number of samples into the epoch, rounded down to a batch, in any order."""
         then, now = _global_batch_size(state["layout"]), _global_batch_size(self.layout())
         self.passes.load(Position(state["epoch"], state["position"]).rebatched(then, now))
@@ -179,6 +177,20 @@ class Reader(abc.ABC):
 def _global_batch_size(layout: Layout) -> int:
     batching = cast(_Batching, layout)
     return (batching["batch_size"] or 1) * batching["world_size"]
+
+
+class Watcher(Protocol):
+    """A run that needs control when the script turns to a loader."""
+
+    def on_the_way(self, reader: Reader | None = None) -> None:
+        """The script asks where a loader stands."""
+
+    def fetching(self, iterator: PassIterator) -> bool:
+        """The script asks for a batch. Returns whether the pass is to end instead."""
+
+
+#: It is empty but after a resume, and while a save is waiting.
+watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
 
 class PassIterator:
@@ -192,16 +204,18 @@ class PassIterator:
         return self
 
     def __next__(self) -> object:
-        try:
-            return next(self._batches)
-        except StopIteration:
-            if observer := self.reader.passes.observer:
-                observer.ran_out(self.reader.passes, self)
-            raise
+        if watchers and any([watcher.fetching(self) for watcher in list(watchers)]):  # noqa: C419
+            self.close()
+        return next(self._batches)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it has not been asked for a batch yet."""
+        return inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED
 
     def reopen(self) -> None:
         """Go on as the pass that was being trained on at the save, even if no batch is asked for."""
-        if inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED and not self.reader.passes.training:
+        if self.is_fresh and not self.reader.passes.training:
             self._batches = self.reader.read(reopened=True)
             next(self._batches)
 
@@ -225,6 +239,8 @@ class ResumableLoader:
     @property
     def epoch(self) -> int:
         """The epoch in progress, or the one that the next pass reads."""
+        for watcher in list(watchers):
+            watcher.on_the_way(reader_of(self))
         return reader_of(self).passes.shown_epoch
 
     @property
@@ -242,7 +258,7 @@ class ResumableLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         reader = reader_of(self)
         reader.check_state(state)
-        reader.passes.load(Position(state["epoch"], state["position"], state["order"]))
+        reader.load(cast(LoaderState, state))
 
 
 class FirstBatches:

@@ -35,7 +35,7 @@ def resume(core: RunCore, call: str, checkpoint: Checkpoint, *, exact: bool, cau
     cluster, registry = core.cluster, core.registry
     per_rank = _PerRank(registry.entries["model"].target)
     stored = Registry({"loader": registry.entries["loader"].target, "model": per_rank}, ())
-    restoring.restore(cluster, call, stored, checkpoint, exact=exact)
+    restored = restoring.restore(cluster, call, stored, checkpoint, exact=exact)
     agreement.require_same_run(cluster, call, registry, weights=True)
 
     def check() -> None:
@@ -46,4 +46,4 @@ def resume(core: RunCore, call: str, checkpoint: Checkpoint, *, exact: bool, cau
 
     if exact:
         cluster.together(call, check)
-    core.resume(call, checkpoint.where, checkpoint.manifest.step, {}, exact=exact, repeats=exact)
+    core.resume(call, checkpoint.where, checkpoint.manifest.step, restored, exact=exact, repeats=exact)

@@ -15,7 +15,7 @@ from dist_repro.data.reader import ResumableLoader
 from dist_repro.errors import ReproError, warn
 from dist_repro.integrations import first_release
 from dist_repro.process.steps import Outcome, Step
-from dist_repro.run import tracer
+from dist_repro.run import differences, tracer
 from dist_repro.run.assembly import assemble
 from dist_repro.run.core import Options, RunCore
 from dist_repro.run.embedded import Embedded
@@ -37,7 +37,7 @@ def trainer_run(
         core = RunCore(store.home, state, Options(tracer.detailed_steps(trace)))
         return core, TrainerRun(core, store, state, save)
 
-    run = assemble("Setting up dist_repro", make, scripts_loop=False)
+    run = assemble("Setting up dist_repro", make)
     if run.core.registry.meshes and not shards:
         raise ReproError(
             "The model is sharded, which this trainer cannot resume exactly. Use DDP, or FSDP2 with a Run."
@@ -63,7 +63,7 @@ class TrainerRun(Embedded):
             self._ask_for_save()
 
     def after_step(self, step: Step) -> None:
-        if self.core.policy.after_step(step):
+        if self.core.policy.after_step(step, waits=step.ends_pass):
             self._ask_for_save()
 
     def _ask_for_save(self) -> None:
@@ -82,7 +82,7 @@ class TrainerRun(Embedded):
                 )
             return embedded.unpack(stored, paths.folder_at(where))
 
-        core = self.core
+        core, exact = self.core, differences.is_exact(exact)
         checkpoint = core.cluster.together(call, unpack)
         cause = (
             f"{where} is damaged, or the trainer does not restore all of it. Use an earlier checkpoint, or pass "
@@ -101,9 +101,9 @@ class TrainerRun(Embedded):
     def export(self, call: str) -> bytes:
         """Collective: return the bytes that `resume_from` needs, on all ranks."""
         progress = self.core.progress
-        data = self.remainder.of_all_ranks(call, progress.steps_done, {}, inside_step=progress.step is not None)
+        data = self.remainder.of_all_ranks(call, progress.steps_done, {}, {}, inside_step=progress.step is not None)
         self.core.supervisor.saved(progress.steps_done, by_hand=False)
-        self.core.tracer.flush()
+        self.core.tracer.write_all()
         return data
 
     def begin_step(self) -> None:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dis
-import functools
 import linecache
 import re
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType
 
+from dist_repro import objects
+from dist_repro.process.flow import flow_of
 from dist_repro.process.steps import Exit
 
-#: Each running function, and the offset of the instruction that it is at.
-Stack = tuple[tuple[CodeType, int], ...]
+#: A function, and the offset of the instruction that it is at.
+Site = tuple[CodeType, int]
+Stack = tuple[Site, ...]
 #: A function, and the offset at which one of its loops begins.
 Loop = tuple[CodeType, int]
 
@@ -22,28 +25,37 @@ _SUSPENDED = ("YIELD_VALUE", "YIELD_FROM", "RESUME")
 _DELIBERATE = re.compile(r"POP_(TOP|ITER)|RETURN_.*|FOR_ITER|END_FOR|(STORE|DELETE)_(FAST|NAME)")
 
 
-def stack() -> Stack:
-    found, frame = [], sys._getframe().f_back
+def running() -> Iterator[tuple[FrameType, int]]:
+    """Each running function and its offset, innermost first. Ours are left out: one that held itself would linger."""
+    frame = sys._getframe().f_back
     while frame is not None:
-        found.append((frame.f_code, frame.f_lasti))
+        if objects.package_of(frame.f_globals.get("__name__")) != "dist_repro":
+            yield frame, frame.f_lasti
         frame = frame.f_back
-    return tuple(found)
 
 
-@functools.lru_cache(256)
-def _loops_in(code: CodeType) -> list[range]:
-    """A loop ends in a jump backwards."""
-    found = []
-    for instruction in dis.get_instructions(code):
-        if sys.version_info >= (3, 12) and instruction.opname in ("PUSH_EXC_INFO", "CLEANUP_THROW"):
-            break  # exception handlers come last, and jump back without being loops
-        if "JUMP" in instruction.opname and isinstance(instruction.argval, int):
-            found.append(range(instruction.argval, instruction.offset))
-    return found
+def unwound() -> Iterator[tuple[FrameType, int]]:
+    """The functions that the exception being handled has come through, outermost first, each where that left it."""
+    trace = sys.exc_info()[2]
+    while trace is not None:
+        yield trace.tb_frame, trace.tb_lasti
+        trace = trace.tb_next
+
+
+def _of_the_user() -> Iterator[FrameType]:
+    return (frame for frame, _ in running() if not objects.is_machinery(frame.f_globals))
+
+
+def stack() -> Stack:
+    return tuple((frame.f_code, frame.f_lasti) for frame in _of_the_user())
+
+
+def caller() -> FrameType | None:
+    return next(_of_the_user(), None)
 
 
 def open_loops(of: Stack) -> set[Loop]:
-    return {(code, loop.start) for code, offset in of for loop in _loops_in(code) if offset in loop}
+    return {(code, loop.span.start) for code, offset in of for loop in flow_of(code).open_loops(offset)}
 
 
 def how_left(frame: FrameType | None) -> Exit:

@@ -44,6 +44,9 @@ class DeferredError:
 class Step:
     #: Zero-based.
     number: int
+    #: Whether the script's own loop takes it, as opposed to a trainer's or Keras's, and does so through `run.steps`.
+    of_script: bool = False
+    in_steps_loop: bool = False
     outcome: Outcome | None = None
     exit: Exit | None = None
     #: False for a micro-step of gradient accumulation.
@@ -52,6 +55,8 @@ class Step:
     ends_pass: bool = False
     #: Whether its driver cannot resume right after it, as Keras's `fit` cannot at the end of an epoch.
     defers_save: bool = False
+    #: Whether a wrapper that reads batches ahead is filling or emptying its queue.
+    postpones_save: bool = False
     #: The batches that it used, as loaders report them.
     batches: list[BatchFingerprints] = field(default_factory=list)
     #: The fingerprint of a `run.steps` loop's item, which stands for the batch where no loader of ours reports one.

@@ -40,7 +40,7 @@ class SetUpDraws:
         #: A checkpoint's draws that this launch has yet to make.
         self._due: list[Draw] = []
         #: Where the latest run was made. A loop around that, such as one over folds, is not training's.
-        self._run_made_at: frames.Stack = ()
+        self._run_made_at: frames.Stack | None = None
 
     def run_made(self) -> None:
         self.made = self.all()
@@ -52,12 +52,12 @@ class SetUpDraws:
         return [*self.made, *outside_loops, *self._due][-_MAX_DRAWS:]
 
     def _inner_loops(self) -> set[frames.Loop]:
-        return frames.open_loops(frames.stack()) - frames.open_loops(self._run_made_at)
+        return frames.open_loops(frames.stack()) - frames.open_loops(self._run_made_at or ())
 
     def note(self, kind: str, subject: str, outcome: str, source: str) -> None:
         if steps.current() is not None or len(self._latest) >= _MAX_DRAWS:
             return
-        if not self._run_made_at:
+        if self._run_made_at is None:
             self.made = [*self.made, Draw(kind, subject, outcome, None)][-_MAX_DRAWS:]
         else:
             loops = self._inner_loops()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Callable, TypeVar
 
-from dist_repro.detectors import selection
 from dist_repro.process import overrides
 from dist_repro.run.core import RunCore
 from dist_repro.run.interfaces import Destination, Supervisor
@@ -14,18 +13,17 @@ from dist_repro.state import agreement
 D = TypeVar("D", bound=Destination)
 
 
-def assemble(call: str, make: Callable[[], tuple[RunCore, D]], *, scripts_loop: bool = True) -> D:
+def assemble(call: str, make: Callable[[], tuple[RunCore, D]]) -> D:
     """Collective: connect the core and the destination that `make` returns. If that raises on one rank, all raise.
 
-    The core lives as long as the destination. `scripts_loop` is false if the loop is a trainer's.
+    The core lives as long as the destination.
     """
     made: list[D] = []
 
     def set_up() -> list[agreement.Claim]:
         core, destination = make()
         made.append(destination)
-        detectors = selection.for_run(core, scripts_loop=scripts_loop)
-        core.connect(destination, detectors, _supervisor(core, destination))
+        core.connect(destination, _supervisor(core, destination))
         return [
             agreement.Claim("virtual ranks", core.registry.virtual_ranks),
             agreement.Claim("pin", bool(core.options.pin)),

@@ -13,11 +13,10 @@ from dist_repro.cluster.group import Cluster
 from dist_repro.process import signals
 from dist_repro.process.shutdown import before_exit, set_exit_status
 from dist_repro.process.steps import Outcome, Step
-from dist_repro.run.loop_place import SavedPlace
 from dist_repro.state.registry import Registry
 from dist_repro.state.rollback import Rollback
 
-#: Seconds that they may be expected to take, with the copying of the state.
+#: Seconds that they may be expected to take, with the copying of the state. A single one may take most of `LIMIT`.
 BUDGET = 5.0
 #: Seconds after which the script is ended without them. An evaluation may have begun, or another rank may be gone.
 LIMIT = 30.0
@@ -43,8 +42,6 @@ class CheckSteps:
         self._seconds: deque[float] = deque(maxlen=5)
         self._since: float | None = None
         self._rollback: Rollback | None = None
-        #: The steps done at the save, and where the loop stood.
-        self.saved: tuple[int, SavedPlace] = (0, {})
 
     @property
     def running(self) -> bool:
@@ -72,7 +69,7 @@ class CheckSteps:
         self._left -= 1
         return self._left <= 0 or step.ends_pass or step.defers_save or step.outcome is not Outcome.FINISHED
 
-    def begin(self, steps_done: int, place: SavedPlace, *, give_up: Callable[[], None]) -> bool:
+    def begin(self, *, give_up: Callable[[], None]) -> bool:
         """Collective, after the save: copy the state and start the check steps. False if there is no time for one.
 
         Another thread calls `give_up` if they take too long.
@@ -81,13 +78,13 @@ class CheckSteps:
             return False
 
         def affordable() -> int:
-            spare = BUDGET - self._registry.size / _COPY_RATE
-            return min(self._count, int(spare / max(statistics.median(self._seconds or [BUDGET]), 1e-6)))
+            copying, each = self._registry.size / _COPY_RATE, max(statistics.median(self._seconds or [BUDGET]), 1e-6)
+            return min(self._count, max(int((BUDGET - copying) / each), int(copying + each < 0.8 * LIMIT)))
 
         self._left = self._cluster.agree("the check steps", affordable, min)
         if self._left <= 0:
             return False
-        self._rollback, self.saved = Rollback(self._registry), (steps_done, place)
+        self._rollback = Rollback(self._registry)
         self.watchdog = threading.Timer(LIMIT, give_up)
         self.watchdog.daemon = True
         self.watchdog.start()

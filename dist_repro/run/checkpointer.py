@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Callable, NamedTuple, Optional, cast
+from collections.abc import Collection, Sequence
+from typing import Callable, NamedTuple, Optional
 
-from dist_repro.checkpoint import gathering, offloading, writing
+from dist_repro.checkpoint import finding, gathering, offloading, writing
 from dist_repro.checkpoint import manifest as manifests
+from dist_repro.checkpoint.contents import Checkpoint
 from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.checkpoint.manifest import Manifest
 from dist_repro.checkpoint.offloading import Snapshot
@@ -16,9 +17,11 @@ from dist_repro.errors import Once, ReproError, warn
 from dist_repro.job import current
 from dist_repro.process.deadlines import polls
 from dist_repro.run.loop_place import SavedPlace
+from dist_repro.run.moments import ScriptState
 from dist_repro.run.starting_point import Request, StartingPoint, is_in
 from dist_repro.state import agreement, restoring
 from dist_repro.state.registry import Capture, Digests, Registry, path
+from dist_repro.state.undoing import ReadAgain
 
 _VISIBLE_WITHIN = 5.0
 #: What a rank says of its capture: how many weights are not finite, any cause to stop, and its `Registry.weights`.
@@ -31,7 +34,10 @@ class Resumed(NamedTuple):
     #: hyperparameter has been changed on purpose.
     repeats: bool
     exact: bool
-    place: SavedPlace
+    restored: restoring.Restored
+    read_again: ReadAgain | None = None
+    #: Whether it is a start from another run's checkpoint, with changes that the user has accepted.
+    is_new_run: bool = False
 
 
 class Order(NamedTuple):
@@ -134,7 +140,26 @@ class Checkpointer:
         cluster.together(call, set_aside)
         self._superseded_from = (done + 1 if own else done) if start.chosen else None
         self._origin, self._extra_at = start.origin, None
-        return Resumed(done, own and not restored.changed_on_purpose, exact, cast(SavedPlace, restored.place))
+        repeats, read_again = (
+            own and not restored.changed_on_purpose,
+            self._reader(start.found.again, keep_new=keep_new),
+        )
+        return Resumed(done, repeats, exact, restored, read_again, is_new_run=not exact and start.chosen and not own)
+
+    def _reader(self, find: Callable[[], Checkpoint | None], *, keep_new: bool = False) -> ReadAgain:
+        cluster, registry = self._cluster, self._registry
+
+        def read_again(names: Collection[str]) -> None:
+            if (checkpoint := find()) is None:
+                raise ReproError("The checkpoint that this run has resumed from is gone. Start the job again.")
+            restoring.load_again(cluster, "the resume", registry, checkpoint, names, keep_new=keep_new)
+
+        return read_again
+
+    def reader_of(self, steps_done: int) -> ReadAgain:
+        """For a checkpoint that this launch has written."""
+        cluster, wanted = self._cluster, finding.Wanted(self.store, steps_done, to_train=True)
+        return self._reader(lambda: (found := finding.find(cluster, "the resume", wanted)) and found.checkpoint)
 
     def require_shared_storage(self, call: str) -> None:
         """Each rank writes its own shards, so find out now, and not at the first save, whether rank 0 sees them."""
@@ -168,13 +193,15 @@ class Checkpointer:
         self._in_flight = None
         writing.settle()
 
-    def save(self, order: Order, place: SavedPlace, *, in_background: Callable[[], None] | None = None) -> Written:
+    def save(
+        self, order: Order, place: SavedPlace, script: ScriptState, *, in_background: Callable[[], None] | None = None
+    ) -> Written:
         """With `in_background`, the files are written on a thread, which calls that function if it fails."""
         assert order.step is not None
         call = f"run.save() at step {order.step}" + (f" with tags {list(order.tags)}" if order.tags else "")
         cluster, registry = self._cluster, self._registry
         self.finish()
-        capture, non_finite, refusal = self._take(call, order)
+        capture, non_finite, refusal = self._take(call, order, script)
         doubt = manifests.REFUSED if refusal else order.doubt
         if self._superseded_from is not None and order.doubt != manifests.WENT_BACK:
             self._supersede(call)
@@ -241,10 +268,12 @@ class Checkpointer:
             with writing.reporting(self.store, saved):
                 self.store.keep_as_extra(saved)
 
-    def _take(self, call: str, order: Order) -> tuple[Capture, int, str | None]:
+    def _take(self, call: str, order: Order, script: ScriptState) -> tuple[Capture, int, str | None]:
         """Return the capture, how many weights are not finite, and any cause to stop once the state is safe."""
         cluster, registry, encoder = self._cluster, self._registry, Encoder(leave_on_device=True)
-        draft = cluster.together(call, lambda: registry.encode(encoder, by_hand=order.by_hand))
+        draft = cluster.together(
+            call, lambda: registry.encode(encoder, by_hand=order.by_hand, variables=script.variables)
+        )
         tree = offloading.offload(cluster, call, encoder, draft, self._offloaded)
         captures: list[Capture] = []
 
@@ -252,7 +281,7 @@ class Checkpointer:
             captures.append(registry.complete(tree, encoder))
             # In a save that is in doubt anyway, one rank may well have other weights swapped in.
             weights = {} if registry.virtual_ranks or order.doubt else captures[0].digests.weights
-            return registry.count_non_finite(), registry.set_since(), weights
+            return registry.count_non_finite(), registry.set_since() or script.refusal, weights
 
         def settle(by_rank: list[_Report]) -> tuple[int, str | None]:
             counts, problems, weights = zip(*by_rank)

@@ -5,13 +5,18 @@ Two things vary around it. A driver says when steps begin and end, and a destina
 
 from __future__ import annotations
 
+import os
+import threading
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, cast
 
 from dist_repro.checkpoint.contents import well_formed
 from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.data import passes
 from dist_repro.data.inbox import Inbox
+from dist_repro.data.reader import PassIterator, Reader, watchers
+from dist_repro.data.repeats import Repeats
 from dist_repro.errors import ReproError
 from dist_repro.job import Job, current
 from dist_repro.process import steps
@@ -19,9 +24,12 @@ from dist_repro.process.steps import Observer, Outcome, Progress, Step
 from dist_repro.rng import derivations, global_generators, keras_seeds, replay
 from dist_repro.rng.global_generators import counters
 from dist_repro.rng.set_up_draws import set_up_draws
+from dist_repro.run.differences import Differences
 from dist_repro.run.doubts import Doubts
-from dist_repro.run.interfaces import Destination, Detector, Supervisor
-from dist_repro.run.loop_place import Loop, LoopPlace, SavedPlace
+from dist_repro.run.guide import Guide
+from dist_repro.run.interfaces import Destination, Supervisor
+from dist_repro.run.loop_place import LoopPlace, SavedPlace
+from dist_repro.run.replaced_code import ReplacedCode
 from dist_repro.run.save_policy import SavePolicy
 from dist_repro.run.step_checks import StepChecks
 from dist_repro.run.stepper import Stepper
@@ -30,6 +38,9 @@ from dist_repro.startup import provenance
 from dist_repro.startup.initialization import cluster
 from dist_repro.state.entries import ADAPTERS
 from dist_repro.state.registry import Registry
+from dist_repro.state.restoring import Restored
+from dist_repro.state.undoing import ReadAgain, Undo
+from dist_repro.state.variables import Change
 from dist_repro.storage.folders import Folder
 
 
@@ -43,6 +54,7 @@ class Options(NamedTuple):
     config: object = None
     check_steps: int = 2
     save_every: int | None = None
+    exempt: Collection[str] = ()
 
 
 class _Rekeyer(Observer):
@@ -81,20 +93,23 @@ class RunCore:
         self.tracer = Tracer(self.cluster, home, registry, options.detailed, options.check_steps)
         loaders = (loader.reader.passes for loader in registry.loaders.values())
         self.inbox = Inbox(self.progress, loaders, traced=self.tracer.enabled)
-        self.place = LoopPlace(registry.entries, self.inbox)
+        self.place = LoopPlace(self.inbox)
+        self.differences = Differences(self.cluster, self.tracer)
+        self.guide = Guide(registry, self.inbox, self.place, self.differences, options.exempt)
+        self._replaced_code = ReplacedCode(registry, self.inbox, self.differences)
         self.doubts = Doubts(self.inbox, self.place)
         self._stepper = Stepper(self.progress)
         self.started = self.closed = False
 
-    def connect(self, destination: Destination, detectors: Sequence[Detector], supervisor: Supervisor) -> None:
+    def connect(self, destination: Destination, supervisor: Supervisor) -> None:
         """Set who sees each step, and in which order."""
         # The destination holds the core. A cycle would keep its lock and signal handlers after the run is dropped.
         self._destination: Destination = weakref.proxy(destination)
-        self._detectors, self.supervisor = detectors, supervisor
-        loop = [self.place, *detectors]
+        self.supervisor = supervisor
         self._stepper.before = [
             self.inbox,
-            *loop,
+            self.guide,
+            self.place,
             self._destination,  # makes a save that has waited for this moment
             self.doubts,
             StepChecks(self.cluster, self.registry),
@@ -109,7 +124,11 @@ class RunCore:
             *reversed(self._of_frameworks),
             self.tracer,
             supervisor,
-            *loop,
+            self.place,
+            self.guide,
+            Repeats(self.inbox),
+            self._replaced_code,
+            self.differences,
             self._destination,
         ]
         self.inbox.adopt_loaders()
@@ -120,7 +139,7 @@ class RunCore:
     def start(self, call: str, steps_done: int) -> None:
         """Collective: begin to train from the state as it is."""
         self.progress.steps_done = steps_done
-        self.tracer.start(call, steps_done, repeats=False)
+        self.tracer.start(call, steps_done)
         self.started = True
 
     def prepare_resume(self, call: str) -> None:
@@ -133,29 +152,58 @@ class RunCore:
         self.inbox.awaits_first_step = True
 
     def resume(
-        self, call: str, where: object, steps_done: int, place: SavedPlace, *, exact: bool, repeats: bool
+        self,
+        call: str,
+        where: object,
+        steps_done: int,
+        restored: Restored,
+        *,
+        exact: bool,
+        repeats: bool,
+        read_again: ReadAgain | None = None,
+        undoes: bool = True,
     ) -> None:
         """Collective: go on from the checkpoint at `where`, whose state has been loaded.
 
-        `repeats` says that the steps from here on should equal any earlier record of them.
+        `repeats` says that the steps from here on should equal any earlier record of them. Without `undoes`, what the
+        script does to `state` before its first step stays.
         """
+        differences = self.differences
+        differences.restart(steps_done, checks=exact and bool(steps_done or restored.place))
+        self.guide.script.stack.resumed_here()
         with well_formed(str(where)):
-            self.rewind(steps_done, place, exact=exact)
-        self.tracer.start(call, steps_done, repeats=repeats)
-        if repeats:
-            for detector in self._detectors:
-                detector.resumed(call)
+            self.rewind(steps_done, cast(SavedPlace, restored.place), restored.variables, read_again, undoes=undoes)
+        self.tracer.start(call, steps_done, checks=differences.checks, repeats=repeats, accepted=not exact)
+        self.registry.lost += [change.partition(". ")[0] for change in restored.changes]
+        differences.add_unless_repeated(restored.changes)
+        differences.meet(call)
+        self._replaced_code.restart()
         self.doubts.clear()
         self.started = True
+        self.on_the_way()
 
-    def rewind(self, steps_done: int, place: SavedPlace, *, exact: bool) -> None:
-        """Put the count of steps and the loop back to where a save found them. The run must then be started again."""
+    def rewind(
+        self,
+        steps_done: int,
+        place: SavedPlace,
+        variables: dict[str, Change],
+        read_again: ReadAgain | None,
+        *,
+        undoes: bool = True,
+    ) -> None:
+        """Put the count of steps and the loops back to where a save found them. The run must then be started again."""
         self.started = False
         self._stepper.restart(steps_done)
         self.policy.reset()
-        self.place.restart(place, exact=exact)
-        for detector in self._detectors:
-            detector.restart(place, exact=exact)
+        undo = Undo(self.cluster, self.registry, read_again) if undoes and "moment" in place else None
+        self.place.restart(place)
+        self.guide.restart(place, variables, undo)
+        self.watch_loaders()
+
+    def rewind_in_place(self, read_again: ReadAgain) -> None:
+        """Take the state as it is now for the one that the script is on its way back to."""
+        if (way_back := self.guide.way_back) and way_back.reentry.undo:
+            way_back.reentry.undo = Undo(self.cluster, self.registry, read_again)
 
     def _require_open(self) -> None:
         if self.closed:
@@ -164,6 +212,8 @@ class RunCore:
     def require_start(self, call: str) -> None:
         """Collective if the run has not started yet."""
         self._require_open()
+        if self.differences.error:
+            raise self.differences.error
         if current() is not self.job and current() != self.job:
             raise ReproError("dist_repro.init() has changed the seed since this Run was made. Make a new Run.")
         if not self.started:
@@ -171,21 +221,48 @@ class RunCore:
 
     # Steps
 
-    def open_loop(self, over: Iterable[object]) -> Loop:
-        loop = self.place.open_loop(over)
-        for detector in self._detectors:
-            detector.loop_opened(loop)
-        return loop
+    def watch_loaders(self) -> None:
+        """Take control whenever the script turns to a loader, until the next step has ended."""
+        watchers.add(self)
 
-    def begin_step(self) -> Step:
+    def on_the_way(self, reader: Reader | None = None) -> None:
+        if (way_back := self.guide.way_back) and self._is_own_thread():
+            if reader is not None:
+                way_back.place_loader(reader)
+            way_back.on_the_way()
+
+    def _is_own_thread(self) -> bool:
+        return threading.get_ident() == self.inbox.thread and os.getpid() == self.cluster.pid and not self.closed
+
+    def fetching(self, iterator: PassIterator) -> bool:
+        if not self._is_own_thread() or not iterator.reader.passes.may_feed(self.inbox):
+            return False
+        in_steps, in_step = bool(passes.fetching), self.progress.step is not None
+        if self.guide.way_back:
+            return self.guide.way_back.fetching(iterator, in_steps=in_steps, in_step=in_step)
+        if not self.policy.deferred() or in_steps or in_step:
+            return False
+        if self.guide.is_at_head(iterator):
+            if iterator.is_fresh:
+                self.guide.pass_begins(iterator)
+            self._destination.at_head()
+        else:
+            for loader in self.registry.loaders.values():
+                if loader.reader is iterator.reader:
+                    loader.expect_save()
+        return False
+
+    def begin_step(self, *, of_script: bool = False, in_steps_loop: bool = False) -> Step:
         self.require_start("run.step()")
-        step = self._stepper.begin()
+        step = self._stepper.begin(of_script=of_script, in_steps_loop=in_steps_loop)
         steps.set_current(step)
         return step
 
     def end_step(self, outcome: Outcome, *, may_save: bool = True, defer_save: bool = False) -> None:
         """End the step in progress. See `Step.may_save` and `Step.defers_save` for the options."""
         steps.set_current(None)
+        if watchers:
+            watchers.discard(self)
         self._stepper.end(outcome, may_save=may_save, defer_save=defer_save)
 
     def abandon_step(self) -> None:
@@ -194,27 +271,11 @@ class RunCore:
             self.end_step(Outcome.RAISED)
 
     def log(self, values: Mapping[str, object]) -> None:
-        self.tracer.log(self.progress.steps_done, values, in_step=self.progress.step is not None)
-
-    # Saving and closing
-
-    def script_goes_on(self) -> None:
-        """Note that the script saves or closes the run, and so has not resumed merely to read the weights."""
-        for detector in self._detectors:
-            detector.script_goes_on()
-
-    def before_save(self) -> None:
-        for detector in self._detectors:
-            detector.before_save()
-        self.inbox.count_passes()
-
-    def saved_place(self, *, by_hand: bool) -> SavedPlace:
-        """Return the loop's place for a checkpoint. `by_hand` says that the script has chosen the moment."""
-        place = self.place.record()
-        for detector in self._detectors:
-            place.update(detector.notes(by_hand=by_hand))
-        return place
+        if not self.guide.runs_twice:
+            self.tracer.log(self.progress.steps_done, values, in_step=self.progress.step is not None)
 
     def close(self) -> None:
         self.closed = True
         self.tracer.close()
+        self.guide.script.forget()
+        self.guide.way_back = None

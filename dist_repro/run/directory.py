@@ -8,21 +8,25 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, NoReturn
 
 from dist_repro.checkpoint import manifest as manifests
+from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.checkpoint.store import Saved, Store
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Outcome, Step
-from dist_repro.run import last_save
+from dist_repro.run import differences, last_save
 from dist_repro.run.check_steps import CheckSteps
 from dist_repro.run.checkpointer import Checkpointer, Order, Resumed
 from dist_repro.run.core import RunCore
 from dist_repro.run.interfaces import Destination
 from dist_repro.run.loop_place import SavedPlace
+from dist_repro.run.moments import ScriptState
 from dist_repro.run.preemption import Preemption
 from dist_repro.run.save_policy import Save, SaveInterval
 from dist_repro.run.script_saves import ScriptSaves
 from dist_repro.run.starting_point import Request
 from dist_repro.run.tracer import Moment
 from dist_repro.state.agreement import Claim
+from dist_repro.state.restoring import Restored
+from dist_repro.state.variables import Change
 
 logger = logging.getLogger("dist_repro")
 
@@ -41,6 +45,16 @@ class Saving(NamedTuple):
     stop_on: Collection[signal.Signals]
 
 
+class _Stopped(NamedTuple):
+    """The save on which the run has stopped."""
+
+    steps_done: int
+    place: SavedPlace
+    variables: dict[str, Change]
+    #: What undoes the check steps' changes to the variables.
+    before_checks: dict[str, Change]
+
+
 class Directory(Destination):
     """All that it does is collective, apart from being made."""
 
@@ -56,6 +70,7 @@ class Directory(Destination):
         self._check = CheckSteps(core.cluster, core.registry, core.options.check_steps if core.tracer.enabled else 0)
         #: Whether check steps were undone, so that the run must start again although the directory is not empty.
         self._rolled_back = False
+        self._stopped: _Stopped | None = None
         self._script = ScriptSaves(core, self._checkpointer)
         self._preemption.notify(on_signal=self._expect_last_save, on_idle=self._cut_gap_short)
 
@@ -80,7 +95,7 @@ class Directory(Destination):
 
     def resume(self, request: Request, *, exact: bool, keep_new: bool) -> int:
         """Load a checkpoint, if there is one, and return the steps done."""
-        call, core = "run.resume()", self.core
+        call, core, exact = "run.resume()", self.core, differences.is_exact(exact)
         core.prepare_resume(call)
         self._rolled_back = False
         last_save.discard(self.store.path)
@@ -90,9 +105,11 @@ class Directory(Destination):
                 f"This Run has taken {core.progress.steps_done} steps and has no checkpoint to go back to. Build the "
                 "model and the Run again to start over."
             )
-        done, repeats, exact, place = resumed or Resumed(0, repeats=True, exact=exact, place={})
+        done, repeats, exact, restored, read_again, is_new_run = resumed or Resumed(0, False, True, Restored({}))
         where = self.store.folder(Saved(done)).location
-        core.resume(call, where, done, place, exact=exact, repeats=exact and repeats)
+        core.resume(
+            call, where, done, restored, exact=exact, repeats=repeats, read_again=read_again, undoes=not is_new_run
+        )
         self._script.restart()
         self._set_out(call)
         return done
@@ -103,6 +120,12 @@ class Directory(Destination):
         self._rolled_back = False
 
     # Steps
+
+    def at_head(self) -> None:
+        if self.core.started and self.core.progress.last and not self._check.running:
+            self._script.step_begins()
+            if save := self.core.policy.deferred():
+                self._make(save, Moment.HEAD)
 
     def before_step(self, step: Step) -> None:
         last = self.core.progress.last
@@ -123,24 +146,38 @@ class Directory(Destination):
         if self._check.running:
             return
         self._script.step_ended(step)
-        save = self.core.policy.after_step(step)
-        if save and self.core.place.at_last_item():
-            # This may be training's last step, so save now. If it was only an epoch's, a checkpoint from the start of
-            # the next step is better, because it leaves no doubt which epoch the script is in.
-            self._make(save._replace(stop=False), Moment.AFTER)
-            self.core.policy.defer(save)
-        elif save:
+        place, policy = self.core.place, self.core.policy
+        # In a `run.steps` loop that goes on, nothing of the script lies between this step and the next.
+        waits = step.of_script or step.ends_pass
+        if step.in_steps_loop:
+            waits = place.ends_with(step) and (step.ends_pass or self.core.guide.script.is_nested)
+        if save := policy.after_step(step, waits=waits):
             self._make(save, Moment.AFTER)
-        elif self.core.policy.deferred():
+        elif waiting := policy.deferred():
+            if waiting.stop or waiting.tags:
+                self._save_meanwhile(waiting, step)
+            policy.defer(waiting)
             self._expect_last_save()
-            for loader in self.core.registry.loaders.values():
-                loader.expect_save()
+            self.core.watch_loaders()
+            self.core.guide.script.hold_outermost()
 
     # Saves
 
+    def _save_meanwhile(self, waiting: Save, step: Step) -> None:
+        """A long evaluation may come before the next step, and a preempted job has no time for it."""
+        core = self.core
+        if not step.in_steps_loop and step.of_script:
+            order = Order(tags=waiting.tags, asked=True)
+            if waiting.tags or not core.cluster.agree("run.step()", core.guide.is_no_use_to_save, any):
+                self._script.between_steps("run.step()", order, self._write_by_hand)
+        elif step.of_script and (core.inbox.had_batch if step.ends_pass else core.place.epoch_generators):
+            self._make(waiting._replace(stop=False), Moment.AFTER)
+
     def _make(self, save: Save, moment: Moment) -> None:
         background = self._saving.background and not save.stop and not save.tags
-        _, place = self._save(Order(tags=save.tags), moment, background=background)
+        place, script = self.core.cluster.together("run.save()", lambda: self.core.guide.record(moment))
+        self._save(Order(tags=save.tags), moment, place, script, background=background)
+        self.core.guide.script.let_go()
         if save.stop:
             self.core.policy.saved(stopped=True)
             done, why = self.core.progress.steps_done, "on a signal" if self._preemption.signalled else "as asked"
@@ -148,34 +185,40 @@ class Directory(Destination):
             if self.core.job.rank == 0:
                 path = self.store.path
                 logger.warning("dist_repro: stopping %s. Step %d is saved in %s.", why, done, path)
-            if not self._check.begin(done, place, give_up=self._preemption.interrupter()):
+            variables = copy_of(script.variables, self.core.registry.meshes)
+            self._stopped = _Stopped(done, place, variables, self.core.guide.copy_for_undoing(moment))
+            if not self._check.begin(give_up=self._preemption.interrupter()):
                 self._exit()
 
-    def _save(self, order: Order, moment: Moment, *, background: bool = False) -> tuple[Saved, SavedPlace]:
-        """Save between two steps. Returns the checkpoint, and the loop's place in it."""
+    def _save(
+        self, order: Order, moment: Moment, place: SavedPlace, script: ScriptState, *, background: bool = False
+    ) -> Saved:
+        """Save between two steps."""
         core, by_hand = self.core, moment is Moment.BY_HAND
         done = core.progress.steps_done if order.step is None else order.step
         if not order.doubt:
             last_save.discard(self.store.path)
-        core.before_save()
-        place = core.saved_place(by_hand=by_hand)
+        core.differences.meet("run.save()")
+        core.inbox.count_passes()
         self._check.pause_clock()
         order = order._replace(step=done, by_hand=by_hand)
         with self._preemption.saving():
             on_failure = self._preemption.on_failed_save if background else None
-            saved, digests, refusal = self._checkpointer.save(order, place, in_background=on_failure)
+            saved, digests, refusal = self._checkpointer.save(order, place, script, in_background=on_failure)
         is_sound = not order.doubt and not refusal
         if is_sound:
             self._script.note_saved(done, by_hand=by_hand)
-        if order.doubt in _TRACED:
+        if order.doubt in _TRACED and not core.guide.runs_twice:
             committed = self._checkpointer.has_committed and is_sound
             core.tracer.saved(done, moment, order.tags, digests, committed=committed)
         if refusal:
             raise refusal
-        return saved, place
+        if is_sound and core.guide.carries_on():  # what the script has changed before its loop is now the saved state
+            core.rewind_in_place(self._checkpointer.reader_of(done))
+        return saved
 
-    def _write_by_hand(self, order: Order, background: bool) -> Saved:
-        return self._save(order, Moment.BY_HAND, background=background)[0]
+    def _write_by_hand(self, order: Order, place: SavedPlace, script: ScriptState, background: bool) -> Saved:
+        return self._save(order, Moment.BY_HAND, place, script, background=background)
 
     def save_now(self, tags: Sequence[str], *, background: bool) -> Saved:
         """For `run.save`."""
@@ -184,9 +227,12 @@ class Directory(Destination):
         if self.core.progress.step is not None:
             return self._script.inside_step(tags)
         self.core.doubts.refuse_failed_step()
-        self.core.script_goes_on()
         order = Order(tags=tags, asked=True)
-        return self._script.between_steps("run.save()", order, self._write_by_hand, background=background)
+        saved = self._script.between_steps("run.save()", order, self._write_by_hand, background=background)
+        if self._script.awaits_rest_of_body():
+            self._expect_last_save()
+            self.core.guide.script.hold_outermost()
+        return saved
 
     def finish_save(self) -> None:
         self._checkpointer.finish()
@@ -203,7 +249,7 @@ class Directory(Destination):
 
     def _make_last(self) -> None:
         waiting = self.core.policy.deferred()
-        if self.core.progress.step is None and not self._check.running:
+        if self.core.progress.step is None and not self._check.running and not self.core.differences.error:
             self._script.last_step("the last save", self._write_by_hand)
         if waiting:
             self.core.policy.defer(waiting)  # the run may yet go on
@@ -221,14 +267,19 @@ class Directory(Destination):
     def _exit(self) -> NoReturn:
         """End the process after a preemption's save, with the state as it was saved."""
         core = self.core
+        stopped, self._stopped = self._stopped, None
+        assert stopped is not None
+        core.tracer.flush()
         if self._check.running:
-            core.tracer.flush()
-            steps_done, place = self._check.saved
             self._check.undo()
             core.abandon_step()
-            core.rewind(steps_done, place, exact=True)
-            self._rolled_back = True
         core.inbox.interrupt()
+        core.rewind(
+            stopped.steps_done, stopped.place, stopped.variables, self._checkpointer.reader_of(stopped.steps_done)
+        )
+        if core.guide.way_back:
+            core.guide.way_back.reentry.undo_steps(stopped.before_checks)
+        self._rolled_back = True
         self._preemption.exit()
 
     def close(self, *, failed: bool) -> None:
@@ -241,10 +292,9 @@ class Directory(Destination):
         core = self.core
         try:
             self.stop_if_checking()
-            if failed and not core.doubts.gap_cut_short:
+            if core.differences.error or (failed and not core.doubts.gap_cut_short):
                 self._checkpointer.settle()
                 return
-            core.script_goes_on()
             if core.doubts.gap_cut_short:
                 last_save.make_all(core.cluster)
             elif core.policy.pending or not core.doubts.failing():

@@ -77,7 +77,7 @@ class Doubts(Observer):
             return None
         if not last.may_save:  # gradients may be accumulating where we cannot see them
             return Doubt(manifests.CUT_SHORT, may_pass=False)
-        if self.gap_cut_short or self._place.gaps.is_behind():
+        if self.gap_cut_short:
             return Doubt(manifests.BETWEEN_STEPS, may_pass=False)
         if last.exit is not None and (last.exit is not Exit.BREAK or self._place.missing_work(last)):
             return Doubt(manifests.CUT_SHORT, may_pass=True)

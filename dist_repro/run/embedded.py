@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import cast
 
 from dist_repro.checkpoint.contents import Checkpoint
 from dist_repro.run.core import RunCore
 from dist_repro.run.interfaces import Destination
-from dist_repro.run.loop_place import SavedPlace
 from dist_repro.state import agreement
 from dist_repro.state.remainder import Remainder
 
@@ -34,5 +32,5 @@ class Embedded(Destination):
 
         `cause` ends the error for an entry that is not what was saved.
         """
-        place = cast(SavedPlace, self.remainder.restore(call, checkpoint, exact=exact, cause=cause).place)
-        self.core.resume(call, checkpoint.where, checkpoint.manifest.step, place, exact=exact, repeats=exact)
+        restored = self.remainder.restore(call, checkpoint, exact=exact, cause=cause)
+        self.core.resume(call, checkpoint.where, checkpoint.manifest.step, restored, exact=exact, repeats=exact)

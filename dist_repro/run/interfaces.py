@@ -1,4 +1,4 @@
-"""What the core calls without knowing it: a destination, detectors and a supervisor."""
+"""What the core calls without knowing it: a destination and a supervisor."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import signal
 from collections.abc import Collection
 
 from dist_repro.process.steps import Observer
-from dist_repro.run.loop_place import Loop, SavedPlace
 from dist_repro.state.agreement import Claim
 
 
@@ -27,34 +26,14 @@ class Destination(Observer, abc.ABC):
     def start_fresh(self, call: str) -> None:
         """Collective: check and start a run that has not been resumed."""
 
+    def at_head(self) -> None:
+        """Collective: the loop around the steps is about to fetch an item."""
+
     def finish_save(self) -> None:
         """Collective: wait for a save that is being written in the background."""
 
     def stop_if_checking(self) -> None:
         """End the process if it has been preempted, and is only taking its check steps."""
-
-
-class Detector(Observer):
-    """Warns of a loop that may not resume exactly. It changes nothing that training or a save depends on."""
-
-    def restart(self, saved: SavedPlace, *, exact: bool) -> None:
-        """Go on from a checkpoint's `loop`, which holds what `notes` returned."""
-
-    def resumed(self, call: str) -> None:
-        """Collective: the coming steps should repeat those of the run that was saved."""
-
-    def loop_opened(self, loop: Loop) -> None:
-        """A `run.steps` loop is about to fetch its first item."""
-
-    def script_goes_on(self) -> None:
-        """The script saves or closes its run."""
-
-    def before_save(self) -> None:
-        """A checkpoint is about to be made."""
-
-    def notes(self, *, by_hand: bool) -> SavedPlace:
-        """Return what it adds to a checkpoint's `loop`."""
-        return {}
 
 
 class Supervisor(Observer):

@@ -1,19 +1,19 @@
-"""Where the script's loop stands, beyond the count of steps and the loaders' positions.
+"""Where the script's loops stand, beyond the count of steps and the loaders' positions.
 
-A checkpoint records it, so that a resumed `run.steps` loop can go on there.
+A checkpoint records it, so that a resumed `run.steps` or `run.epochs` loop can go on there.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Optional, TypedDict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Optional, TypedDict
 
 from dist_repro.data.inbox import Inbox
 from dist_repro.data.position import Position
+from dist_repro.data.reader import Reader
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run import wrappers
-from dist_repro.run.schedule_gaps import SavedGaps, ScheduleGaps
-from dist_repro.state.entries import Entry
+from dist_repro.run.moments import SavedMoment
 
 
 class SavedLoop(TypedDict):
@@ -23,35 +23,22 @@ class SavedLoop(TypedDict):
     ended: bool
 
 
-class SavedCounters(TypedDict):
-    starts: dict[str, int] | None
-    count: int | None
-    proven: bool
-
-
-class SavedUpdates(TypedDict):
-    period: int | None
-    since: int
-    updated: bool
-    flushes: bool
-
-
-#: The `loop` of a checkpoint. It is empty where none was stored, as under a trainer.
+#: The `loop` of a checkpoint. It is empty where none was stored, as under a trainer. docs/format.md explains the keys.
 SavedPlace = TypedDict(
     "SavedPlace",
     {
         "loop": Optional[SavedLoop],
         "loops": int,
-        "gaps": SavedGaps,
-        # The rest is what detectors have noted. The core only passes it on.
-        "epoch": SavedCounters,
-        "step": SavedCounters,
-        "updates": SavedUpdates,
-        "alternates": bool,
-        "reading": list[str],
-        "doubts": list[str],
-        "entered": list[str],
-        "after block": bool,
+        "moment": SavedMoment,
+        "epochs": int,
+        "current": list[str],
+        "finished": list[str],
+        "repeats": int,
+        "began at": int,
+        "shown epochs": dict[str, int],
+        "ahead": dict[str, int],
+        "epoch generators": dict[str, Any],
+        "loop generators": dict[str, Any],
     },
     total=False,
 )
@@ -63,11 +50,11 @@ class Loop:
     def __init__(self, part: wrappers.Part, saved: SavedLoop | None) -> None:
         self._part: wrappers.Part | None = part
         self._description = wrappers.Description()
-        self.loaders = [one.reader.passes for one in part.all_parts() if isinstance(one, wrappers.LoaderPart)]
-        #: The checkpoint's loop, if this one stands for it.
+        self.loaders = [reader.passes for reader in part.readers()]
+        #: The checkpoint's loop, if this one goes on from there.
         self.saved = saved
-        #: Whether it goes on from there, and whether it then has other items than that one had.
-        self.resumed, self.reordered = saved is not None and not saved["ended"], False
+        #: Whether it has other items than that one had.
+        self.reordered = False
         #: Its items that steps have used in this process.
         self.taken = 0
         self.ended = False
@@ -76,7 +63,7 @@ class Loop:
         """Return its items. In a resumed loop they go on from where the saved one stood."""
         part = self._part
         assert part is not None
-        if not (self.saved and self.resumed):
+        if not self.saved:
             return iter(part.fresh())
         items = iter(part.resumed(self.saved["parts"], self.saved["taken"]))
         wrappers.reopen_passes(part)
@@ -86,10 +73,13 @@ class Loop:
     def describe(self) -> wrappers.Description:
         return self._part.describe() if self._part else self._description
 
+    def has_no_more(self, taken: int) -> bool:
+        found = self.describe()
+        return found["length"] is not None and found["skipped"] + taken >= found["length"]
+
     def is_used_up(self, taken: int) -> bool:
         """Whether so many items are all that is left of a loop that has no loader to say which epoch it is in."""
-        found = self.describe()
-        return not self.loaders and found["length"] is not None and found["skipped"] + taken >= found["length"]
+        return not self.loaders and self.has_no_more(taken)
 
     def let_go(self) -> None:
         """Drop the parts and keep their description. They hold the loaders' iterators, which must close now."""
@@ -103,57 +93,82 @@ class Loop:
 
 
 class LoopPlace(Observer):
-    """Records where the script's loop stands, and takes a resumed loop there."""
+    """Records where the script's loops stand, and takes a resumed loop there."""
 
-    def __init__(self, entries: Mapping[str, Entry], inbox: Inbox) -> None:
-        self._entries, self._inbox, self._progress = entries, inbox, inbox.progress
-        self.restart({}, exact=True)
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox, self._progress, self.loaders = inbox, inbox.progress, inbox.own
+        self.restart({})
 
-    def restart(self, saved: SavedPlace, *, exact: bool) -> None:
+    def restart(self, saved: SavedPlace) -> None:
         """Go on from what `record` returned."""
         #: The checkpoint's loop, until another stands for it or the first step has ended.
         self._saved_loop = saved.get("loop")
         self._before_first_step = True
-        #: The loop of the last step.
+        #: The `run.steps` loop that is open, or was last. For a total there is only that number.
         self.loop: Loop | None = None
-        #: The loop that is about to begin a step, and whether `run.steps` is. It has no `Loop` if it is given a total.
-        self._entering: Loop | None = None
-        self._announced = False
-        #: Whether the last step was one of `run.steps`, and whether it began another loop or a loader's pass.
-        self.in_steps_loop = self.began_epoch = False
+        self.total: int | None = None
+        #: Whether the step in progress, or else the last, is one of `run.steps`.
+        self.in_steps_loop = False
         #: Loops over no loader of ours that have begun. They stand for epochs.
         self.loops = saved.get("loops", 0)
+        #: The epochs that `run.epochs` has finished, and the global generators as the present one began.
+        self.epochs_done = saved.get("epochs", 0)
+        self.epoch_generators: dict[str, Any] | None = None
+        self.loop_generators: dict[str, Any] | None = None
+        #: The `names` of the present loop, the steps done as it began, and how many like it its epoch has had before.
+        self._current, self.began_at = saved.get("current", []), saved.get("began at", 0)
+        self._repeats = saved.get("repeats", 0)
+        self._round: object = None
+        self._finished = set(saved.get("finished", ()))
+        #: By loader, the epoch in which this round of the outermost loop has read it.
+        self._shown = dict(saved.get("shown epochs", {}))
+        self._read: dict[str, int] = {}
         #: The names of the loaders that the last step has left in the middle of a pass.
         self.reading: list[str] = []
         #: What every finished step has done.
         self._usual_work: set[str] | None = None
-        self.gaps = ScheduleGaps(self._entries, saved.get("gaps") if exact else None)
+        shown = dict(self._shown)
         if self._saved_loop and not self._saved_loop["ended"]:
-            finished = dict(wrappers.finished_loaders(self._saved_loop["parts"]))
-            for passes in self._inbox.own:
-                passes.finished_epoch = finished.get(passes.name)
+            shown.update(wrappers.finished_loaders(self._saved_loop["parts"]))
+        for passes in self.loaders:
+            passes.finished_epoch = shown.get(passes.name)
 
-    def open_loop(self, over: Iterable[object]) -> Loop:
-        part, saved = wrappers.take_apart(over), self._saved_loop
+    @staticmethod
+    def names(loop: str, readers: Iterable[Reader | Any]) -> list[str]:
+        """What a loop goes by: its place in the script, with each loader that it reads."""
+        return [f"{loop} over {reader.name!r}" for reader in readers] or [loop]
+
+    def open_loop(self, part: wrappers.Part, *, is_same_round: bool) -> Loop:
+        """`is_same_round` says that the loops around it stand where they did at the save."""
+        saved = self._saved_loop
         if not saved or part.length == 0 or not part.resembles(saved["parts"]):
             return Loop(part, None)
-        loop, self._saved_loop = Loop(part, saved), None
-        if loop.resumed:
-            self.loop = loop
-        return loop
+        self._saved_loop = None
+        return Loop(part, saved if not saved["ended"] or (is_same_round and not part.readers()) else None)
 
-    def enter(self, loop: Loop | None) -> None:
-        """Note that the next step is for an item of `run.steps`."""
-        self._entering, self._announced = loop, True
+    def begin(self, loop: Loop | None, name: str, read: Sequence[Any], outermost: object, *, resumed: bool) -> None:
+        """Note that steps are about to come from another loop, which reads these loaders' passes.
+
+        `outermost` is a value that changes with each round of the outermost loop, or None if there is no such value.
+        """
+        self.loop, names = loop, self.names(name, read)
+        if not resumed:
+            is_same_round = outermost is not None and outermost == self._round
+            self._finished.update(self._current)
+            self._repeats = (self._repeats + 1) * (is_same_round and names == self._current)
+            self._shown = {**self._shown, **self._read} if is_same_round else {}
+            self.began_at = self._progress.steps_done
+            self.loops += loop is not None and not loop.loaders
+        self._current, self._round, self._read = (
+            names,
+            outermost,
+            {passes.name: passes.next_start().epoch if loop else passes.epoch for passes in read},
+        )
 
     def before_step(self, step: Step) -> None:
-        loop, self._entering = self._entering, None
-        self.in_steps_loop, self._announced = self._announced, False
-        if loop is not None and loop is not self.loop and not loop.loaders and not (loop.resumed or loop.taken):
-            self.loops += 1
-        new_pass = any(passes.began_anew() for passes in self._inbox.own)
-        self.began_epoch, self.loop = new_pass or loop is not self.loop, loop
-        self.gaps.end(new_pass=new_pass)
+        self.in_steps_loop = step.in_steps_loop
+        if not step.in_steps_loop:
+            self.loop = None
 
     def after_step(self, step: Step) -> None:
         if step.outcome is Outcome.RAISED:
@@ -162,15 +177,31 @@ class LoopPlace(Observer):
             self.loop.taken += 1
         if step.outcome is Outcome.FINISHED:
             self._usual_work = step.work if self._usual_work is None else self._usual_work & step.work
-        self.gaps.begin(ends_pass=step.ends_pass)
         self.reading = [passes.name for passes in self._inbox.used if passes.unfinished()]
         if self._before_first_step:
             self._before_first_step, self._saved_loop = False, None
-            for passes in self._inbox.own:
+            for passes in self.loaders:
                 passes.finished_epoch = None
 
-    def at_last_item(self) -> bool:
-        return self.loop is not None and self.loop.is_used_up(self.loop.taken)
+    def ends_with(self, step: Step) -> bool:
+        """Whether a `run.steps` loop is known to have no item after this step's."""
+        loop = self.loop
+        if loop is None:
+            return step.steps_done == self.total
+        if loop.loaders and step.ends_pass:
+            last = loop.loaders[-1:] if wrappers.has_chain(loop.describe()) else loop.loaders
+            return any(passes in self._inbox.used and passes.at_end() for passes in last)
+        is_drained = step.ends_pass and not any(passes.training for passes in self.loaders)
+        return is_drained or loop.is_used_up(loop.taken)
+
+    def has_another_item(self) -> bool:
+        """Whether the loop around the steps is known to go on."""
+        loop = self.loop
+        if loop is None and self.in_steps_loop:
+            return self._progress.steps_done != self.total
+        if loop and loop.has_no_more(loop.taken):
+            return False
+        return bool(self.reading) or bool(loop and not loop.loaders and loop.describe()["length"] is not None)
 
     def goes_on(self) -> bool:
         """Whether another step can safely be waited for.
@@ -188,18 +219,35 @@ class LoopPlace(Observer):
         last = self._progress.last
         if last is None or last.ends_pass or self._progress.step:
             return None
-        return next(((passes.name, where) for passes in self._inbox.own if (where := passes.left_early())), None)
+        return next(((passes.name, where) for passes in self.loaders if (where := passes.left_early())), None)
 
     def left_undone(self) -> list[str]:
         """Return the usual work that the last step lacks because the script has left it."""
         last = self._progress.last
         return self.missing_work(last) if last and last.outcome is Outcome.LEFT and not self._progress.step else []
 
-    def record(self) -> SavedPlace:
+    def record(self, *, in_epoch: bool) -> SavedPlace:
+        """`in_epoch` says that a resume is to enter the present round of the outermost loop again."""
         saved, loop = self._saved_loop, self.loop
         if loop is not None:
             taken = loop.taken + 1 if self._progress.step else loop.taken
             if loop.ended and loop.loaders:
                 taken = 0  # the count would only show where the job last resumed
             saved = SavedLoop(parts=loop.describe(), taken=taken, ended=loop.ended or loop.is_used_up(taken))
-        return SavedPlace(loop=saved, loops=self.loops, gaps=self.gaps.record())
+        place: SavedPlace = {
+            "loop": saved,
+            "loops": self.loops,
+            "epochs": self.epochs_done + (self.epoch_generators is not None and not in_epoch),
+            "current": self._current,
+            "finished": sorted(self._finished.union(() if in_epoch else self._current)),
+            "began at": self.began_at,
+        }
+        if in_epoch:
+            place["repeats"] = self._repeats if self.epoch_generators else 0
+            place["shown epochs"] = {name: epoch for name, epoch in self._shown.items() if name not in self._read}
+            place["ahead"] = {passes.name: passes.ahead.held for passes in self.loaders if passes.ahead.held}
+            if self.epoch_generators:
+                place["epoch generators"] = self.epoch_generators
+            if self.loop_generators:
+                place["loop generators"] = self.loop_generators
+        return place

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -19,7 +20,7 @@ from dist_repro.run import last_save, tracer, wrappers
 from dist_repro.run.assembly import assemble
 from dist_repro.run.core import Options, RunCore
 from dist_repro.run.directory import Directory, Saving
-from dist_repro.run.loops import Steps
+from dist_repro.run.loops import Epochs, Steps
 from dist_repro.run.own_checkpoints import OwnCheckpoints
 from dist_repro.run.save_policy import SaveInterval
 from dist_repro.run.starting_point import Request
@@ -37,8 +38,8 @@ class Run:
     Args:
         path: The run's directory, or a URL such as s3://bucket/run. Only sharded state needs shared storage.
             With None, the checkpoints stay your own: add `state_dict()` to them.
-        state: Everything that training changes, by name: objects with `state_dict` and
-            `load_state_dict`, our loaders, generators, arrays, and dicts or lists of plain values.
+        state: The models, optimizers and loaders, and whatever else `load` is to give, by name: objects with
+            `state_dict` and `load_state_dict`, our loaders, generators, arrays, and dicts or lists of plain values.
         save_every: Steps between checkpoints, or a time span such as "10m". With None, only `save` and `close`
             write them.
         keep: How many of the newest checkpoints to keep, besides tagged ones. None keeps all.
@@ -48,9 +49,10 @@ class Run:
         trace: False keeps none. A range of steps adds each module's output and gradient for those.
         stop_on: The signals on which all ranks save the same step and exit with status 75.
         check_steps: After such a save, take up to so many more steps for the trace alone, and then undo them. The
-            resume repeats them, and warns if they differ. 0 turns that off.
+            resume repeats them, and stops if they differ. 0 turns that off.
         config: The run's settings: a mapping, Namespace, dataclass or OmegaConf object. It is recorded, and a resume
-            warns if it has changed. It is never restored.
+            stops if it has changed, unless a repeated step shows that to make no difference. It is never restored.
+        exempt: Names of variables and attributes that belong to the launch, and are neither saved nor compared.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Run:
         stop_on: Collection[signal.Signals] = signals.SIGNALS,
         check_steps: int = 2,
         config: object = None,
+        exempt: Collection[str] = (),
     ) -> None:
         verifying = overrides.current()
 
@@ -76,7 +79,9 @@ class Run:
             interval = SaveInterval(None) if verifying else asked  # `verify` chooses when to save
             kept = None if keep is None else check_integer("keep", keep, 1)
             checks = check_integer("check_steps", check_steps, 0)
-            options = Options(tracer.detailed_steps(trace), pin, per_rank, config, checks, interval.steps)
+            options = Options(
+                tracer.detailed_steps(trace), pin, per_rank, config, checks, interval.steps, _names(exempt)
+            )
             saving = Saving(asked, interval, kept, bool(background), signals.check_signals(stop_on))
             store = store_in(paths.to_write(path))
             core = RunCore(store.home, state, options)
@@ -90,15 +95,13 @@ class Run:
                 )
             home = paths.folder_at(Path(verifying.scratch, "own") if verifying else os.devnull)
             detailed = tracer.detailed_steps(True) if verifying else None
-            core = RunCore(home, state, Options(detailed, pin, per_rank, config))
+            core = RunCore(home, state, Options(detailed, pin, per_rank, config, exempt=_names(exempt)))
             return core, OwnCheckpoints(core)
 
         self._destination: Directory | OwnCheckpoints
         if path is None:
             self._destination = assemble("Run(None)", without_directory)
         else:
-            with suppress(ReproError):  # a bad path is reported below, on all ranks
-                last_save.discard(paths.to_write(path).location)  # this run takes the place of the one that was there
             last_save.make_all(cluster())
             self._destination = directory = assemble("Run()", lambda: with_directory(path))
             directory.check_storage("Run()")
@@ -128,6 +131,7 @@ class Run:
     @property
     def steps_done(self) -> int:
         """Finished steps. Inside a step, that is its zero-based number."""
+        self._core.on_the_way()
         return self._core.progress.steps_done
 
     def resume(
@@ -145,7 +149,7 @@ class Run:
             source: Another run's directory, or one checkpoint, for this run's first launch to start from.
             step: Load this step's checkpoint.
             tag: Load the newest checkpoint with this tag.
-            exact: False accepts another seed, rank count or loader layout, and so other results.
+            exact: False accepts any difference from the saved run, and so other results. So does DIST_REPRO_EXACT=0.
             new_hyperparameters: Where the script now gives an optimizer, a scheduler or a dict of settings other
                 values than the saved run started with, keep the new ones. By default the checkpoint's replace them.
         """
@@ -158,7 +162,8 @@ class Run:
 
         `save=False` marks a micro-step of gradient accumulation, after which a save that is due waits.
         """
-        step = self._core.begin_step()
+        self._core.guide.caller = sys._getframe(2).f_code
+        step = self._core.begin_step(of_script=True)
         try:
             yield
         except BaseException as error:
@@ -179,6 +184,7 @@ class Run:
         After a resume it goes on where it stood: in a range or a list, and in our loaders inside `enumerate`, `islice`,
         `chain`, `zip` or `tqdm`.
         """
+        self._core.on_the_way()
         if as_integer(over) is not None and not isinstance(over, Sized):
             return Steps(self._core, self._destination, check_integer("The total of steps", over, 0))
         if isinstance(over, (str, bytes)) or not (isinstance(over, Iterable) or hasattr(over, "__getitem__")):
@@ -186,11 +192,14 @@ class Run:
         registry = self._core.registry
         over = next((entry.target for entry in registry.loaders.values() if entry.given is over), over)
         for part in wrappers.take_apart(over).all_parts():
-            in_state = any(entry.target is part.source for entry in registry.entries.values())
-            if not in_state:
+            if not registry.holds(part.source):
                 for adapter in ADAPTERS.active():
                     adapter.check_iterable(part.source)
         return Steps(self._core, self._destination, over)
+
+    def epochs(self, total: int) -> Epochs:
+        """The epoch numbers below `total` that are left. After a resume it begins with the one that was saved in."""
+        return Epochs(self._core, self._destination, check_integer("The total of epochs", total, 0))
 
     def log(self, /, **values: object) -> None:
         """Add values to the trace, for `dist-repro diff` to compare and to plot. Tensors need no `.item()`.
@@ -246,6 +255,13 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         ends_well = error is None or (isinstance(error, SystemExit) and not error.code)
         self._destination.close(failed=not ends_well or self._core.progress.step is not None)
+
+
+def _names(exempt: object) -> list[str]:
+    names = [exempt] if isinstance(exempt, str) else list(exempt) if isinstance(exempt, Collection) else [exempt]
+    if not all(isinstance(name, str) and all(part.isidentifier() for part in name.split(".")) for name in names):
+        raise ReproError(f"exempt={exempt!r} is not valid. Pass names, as in exempt=('retries', 'self.started').")
+    return list(map(str, names))
 
 
 def core_of(run: Run) -> RunCore:

@@ -75,8 +75,8 @@ class SavePolicy:
         """Note a save inside a step, which is made again with these tags when the step ends."""
         self._inside = tuple(sorted(set(tags)))
 
-    def after_step(self, step: Step) -> Save | None:
-        """The save to make now."""
+    def after_step(self, step: Step, *, waits: bool = False) -> Save | None:
+        """The save to make now. With `waits`, it is made as the next step begins, and so holds the code between."""
         inside, self._inside = self._inside, None
         if step.outcome is Outcome.RAISED:
             return None
@@ -84,11 +84,9 @@ class SavePolicy:
             self.request()
         if inside is not None and step.outcome is Outcome.FINISHED:
             self.pending = (self.pending or Save())._replace(tags=inside)
-        if step.outcome is Outcome.LEFT or not step.may_save:
+        if step.outcome is Outcome.LEFT or not step.may_save or step.postpones_save:
             return None
-        # After an epoch's last batch, wait until the next step begins. The checkpoint then includes end-of-epoch code
-        # such as `scheduler.step()`, and a resume never enters an epoch that has no batches left.
-        self._deferred = self.pending is not None and (step.defers_save or (step.ends_pass and inside is None))
+        self._deferred = self.pending is not None and (step.defers_save or waits)
         return None if self._deferred else self.pending
 
     def deferred(self) -> Save | None:

@@ -16,10 +16,13 @@ from dist_repro.process.steps import Exit, Outcome, Step
 from dist_repro.run.checkpointer import Checkpointer, Order
 from dist_repro.run.core import RunCore
 from dist_repro.run.doubts import Doubt, SwappedWeights
+from dist_repro.run.loop_place import SavedPlace
+from dist_repro.run.moments import ScriptState
 from dist_repro.run.save_policy import Save
+from dist_repro.run.tracer import Moment
 
 #: Writes a checkpoint between two steps, perhaps in the background.
-Write = Callable[[Order, bool], Saved]
+Write = Callable[[Order, SavedPlace, ScriptState, bool], Saved]
 
 
 class _InDoubt(NamedTuple):
@@ -68,7 +71,8 @@ class ScriptSaves:
     def inside_step(self, tags: Sequence[str]) -> Saved:
         done = self._core.progress.steps_done + 1
         order = Order(done, tags, manifests.INSIDE_STEP, asked=True, by_hand=True)
-        saved, _, refusal = self._checkpointer.save(order, self._core.saved_place(by_hand=True))
+        self._core.differences.meet("run.save()")
+        saved, _, refusal = self._checkpointer.save(order, *self._core.guide.record(Moment.BY_HAND, is_last=True))
         if refusal:
             raise refusal
         weights = self.weights.reading()
@@ -103,11 +107,15 @@ class ScriptSaves:
 
     def between_steps(self, call: str, order: Order, write: Write, *, background: bool = False) -> Saved:
         readings: list[str] = []
+        recorded: list[tuple[SavedPlace, ScriptState]] = []
 
         def look() -> list[Any]:
+            recorded.append(self._core.guide.record(Moment.BY_HAND))
             readings.append(self.weights.reading())
             asked = order.asked or self._core.policy.pending is not None
             doubt = self._core.doubts.between_steps(asked=asked)
+            if self._core.guide.would_skip_code(recorded[0][1]):
+                doubt = doubt if doubt and not doubt.may_pass else Doubt(manifests.BETWEEN_STEPS, may_pass=False)
             # A script that only looks at a few old steps must not set the run's later checkpoints aside by closing.
             if not asked and self._checkpointer.superseded():
                 doubt = Doubt(manifests.WENT_BACK, may_pass=False)
@@ -123,11 +131,14 @@ class ScriptSaves:
         step, fields, swapped = self._core.cluster.agree(call, look, settle)
         if not fields and not swapped:
             self._in_doubt = None
-            return write(order, background)
+            return write(order, *recorded[0], background)
         doubt = Doubt(*fields) if fields else Doubt(manifests.SWAPPED, may_pass=True)
-        saved = write(order._replace(step=step, doubt=doubt.reason), background)
+        saved = write(order._replace(step=step, doubt=doubt.reason), *recorded[0], background)
         self._in_doubt = _InDoubt(saved, doubt, readings[0] if swapped else None)
         return saved
+
+    def awaits_rest_of_body(self) -> bool:
+        return self._in_doubt is not None and self._in_doubt.doubt.reason == manifests.BETWEEN_STEPS
 
     def _still_holds(self, call: str, save: _InDoubt) -> bool:
         """Whether the script has kept the weights that it saved, as opposed to swapping them out again."""
@@ -170,5 +181,5 @@ class ScriptSaves:
                 f"The ranks are no longer connected, so step {done} cannot be saved. Call run.close() before shutting "
                 "the backend down."
             )
-        if self._in_doubt is None or not self._still_holds(call, self._in_doubt):
+        if self._in_doubt is None or self.awaits_rest_of_body() or not self._still_holds(call, self._in_doubt):
             self.between_steps(call, Order(tags=(core.policy.pending or Save()).tags), write)

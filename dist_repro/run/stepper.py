@@ -18,14 +18,16 @@ class Stepper:
     def restart(self, steps_done: int) -> None:
         self.progress.steps_done, self.progress.last = steps_done, None
 
-    def begin(self) -> Step:
+    def begin(self, *, of_script: bool = False, in_steps_loop: bool = False) -> Step:
         progress = self.progress
         if progress.step is not None:
             raise ReproError(
                 "A step was begun inside another. Use either `with run.step():` or `run.steps(...)` "
                 "around one update, not both."
             )
-        step = Step(progress.steps_done, failure=progress.last.failure if progress.last else None)
+        step = Step(
+            progress.steps_done, of_script, in_steps_loop, failure=progress.last.failure if progress.last else None
+        )
         for observer in self.before:
             observer.before_step(step)
         progress.step = step

@@ -24,12 +24,12 @@ from dist_repro.storage.folders import Folder
 from dist_repro.trace import fingerprints
 from dist_repro.trace.lines import Header, Record
 from dist_repro.trace.recorder import PROBES, Recorder
-from dist_repro.trace.segments import Follower, History
+from dist_repro.trace.segments import History
 
 VARIABLE = "DIST_REPRO_TRACE"
 _EVERY_STEP = range(1 << 62)
 #: Kinds of event that are not compared.
-_COMMITTED, _CONTINUED = "checkpoint", "continued"
+_COMMITTED, _ACCEPTED = "checkpoint", "accepted"
 
 
 def detailed_steps(option: object) -> range | None:
@@ -55,8 +55,17 @@ class Moment(enum.Enum):
     """When a state was captured. Only those of one moment are compared, since code between steps may change them."""
 
     BEFORE = "before"
+    #: As the loop asks for the step's batch.
+    HEAD = "before fetching"
     AFTER = "after"
     BY_HAND = "saved"
+
+
+class Repeats(NamedTuple):
+    """How many of the coming steps have a record already: on every rank, and on the rank that has the most."""
+
+    least: int = 0
+    most: int = 0
 
 
 class _Start(NamedTuple):
@@ -64,6 +73,9 @@ class _Start(NamedTuple):
     steps_done: int
     #: By rank, the earlier records that the coming steps should equal.
     earlier: dict[int, History]
+    #: Whether its records wait until the resume has been checked, and whether the user has waived that check.
+    holds: bool
+    accepted: bool
 
 
 class Tracer(Observer):
@@ -72,8 +84,7 @@ class Tracer(Observer):
     ) -> None:
         #: So many steps after each save and each start also record the weights, since a resume may repeat them.
         self._check_steps, self._weights_until = check_steps, 0
-        #: Of the first step after a resume: whether the trace holds it, and whether the saved run at least began it.
-        self._recorded = self._begun = False
+        self.repeats = Repeats()
         self._cluster, self._home, self._registry, self._detailed = cluster, home, registry, detailed
         self._ranks = sharding.choose(virtual_ranks=registry.virtual_ranks).ranks
         targets = {name: entry.target for name, entry in registry.entries.items()}
@@ -88,40 +99,56 @@ class Tracer(Observer):
         #: Entries whose state this rank does not record.
         self.left_out: set[str] = set()
 
-    def start(self, call: str, steps_done: int, *, repeats: bool) -> None:
-        """Collective. `repeats` says that the steps from here on should equal any earlier record of them."""
+    def start(
+        self, call: str, steps_done: int, *, checks: bool = False, repeats: bool = False, accepted: bool = False
+    ) -> None:
+        """Collective. With `checks`, nothing is written until `release`.
+
+        `repeats` says that the steps from here on should equal any earlier record of them.
+        """
         if self._detailed is None:
             return
-        self.flush()
+        _flush_all()  # an earlier run of this process may still hold records
         histories: dict[int, History] = {}
+        repeats = repeats and checks
 
-        def last_attempt() -> int:
+        def look() -> list[int]:
             with suppress(OSError):  # writing will fail too, and say so
                 histories.update({rank: History(self._home, rank) for rank in self._ranks})
-            return max((history.last_attempt for history in histories.values()), default=0)
+            counts = [self._recorded(history, steps_done) if repeats else 0 for history in histories.values()] or [0]
+            return [max((one.last_attempt for one in histories.values()), default=0), min(counts), max(counts)]
 
-        attempt = self._cluster.agree(call, last_attempt, max) + 1
-        self._recorder, self._start = None, _Start(attempt, steps_done, histories if repeats else {})
+        def merged(by_rank: list[list[int]]) -> list[int]:
+            attempts, least, most = zip(*by_rank)
+            return [max(attempts), min(least), max(most)]
+
+        attempt, *counts = self._cluster.agree(call, look, merged)
+        self.repeats, self._recorder = Repeats(*counts), None
+        self._start = _Start(attempt + 1, steps_done, histories if repeats else {}, checks, accepted)
         self._weights_until = steps_done + self._check_steps if steps_done else 0
-        self._recorded = self._begun = False
-        if repeats and steps_done and histories:
-            with suppress(OSError, ReproError):
-                history = histories[self._ranks[0]]
-                self._recorded = Follower(history.steps(steps_done)).at(steps_done) is not None
-                self._begun = _CONTINUED in (Follower(history.events(steps_done)).at(steps_done) or ())
 
-    def has_record(self) -> bool:
-        """Whether the first step after the resume is checked against an earlier record."""
-        return self._recorded
+    def _recorded(self, history: History, start: int) -> int:
+        with suppress(OSError, ReproError):
+            if _same_run(history, start, self._header(start)):
+                return sum(1 for index, (step, _) in enumerate(history.steps(start)) if step == start + index)
+        return 0
 
-    def went_on(self) -> bool:
-        """Whether the saved run began another step after its save."""
-        return self._recorded or self._begun
+    def difference(self) -> str | None:
+        """How a repeated step has differed from its first record, if one has. It waits for the devices."""
+        if self._recorder is not None and not self._unconfirmed:
+            self._recorder.write(wait=True)
+        return self._recorder.difference if self._recorder else None
 
-    def note_continuation(self, step: int) -> None:
+    def release(self) -> None:
+        """Write the records that have waited for the resume to be checked."""
+        if self._recorder is not None:
+            self._recorder.hold(False)
+            self._recorder.write(wait=True)
+
+    def discard(self) -> None:
+        """Write nothing more, so that the first record stays as it is."""
         if recorder := self._open():
-            recorder.event(step, {_CONTINUED: {"": True}})
-            self.write()
+            recorder.discard()
 
     def last_saved(self) -> int | None:
         """The newest step that this rank's trace shows to have been saved."""
@@ -130,20 +157,26 @@ class Tracer(Observer):
             return max((record[_COMMITTED][""] for _, record in events if _COMMITTED in record), default=None)
         return None
 
+    def _header(self, start: int) -> Header:
+        return {
+            "seed": str(current().seed),
+            "start": start,
+            "ranks": self._registry.virtual_ranks or self._cluster.world_size,
+            "processes": self._cluster.world_size,
+            "environment": self._registry.environment(),
+            "provenance": self._registry.provenance,
+        }
+
     def _open(self) -> Recorder | None:
         """As late as possible, when the GPU has started and is part of the environment."""
         if self._start is not None:
-            (attempt, start, histories), self._start = self._start, None
-            about: Header = {
-                "seed": str(current().seed),
-                "start": start,
-                "ranks": self._registry.virtual_ranks or self._cluster.world_size,
-                "processes": self._cluster.world_size,
-                "environment": self._registry.environment(),
-                "provenance": self._registry.provenance,
-            }
+            (attempt, start, histories, holds, accepted), self._start = self._start, None
+            about = self._header(start)
             self._recorder = Recorder(self._home, self._ranks, attempt, about, self._registry.suspects)
             self._recorder.check_against({r: h for r, h in histories.items() if _same_run(h, start, about)}, start)
+            self._recorder.hold(holds)
+            if accepted:
+                self._recorder.event(start, {_ACCEPTED: {"": "The resume was not required to be exact."}})
             _unflushed.add(self)
             before_exit("traces", _flush_all)
         return self._recorder
@@ -177,7 +210,8 @@ class Tracer(Observer):
                 self._add_state(step.number, Moment.AFTER, self._registry.digests(gather=True))
             if step.number < self._weights_until and self._records_state:
                 recorder.event(step.number, {"after weights": self._kept(self._registry.fingerprints())})
-            self.write()
+            # An object store gets the first steps after a save at once, so that a kill leaves some to repeat.
+            self.write(wait=self._home.remote and step.number < self._weights_until)
 
     def log(self, steps_done: int, values: Mapping[str, object], *, in_step: bool) -> None:
         if recorder := self._open():
@@ -228,7 +262,7 @@ class Tracer(Observer):
 
     def flush(self) -> None:
         if not self._unconfirmed and self._cluster.pid == os.getpid():
-            self.write(wait=True)
+            self.release()
 
     def __del__(self) -> None:
         """On a GPU the last steps are still on their way when a script drops its run."""
@@ -255,5 +289,5 @@ _unflushed: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 
 def _flush_all() -> None:
-    for tracer in _unflushed:
+    for tracer in list(_unflushed):
         tracer.flush()

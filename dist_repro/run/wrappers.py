@@ -12,23 +12,18 @@ import gc
 import inspect
 import itertools
 import operator
-import warnings
 from collections.abc import Iterable, Iterator, Sized
 from types import GeneratorType
 from typing import Any, ClassVar, TypedDict
 
 from dist_repro.data.reader import FirstBatches, PassIterator, Reader, ResumableLoader, reader_of
-from dist_repro.errors import warn
 from dist_repro.frameworks import is_instance
+from dist_repro.process import counters
+from dist_repro.process.counters import SEQUENCE_ITERATORS
 from dist_repro.trace import fingerprints
 
-_SEQUENCE_ITERATORS: tuple[type, ...] = (
-    type(iter(range(0))),
-    type(iter(range(1 << 70))),
-    type(iter([])),
-    type(iter(())),
-)
-_USE_A_TOTAL = "To train up to a number of steps, loop with `for step in run.steps(total)`."
+#: So many evenly spaced items stand for a sequence.
+_SAMPLED = 16
 
 
 class Description(TypedDict, total=False):
@@ -44,10 +39,12 @@ class Description(TypedDict, total=False):
     finished: bool
     #: Of a chain: how many items each part gave, where the loop has seen it end.
     counts: list[int]
+    #: Of a sequence: a fingerprint of some of its items.
+    sample: str
 
 
 class Part:
-    """An iterable that we cannot look into, such as a generator. It is taken to go on by itself."""
+    """An iterable that we cannot look into, such as a generator. It is put back as a variable is."""
 
     kind: ClassVar[str] = "other"
 
@@ -87,6 +84,13 @@ class Part:
         """An iterable over all its items. A chain is rebuilt even then, so that it counts those of each part."""
         return self.resumed(self.describe(), 0) if any(isinstance(p, _Chain) for p in self.all_parts()) else self.source
 
+    @property
+    def is_opaque(self) -> bool:
+        return type(self) is Part
+
+    def readers(self) -> list[Reader]:
+        return [part.reader for part in self.all_parts() if isinstance(part, LoaderPart)]
+
     def all_parts(self) -> Iterator[Part]:
         yield self
         for part in self.inner:
@@ -99,7 +103,6 @@ class LoaderPart(Part):
     def __init__(self, source: Iterable[object], reader: Reader) -> None:
         super().__init__(source)
         self.reader = reader
-        reader.passes.given_to_steps = True
         self._epoch = reader.passes.next_start().epoch
 
     def settings(self) -> object:
@@ -126,30 +129,27 @@ def finished_loaders(saved: Description) -> Iterator[tuple[str, int]]:
         yield from finished_loaders(part)
 
 
-def reopen_passes(whole: Part) -> None:
-    """Open each unfinished pass at once.
+def has_chain(described: Description) -> bool:
+    return described["kind"] == _Chain.kind or any(map(has_chain, described["inner"]))
+
+
+def reopen(source: object) -> None:
+    """Open an unfinished pass at once.
 
     A resumed `islice` may have no item left to ask for. Its pass must still end with it, as the saved one did.
     """
+    if isinstance(source, PassIterator) and source.reader.passes.unfinished():
+        source.reopen()
+
+
+def reopen_passes(whole: Part) -> None:
     for part in whole.all_parts():
-        if isinstance(part.source, PassIterator) and part.source.reader.passes.unfinished():
-            part.source.reopen()
+        reopen(part.source)
 
 
 def _is_the_same(saved_length: int, now: int, taken: int) -> bool:
-    """Whether a part has the saved part's items, and not just those that the script knows to be left.
-
-    It warns if the length fits neither.
-    """
-    if now == saved_length or not taken:
-        return True
-    if now == saved_length - taken or now < taken:
-        return False
-    warn(
-        f"run.steps() was given {saved_length} items when the checkpoint was saved, and is now given {now}. It goes "
-        f"on after the first {taken}. {_USE_A_TOTAL}"
-    )
-    return True
+    """Whether a part has the saved part's items, and not just those that the script knows to be left."""
+    return now == saved_length or not taken or (now != saved_length - taken and now >= taken)
 
 
 class _Sequence(Part):
@@ -162,6 +162,11 @@ class _Sequence(Part):
         self.length = len(items) - start
         self._first = fingerprints.of(items[start]).result() if self.length else None
         self._is_range = type(items) is range
+        spaced = range(start, len(items), self.length // _SAMPLED + 1)
+        self._sample = fingerprints.of([items[index] for index in spaced]).result()
+
+    def describe(self) -> Description:
+        return {**super().describe(), "sample": self._sample}
 
     def settings(self) -> object:
         return self._first
@@ -172,7 +177,10 @@ class _Sequence(Part):
         if not (alike and _is_the_same(saved["length"] or 0, length, done)):
             return self.source
         self.skipped = done
-        self.reordered = saved["settings"] != self._first and done < length and not self._is_range
+        differs = saved["settings"] != self._first or (
+            length == saved["length"] and saved.get("sample", self._sample) != self._sample
+        )
+        self.reordered = differs and done < length and not self._is_range
         return self.source[done:] if type(self.source) is range else itertools.islice(self.source, done, None)
 
 
@@ -197,14 +205,12 @@ class _Slice(Part):
     kind = "islice"
 
     def __init__(self, source: Any) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            _, (inner, *span), *read = source.__reduce__()
-        start, stop, step = span if len(span) == 3 else (0, 0, 1)
-        self._step: int = step
-        already = read[0] if read else 0
-        self._start, self._stop = start - already, None if stop is None else stop - already
-        super().__init__(source, take_apart(inner))
+        numbers = counters.fields(source)
+        held = [item for item in gc.get_referents(source) if not isinstance(item, type)]  # nothing, once it has ended
+        self._step: int = numbers.step
+        self._start = numbers.next - numbers.count if held else 0
+        self._stop = (None if numbers.stop < 0 else numbers.stop - numbers.count) if held else 0
+        super().__init__(source, take_apart(held[0] if held else ()))
         ends = [end for end in (self._stop, self.inner[0].length) if end is not None]
         self.length = len(range(self._start, min(ends), self._step)) if ends else None
 
@@ -225,20 +231,6 @@ class _Slice(Part):
             return itertools.islice(inner, self._start, self._stop, self._step)
         self.skipped = done
         return itertools.islice(inner, step - 1, None if self._stop is None else self._stop - read, step)
-
-
-class _HiddenSlice(Part):
-    """An islice from Python 3.14 on, which no longer tells how far it counts."""
-
-    kind = "hidden islice"
-
-    def resumed(self, saved: Description, taken: int) -> Iterable[object]:
-        if taken:
-            warn(
-                f"run.steps() cannot look into an islice on this Python, so it counts from 0 again, although {taken} "
-                "of its items were done. Use zip(range(count), items) in its place."
-            )
-        return self.source
 
 
 class _Zip(Part):
@@ -264,7 +256,7 @@ class _Chain(Part):
     def __init__(self, source: Any) -> None:
         # A chain shows its arguments in no other way on every Python.
         held = [item for item in gc.get_referents(source) if not isinstance(item, type)]
-        if len(held) != 1 or type(held[0]) not in _SEQUENCE_ITERATORS or held[0].__reduce__()[2:] != (0,):
+        if len(held) != 1 or type(held[0]) not in SEQUENCE_ITERATORS or held[0].__reduce__()[2:] != (0,):
             raise TypeError("it has been started, or its parts come from a generator")
         super().__init__(source, *map(take_apart, held[0].__reduce__()[1][0]))
         #: How many items each part gave, where the loop has seen it end.
@@ -333,7 +325,7 @@ def take_apart(value: Any) -> Part:
         return LoaderPart(value, value.reader if isinstance(value, PassIterator) else reader_of(value))
     if cls in (range, list, tuple) or (hasattr(cls, "__array__") and hasattr(cls, "T") and not hasattr(cls, "iloc")):
         return _Sequence(value, value) if isinstance(value, Sized) else Part(value)
-    if cls in _SEQUENCE_ITERATORS:
+    if cls in SEQUENCE_ITERATORS:
         items = value.__reduce__()[1][0]
         return _Sequence(value, items, len(items) - operator.length_hint(value))
     if (bar := _bar_of(value)) is not None:
@@ -341,4 +333,4 @@ def take_apart(value: Any) -> Part:
     try:
         return _WRAPPERS.get(cls, Part)(value)
     except TypeError:
-        return _HiddenSlice(value) if cls is itertools.islice else Part(value)
+        return Part(value)

@@ -11,7 +11,7 @@ import enum
 import re
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, cast
 
 from dist_repro import objects
 from dist_repro.checkpoint.encoding import Encoder, copy_of
@@ -245,8 +245,15 @@ class Attributes:
         values = {path: slot.value for path, slot in walk.slots.items() if path in paths and path in self._first}
         return {path: value for path, value in values.items() if signer.sign(value) == self._first[path].signature}
 
-    def numbers(self) -> dict[str, Any]:
-        return {path: slot.value for path, slot in self._walk().slots.items() if signatures.is_number(slot.value)}
+    def put_back(self, values: Mapping[str, tuple[object, bool]]) -> None:
+        """As `restore`, and give each plain attribute that is not among the values its first value again."""
+        self.restore(values)
+        for path, slot in self._walk().slots.items():
+            first = self._first.get(path)
+            if first and first.cls in (bool, int, float) and path not in values and slot.name != "training":
+                value = first.cls(cast("tuple[type, str]", first.signature)[1])
+                if repr(value) != repr(slot.value) and type(slot.value) in signatures.SCALARS:
+                    _assign(slot, value)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self._walk)

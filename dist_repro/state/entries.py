@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Callable, Protocol, TypeVar
@@ -86,21 +85,6 @@ class Entry:
         """What the steps after a save record of the object. It must hold no clock reading."""
         return list(_arrays_in(self.state())) if self.comparable else None
 
-    def lasting(self) -> object:
-        """What a step builds on, and so cannot make good if the script has changed it."""
-        return self.fingerprinted()
-
-    def numbers(self) -> dict[str, object]:
-        """By path, the single numbers that a script may set, such as a temperature or a learning rate."""
-        return self.attributes.numbers() if self.attributes else {}
-
-    def moved_on(self) -> list[str]:
-        """If it is a meter or the like, the paths of the numbers in it that are not at their first values."""
-        values = self.attributes.changes().values if self.attributes and self.is_meter() else {}
-        return [
-            path for path, (value, _) in values.items() if type(value) in (int, float) or signatures.is_array(value)
-        ]
-
     def is_meter(self) -> bool:
         return type(self) is Entry
 
@@ -126,10 +110,6 @@ class Entry:
     def is_optimizer(self) -> bool:
         return "optimizer" in self.kind.lower()
 
-    def schedule_step(self) -> int | None:
-        """If it is a scheduler, how often it has been stepped."""
-        return None
-
     def settings(self) -> Settings:
         """The hyperparameters among its state."""
         return {}
@@ -143,7 +123,7 @@ class Entry:
         raise NotImplementedError
 
     def facts(self) -> Mapping[str, Scalar]:
-        """How the object is run, where that changes bits. A resume warns of differences."""
+        """How the object is run, where that changes bits. A resume compares them."""
         return {}
 
     def weights(self) -> Mapping[str, object]:
@@ -251,18 +231,10 @@ class _Container(Entry):
         super().__init__(target)
         self.kind = "dict" if isinstance(target, dict) else "list"
         self._originals = Originals(target)
-        self._first = self.settings()
 
     def _items(self) -> list[tuple[object, object]]:
         """The items of a dict of counters or settings. A list or a long dict holds data."""
         return list(self.target.items()) if self.kind == "dict" and len(self.target) <= 1024 else []
-
-    def numbers(self) -> dict[str, object]:
-        return {f"[{key!r}]": value for key, value in self._items() if signatures.is_number(value)}
-
-    def moved_on(self) -> list[str]:
-        now = self.settings()
-        return [name for name, value in self._first.items() if now.get(name) != value]
 
     def state(self) -> object:
         return self.target
@@ -329,7 +301,7 @@ class LoaderEntry(Entry):
     def __init__(self, target: ResumableLoader) -> None:
         super().__init__(target)
         self.comparable = self.reader.comparable
-        self._before_pass: Changes | None = None
+        self._before_fetch: Changes | None = None
 
     @property
     def reader(self) -> Reader:
@@ -352,26 +324,14 @@ class LoaderEntry(Entry):
         return "a place in its own share of the data" if own_data or own_order or own_place else None
 
     def expect_save(self) -> None:
-        """Prepare for a save that waits for the next step.
-
-        That step's batch is fetched before the save. So the dataset's attributes are copied as the next pass opens,
-        before fetching changes them.
-        """
-        entry = weakref.proxy(self)
-
-        def remember() -> None:
-            with suppress(ReferenceError):
-                changes = entry.attributes.changes()
-                entry.remember_before_pass(changes._replace(values=copy_of(changes.values)))
-
-        self.reader.on_open["save"] = remember
-
-    def remember_before_pass(self, changes: Changes) -> None:
-        self._before_pass = changes
+        """Copy the dataset's attributes, since the next step's batch is about to be fetched ahead of a save."""
+        passes = self.reader.passes
+        if self.attributes and not passes.unstepped_batches():
+            changes = self.attributes.changes()
+            self._before_fetch = changes._replace(values=copy_of(changes.values))
 
     def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
-        before, self._before_pass = self._before_pass, None
-        self.reader.on_open.pop("save", None)
+        before, self._before_fetch = self._before_fetch, None
         if before is not None and self.reader.passes.unstepped_batches():
             return before
         return super().changed_attributes(hashed, by_hand=by_hand)
@@ -384,7 +344,7 @@ class LoaderEntry(Entry):
         if exact:
             self.target.load_state_dict(state)
         else:
-            self.reader.load_approximately(state)
+            self.reader.load_approximately(state, notes or {})
         if notes:
             self.reader.load_notes(notes, same_layout=state["layout"] == self.reader.layout())
 

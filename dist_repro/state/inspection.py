@@ -24,6 +24,15 @@ class Inspector(Protocol):
     def is_tensor(self, value: object) -> bool:
         """Whether it is a plain tensor, as opposed to a parameter, which some entry saves."""
 
+    def is_array(self, value: object) -> bool:
+        """Whether it is a tensor or a parameter."""
+
+    def version(self, array: object) -> tuple[int, int] | None:
+        """For a tensor, a value that changes with each write to it."""
+
+    def with_gradient(self, tensor: Any, lost: str | None) -> Any:
+        """A tensor that requires gradients. `lost` names the variable, if its graph was not saved."""
+
     def is_part(self, value: object) -> bool:
         """Whether an object of a library may have state, as a module, a dataset or a sampler may."""
 

@@ -132,9 +132,8 @@ class Registry:
             return {}
         return {name: keras_seeds.of_layers(entry.covered()) for name, entry in self.entries.items()}
 
-    def moved_on(self) -> list[str]:
-        """The counters and sums in the state that are not at their first values."""
-        return [path(name) + place for name, entry in self.entries.items() for place in entry.moved_on()]
+    def holds(self, value: object) -> bool:
+        return any(entry.given is value or entry.target is value for entry in self.entries.values())
 
     def suspects(self) -> list[str]:
         """What may explain a resume that has been seen to differ."""
@@ -232,8 +231,10 @@ class Registry:
         comparable = {name: tree_diff.digest(states[name]) for name in known if self.entries[name].comparable}
         return Digests(comparable, self.weights(encoder) if current().world_size > 1 and not self.resharding else {})
 
-    def encode(self, encoder: Encoder, *, by_hand: bool = False) -> SavedEntries:
-        """Every entry, as a checkpoint holds it."""
+    def encode(
+        self, encoder: Encoder, *, by_hand: bool = False, variables: Mapping[str, object] | None = None
+    ) -> SavedEntries:
+        """Every entry, and these changes to the script's variables, as a checkpoint holds them."""
 
         def encode(name: str, entry: Entry) -> SavedEntry:
             where, encoder.devices, known = path(name), {}, len(encoder.blobs)
@@ -259,6 +260,10 @@ class Registry:
         tree = SavedEntries(
             entries={name: encode(name, entry) for name, entry in self.entries.items()},
             nested={name: encode(name, entry) for name, entry in self.nested.items()},
+            variables={
+                label: encoder.encode(change, label, name=label.rpartition(":")[2])
+                for label, change in (variables or {}).items()
+            },
         )
         encoder.devices = {}
         if self.virtual_ranks and encoder.meshes:

@@ -135,9 +135,11 @@ class Remainder:
         states = offloading.offload(self._cluster, call, encoder, states, None)
         return {name: digest(state) for name, state in states.items()}
 
-    def _capture(self, digests: Mapping[str, str], extra: Additions, rank: int | None) -> Capture:
+    def _capture(
+        self, digests: Mapping[str, str], extra: Additions, rank: int | None, variables: Mapping[str, object]
+    ) -> Capture:
         view, encoder = self._view(self._theirs, self._differing), Encoder()
-        tree = view.encode(encoder, by_hand=True)
+        tree = view.encode(encoder, by_hand=True, variables=variables)
         stands_for_others = rank is not None and self._cluster.world_size > 1
         for name, loader in view.loaders.items():
             if stands_for_others and loader.reader.presharded:  # the digest of its order holds only for this rank
@@ -151,10 +153,10 @@ class Remainder:
         manifest = Manifest(step, current().seed, size, virtual_ranks, capture.tree["environment"], [], inside_step)
         return embedded.pack(manifest, share)
 
-    def of_this_rank(self, step: int, extra: Additions) -> bytes:
+    def of_this_rank(self, step: int, extra: Additions, variables: Mapping[str, object]) -> bytes:
         """Pack this rank's remainder to stand for every rank's. Nothing is sent. `extra` is added to the tree."""
         digests = {name: digest(state) for name, state in self._states(Encoder(), self._differing).items()}
-        own = self._capture(digests, extra, self._cluster.rank)
+        own = self._capture(digests, extra, self._cluster.rank, variables)
         if own.sharded:
             raise ReproError(
                 "`state` holds shards that no model or optimizer saves, such as gradients. Call "
@@ -162,7 +164,9 @@ class Remainder:
             )
         return self._pack(step, own, gathering.for_all_ranks(own.tree, own.blobs, self._cluster.world_size))
 
-    def of_all_ranks(self, call: str, step: int, extra: Additions, *, inside_step: bool = False) -> bytes:
+    def of_all_ranks(
+        self, call: str, step: int, extra: Additions, variables: Mapping[str, object], *, inside_step: bool = False
+    ) -> bytes:
         """Collective: pack all ranks' remainders, and return the same bytes on each.
 
         With `inside_step`, loading them warns that the step had not finished.
@@ -171,7 +175,7 @@ class Remainder:
         agreement.require_no_drift(ranks, call, self._registry, step, list(self._registry.entries))
         self.compare_ranks(call)
         digests = self._shared_digests(call, self._differing)
-        own = ranks.together(call, lambda: self._capture(digests, extra, None))
+        own = ranks.together(call, lambda: self._capture(digests, extra, None, variables))
         share = gathering.gather(ranks, call, own.tree, own.blobs, ())
         packed = self._pack(step, own, share, inside_step=inside_step) if ranks.rank == 0 else b""
         return bytes(ranks.transport.broadcast(packed, 0))

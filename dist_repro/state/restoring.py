@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from dist_repro.checkpoint import tree_diff
 from dist_repro.checkpoint.contents import Checkpoint, well_formed
@@ -22,15 +24,22 @@ from dist_repro.startup import environments, provenance
 from dist_repro.state import hyperparameters
 from dist_repro.state.entries import GeneratorEntry
 from dist_repro.state.registry import Registry, path
+from dist_repro.state.variables import Change
 
 _OPT_IN = "accept other results with an inexact resume, run.resume(exact=False)"
+#: The name of a setting that only says how long to train.
+_TOTAL = re.compile(r"(.*\.)?((max|num|n|total|train|training)_?)*(epoch|step|iter|iteration|update)s?", re.IGNORECASE)
 
 
 class Restored(NamedTuple):
     #: Where the saved run's loop stood.
     place: Mapping[str, object]
     #: Whether new hyperparameters have been kept, so that the coming steps will differ from any record of them.
-    changed_on_purpose: bool
+    changed_on_purpose: bool = False
+    #: What training had changed in the script's variables.
+    variables: dict[str, Change] = {}  # noqa: RUF012 (nothing changes it)
+    #: What is not as it was in the saved run, and may change the bits.
+    changes: Sequence[str] = ()
 
 
 class _Decoded(NamedTuple):
@@ -50,13 +59,37 @@ def restore(
     restoring = cluster.together(call, check)
     for message in cluster.agree(call, restoring.load, _distinct):
         warn(message)
-    return Restored(restoring.tree["loop"], restoring.changed_on_purpose)
+    changes = cluster.agree(call, lambda: restoring.changes, _distinct)
+    return Restored(restoring.tree["loop"], restoring.changed_on_purpose, restoring.variables, changes)
+
+
+def load_again(
+    cluster: Cluster, call: str, registry: Registry, checkpoint: Checkpoint, names: Collection[str], *, keep_new: bool
+) -> None:
+    """Collective: load some entries of a checkpoint that has been restored already."""
+    restoring = cluster.together(call, lambda: _Restoring(registry, checkpoint, False, keep_new, only=names))
+    cluster.together(call, restoring.load_entries)
 
 
 def is_same_job(registry: Registry, manifest: Manifest) -> bool:
     """Whether the seed and the number of ranks are those that a checkpoint was saved with."""
     job = current()
     return (manifest.seed, manifest.logical_ranks) == (job.seed, registry.virtual_ranks or job.world_size)
+
+
+def _joined(first: dict[Any, Any], other: dict[Any, Any]) -> dict[Any, Any]:
+    """The first process's changes. A dict gets the other's keys too, as it may have one for each virtual rank."""
+    for key, change in other.items():
+        mine = first.get(key) or change
+        tag, payload = cast(Change, mine or ("", None))
+        if change and change[0] == tag and mine is not change:
+            if tag == "value" and type(payload) is dict is type(change[1]):
+                mine = tag, {**change[1], **payload}
+            elif tag in ("items", "object") and isinstance(payload.get("form", {}), dict):
+                part = "items" if tag == "items" else "parts"
+                mine = tag, {**payload, part: _joined(payload[part], change[1][part])}
+        first[key] = mine
+    return first
 
 
 def _distinct(by_rank: list[list[str]]) -> list[str]:
@@ -66,11 +99,19 @@ def _distinct(by_rank: list[list[str]]) -> list[str]:
 class _Restoring:
     """Making one checks everything that can be checked without changing an object."""
 
-    def __init__(self, registry: Registry, checkpoint: Checkpoint, exact: bool, keep_new: bool) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        checkpoint: Checkpoint,
+        exact: bool,
+        keep_new: bool,
+        only: Collection[str] | None = None,
+    ) -> None:
         self._registry, self._checkpoint = registry, checkpoint
         self._exact, self._keep_new = exact, keep_new
         self.changed_on_purpose = False
         self._warnings: list[str] = []
+        self.changes: list[str] = []
         job, manifest = current(), checkpoint.manifest
         self._check_job()
         self.tree = checkpoint.tree(0)
@@ -92,7 +133,11 @@ class _Restoring:
         decoder = checkpoint.decoder()
         decoder.meshes = registry.meshes
         self._saved = {**self.tree["nested"], **self.tree["entries"]}
-        self._entries = {name: entry for name, entry in registry.all_entries().items() if name in self._saved}
+        self._entries = {
+            name: entry
+            for name, entry in registry.all_entries().items()
+            if name in self._saved and (only is None or name in only)
+        }
         for name, entry in self._entries.items():
             saved = self._saved[name]
             with self._blaming(name):
@@ -110,6 +155,12 @@ class _Restoring:
                 # A dataset's saved attributes may change its length, so such a loader is checked as it loads.
                 entry.check(state, exact=exact and not (attributes and name in registry.loaders))
                 entry.check_notes(notes)
+        decoder.to_device = True
+        trees = [checkpoint.tree(rank) for rank in range(manifest.world_size)] if regrouped else [self.tree]
+        by_process = [
+            {label: decoder.decode(one) for label, one in tree["variables"].items()} for tree in trees if only is None
+        ]
+        self.variables: dict[str, Change] = functools.reduce(_joined, by_process or [{}])
 
     def _check_job(self) -> None:
         job, manifest, where = current(), self._checkpoint.manifest, self._checkpoint.where
@@ -203,10 +254,19 @@ class _Restoring:
 
     def load(self) -> list[str]:
         """Change the objects, and return the warnings for the user."""
+        self._registry.lost, self._registry.replaced = [], {}
+        self.load_entries()
+        self._compare_provenance()
+        if self._own_streams:
+            set_rng_state(self.tree["rng"])
+        set_up_draws.resume(self.tree["set-up draws"])
+        self._compare_environment()
+        return self._warnings
+
+    def load_entries(self) -> None:
         registry, entries = self._registry, self._entries
         loaded = [name for name, entry in entries.items() if self._own_streams or not isinstance(entry, GeneratorEntry)]
         overrides = {name: self._overrides(name) for name in loaded}
-        registry.lost, registry.replaced = [], {}
         loaders = [name for name in loaded if name in registry.loaders]
         others = [name for name in loaded if name not in registry.loaders]
         for names, load in [
@@ -221,22 +281,13 @@ class _Restoring:
             self._read_back(name)
         self._settle_hyperparameters(overrides)
         self._decoded.clear()
-        self._compare_provenance()
-        if self._own_streams:
-            set_rng_state(self.tree["rng"])
-        set_up_draws.resume(self.tree["set-up draws"])
-        self._compare_environment()
-        return self._warnings
 
     def _compare_environment(self) -> None:
         changed = environments.changes(self.tree["environment"], self._registry.environment())
         if releases := changed.pop("dist_repro", None):  # a new release keeps the bits, so it is only a suspect
             self._registry.lost.append("dist_repro was {} and is {}".format(*releases))
         if changes := [f"{name}: {then} -> {now}" for name, (then, now) in changed.items()]:
-            self._warnings.append(
-                f"The environment has changed since {self._checkpoint.where} was saved, so the bits may differ "
-                f"from an unbroken run's: {'; '.join(changes)}. Change it back for an exact resume."
-            )
+            self.changes.append(f"The environment has changed since the save: {'; '.join(changes)}. Change it back.")
 
     def _load_state(self, name: str) -> None:
         self._entries[name].load(self._decoded[name].state, self._decoded[name].notes, exact=self._exact)
@@ -275,10 +326,12 @@ class _Restoring:
         self._registry.lost += provenance.describe(changes, "command", "git")
         if not self._exact:
             return
-        if (config := provenance.describe(changes, "config")) and not self._keep_new and current().rank == 0:
-            self._warnings.append(
-                f"The config has changed since {self._checkpoint.where} was saved: {'; '.join(config[:8])}. Change it "
-                "back for an exact resume, or accept it with run.resume(new_hyperparameters=True)."
+        settings = changes.get("config", {})
+        settings = {name: pair for name, pair in settings.items() if not _is_larger_total(name, *pair)}
+        if (config := provenance.describe({"config": settings}, "config")) and not self._keep_new:
+            self.changes.append(
+                f"The config has changed since the save: {'; '.join(config[:8])}. Change it back, or keep the new "
+                "values with run.resume(new_hyperparameters=True)."
             )
         self.changed_on_purpose |= self._keep_new and bool(config)
 
@@ -288,7 +341,11 @@ class _Restoring:
             return
         now = Encoder(with_secrets=True).encode(entry.state(), path(name))
         for where, _, _ in itertools.islice(tree_diff.differences(self._saved[name]["state"], now, path(name)), 1):
-            self._warnings.append(
-                f"After loading, {where} is not what was saved, so the resume may not be exact. Make "
-                "load_state_dict() put back all that state_dict() returns, with its types."
+            self.changes.append(
+                f"After loading, {where} is not what was saved. Make load_state_dict() put back all that state_dict() "
+                "returns, with its types."
             )
+
+
+def _is_larger_total(name: str, then: object, now: object) -> bool:
+    return bool(_TOTAL.fullmatch(name)) and type(then) is int and type(now) is int and now > then

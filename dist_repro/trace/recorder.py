@@ -56,10 +56,13 @@ class _Earlier:
     """What one rank recorded before this start."""
 
     def __init__(self, history: History, start: int) -> None:
+        self._start = start
         self._steps, self._events = Follower(history.steps(start)), Follower(history.events(start))
 
     def mismatch(self, step: int, record: Record) -> compare.Mismatch | None:
         line, events = self._steps.at(step), self._events.at(step)
+        if step == self._start:  # the script has come another way to its first step
+            record = {kind: values for kind, values in record.items() if not kind.startswith(("between", "saved"))}
         if line is None and events is None:
             return None
         return compare.mismatch(step, {**(lines.parse_step(step, line) if line else {}), **(events or {})}, record)
@@ -82,6 +85,16 @@ class Recorder:
         self._gradients: dict[int, list[tuple[int, Part]]] | None = None
         #: Whether the step in progress records each module.
         self.detailed = False
+        #: How a repeated step has differed from its first record.
+        self.difference: str | None = None
+
+    def hold(self, holds: bool) -> None:
+        """Keep the records in memory, or stop doing so."""
+        for writer in self._writers.values():
+            writer.is_holding = holds
+
+    def discard(self) -> None:
+        self._writers, self._earlier = {}, {}
 
     def check_against(self, histories: Mapping[int, History], start: int) -> None:
         self._earlier = {rank: _Earlier(history, start) for rank, history in histories.items()}
@@ -114,7 +127,7 @@ class Recorder:
                 self._gradients[rank] += by_index
 
     def is_waiting(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._waiting) or any(writer.is_holding for writer in self._writers.values())
 
     def saw_gradients(self) -> bool:
         return any((self._gradients or {}).values())
@@ -148,15 +161,15 @@ class Recorder:
                 step, is_step, by_rank, late = self._waiting.popleft()
                 for values, name in late:
                     values[name] = values[name].result()
-                for rank in by_rank.keys() & self._writers.keys():
-                    self._writers[rank].add(step, by_rank[rank], is_step=is_step)
                 if self._earlier:
                     self._report({rank: self._check(rank, step, record) for rank, record in by_rank.items()})
+                for rank in by_rank.keys() & self._writers.keys():
+                    self._writers[rank].add(step, by_rank[rank], is_step=is_step)
             if self._waiting:
                 self._waiting[-1].ready()  # starts its transfer
             if wait:
                 for writer in self._writers.values():
-                    writer.upload()
+                    writer.write()
         except OSError as error:
             self._writers = {}
             warn(
@@ -174,16 +187,15 @@ class Recorder:
 
     def _report(self, found: Mapping[int, compare.Mismatch | None]) -> None:
         if first := compare.earliest(*found.values()):
-            self._earlier = {}
+            self.discard()
             ranks = [rank for rank, one in found.items() if one and one.moment == first.moment]
             suspects = self._suspects()
             named = f" Suspects: {'; '.join(suspects[:8])}." if suspects else ""
-            warn(
+            self.difference = (
                 f"Step {first.step} differs from its first record on {name_ranks(ranks)}, in "
-                f"{compare.describe(first).text}. Unless you have changed the script, the data or the settings on "
-                "purpose, this resume is not exact: something that training changes is not in `state`, such as a "
-                f"variable of the loop, or code between steps was skipped or repeated.{named} "
-                "`dist-repro verify -- COMMAND` finds the cause."
+                f"{compare.describe(first).text}. Most likely the script, its data or a file that it reads has "
+                f"changed, or it uses the clock or a generator with no seed.{named} Undo that change, or find "
+                "it with `dist-repro verify -- COMMAND`."
             )
 
 

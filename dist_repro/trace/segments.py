@@ -20,7 +20,7 @@ from dist_repro.trace.lines import Header, Record
 T = TypeVar("T")
 
 
-#: In an object store, bytes that may gather between two saves before they are uploaded.
+#: Bytes that may gather in memory: between two uploads to an object store, or while steps are being repeated.
 _MAX_HELD = 1 << 22
 _EVERY_STEP = frozenset(lines.EVERY_STEP)
 
@@ -50,6 +50,8 @@ class Writer:
         self._segment: str | None = None
         self._held = {"events": bytearray(), "steps": bytearray()}
         self._stay_open = stay_open
+        #: While it is set, records stay in memory. A new segment would take the place of the steps' first record.
+        self.is_holding = False
         self._descriptors: dict[str, int] = {}
         weakref.finalize(self, _close, self._descriptors).atexit = False  # the last records are written at exit
 
@@ -62,12 +64,18 @@ class Writer:
                 self._segment = lines.segment(self._attempt, step)
                 self._held["steps"] += self._header
             self._held["steps"] += lines.step_line(step, record)
-        if self._segment is not None and not self._folder.remote:
-            self._write()
-        elif is_step and sum(map(len, self._held.values())) > _MAX_HELD:
-            self.upload()
+        is_full = (
+            is_step and (self.is_holding or self._folder.remote) and sum(map(len, self._held.values())) > _MAX_HELD
+        )
+        self.is_holding &= not is_full
+        if is_full or not self._folder.remote:
+            self.write()
 
-    def _write(self) -> None:
+    def write(self) -> None:
+        if self._segment is not None and not self.is_holding:
+            self._upload() if self._folder.remote else self._append()
+
+    def _append(self) -> None:
         for suffix, held in self._held.items():
             if held:
                 if suffix not in self._descriptors:
@@ -78,14 +86,13 @@ class Writer:
         if not self._stay_open:
             _close(self._descriptors)
 
-    def upload(self) -> None:
+    def _upload(self) -> None:
         """An object cannot be appended to, so there each upload is a segment of its own."""
-        if self._folder.remote and self._segment is not None:
-            for suffix in ("events", "steps"):
-                if held := self._held[suffix]:
-                    self._folder.write(f"{self._segment}.{suffix}", functools.partial(list, [bytes(held)]))
-                    held.clear()
-            self._segment = None
+        for suffix in ("events", "steps"):
+            if held := self._held[suffix]:
+                self._folder.write(f"{self._segment}.{suffix}", functools.partial(list, [bytes(held)]))
+                held.clear()
+        self._segment = None
 
 
 class Segment(NamedTuple):

@@ -57,11 +57,11 @@ def test_with_no_whole_checkpoint_every_attempt_fails(tmp_path, trained):
 @pytest.mark.parametrize("sealed", [True, False])
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, trained, sealed):
     path = files.file_of(tmp_path, 6, "manifest")
-    rest = path.read_text().split("\n", 1)[1].replace('"version": 2', '"version": 3')
+    rest = path.read_text().split("\n", 1)[1].replace('"version": 3', '"version": 4')
     path.write_text(f'{{"checksum": "{xxhash.xxh3_128_hexdigest(rest.encode())}",\n{rest}' if sealed else "{" + rest)
     before = files.contents(tmp_path)
     for read in (new_run(tmp_path)[0].resume, lambda: dist_repro.load(tmp_path)):
-        with pytest.raises(ReproError, match=r"format 3.*Upgrade"):
+        with pytest.raises(ReproError, match=r"format 4.*Upgrade"):
             read()
     assert files.contents(tmp_path) == before
 
@@ -157,7 +157,7 @@ def test_a_drawn_seed_is_stored(tmp_path):
 def test_a_changed_environment_is_listed(tmp_path, trained, monkeypatch):
     monkeypatch.setenv("MKL_CBWR", "COMPATIBLE")
     monkeypatch.setattr(np, "__version__", "9.9")
-    with pytest.warns(ReproWarning, match=r"numpy: \S+ -> 9\.9; MKL_CBWR: None -> COMPATIBLE"):
+    with pytest.raises(ReproError, match=r"numpy: \S+ -> 9\.9; MKL_CBWR: None -> COMPATIBLE"):
         new_run(tmp_path)[0].resume()
 
 
@@ -193,7 +193,7 @@ def test_an_object_that_loads_badly_is_named(tmp_path):
 
     dist_repro.init(1)
     Run(tmp_path, {"ema": Forgetful()}).save()
-    with pytest.warns(ReproWarning, match=r"state\['ema'\]\['count'\] is not what was saved"):
+    with pytest.raises(ReproError, match=r"state\['ema'\]\['count'\] is not what was saved"):
         Run(tmp_path, {"ema": Forgetful()}).resume()
 
 

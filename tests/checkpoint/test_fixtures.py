@@ -10,7 +10,7 @@ from tests.harness.numpy_job import new_run, train
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
-@pytest.mark.filterwarnings("ignore:The environment has changed")
+@pytest.mark.usefixtures("any_environment")
 def test_an_embedded_checkpoint_of_version_2_resumes():
     """It is `run.state_dict()` after 2 steps. tests/integrations/test_release.py opens the trainers' of version 1."""
     run, state = new_run(None)

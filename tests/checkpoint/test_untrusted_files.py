@@ -155,7 +155,7 @@ def test_a_checkpoint_under_another_steps_name_is_damaged(folder):
 
 
 @pytest.mark.parametrize("version", range(1, manifest.VERSION + 1))
-@pytest.mark.filterwarnings("ignore:The environment has changed")
+@pytest.mark.usefixtures("any_environment")
 def test_every_format_version_opens(tmp_path, version):
     """Each fixture is `finish(path, 3, save_every=2)`, as written by that version. Never write one again."""
     path = shutil.copytree(FIXTURES / f"format-{version}", tmp_path / "old")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dist_repro
-from dist_repro import ReproWarning, Run
+from dist_repro import Run
 from dist_repro.process import secrets
 from tests.harness import files
 from tests.harness.cli import NUMPY_JOB, cli, edited, here
@@ -148,7 +148,7 @@ def test_a_masked_hash_is_still_compared_and_a_new_token_is_no_change(tmp_path):
 
     launch(1, 1)
     launch(1, 2)
-    with pytest.warns(ReproWarning, match="config revision was"):
+    with pytest.raises(dist_repro.ReproError, match="config revision was"):
         launch(2, 2)
 
 

@@ -4,12 +4,10 @@ import gc
 import logging
 import weakref
 
-import numpy as np
 import pytest
 
 import dist_repro
 from dist_repro import ReproError, Run
-from dist_repro.detectors import selection
 from dist_repro.run.run import core_of
 from tests.harness import numpy_job
 
@@ -52,24 +50,6 @@ def test_a_closed_run_takes_no_step(path):
     run.close()
     with pytest.raises(ReproError, match="has been closed"):
         numpy_job.train(run, state, 1)
-
-
-@pytest.mark.parametrize("without_detectors", ["the first launch", "the second launch"])
-def test_a_resume_does_not_depend_on_the_detectors(tmp_path, monkeypatch, without_detectors):
-    def launch(folder, name, stop=None):
-        with monkeypatch.context() as patch:
-            if name == without_detectors:
-                patch.setattr(selection, "for_run", lambda core, **_: [])
-            run, state = numpy_job.new_run(tmp_path / folder, save_every=1)
-        run.resume()
-        for index, item in run.steps(enumerate(range(10, 17))):
-            if index == stop:
-                return None
-            state["weights"] += np.random.rand(50) * index * item
-        return state["weights"].tobytes()
-
-    launch("broken", "the first launch", stop=4)
-    assert launch("broken", "the second launch") == launch("straight", "the straight run")
 
 
 def test_a_correct_script_is_told_nothing(tmp_path, caplog):

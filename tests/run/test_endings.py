@@ -37,8 +37,14 @@ main()
 #: The loop, the run's options, the exit status, and the steps in the newest checkpoint.
 ENDINGS = {
     "after its check steps": ("for step in run.steps(9): step == 2 and preempt()", "", 75, 3),
-    "by itself, inside them": ("for step in range(3):\n with run.step(): step == 2 and preempt()", "", 75, 3),
-    "of an error in them": ("for step in range(3):\n with run.step(): step == 2 and preempt()\n1 / 0", "", 75, 3),
+    "by itself, inside them": ("for step in range(4):\n with run.step(): step == 2 and preempt()", "", 75, 3),
+    "of an error before them": ("for step in range(3):\n with run.step(): step == 2 and preempt()\n1 / 0", "", 1, 3),
+    "of an error in them": (
+        "for step in range(4):\n with run.step(): step == 2 and preempt(); 1 / (3 - step)",
+        "",
+        75,
+        3,
+    ),
     "asleep in them": ("for step in run.steps(9): step == 2 and preempt(); step == 3 and time.sleep(999)", "", 75, 3),
     "busy in them, with no signals": (
         "for step in run.steps(9):\n step == 2 and run.stop()\n while step == 3: pass",

@@ -36,7 +36,7 @@ def saves(every, events):
                 during.pop()(policy)
             step = Step(done, **{"outcome": Outcome.FINISHED, **STEPS[event]})
             done = step.steps_done
-            make("after", policy.after_step(step))
+            make("after", policy.after_step(step, waits=step.ends_pass))
     return made
 
 
@@ -59,7 +59,7 @@ TABLE = {
     "on a step that was left": (2, ["whole", "left", "whole"], [(3, "after")]),
     "on a step that raised": (1, ["raised", "whole"], [(1, "after")]),
     "a save inside a step": (None, [save_inside, "whole", "whole"], [(1, "after", BEST)]),
-    "inside a pass's last step": (None, [save_inside, "last", "whole"], [(1, "after", BEST)]),
+    "inside a pass's last step": (None, [save_inside, "last", "whole"], [(1, "before", BEST)]),
     "inside fit's last step": (None, [save_inside, "fit's last", "whole"], [(1, "before", BEST)]),
     "inside a step that is left": (None, [save_inside, "left", "whole"], []),
     "a signal": (None, [signal, "whole", "whole"], [(1, "after", STOP)]),

@@ -65,7 +65,8 @@ def test_a_due_save_waits_for_the_end_of_accumulation(tmp_path):
     for index in range(13, 15):
         with run.step(save=index % 3 == 2):
             pass
-    assert files.saved_steps(tmp_path) == [6, 9, 12, 15]
+    with run.step():
+        assert files.saved_steps(tmp_path) == [6, 9, 12, 15]
 
 
 def test_a_half_done_step_is_never_saved(tmp_path):

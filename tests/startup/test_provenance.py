@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from dist_repro import ReproError, ReproWarning
+from dist_repro import ReproError
 from tests.harness import files
 from tests.harness.cli import diff, found, here
 from tests.harness.numpy_job import finish, new_run, train
@@ -27,11 +27,11 @@ def recorded(path):
 
 
 @pytest.mark.parametrize("make", [lambda lr: {"lr": lr}, lambda lr: argparse.Namespace(lr=lr), Config])
-def test_a_changed_config_is_told_and_never_restored(tmp_path, make):
+def test_a_changed_config_stops_the_run_and_never_restored(tmp_path, make):
     finish(tmp_path, 2, save_every=2, config=make(0.1))
     finish(tmp_path, 2, config=make(0.1))
     config = make(0.2)
-    with pytest.warns(ReproWarning, match=r"config lr was 0\.1 and is 0\.2"):
+    with pytest.raises(ReproError, match=r"config lr was 0\.1 and is 0\.2"):
         finish(tmp_path, 2, config=config)
     assert config == make(0.2)
     assert new_run(tmp_path, config=config)[0].resume(new_hyperparameters=True) == 2

@@ -47,9 +47,9 @@ def test_other_names_stay_good_and_replaced_items_spoil_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("remaining", [lambda self: [], lambda self: list(self._items)], ids=["none", "all"])
-@pytest.mark.filterwarnings("ignore::dist_repro.ReproWarning")
 def test_neither_replacing_nor_overwriting_every_item_would_do(tmp_path, monkeypatch, remaining):
     monkeypatch.setattr(Originals, "remaining", remaining)
+    monkeypatch.setenv("DIST_REPRO_EXACT", "0")
     assert resumed_twice(tmp_path / "resumed") != train(tmp_path / "straight", 6)
 
 

@@ -15,7 +15,7 @@ from tests.harness.numpy_job import new_run
 from tests.harness.processes import ROOT, python
 
 # The holder has not imported torch, as this process may have.
-pytestmark = pytest.mark.filterwarnings("ignore:The environment has changed")
+pytestmark = pytest.mark.usefixtures("any_environment")
 
 HOLDER = """
     import os, shutil, sys, time

@@ -14,6 +14,6 @@ def test_it_opens_whole():
     assert runs.bits(state["model"][0].ravel().tolist()) == runs.bits(kernel)
 
 
-@pytest.mark.filterwarnings(f"ignore:{runs.OTHER_ENVIRONMENT}")
+@pytest.mark.usefixtures("any_environment")
 def test_it_goes_on_to_the_same_bits(tmp_path):
     runs.check_resume(NAME, tmp_path, lambda path, **options: [keras_fit(path, **options)])

@@ -65,10 +65,12 @@ def test_a_resume_only_appends_and_checks_the_steps_that_it_repeats(a, tmp_path)
     train(a, 11)
     assert before.items() < files.contents(a / "trace").items()
     assert diff(a, straight)["steps"] == 11
-    with pytest.warns(ReproWarning, match=r"Step 9 differs from its first record on rank 0, in the logged") as said:
-        train(a, 11, kick_at=9)
-    assert len(said) == 1
-    assert found(diff(a, straight))[0] == 9
+    recorded = files.contents(a)
+    for _ in range(2):
+        with pytest.raises(ReproError, match=r"Step 9 differs from its first record on rank 0, in the logged"):
+            train(a, 11, kick_at=9)
+    assert {**files.contents(a), "lock": None}.keys() == {**recorded, "lock": None}.keys()
+    assert diff(a, straight)["verdict"] == "identical"
 
 
 def test_an_inexact_resume_is_not_checked(a, tmp_path):

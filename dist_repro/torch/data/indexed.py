@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sized
@@ -13,7 +14,7 @@ from dist_repro.data import contents
 from dist_repro.data.batch_plans import BatchPlan, Plan, SamplePlan, Slots
 from dist_repro.data.passes import History, Pass
 from dist_repro.data.position import Position
-from dist_repro.data.reader import Batch, Batches, Layout
+from dist_repro.data.reader import Batch, Batches, Layout, LoaderState
 from dist_repro.data.sharding import Sharding
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import BatchFingerprints
@@ -45,11 +46,11 @@ class _Epoch(NamedTuple):
     sampler_state: object = None
 
 
-class _Notes(History):
-    """The notes of a loader whose order is stored."""
-
-    #: An epoch's number, the digest of its order, and that order packed.
+class _Notes(History, total=False):
+    #: If the order is stored: its epoch's number, its digest, and the order packed.
     order: list[Any]
+    #: With a batch sampler, how many of the epoch's samples lie before the position.
+    samples: int
 
 
 class IndexedReader(TorchReader):
@@ -107,14 +108,29 @@ class IndexedReader(TorchReader):
     def _sampler_state(self) -> object:
         return attributes.signature_of({"": self._order.sampler}) if self.passes.managed else {}
 
-    def notes(self) -> History:
+    def notes(self) -> _Notes:
         """Add the epoch's order if the sampler has changed since it gave it, and so would not give it again."""
-        for epoch in (self._current, self._drawn):
-            if epoch and epoch.order and epoch.number == self.passes.epoch:
-                if epoch.sampler_state != self._sampler_state() and (packed := samplers.pack(epoch.order)) is not None:
-                    return _Notes(**self.passes.history(), order=[epoch.number, epoch.digest, packed])
-                break
-        return self.passes.history()
+        notes, position = cast(_Notes, self.passes.history()), self.passes.position()
+        epoch = next((one for one in (self._current, self._drawn) if one and one.number == position.epoch), None)
+        if epoch and epoch.order:
+            if epoch.sampler_state != self._sampler_state() and (packed := samplers.pack(epoch.order)) is not None:
+                notes["order"] = [epoch.number, epoch.digest, packed]
+            if self._order.by_batch:
+                notes["samples"] = self._samples_before(epoch)[: position.batches + 1][-1]
+        return notes
+
+    def _samples_before(self, epoch: _Epoch) -> list[int]:
+        """For each position in an epoch of a batch sampler, how many samples all ranks have had before it."""
+        sizes = [len(batch) for batch in cast("list[Sized]", epoch.order)]
+        return [0, *itertools.accumulate(sizes)][:: self.shares]
+
+    def load_approximately(self, state: LoaderState, notes: Mapping[str, object]) -> None:
+        super().load_approximately(state, notes)
+        if "samples" in notes and self._order.by_batch:
+            before = self._samples_before(self._epoch(state["epoch"]))
+            if before[state["position"] :][:1] != [notes["samples"]]:
+                batches = bisect.bisect_right(before, cast(int, notes["samples"])) - 1
+                self.passes.load(Position(state["epoch"], batches))
 
     def load_notes(self, notes: Mapping[str, object], *, same_layout: bool) -> None:
         super().load_notes(notes, same_layout=same_layout)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.optim import lr_scheduler
 from torch.utils.data import Dataset, Sampler
 
 from dist_repro import objects
+from dist_repro.errors import ReproError
 from dist_repro.state.attributes import plain_slots
 from dist_repro.state.inspection import Slot
 from dist_repro.torch import private
@@ -20,6 +22,30 @@ SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 
 def is_tensor(value: object) -> bool:
     return type(value) is torch.Tensor and not (value.requires_grad and value.is_leaf)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def version(array: Any) -> tuple[int, int] | None:
+    is_counted = type(array) is torch.Tensor and not array.is_inference() and array.layout is torch.strided
+    return (id(array), private.version(array)) if is_counted else None
+
+
+def with_gradient(tensor: torch.Tensor, lost: str | None) -> torch.Tensor:
+    if lost is None:
+        return tensor.requires_grad_()
+
+    def refuse(gradient: torch.Tensor) -> None:
+        raise ReproError(
+            f"A backward pass goes through {lost}, which was computed before the save. A checkpoint holds no graph, so "
+            "this resume is not exact. Mark the steps before the backward pass with run.step(save=False)."
+        )
+
+    result = tensor.requires_grad_().clone()
+    result.register_hook(refuse)
+    return result
 
 
 def is_part(value: object) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 import torch
 
 from dist_repro.errors import ReproError
-from dist_repro.state import hyperparameters, signatures
+from dist_repro.state import hyperparameters
 from dist_repro.state.entries import Entry, check_shapes
 from dist_repro.state.hyperparameters import Override, Settings
 from dist_repro.torch.state.gradients import SavedGradients, Updates
@@ -113,19 +113,6 @@ class OptimizerEntry(Entry):
     def fingerprinted(self) -> list[object]:
         rates = [group.get("lr") for group in self.target.param_groups]
         return [rates, [parameter.detach() for parameter in self._loose()]]
-
-    def lasting(self) -> list[object]:
-        """How much state it has, which shows a reset, and its own parameters."""
-        return [sum(map(len, self._states())), [parameter.detach() for parameter in self._loose()]]
-
-    def numbers(self) -> dict[str, object]:
-        options = {
-            f".param_groups[{number}][{key!r}]": value
-            for number, group in enumerate(self.target.param_groups)
-            for key, value in group.items()
-            if signatures.is_number(value)
-        }
-        return {**super().numbers(), **options}
 
     def check(self, state: Any, *, exact: bool) -> None:
         then, now = (
@@ -308,12 +295,6 @@ class SchedulerEntry(Entry):
 
     def fingerprinted(self) -> list[object]:
         return [getattr(self.target, "last_epoch", None)]
-
-    def schedule_step(self) -> int | None:
-        count = getattr(self.target, "last_epoch", None)
-        if count is None or type(count) is int:
-            return count
-        return 0  # `step(epoch)` may have made it a fraction
 
     def _options(self) -> dict[str, tuple[Any, str, object]]:
         """By path, each option's owner, name and value, also in the schedulers that this one is made of."""

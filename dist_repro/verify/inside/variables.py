@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from dist_repro import objects
 from dist_repro.frameworks import is_instance
 from dist_repro.process import secrets
+from dist_repro.process.frames import running
 from dist_repro.state import signatures
 from dist_repro.trace import fingerprints
 
@@ -45,7 +46,7 @@ def _assignments(code: CodeType) -> dict[str, int]:
 def live() -> list[Variable]:
     """The variables of the user's functions that are running, innermost first, and of their modules."""
     found: dict[str, Variable] = {}
-    frames = list(objects.user_frames())
+    frames = [frame for frame, _ in running() if not objects.is_machinery(frame.f_globals)]
     for frame, names in [*((one, one.f_locals) for one in frames), *((one, one.f_globals) for one in frames)]:
         file, lines = os.path.basename(frame.f_code.co_filename), _assignments(frame.f_code)
         for name, value in list(names.items()):

@@ -26,7 +26,7 @@ def test_it_goes_on_to_the_same_bits(three, tmp_path, name):
     runs.check_resume(name, tmp_path, train, traced=name != "own_checkpoint")
 
 
-@pytest.mark.filterwarnings(f"ignore:{runs.OTHER_ENVIRONMENT}")
+@pytest.mark.usefixtures("any_environment")
 def test_the_virtual_ranks_of_three_processes_go_on_in_one(tmp_path):
     result = torch_jobs.virtual(runs.copy("virtual", tmp_path / "resumed"))
     assert runs.bits(result) == runs.bits(runs.after_the_save("virtual")[0])

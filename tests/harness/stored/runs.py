@@ -12,12 +12,12 @@ from itertools import zip_longest
 import dist_repro
 from tests.harness.cli import diff, here
 from tests.harness.processes import ROOT
+from tests.harness.stored import any_environment
 
 RELEASE = "58d009a"
 FOLDER = ROOT / "tests" / "fixtures" / RELEASE
 SEED, EPOCHS, SAVED, STOPPED = 5, 3, 7, 9
 #: The one warning that a resume may give, on another processor or with other versions.
-OTHER_ENVIRONMENT = "The environment has changed"
 
 
 class Stop(Exception):
@@ -50,14 +50,13 @@ def assert_same(results, expected):
 
 
 def on_ranks(ranks, job, path, **options):
-    """Each rank's result. Unlike `Pool.run`, it accepts the warning of another environment."""
-    outcomes = ranks.outcomes(lambda: job(path, **options))
-    if errors := [outcome.error[2] for outcome in outcomes if outcome.error]:
-        ranks.kill()  # they may be out of step
-        raise AssertionError("\n".join(errors))
-    unexpected = [text for outcome in outcomes for text in outcome.warnings if not text.startswith(OTHER_ENVIRONMENT)]
-    assert not unexpected, unexpected
-    return [outcome.value for outcome in outcomes]
+    """Each rank's result, in whatever environment the run was stored."""
+
+    def launch():
+        with any_environment():
+            return job(path, **options)
+
+    return ranks.run(launch)
 
 
 def load_whole(name, rank=0):

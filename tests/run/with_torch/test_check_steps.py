@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dist_repro
-from dist_repro import ReproError, ReproWarning
+from dist_repro import ReproError
 from dist_repro.run import check_steps
 from tests.harness import files
 from tests.torch.training import Job, bits, network
@@ -43,7 +43,7 @@ def preempted(job, step, each_step=lambda step: None):
     ],
 )
 def test_they_are_taken_and_undone(tmp_path, options, signalled, saved, last_taken):
-    job = Job(tmp_path / "a", **options)
+    job = Job(tmp_path / "a", exempt=["taken"], **options)
     assert preempted(job, signalled)[-1] == last_taken
     assert job.run.steps_done == saved and files.saved_steps(tmp_path / "a") == [saved]
     assert bits(job.state) == bits(dist_repro.load(tmp_path / "a"))
@@ -57,9 +57,15 @@ def test_a_script_that_catches_the_exit_can_save_and_go_on(tmp_path):
     assert job.train() == Job(tmp_path / "b").train()
 
 
-def test_slow_steps_are_left_out(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("limit", "last_taken"), [(30, 2), (0.02, 1)])
+def test_slow_steps_get_one_unless_even_that_is_too_long(tmp_path, monkeypatch, limit, last_taken):
     monkeypatch.setattr(check_steps, "BUDGET", 0.01)
-    assert preempted(Job(tmp_path), 1, lambda step: time.sleep(0.02))[-1] == 1
+    monkeypatch.setattr(check_steps, "LIMIT", limit)
+    assert preempted(Job(tmp_path, exempt=["taken"]), 1, lambda step: time.sleep(0.02))[-1] == last_taken
+
+
+def test_their_changes_to_variables_are_undone(tmp_path):
+    assert preempted(Job(tmp_path), 1) == [0, 1]
 
 
 def test_a_mismatch_names_what_differed_and_the_suspects(tmp_path):
@@ -78,7 +84,7 @@ def test_a_mismatch_names_what_differed_and_the_suspects(tmp_path):
 
     job = build()
     preempted(job, 1, lambda step: setattr(job.model.scale, "value", 0.5))
-    with pytest.warns(ReproWarning, match=r"Step 2 differs .* gradients.* Suspects: state\['model'\].scale changed"):
+    with pytest.raises(ReproError, match=r"Step 2 differs .* gradients.* Suspects: state\['model'\].scale changed"):
         build().train()
 
 
@@ -91,7 +97,7 @@ def test_a_deleted_attribute_is_a_suspect(tmp_path):
 
     job = Job(tmp_path, net=net)
     preempted(job, 1, lambda step: vars(job.model).pop("warm", None))
-    with pytest.warns(ReproWarning, match=r"Step 2 differs .* Suspects: state\['model'\].warm changed"):
+    with pytest.raises(ReproError, match=r"Step 2 differs .* Suspects: state\['model'\].warm changed"):
         Job(tmp_path, net=net).train()
 
 
@@ -130,7 +136,8 @@ def test_a_script_that_ends_inside_them_still_exits_with_75(launch, tmp_path):
             with job.run.step():
                 job.update(x, y)
                 job.run.stop()
-            break
+            if job.run.steps_done == 2:
+                break
 
     assert launch(1, script)[0].status == 75 and files.saved_steps(tmp_path) == [1]
 

@@ -115,13 +115,12 @@ def test_epochs_over_a_list_go_on_from_every_step(tmp_path, spelling):
     assert played(script, tmp_path / "often") == played(script, tmp_path / "straight")
 
 
-def test_a_finished_loop_that_begins_again_is_told(tmp_path):
-    def script(job):
-        list(job.run.steps(range(3)))
+def test_a_finished_loop_stays_finished_and_a_longer_one_goes_on(tmp_path):
+    def script(total):
+        return lambda job: [job.use(item) for item in job.run.steps(range(total))]
 
-    played(script, tmp_path)
-    with pytest.warns(ReproWarning, match="had ended its only run.steps"):
-        played(script, tmp_path)
+    assert played(script(3), tmp_path) == played(script(3), tmp_path) == ["0", "1", "2"]
+    assert played(script(4), tmp_path) == ["0", "1", "2", "3"]
 
 
 def epochs(job, after=lambda: None):
@@ -223,48 +222,56 @@ def scheduler_first(job):
             job.use(batch)
 
 
+def in_turn_with_epochs(job):
+    for _ in job.run.epochs(3):
+        for loader in job.a, job.b, job.a:
+            for batch in job.run.steps(loader):
+                job.use(batch)
+
+
+@pytest.mark.parametrize(
+    ("script", "stops"),
+    [
+        (limited, [2, 6]),
+        (accumulating, [1, 3, 7, 11]),
+        (lambda job: accumulating(job, flush=True), [10]),
+        (from_zero, [4]),
+        (counting_for_a_log, [3, 9]),
+        (resetting_first, [7, 9]),
+        (in_turn, [9, 11, 20, 31]),
+        (in_turn_with_epochs, [3, 9, 11, 14, 18, 30, 50]),
+        (scheduler_after_the_step, [1]),
+        (scheduler_first, [7, 10]),
+    ],
+)
+def test_a_loop_finds_its_way_back_with_no_step_to_repeat(tmp_path, script, stops):
+    def result(path, stop=None):
+        job = Job(path, stop, save_every=1)
+        with suppress(Stop):
+            script(job)
+        return job.seen, job.counts, job.schedule.last_epoch
+
+    straight = result(tmp_path / "straight")
+    for stop in stops:
+        result(tmp_path / str(stop), stop)
+        assert result(tmp_path / str(stop)) == straight
+
+
 @pytest.mark.parametrize(
     ("script", "stop", "message"),
     [
-        (limited, 2, "takes 4 batches .* but took 6"),
-        (limited, 6, "takes 4 batches .* but took 6"),
-        (accumulating, 1, "updates every 3 steps"),
-        (accumulating, 11, "updates every 3 steps"),
-        (lambda job: accumulating(job, flush=True), 10, "updates every 3 steps"),
-        (from_zero, 9, "resumed in epoch 1, but `_epoch` in from_zero"),
-        (steps_from_zero, 1, "resumed in step 1, but `_step` in steps_from_zero"),
-        (steps_from_zero, 5, "resumed in step 5"),
-        (lambda job: steps_from_zero(job, reads=True), 3, "resumed in step 3"),
-        (lambda job: steps_from_zero(job, reads=True), 9, "resumed in step 9"),
-        (resetting_first, 9, r"has reset state\['counts'\]\['total'\]"),
-        (in_turn, 9, "middle of a pass over loader '4'"),
-        (in_turn, 20, "middle of a pass over loader '4'"),
-        (scheduler_after_the_step, 1, r"'schedule'\] takes 1 step.* between two steps, but took 0"),
-        (scheduler_first, 10, r"changed state\['schedule'\] between the resume and the loop"),
+        (from_zero, 9, r"`_epoch` in from_zero\(\) is 0, and was at 1 .* `for _epoch in run.epochs\(total\):`"),
+        (steps_from_zero, 1, r"`_step` in steps_from_zero\(\) is 0, and was at 1 .* run.steps\(total\)"),
+        (lambda job: steps_from_zero(job, reads=True), 9, "is 0, and was at 9"),
     ],
 )
-def test_a_loop_that_miscounts_is_told_once_with_no_step_to_repeat(tmp_path, script, stop, message):
+def test_a_loop_that_counts_from_0_again_is_stopped_at_every_launch(tmp_path, script, stop, message):
     played(script, tmp_path, stop)
-    with pytest.warns(ReproWarning, match=message) as caught:
-        played(script, tmp_path)
-    assert [one.category for one in caught].count(ReproWarning) == 1
-
-
-@pytest.mark.parametrize(
-    ("script", "stop"),
-    [
-        (accumulating, 3),
-        (accumulating, 7),
-        (from_zero, 4),
-        (in_turn, 11),
-        (counting_for_a_log, 3),
-        (counting_for_a_log, 9),
-        (resetting_first, 7),
-    ],
-)
-def test_the_same_loops_are_quiet_where_they_are_exact(tmp_path, script, stop):
-    played(script, tmp_path / "a", stop)
-    assert played(script, tmp_path / "a") == played(script, tmp_path / "b")
+    saved = files.contents(tmp_path / "checkpoints")
+    for _ in range(2):
+        with pytest.raises(ReproError, match=message):
+            played(script, tmp_path)
+    assert files.contents(tmp_path / "checkpoints") == saved
 
 
 def test_break_and_then_save_is_told_at_the_resume(tmp_path):

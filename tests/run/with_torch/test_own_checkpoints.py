@@ -2,7 +2,6 @@
 
 import os
 import signal
-import warnings
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import dist_repro
-from dist_repro import ReproError, ReproWarning
+from dist_repro import ReproError
 from dist_repro.torch import DataLoader, VirtualRanks
 from tests.torch.training import Noisy, bits, network
 
@@ -136,20 +135,22 @@ def test_state_of_each_rank_is_refused_until_it_is_gathered(three, tmp_path, wha
     assert three.run(lambda: resumes_exactly(tmp_path / "last.pt", 7, gather=True, **OF_THEIR_OWN[what])) == [True] * 3
 
 
-def test_draws_between_steps_are_exact_or_told(three, tmp_path):
-    def launch(at, gather):
-        draws, again = [], []
-        Own(tmp_path / "last.pt", gather=gather).train(at, between=lambda: draws.append(torch.rand(()).item()))
-        dist.barrier()
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always", ReproWarning)
-            job = Own(tmp_path / "last.pt").load()
-            again += [torch.rand(()).item()] if at == "epoch 0" else []
-            job.train(between=lambda: again.append(torch.rand(()).item()))
-        return again == draws[-len(again) :], any("gather=True" in str(one.message) for one in said)
+def test_draws_between_steps_are_exact_or_stopped(three, tmp_path):
+    def train(job, at=None):
+        draws = []
+        job.train(at, between=lambda: draws.append(torch.rand(()).item()))
+        return draws
 
-    assert three.run(launch, 5, False) == three.run(launch, "epoch 0", True) == [(True, False)] * 3
-    assert three.run(launch, "epoch 0", False) == [(True, False), (False, True), (False, True)]
+    def launch(at, gather, draws_first=False):
+        straight = train(Own(tmp_path / "last.pt", gather=gather), at)
+        dist.barrier()
+        job = Own(tmp_path / "last.pt").load()
+        if draws_first:
+            torch.rand(())
+        return train(job)[-4:] == straight[-4:]
+
+    assert three.run(launch, 5, False) == three.run(launch, "epoch 0", True) == [True] * 3
+    assert "gather=True" in three.refusal(lambda: launch("epoch 0", False, draws_first=True))
 
 
 @pytest.mark.only_in("torch", "newest-torch")
@@ -262,9 +263,12 @@ def test_it_writes_nothing_and_its_value_is_small(tmp_path, monkeypatch):
     assert len(text) < 40_000 and not os.listdir() and signal.getsignal(signal.SIGTERM) == handler
 
 
-def test_a_change_after_the_save_in_its_step_is_told(tmp_path):
+def test_a_change_after_the_save_in_its_step_is_refused(tmp_path):
     job = Own(tmp_path / "last.pt")
-    with pytest.warns(ReproWarning, match=r"state\['scheduler'\] changed after run.state_dict"), job.run.step():
+    with (
+        pytest.raises(dist_repro.ReproError, match=r"state\['scheduler'\] changed after run.state_dict"),
+        job.run.step(),
+    ):
         job.optimizer.step()
         job.save()
         job.scheduler.step()

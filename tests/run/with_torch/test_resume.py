@@ -47,9 +47,8 @@ def test_stock_ddp_fails_the_same_resume(three, tmp_path):
     assert "no pinned reduction" in warning
     assert three.warned(lambda: Job(tmp_path / "b", pin=False).train())[0] == control
     three.warned(lambda: Job(tmp_path / "c", pin=False, save_every=7).train_until("step", 8))
-    resumed = three.outcomes(lambda: Job(tmp_path / "c", pin=False).train())[0]
-    assert resumed.value["model"] != control[0]["model"]
-    assert "Step 7 differs" in resumed.warnings[-1] and "Suspects: Gradients have no pinned" in resumed.warnings[-1]
+    for outcome in three.outcomes(lambda: Job(tmp_path / "c", pin=False).train()):
+        assert "Step 7 differs" in outcome.error[1] and "Suspects: Gradients have no pinned" in outcome.error[1]
 
 
 def test_a_save_after_the_inner_loop(three, straight, tmp_path):
@@ -249,53 +248,25 @@ def test_two_zipped_loaders_of_unequal_length(tmp_path):
     assert case(tmp_path / "stopped") == case(tmp_path / "straight")
 
 
-def test_a_prefetching_wrapper_is_named(tmp_path):
-    def one_ahead(loader):
-        iterator = iter(loader)
-        held = next(iterator)
-        for batch in iterator:
-            yield held
-            held = batch
-        yield held
-
-    job = Job(tmp_path)
-    with pytest.warns(ReproWarning, match="wrapper prefetches"):
-        list(job.run.steps(one_ahead(job.loader)))
-
-
 def test_a_prefetching_thread_is_refused(tmp_path):
     job = Job(tmp_path)
     with ThreadPoolExecutor() as threads, pytest.raises(ReproError, match="background thread"):
         threads.submit(list, job.loader).result()
 
 
-@pytest.mark.parametrize(
-    ("batches", "message"),
-    [
-        (lambda job: DataLoader(range(5), name="forgotten"), "'forgotten', which is not in `state`"),
-        (lambda job: list(job.loader), "not batch by batch"),
-        (lambda job: data.DataLoader(range(5)), "stock DataLoader"),
-    ],
-)
-def test_data_that_a_resume_would_repeat_is_named(tmp_path, batches, message):
-    job = Job(tmp_path, save_every=2)
-    with pytest.warns(ReproWarning, match=message):
-        list(job.run.steps(batches(job)))
+def test_a_stock_loader_is_named(tmp_path):
+    with pytest.warns(ReproWarning, match="stock DataLoader"):
+        Job(tmp_path).run.steps(data.DataLoader(range(5)))
 
 
-@pytest.mark.parametrize(
-    ("misuse", "message"),
-    [
-        (lambda loader: loader.set_epoch(0), r"range\(loader\.epoch"),
-        (lambda loader: [*loader, *loader], "read without any step"),
-    ],
-)
-def test_losing_the_resumed_position_is_named(tmp_path, misuse, message):
-    Job(tmp_path, save_every=7).train_until("step", 8)
-    job = Job(tmp_path)
+@pytest.mark.parametrize("misuse", [lambda loader: loader.set_epoch(0), lambda loader: [*loader, *loader]])
+def test_nothing_on_the_way_back_loses_the_resumed_position(tmp_path, misuse):
+    Job(tmp_path / "a", save_every=7).train_until("step", 8)
+    job = Job(tmp_path / "a")
     job.run.resume()
-    with pytest.warns(ReproWarning, match=message):
-        misuse(job.loader)
+    misuse(job.loader)
+    job.run.resume = lambda: None
+    assert job.train() == Job(tmp_path / "b").train()
 
 
 def test_an_iterator_from_before_the_resume_is_refused(tmp_path):

@@ -37,9 +37,11 @@ def test_neither_touches_the_others_loader_or_trace(tmp_path):
 def test_a_loader_in_both_states_follows_both(tmp_path):
     dist_repro.init(1)
     loader = DataLoader(range(8), batch_size=2)
-    runs = [Run(tmp_path / name, {"loader": loader}, save_every=2) for name in "ab"]
+    runs = [Run(tmp_path / name, {"loader": loader}) for name in "ab"]
     for _, _ in zip(range(3), loader):
         for run in runs:
             with run.step():
                 pass
+            if run.steps_done == 2:
+                run.save()
     assert [dist_repro.load(run.path)["loader"]["position"] for run in runs] == [2, 2]

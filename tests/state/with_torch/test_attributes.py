@@ -15,7 +15,7 @@ from torch import nn, optim
 from torch.utils import data
 
 import dist_repro
-from dist_repro import ReproError, ReproWarning, Run
+from dist_repro import ReproError, Run
 from dist_repro.state.attributes import Attributes
 from dist_repro.torch import DataLoader
 from tests.torch.habits import Wrapper, endless
@@ -89,7 +89,7 @@ HELD = {
 def test_a_models_attributes(tmp_path, monkeypatch, name):
     check_resume(tmp_path / "a", fitting(*HELD[name]))
     monkeypatch.setattr(Attributes, "restore", lambda self, values: [])
-    with pytest.warns(ReproWarning, match="Step 5 differs"), pytest.raises(AssertionError):
+    with pytest.raises(dist_repro.ReproError, match="Step 5 differs"):
         check_resume(tmp_path / "control", fitting(*HELD[name]))
 
 

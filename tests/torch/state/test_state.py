@@ -10,7 +10,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
 
 import dist_repro
-from dist_repro import ReproError, ReproWarning, Run
+from dist_repro import ReproError, Run
 from dist_repro.torch import DataLoader
 from tests.harness import files
 from tests.torch.training import bits
@@ -282,9 +282,8 @@ def test_cycling_a_loader_is_reported_and_the_remedy_is_exact(tmp_path):
             yield from loader
 
     check_resume(tmp_path / "remedy", reading(remedy), steps=11, save_at=6)
-    with pytest.warns(ReproWarning) as caught, pytest.raises(AssertionError):
+    with pytest.raises(ReproError, match=r"from memory with itertools\.cycle"):
         check_resume(tmp_path / "cycle", reading(lambda loader: itertools.cycle(loader)), steps=11, save_at=6)
-    assert "itertools.cycle repeats" in str(caught[0].message)
 
 
 def sgd():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 
 from dist_repro.data.passes import Pass
 from dist_repro.data.position import Position
@@ -56,7 +56,7 @@ class IterableReader(TorchReader):
         size, per_round = len(options.dataset), (options.batch_size or 1) * self.sharding.world_size
         return size // per_round if options.drop_last else -(-size // per_round)
 
-    def load_approximately(self, state: LoaderState) -> None:
+    def load_approximately(self, state: LoaderState, notes: Mapping[str, object]) -> None:
         if state["layout"] == self.layout():
             bookmark = state["order"] and Bookmark.parse(state["order"]).unchecked().stored()
             self.passes.load(Position(state["epoch"], state["position"], bookmark))

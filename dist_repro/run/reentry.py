@@ -1,0 +1,190 @@
+"""Makes a resumed script the saved program again, when it has come back to the point at which that was saved.
+
+On its way there the script may read its variables, so they are put back each time that it hands us control. Whatever
+it does to them and to `state` meanwhile is undone as it arrives.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Callable
+
+from dist_repro.checkpoint.encoding import copy_of
+from dist_repro.job import current
+from dist_repro.process.bytecode import Kind
+from dist_repro.rng.portable import get_rng_state, set_rng_state
+from dist_repro.run import moments
+from dist_repro.run.moments import OUTER, STEP, SavedMoment
+from dist_repro.run.scopes import Scope
+from dist_repro.run.script import SOURCE, Script
+from dist_repro.state.putting_back import ABSENT, Missing, PuttingBack
+from dist_repro.state.undoing import Undo
+from dist_repro.state.variables import Change
+
+logger = logging.getLogger("dist_repro")
+
+_BUILD_IT = (
+    "and a checkpoint holds no code to make it from. Make it in every launch, as with `if epoch >= 3` in place of "
+    "`if epoch == 3`. If it belongs to the launch, name it in Run(..., exempt=...)."
+)
+
+
+class Reentry:
+    def __init__(
+        self, script: Script, moment: SavedMoment, changes: dict[str, Change], undo: Undo | None, steps_done: int
+    ) -> None:
+        """With no `undo`, the run starts from another run's checkpoint, and what the script does to `state` stays."""
+        self.moment, self.changes, self.undo = moment, changes, undo
+        self._script, self._steps_done = script, steps_done
+        self._rng = get_rng_state()
+        #: By function, where it stood when its variables were last put back.
+        self._offsets: dict[str, int] = {}
+        self._learnt: set[str] = set()
+        #: What the script lacks, as found at its arrival.
+        self.missing: list[str] = []
+        script.start_over()
+        script.variables.note(changes)
+
+    def keep_generators(self) -> None:
+        """Take the global generators as they are now for the saved ones."""
+        self._rng = get_rng_state()
+
+    def _saved_loop(self, scopes: Sequence[Scope]) -> tuple[Scope, range] | None:
+        found = ((one, loop.span) for one in scopes for loop in one.loops if one.name_of(loop) == self.moment["loop"])
+        return next(found, None)
+
+    def is_at_head(self, scopes: Sequence[Scope]) -> bool:
+        """Whether the saved loop is asking for an item, and the checkpoint is from just there."""
+        scope, span = self._saved_loop(scopes) or (None, range(0))
+        return self.moment["level"] != STEP and bool(scope and scope.flow.at(scope.offset).start == span.start)
+
+    def has_passed(self, scopes: Sequence[Scope]) -> bool:
+        """Whether a round of the saved loop has begun unseen, as in one over a `range`. That code runs only once."""
+        return self.moment["level"] != STEP and self._saved_loop(scopes) is not None and not self.is_at_head(scopes)
+
+    def on_the_way(self, scopes: Sequence[Scope]) -> None:
+        """The script has handed us control. It is not collective."""
+        offsets = {scope.prefix: scope.offset for scope in scopes}
+        if not self.has_passed(scopes) and not offsets.items() <= self._offsets.items():
+            self._offsets.update(offsets)
+            early = {label: one for label, one in self.changes.items() if label not in self.moment["late"]}
+            self._put_back(scopes, early, skipped=self.moment["late"])
+
+    def arrive(self, call: str, scopes: Sequence[Scope]) -> None:
+        """Collective: the script is where it was saved, or has just gone past there."""
+        undone: list[str] = []
+        differing = list(moments.differing_targets(self.moment, scopes, self._script.variables.exempt))
+        if self.has_passed(scopes) or (self.moment["level"] == OUTER and not self.is_at_head(scopes)):
+            self.missing = list(self._catch_up(scopes))
+        else:
+            if any(tag == "iterator" for tag, _ in self.changes.values()):  # running one on may change the rest
+                self._put_back(scopes, self.changes)
+            undone = self.undo.apply(call) if self.undo else []
+            self.missing = self._put_back(scopes, self.changes)
+            if self.undo:
+                set_rng_state(self._rng)
+        self.missing[:0] = differing
+        if skipped := self.moment["skipped"]:
+            self.missing.append(
+                f"After the save, the loop's body went on to change {', '.join(skipped[:4])}, and a resume cannot "
+                "begin in the middle of that body. Save at its end."
+            )
+        self._tell(undone)
+
+    def undo_steps(self, changes: dict[str, Change]) -> None:
+        """Put the variables back at once, after steps that were taken only for the trace."""
+        self._put_back(self._script.stack.scopes(), changes)
+
+    def _tell(self, undone: list[str]) -> None:
+        names = [label for label, (tag, _) in self.changes.items() if tag != "shared"]
+        said = [f"put back {', '.join(names)}"] if names else []
+        said += [f"undid what the script has done to {', '.join(undone)} since"] if undone else []
+        if said and current().rank == 0:
+            logger.warning("dist_repro: the resume at step %d %s.", self._steps_done, ", and ".join(said))
+
+    def in_generators(self, scopes: Sequence[Scope]) -> None:
+        """Put back the counters of the generators that are opening a loader's pass, once for each."""
+        generators = [scope for scope in scopes if scope.is_generator and scope.prefix not in self._learnt]
+        self._learnt.update(scope.prefix for scope in generators)
+        own = {
+            label: one for label, one in self.changes.items() if label.startswith(tuple(s.prefix for s in generators))
+        }
+        self._put_back(generators, own)
+
+    def _catch_up(self, scopes: Sequence[Scope]) -> Iterator[str]:
+        """Put back the variables that the script has set up since we last had control, unless it has used them."""
+        scope, span = self._saved_loop(scopes) or (None, range(0))
+        stale = set(self.moment["late"])
+        for one in scopes:
+            start = self._offsets.get(one.prefix)
+            since = one.flow.between(one.flow.at(start or 0).start, span.start if one is scope else one.offset)
+            stale |= {one.prefix + name for statement in since for name in statement.stores}
+            stale |= {one.prefix + name for name in one.flow.names if start is None and not one.is_module}
+        changes = {label: change for label, change in self.changes.items() if label in stale}
+        if scope is not None:
+            values, here = scope.read(), scope.flow.at(scope.offset)
+            top = scope.flow.between(span.start, here.start)
+            used = {name for one in top if one.stores or one.sets for name in one.reads}
+            used |= {one.chains[0][0] for one in top if one.kind is Kind.CALL and one.chains}
+            for name in sorted(used | {name for one in top for name in one.stores}):
+                change = changes.pop(scope.prefix + name, None)
+                if change and repr(change) != repr(("value", values.get(name))):
+                    yield (
+                        f"`{name}` was set up anew after the resume, and was used before it could be put back. Loop "
+                        "with `for epoch in run.epochs(total):`, or set it up before run.resume()."
+                    )
+            for inner in scopes[scopes.index(scope) + 1 :]:  # the functions that it has been passed to
+                passed = [n for n, v in inner.read().items() if scope.prefix + n in changes and v is values.get(n)]
+                changes.update(
+                    {
+                        inner.prefix + name: changes[scope.prefix + name]
+                        for name in passed
+                        if changes[scope.prefix + name][0] == "value" and not isinstance(values[name], (list, dict))
+                    }
+                )
+        yield from self._put_back(scopes, changes)
+
+    def _put_back(
+        self, scopes: Sequence[Scope], changes: Mapping[str, Change], *, skipped: Collection[str] = ()
+    ) -> list[str]:
+        """Apply a copy of the changes to those of the variables that are in reach. Returns what is missing."""
+        script, missing = self._script, []
+        if not changes:
+            return []
+        if new := [scope for scope in scopes if scope.prefix + "." not in self._learnt]:
+            script.learn(new)
+            self._learnt.update(scope.prefix + "." for scope in new)
+        places: dict[str, tuple[Mapping[str, object], Callable[[dict[str, object]], None]]] = {
+            prefix: (module.values, module.values.update) for prefix, module in script.modules.items()
+        }
+        places |= {scope.prefix: (scope.read(), scope.write) for scope in scopes if not scope.is_module}
+        sources = {SOURCE.format(index): source for index, source in enumerate(script.sources)}
+        places[SOURCE] = sources, sources.update
+        functions = {scope.prefix: scope.flow.variables for scope in scopes if not scope.is_module}
+        present = [value for values, _ in places.values() for value in values.values()]
+        putting = PuttingBack(script.variables, self._steps_done, present)
+        putting.skipped, putting.is_early = skipped, self.moment["level"] == OUTER
+        for label, change in changes.items():  # a variable that is meant to hold another's object may share it
+            prefix, colon, name = label.rpartition(":")
+            if change[0] in ("alias", "shared") and prefix + colon in places:
+                putting.holders[id(places[prefix + colon][0].get(name))] -= 1
+        for label, change in copy_of(dict(changes), script.variables.registry.meshes).items():
+            prefix, colon, name = label.rpartition(":")
+            if label in sources:
+                name, (values, write) = label, places[SOURCE]
+            elif prefix + colon in places and name.isidentifier() and name not in script.variables.exempt:
+                values, write = places[prefix + colon]
+            else:
+                continue
+            if name not in functions.get(prefix + colon, [name]) and label not in sources:
+                continue  # the script has been edited
+            try:
+                before = values.get(name, ABSENT)
+                value = putting.value(label, before, change, in_place=label in self.moment["iterated"])
+            except Missing as error:
+                missing.append(f"In the saved run {error}, {_BUILD_IT}")
+                continue
+            if value is not before and value is not ABSENT:
+                write({name: value})
+        return missing

@@ -1,0 +1,160 @@
+"""The script's running functions and its modules, as places that hold variables.
+
+The functions are those on the call stack from where the `Run` was made down to the step, wherever their code is
+installed.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from dist_repro import objects
+from dist_repro.process import bytecode, frame_variables, frames
+from dist_repro.process.flow import Flow, Loop, flow_of
+from dist_repro.state import sorts
+
+_MAIN = ("__main__", "__mp_main__")
+
+
+def prefix_of(module: object) -> str:
+    """What the labels of a module's variables begin with."""
+    return "" if module in _MAIN else f"{module}:"
+
+
+@dataclass(eq=False)
+class Scope:
+    """One running function, or a module's own code."""
+
+    #: What the labels of its variables begin with, as in `train:best`.
+    prefix: str
+    flow: Flow
+    #: The instruction that it is at, and the loops around that. Those around the `Run` itself are left out.
+    offset: int
+    loops: list[Loop]
+    globals: dict[str, Any]
+    #: Its frame, or else the variables that it had as its loop ended.
+    source: FrameType | dict[str, object]
+
+    @property
+    def is_module(self) -> bool:
+        return not self.flow.code.co_flags & inspect.CO_OPTIMIZED
+
+    @property
+    def is_generator(self) -> bool:
+        return bool(self.flow.code.co_flags & inspect.CO_GENERATOR)
+
+    @property
+    def is_at_head(self) -> bool:
+        """Whether its innermost loop is asking for an item, so that the targets still hold the one before."""
+        return bool(self.loops) and self.flow.is_at_head(self.offset)
+
+    def name_of(self, loop: Loop) -> str:
+        return self.prefix + loop.name
+
+    def read(self) -> Mapping[str, object]:
+        if isinstance(self.source, dict):
+            return self.source
+        return self.source.f_locals if self.is_module else frame_variables.read(self.source)
+
+    def write(self, values: Mapping[str, object]) -> None:
+        if values and not isinstance(self.source, dict):
+            frame_variables.write(self.source, values)
+
+
+def innermost_loop(scopes: Iterable[Scope]) -> str:
+    """The name of the innermost loop, or of the innermost function if there is none."""
+    found = list(scopes)
+    return next((scope.name_of(scope.loops[-1]) for scope in reversed(found) if scope.loops), "")
+
+
+class Stack:
+    """Make it where the `Run` is made."""
+
+    def __init__(self) -> None:
+        self._makers = {(id(frame), frame.f_code) for frame, _ in frames.running()}
+        self._outer_loops = frames.open_loops(frames.stack())
+
+    def resumed_here(self) -> None:
+        """A loop around `resume`, such as one that tries again after an error, is not training's."""
+        self._outer_loops |= frames.open_loops(frames.stack())
+
+    def has_made_the_run(self, scope: Scope) -> bool:
+        return (id(scope.source), scope.flow.code) in self._makers
+
+    def scopes(self, *, raised: bool = False) -> list[Scope]:
+        """Outermost first. With `raised`, functions stand where the exception that is being handled has left them."""
+        running = list(frames.running())
+        if raised:
+            unwound = list(frames.unwound())
+            left = {frame for frame, _ in unwound}
+            running = [*reversed(unwound), *(one for one in running if one[0] not in left)]
+        chosen = []
+        for frame, offset in running:
+            if not objects.is_machinery(frame.f_globals):
+                chosen.append((frame, offset))
+            if (id(frame), frame.f_code) in self._makers:
+                break
+        names = Counter[str]()
+        return [self.scope(frame, offset, names) for frame, offset in reversed(chosen)]
+
+    def scope(self, frame: FrameType, offset: int, names: Counter[str]) -> Scope:
+        """`names` counts the functions further out, since several may have one name."""
+        code, flow = frame.f_code, flow_of(frame.f_code)
+        names[code.co_name] += 1
+        prefix = code.co_name + (f"#{names[code.co_name]}:" if names[code.co_name] > 1 else ":")
+        if not code.co_flags & inspect.CO_OPTIMIZED:
+            prefix = prefix_of(frame.f_globals.get("__name__"))
+        loops = [loop for loop in flow.open_loops(offset) if (code, loop.span.start) not in self._outer_loops]
+        return Scope(prefix, flow, offset, loops, frame.f_globals, frame)
+
+
+def _helpers(namespace: Mapping[str, Any]) -> Iterator[ModuleType]:
+    """The user's modules from which this one has imported something: those in its folder, or in its package."""
+    file, package = namespace.get("__file__"), objects.package_of(namespace.get("__package__"))
+    folder = os.path.dirname(os.path.abspath(file)) if isinstance(file, str) else None
+    for value in list(namespace.values()):
+        is_code = type(value) is FunctionType or isinstance(value, type)
+        module = sys.modules.get(value.__module__) if is_code else value
+        if type(module) is ModuleType and isinstance(other := vars(module).get("__file__"), str):
+            root = objects.package_of(module.__name__)
+            above = os.path.abspath(other).rpartition(os.sep + root)[0]
+            is_users = root == package or (above == folder and not package)
+            if is_users and not objects.is_machinery(vars(module)):
+                yield module
+
+
+@functools.cache
+def _used_by_functions(module: ModuleType) -> frozenset[str]:
+    functions = (one for one in sorts.functions_in(module) if one.__globals__ is vars(module))
+    return frozenset(name for function in functions for name in bytecode.globals_used(function.__code__))
+
+
+@dataclass
+class Globals:
+    """A module's variables, and those of them that its functions use."""
+
+    values: dict[str, Any]
+    used: set[str]
+
+
+def modules_of(scopes: Iterable[Scope]) -> dict[str, Globals]:
+    """By prefix, the modules of these functions, the script's own, and their helpers."""
+    found: dict[str, Globals] = {}
+    main = vars(sys.modules["__main__"])
+    for namespace in [*(scope.globals for scope in scopes), *([] if objects.is_machinery(main) else [main])]:
+        own = sys.modules.get(namespace.get("__name__", ""))
+        found.setdefault(prefix_of(namespace.get("__name__")), Globals(namespace, set()))
+        for module in [*_helpers(namespace), *([own] if own and vars(own) is namespace else [])]:
+            found.setdefault(prefix_of(module.__name__), Globals(vars(module), set()))
+            found[prefix_of(module.__name__)].used |= _used_by_functions(module)
+    for scope in scopes:
+        found[prefix_of(scope.globals.get("__name__"))].used |= bytecode.globals_used(scope.flow.code)
+    return found

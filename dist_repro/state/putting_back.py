@@ -1,0 +1,176 @@
+"""Applies the changes that `state/variables.py` has found to the variables of a resumed script."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, deque
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from dist_repro.process import secrets
+from dist_repro.state import aliases, iterators, sorts
+from dist_repro.state.inspection import INSPECTORS
+from dist_repro.state.sorts import Sort
+from dist_repro.state.variables import Change, Known, Variables, cells_of, parts_of
+
+#: Stands for a variable, an attribute or an item that the script does not have.
+ABSENT: Any = object()
+_NESTED = ("items", "object", "code", "entry", "iterator")
+_REFILLED = (dict, list, deque, set, bytearray)
+
+
+class Missing(Exception):
+    """The saved run had something that this one lacks, and that cannot be built. Its text says what."""
+
+
+class PuttingBack:
+    """One pass over the variables. The changes' values become the script's own."""
+
+    def __init__(self, variables: Variables, steps_done: int, present: Iterable[object]) -> None:
+        """`present` has the values of all variables, whether they are put back or not."""
+        self._variables, self._sorter, self._steps_done = variables, variables.sorter, steps_done
+        self._known = Known(variables.registry)
+        #: By id, how many variables hold each object besides those that are meant to.
+        self.holders = Counter(map(id, present))
+        #: By path, what stood there with its change, and what has been made of that.
+        self._met: dict[str, tuple[object, Change | None]] = {}
+        self._made: dict[str, object] = {}
+        #: The attributes that are left alone in this pass.
+        self.skipped: Collection[str] = ()
+        #: Whether the top of the loop, which may make objects, has yet to run.
+        self.is_early = False
+
+    def value(self, where: str, present: Any, change: Change | None, *, in_place: bool = False) -> Any:
+        """Return what is to stand at a path. Containers and objects are refilled where that is safe."""
+        if change is None:
+            return None if present is ABSENT else present
+        tag, payload = change
+        self._met[where] = present, change
+        if tag == "alias":
+            found = self._made.get(payload, present)
+        elif tag == "shared":  # the script has set both up as one object, and may not have this time
+            other, their_change = self._met.get(payload, (present, None))
+            found = self._made.get(payload, present) if other is present else self.value(where, present, their_change)
+        elif tag == "state":
+            found = self._known.named(payload)
+            found = present if self._known.name_of(present, self._sorter.sort(present)) == payload else found
+        elif tag in ("value", "contents", "parameter", "result"):
+            found = self._plain(where, present, "contents" if in_place else tag, payload)
+        elif tag == "text":
+            found = next(make(payload[1]) for cls, make in sorts.FROM_TEXT.items() if cls.__name__ == payload[0])
+        else:
+            found = getattr(self, f"_{tag}")(where, present, payload) if tag in _NESTED else present
+        self._made[where] = found
+        return found
+
+    def _may_refill(self, present: object) -> bool:
+        """It must not be `state`'s, nor another variable's, as after `current = defaults`."""
+        return self.holders[id(present)] <= 1 and not self._known.name_of(present, self._sorter.sort(present))
+
+    def _plain(self, where: str, present: Any, tag: str, saved: Any) -> object:
+        if saved is secrets.WITHHELD:
+            return present
+        saved = secrets.filled_in(saved, present)
+        if tag == "contents" and self._sorter.sort(present) is Sort.ARRAY:
+            target = present.detach() if hasattr(present, "detach") else present
+            if aliases.written_into(target, saved) is target:
+                return present
+        if isinstance(present, _REFILLED) and self._may_refill(present):
+            return aliases.written_into(present, saved)
+        for inspector in INSPECTORS.active() if tag in ("parameter", "result") else ():
+            saved = inspector.with_gradient(saved, where if tag == "result" else None)
+        return saved
+
+    def _items(self, where: str, present: Any, payload: dict[str, Any]) -> object:
+        form = payload["form"]
+        cls: Any = type(form) if not form else self._class(where, present, form["class"])
+        before = parts_of(present, Sort.CONTAINER, self._sorter) if isinstance(present, cls) else {}
+        container = None
+        if not issubclass(cls, tuple):
+            refills = type(present) is cls and self._may_refill(present)
+            self._made[where] = container = present if refills else cls.__new__(cls) if form else form
+        items = {
+            key: self.value(f"{where}[{key!r}]", before.get(key, ABSENT), change)
+            for key, change in payload["items"].items()
+        }
+        if container is None:
+            return tuple.__new__(cls, items.values())
+        container.clear()
+        if isinstance(container, dict):
+            for key, item in items.items():
+                container[key] = item
+        else:
+            container.extend(items.values())
+        return container
+
+    def _class(self, where: str, present: object, name: list[str]) -> Any:
+        cls = type(present) if sorts.code_name(type(present)) == name else sorts.find_code(name)
+        if not isinstance(cls, type):
+            raise Missing(f"{where} was a {name[1]}")
+        return cls
+
+    def _object(self, where: str, present: Any, payload: dict[str, Any]) -> object:
+        is_other = sorts.code_name(type(present)) != payload["class"]
+        if is_other and not payload["whole"] and (self.is_early or (present is not ABSENT and present is not None)):
+            return present  # training had left it in place, and the script now has another
+        cls = self._class(where, present, payload["class"])
+        if type(present) is not cls or (payload["whole"] and not self._may_refill(present)):
+            # No code of the class runs. Only the user's own are built, since a file must not choose what is made.
+            if not (payload["whole"] and self._sorter.can_build(cls)):
+                raise Missing(f"{where} was a {cls.__name__}")
+            present = cls.__new__(cls)
+        self._made[where] = present
+        self._fill(where, present, Sort.OBJECT, payload["parts"])
+        return present
+
+    def _code(self, where: str, present: Any, payload: dict[str, Any]) -> object:
+        if self._sorter.sort(present) is not Sort.CODE or sorts.code_name(present) != payload["name"]:
+            if not payload["whole"]:
+                return present
+            present = sorts.find_code(payload["name"])
+            if self._sorter.sort(present) is not Sort.CODE:
+                raise Missing(f"{where} was {payload['name'][1].partition('[')[0]}")
+        self._made[where] = present
+        self._fill(where, present, Sort.CODE, payload["parts"])
+        return present
+
+    def _fill(self, where: str, owner: Any, sort: Sort, changes: dict[str, Change]) -> None:
+        before, cells = parts_of(owner, sort, self._sorter), cells_of(owner)
+        for name, change in changes.items():
+            if name in self.skipped or name in self._variables.exempt:
+                continue
+            value = self.value(f"{where}.{name}", before.get(name, ABSENT), change)
+            if value is before.get(name, ABSENT):
+                continue
+            if name in cells:
+                cells[name].cell_contents = value
+            elif sort is Sort.OBJECT:
+                object.__setattr__(owner, name, value)
+            elif isinstance(owner, type) or (hasattr(owner, "__closure__") and name != "__self__"):
+                setattr(owner, name, value)
+
+    def _entry(self, where: str, present: Any, payload: dict[str, Any]) -> object:
+        is_own = self._may_refill(present) if payload["whole"] else not self._known.name_of(present, Sort.STATEFUL)
+        if sorts.code_name(type(present)) != payload["class"] or not is_own:
+            if self.is_early and not payload["whole"]:
+                return present
+            # Training has made it, as with `best = copy.deepcopy(model)`.
+            models = [one for one in self._known.objects.values() if sorts.code_name(type(one)) == payload["class"]]
+            if not models or not hasattr(models[0], "parameters"):
+                raise Missing(f"{where} was a {payload['class'][1]}")
+            present = copy.deepcopy(models[0])
+        entry = self._variables.entry_for(present, self._known)
+        assert entry is not None
+        try:
+            entry.check(payload["state"], exact=True)
+            entry.load(secrets.filled_in(payload["state"], entry.state()), payload["notes"], exact=True)
+        except Exception as error:
+            raise Missing(f"{where} does not take its saved state ({error})") from error
+        if entry.attributes:
+            entry.attributes.restore(payload["attributes"])
+        return present
+
+    def _iterator(self, where: str, present: Any, place: str) -> object:
+        if self._sorter.sort(present) is not Sort.ITERATOR or not iterators.run_on(present, place, self._steps_done):
+            raise Missing(f"{where} was an iterator that had come further")
+        return present

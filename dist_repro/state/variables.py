@@ -1,0 +1,432 @@
+"""Finds what training has changed in the script's variables, and in all that they hold.
+
+Each value is looked at as training begins, and again at each save. What differs becomes a `Change`, which holds only
+plain values and arrays. `state/putting_back.py` applies one.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import types
+import weakref
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Optional
+
+from dist_repro import objects
+from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.errors import ReproError
+from dist_repro.process import secrets
+from dist_repro.state import entries, iterators, signatures, sorts
+from dist_repro.state.attributes import Boundary
+from dist_repro.state.entries import Entry
+from dist_repro.state.inspection import INSPECTORS
+from dist_repro.state.registry import Registry, path
+from dist_repro.state.sorts import Sort, Sorter
+from dist_repro.trace import fingerprints
+
+#: A tag, and what goes with it. docs/format.md lists them. None stands for a part that training has left alone.
+Change = tuple[str, Any]
+Changes = dict[Any, Optional[Change]]
+
+#: A longer container is judged as a whole.
+_MAX_PARTS = 256
+_MAX_DEPTH = 12
+_DETACHED = ", detached"
+#: A larger array is only sampled, if it counts its own changes or the script never writes to it.
+_HASHED = 1 << 20
+#: The bytes of a value that is cheap to store.
+SMALL = 1 << 16
+
+
+class Known:
+    """The objects that `state` holds, each under a name that is the same in every launch."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self.objects: dict[str, Any] = {}
+        for name, entry in registry.all_entries().items():
+            parts = registry.loaders[name].reader.user_objects() if name in registry.loaders else {}
+            covered = {f" part {index}": part for index, part in enumerate(entry.covered())}
+            items = entry.target.items() if entry.kind == "dict" and len(entry.target) <= _MAX_PARTS else ()
+            held = {
+                f"[{key!r}]": item
+                for key, item in items
+                if isinstance(item, (dict, list, deque)) or signatures.is_array(item)
+            }
+            for place, part in {"": entry.given, " inside": entry.target, **parts, **covered, **held}.items():
+                self.objects[path(name) + place] = part
+        self.trained = {id(entry.given) for entry in registry.entries.values() if entry.is_saved_by_user()}
+        self._names = {id(part): name for name, part in reversed(self.objects.items())}
+
+    @functools.cached_property
+    def _by_memory(self) -> dict[object, str]:
+        found = {}
+        for name, entry in self._registry.entries.items():
+            tensors: Any = entry.fingerprinted() if entry.covered() else None
+            for index, tensor in enumerate(tensors or ()):
+                self.objects[f"{path(name)} weight {index}"] = tensor
+                found[_memory(tensor)] = f"{path(name)} weight {index}"
+        return found
+
+    def name_of(self, value: object, sort: Sort) -> str | None:
+        if sort is Sort.ARRAY and id(value) not in self._names:
+            name = self._by_memory.get(_memory(value))
+            return name and (name if getattr(value, "requires_grad", False) else name + _DETACHED)
+        return self._names.get(id(value))
+
+    def named(self, name: str) -> Any:
+        whole = name.removesuffix(_DETACHED)
+        found = self.objects.get(whole) if whole in self.objects or self._by_memory else None
+        return _detached(found) if whole != name else found
+
+    def boundary(self) -> Boundary:
+        return Boundary(set(self._names), set())
+
+
+def _memory(tensor: Any) -> object:
+    with suppress(AttributeError, RuntimeError):
+        if address := tensor.data_ptr():
+            return address, tensor.shape, tensor.stride()
+    return id(tensor)
+
+
+@dataclass
+class Seen:
+    """A value as it was at one time. It does not keep the value alive."""
+
+    sort: Sort
+    signature: object = None
+    #: Of a container or an object.
+    parts: dict[Any, Seen] | None = None
+    #: Of an array: which one it was.
+    reference: weakref.ref[Any] | None = None
+    identity: int = 0
+    #: The path at which the same object had been met before.
+    alias: str | None = None
+
+
+def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
+    """By key, index or name, what a value holds. For a function, those are the variables that it closes over."""
+    if sort is Sort.CONTAINER:
+        return dict(dict.items(value) if isinstance(value, dict) else enumerate(value))
+    if sort is Sort.OBJECT:
+        found = objects.followed_attributes(value)
+        if any(inspector.is_part(value) for inspector in INSPECTORS.active()):  # a dataset's containers hold data
+            return {name: item for name, item in found.items() if sorter.sort(item) in (Sort.VALUE, Sort.STATEFUL)}
+        return found
+    if isinstance(value, types.MethodType):
+        return {"__self__": value.__self__}
+    if isinstance(value, functools.partial):
+        return {"args": value.args, "keywords": value.keywords}
+    if not isinstance(value, (types.FunctionType, type)) or not sorter.is_users(value):
+        return {}
+    found = {name: item for name, item in vars(value).items() if name[:1] != "_" and not hasattr(item, "__get__")}
+    for name, cell in cells_of(value).items():
+        with suppress(ValueError):  # it is empty
+            found[name] = cell.cell_contents
+    return found
+
+
+def cells_of(value: object) -> dict[str, Any]:
+    if not isinstance(value, types.FunctionType):
+        return {}
+    return dict(zip(value.__code__.co_freevars, value.__closure__ or ()))
+
+
+class Unstorable(Exception):
+    """Its text is a path, and what stands there."""
+
+
+class Search:
+    """One look through the variables. An object that several of them hold is saved once."""
+
+    def __init__(self, variables: Variables, *, everything: bool = False) -> None:
+        """With `everything`, all small values count as changed."""
+        self._variables, self._sorter, self._everything = variables, variables.sorter, everything
+        self._known = Known(variables.registry)
+        #: By id, the first path of each object so far. The objects are held, so that no id is used twice.
+        self.met: dict[int, tuple[str, Seen, object]] = {}
+        self._saved: dict[int, tuple[str, object]] = {}
+        #: Those whose parts are being compared, and those that were found unchanged.
+        self._open: set[int] = set()
+        self._unchanged: set[int] = set()
+        #: The paths of changes that are not saved, since they seem to belong to the launch.
+        self.left_out: list[str] = []
+
+    def is_trained(self, value: object) -> bool:
+        """Whether it is a model or an optimizer in `state`."""
+        return id(value) in self._known.trained
+
+    # Looking
+
+    def look(self, where: str, value: Any, *, quick: bool = False, depth: int = 0) -> Seen:
+        sort = self._sorter.sort(value)
+        if sort is Sort.VALUE:
+            return Seen(sort, (type(value), _value_signature(value)))
+        if name := self._known.name_of(value, sort):
+            return Seen(Sort.LAUNCH, name, identity=id(value))
+        if sort is Sort.LAUNCH or depth > _MAX_DEPTH:
+            return Seen(Sort.LAUNCH)
+        if id(value) in self.met:
+            first, seen, _ = self.met[id(value)]
+            return replace(seen, alias=first)
+        seen = Seen(sort, self._signature(value, sort, quick=quick), identity=id(value))
+        self.met[id(value)] = where, seen, value
+        if sort is Sort.ARRAY:
+            seen.reference = weakref.ref(value)
+        elif sort in (Sort.OBJECT, Sort.CODE) or (sort is Sort.CONTAINER and len(value) <= _MAX_PARTS):
+            seen.parts = {}
+            for key, item in self._parts(where, value, sort).items():
+                seen.parts[key] = self.look(_below(where, key, sort), item, quick=quick, depth=depth + 1)
+        return seen
+
+    def _parts(self, where: str, value: Any, sort: Sort) -> dict[Any, Any]:
+        found = parts_of(value, sort, self._sorter)
+        if sort is Sort.CONTAINER:
+            return found
+        timed = self._variables.timed | (sorts.timed_attributes(value.__class__) if sort is Sort.OBJECT else set())
+        return {name: item for name, item in found.items() if self._variables.follows(where, name, item, timed)}
+
+    def _signature(self, value: Any, sort: Sort, *, quick: bool) -> object:
+        if sort is Sort.ARRAY:
+            return _array_signature(value, quick=quick)
+        if sort is Sort.STATEFUL and (entry := self._variables.entry_for(value, self._known)):
+            changed = entry.attributes.changes().values if entry.attributes else {}
+            return _sign([entry.state(), changed])
+        if sort is Sort.CONTAINER and len(value) > _MAX_PARTS:
+            items = value.values() if isinstance(value, dict) else value
+            return _sign(value, quick=quick), None if quick else hash(tuple(map(id, items)))
+        if sort is Sort.CONTAINER:
+            return type(value), tuple(value) if isinstance(value, dict) else len(value)
+        if sort is Sort.ITERATOR:
+            return object() if iterators.is_hidden(value) else iterators.place(value)
+        if sort is Sort.CODE:
+            return sorts.code_name(value)
+        return {Sort.TEXT: str, Sort.UNKNOWN: id}.get(sort, type)(value)  # type: ignore[operator]
+
+    # Comparing
+
+    def change(self, where: str, value: Any, first: Seen | None, now: Seen | None = None) -> Change | None:
+        """What a resume must put back. With no `first`, that is all of the value."""
+        now = now or self.look(where, value)
+        is_new = first is None or where in self._variables.changed
+        if now.sort not in (Sort.OBJECT, Sort.CODE, Sort.LAUNCH, Sort.UNKNOWN):
+            is_new |= _name_in(where) in self._variables.set_early
+        if self._everything and now.sort in (Sort.VALUE, Sort.ARRAY, Sort.CONTAINER):
+            is_new |= (size := signatures.measure(value)) is not None and size <= SMALL
+        is_same = first is not None and first.identity == now.identity
+        if not is_same and now.identity in self._variables.identities:
+            first = None  # it is another variable's, as after `current = harder`
+        differs = is_new or first is None or (first.sort, first.signature) != (now.sort, now.signature)
+        if now.sort is Sort.LAUNCH:
+            return ("state", now.signature) if (differs or not is_same) and now.signature else None
+        if id(value) in self._saved and (now.sort is not Sort.VALUE or type(value) is float):
+            path, is_shared = self._saved[id(value)][0], is_same and now.sort is not Sort.VALUE and not is_new
+            return None if is_shared and id(value) in self._open else ("shared" if is_shared else "alias", path)
+        if is_same and id(value) in self._unchanged and not is_new:
+            return None
+        if now.sort in (Sort.CONTAINER, Sort.OBJECT, Sort.CODE):
+            self._open.add(id(value))
+            try:
+                return self._of_parts(where, value, first, now, differs=differs)
+            finally:
+                self._open.discard(id(value))
+        if not differs:
+            return None
+        if now.sort is not Sort.VALUE or type(value) is float:
+            self._saved[id(value)] = where, value
+        return self._of_leaf(where, value, first, now.sort)
+
+    def _of_leaf(self, where: str, value: Any, first: Seen | None, sort: Sort) -> Change | None:
+        if sort is Sort.ARRAY:
+            was_replaced = self._variables.changed.get(where, False)
+            if first and first.reference and first.reference() is value and not was_replaced:
+                return "contents", _detached(value)
+            if getattr(value, "requires_grad", False):
+                return "parameter" if value.is_leaf else "result", _detached(value)
+            return "value", _detached(value)
+        if sort is Sort.VALUE:
+            name = _name_in(where)
+            return None if type(value) is str and secrets.is_secret(name, value, secrets.known()) else ("value", value)
+        if sort is Sort.TEXT:
+            return "text", (type(value).__name__, str(value))
+        if sort is Sort.ITERATOR and not iterators.is_hidden(value):
+            return "iterator", iterators.place(value)
+        if sort is Sort.STATEFUL and (entry := self._variables.entry_for(value, self._known)):
+            changed = entry.attributes.changes().values if entry.attributes else {}
+            return "entry", {
+                "class": sorts.code_name(type(value)),
+                "whole": first is None,
+                "state": entry.state(),
+                "notes": entry.notes(),
+                "attributes": changed,
+            }
+        if sort is Sort.STATEFUL:
+            return None
+        raise Unstorable(f"{where} is a {type(value).__module__}.{type(value).__qualname__}")
+
+    def _of_parts(self, where: str, value: Any, first: Seen | None, now: Seen, *, differs: bool) -> Change | None:
+        sort, cls = now.sort, type(value)
+        if now.parts is None and not differs:
+            return None
+        self._saved[id(value)] = where, value
+        if sort is Sort.CONTAINER and differs and _is_flat(value) and not (isinstance(value, dict) and first):
+            return "value", value
+        is_alike = first is not None and first.sort is sort and (sort is Sort.CONTAINER or not differs)
+        before = (first.parts if first and is_alike else None) or {}
+        parts, looks = self._parts(where, value, sort), now.parts or {}
+        changes: Changes = {}
+        for key, item in parts.items():
+            below = _below(where, key, sort)
+            try:
+                changes[key] = self.change(below, item, before.get(key), looks.get(key))
+            except Unstorable:
+                if sort is Sort.CONTAINER or self._sorter.is_users(cls):
+                    raise
+                self.left_out.append(below)  # we know too little of a library's object to stop the run for it
+        opened = [
+            key
+            for key, item in parts.items()
+            if changes.get(key) is None and self._is_new_resource(item, before.get(key))
+        ]
+        if opened and sort is Sort.CONTAINER:  # such as a list of futures
+            self.left_out.append(where)
+        if not (differs or any(changes.values())) or (opened and sort is Sort.CONTAINER):
+            del self._saved[id(value)]
+            self._unchanged.add(id(value))
+            return None
+        if sort is Sort.CONTAINER:
+            return "items", {"form": _form(value), "items": changes}
+        # A flag such as `opened` must not come back without its file.
+        changed = {key: one for key, one in changes.items() if one and not (opened and one[1] is True)}
+        if sort is Sort.CODE:
+            return "code", {"name": now.signature, "parts": changed, "whole": not is_alike}
+        return "object", {"class": sorts.code_name(cls), "parts": changed, "whole": not is_alike and not opened}
+
+    def _is_new_resource(self, value: object, first: Seen | None) -> bool:
+        is_resource = self._sorter.sort(value) is Sort.LAUNCH and not sorts.is_clock_reading(value, timed=False)
+        return is_resource and (first is None or first.sort is not Sort.LAUNCH)
+
+
+def _below(where: str, key: object, sort: Sort) -> str:
+    return f"{where}[{key!r}]" if sort is Sort.CONTAINER else f"{where}.{key}"
+
+
+def _name_in(where: str) -> str:
+    """The variable, attribute or key at the end of a path."""
+    return re.split(r"[:.]|\['", where)[-1].removesuffix("']")
+
+
+def _sign(value: object, *, quick: bool = False) -> object:
+    return signatures.Signer(lambda _: False, quick=quick).sign(value)
+
+
+def _value_signature(value: object) -> object:
+    return value if type(value) in (int, bool, str, bytes) else fingerprints.of([value, repr(value)[:200]]).result()
+
+
+def _array_signature(array: Any, *, quick: bool) -> object:
+    version = next(filter(None, (one.version(array) for one in INSPECTORS.active())), None)
+    if signatures.array_bytes(array) > _HASHED and (quick or version):
+        sample = array[tuple(slice(None, None, size // 16 + 1) for size in array.shape)]
+        return version, fingerprints.of(_detached(sample)).result()
+    return fingerprints.of(_detached(array)).result()
+
+
+def _detached(array: Any) -> Any:
+    return array.detach() if getattr(array, "requires_grad", False) else array
+
+
+def _is_flat(container: Any) -> bool:
+    """Whether it is a built-in container of plain values, and so is stored as it is."""
+    items = [*container, *container.values()] if isinstance(container, dict) else container
+    return type(container) in (dict, list, tuple, deque) and signatures.SCALARS.issuperset(map(type, items))
+
+
+def _form(container: Any) -> object:
+    """An empty container of its type, or the name of a type that a checkpoint cannot hold."""
+    with suppress(ReproError, AttributeError, TypeError):
+        empty = () if type(container) is tuple else container.copy()
+        if empty:
+            empty.clear()
+        Encoder().encode(empty, "")
+        if type(empty) is type(container):
+            return empty
+    return {"class": sorts.code_name(type(container))}
+
+
+class Variables:
+    """What a run knows of the script's variables. Each goes by a label, such as `train:best`."""
+
+    def __init__(self, registry: Registry, exempt: Collection[str]) -> None:
+        self.registry, self.exempt, self.sorter = registry, frozenset(exempt), Sorter()
+        #: Each as training began.
+        self.first: dict[str, Seen] = {}
+        #: The ids of all objects in those.
+        self.identities: set[int] = set()
+        #: The paths that have been seen to change, in any launch, each with whether an array there was replaced.
+        self.changed: dict[str, bool] = {}
+        #: The names that the top of the loop changes. It had done so once already when they were first seen.
+        self.set_early: set[str] = set()
+        #: The names that the script sets from a clock.
+        self.timed: set[str] = set()
+        self._entries: dict[int, Entry | None] = {}
+
+    def follows(self, owner: str, name: str, value: object, timed: Collection[str]) -> bool:
+        """Whether a variable or an attribute is training's, and not the launch's."""
+        dotted = f"{owner.partition(':')[2] or owner}.{name}"
+        is_exempt = name in self.exempt or dotted in self.exempt
+        return not is_exempt and not sorts.is_clock_reading(value, timed=name in timed)
+
+    def entry_for(self, value: object, known: Known) -> Entry | None:
+        """None for a wrapper around a model in `state`, and for an object that could not be in `state`."""
+        entry = self._entries.get(id(value))
+        if entry is None or entry.given is not value:
+            try:
+                entry = entries.adapt("", value)
+            except ReproError:
+                return None
+            covered = entry.covered() or [entry.target]
+            if all(known.name_of(part, Sort.STATEFUL) for part in covered):
+                return None
+            boundary = known.boundary()
+            boundary.covered.update(map(id, covered))
+            entry.follow_attributes(boundary)
+            self._entries[id(value)] = entry
+        return entry
+
+    def add_first(self, search: Search, found: Mapping[str, Seen]) -> None:
+        self.first.update(found)
+        self.identities.update(search.met)
+
+    def forget_all_but(self, search: Search) -> None:
+        """Let go of the objects that the script no longer holds."""
+        self._entries = {key: entry for key, entry in self._entries.items() if key in search.met}
+
+    def note(self, changes: Mapping[str, Change]) -> None:
+        """From now on these are saved, even if they return to their first values."""
+        for where, change in changes.items():
+            self.changed.update(_paths(where, change))
+
+
+def named(changes: Mapping[str, Change], names: Collection[str], above: str = "") -> Iterator[tuple[str, object]]:
+    """The changes to the variables and attributes that have these names."""
+    for label, (tag, payload) in changes.items():
+        if tag in ("object", "code"):
+            yield from named(payload["parts"], names, f"{above}{label}.")
+        elif label.rpartition(":")[2] in names and tag not in ("alias", "shared", "state"):
+            yield above + label, payload
+
+
+def _paths(where: str, change: Change) -> Iterator[tuple[str, bool]]:
+    tag, payload = change
+    if tag != "shared" and (tag not in ("object", "code") or payload["whole"]):
+        yield where, tag != "contents"
+    parts = payload["items"] if tag == "items" else payload["parts"] if tag in ("object", "code") else {}
+    for key, part in parts.items() if len(parts) <= _MAX_PARTS else ():
+        if part is not None:
+            yield from _paths(_below(where, key, Sort.CONTAINER if tag == "items" else Sort.OBJECT), part)
