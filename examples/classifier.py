@@ -68,7 +68,7 @@ def main(argv=None):
     run = dist_repro.Run(args.path, state, save_every=25)
     run.resume()
 
-    for _ in range(loader.epoch, args.epochs):
+    for _ in run.epochs(args.epochs):
         for batch in run.steps(loader):
             x, targets = mixup(*batch)
             optimizer.zero_grad()

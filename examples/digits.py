@@ -99,7 +99,7 @@ def main():
     if run.resume():
         say(f"resumed at step {run.steps_done}: epoch {loader.epoch}, batch {loader.position} of {len(loader)}")
 
-    for epoch in range(loader.epoch, args.epochs):
+    for epoch in run.epochs(args.epochs):
         for x, y in run.steps(loader):
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))

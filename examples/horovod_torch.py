@@ -25,7 +25,7 @@ def main(path):
     run = dist_repro.Run(path, {"model": model, "optimizer": optimizer, "loader": loader}, save_every=25)
     if run.resume() and job.rank == 0:
         print(f"resumed at step {run.steps_done}")
-    for _ in range(loader.epoch, 3):
+    for _ in run.epochs(3):
         for x, y in run.steps(loader):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(x), y).backward()

@@ -58,7 +58,7 @@ def main():
 
     with dist_repro.Run(args.path, {"model": model, "optimizer": optimizer, "loader": loader}, save_every=2) as run:
         run.resume()
-        for _ in range(loader.epoch, args.epochs):
+        for _ in run.epochs(args.epochs):
             for batch in run.steps(loader):
                 optimizer.zero_grad()
                 for rows in ranks.each(batch):

@@ -54,7 +54,7 @@ def build(path, device="cpu"):
 
 
 def train(net, optimizer, loader, run, epochs, device="cpu"):
-    for _ in range(loader.epoch, epochs):
+    for _ in run.epochs(epochs):
         for x, y in run.steps(loader):
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(net(x.to(device)), y.to(device))

@@ -56,7 +56,7 @@ def main(path):
     run = dist_repro.Run(path, {"model": model, "optimizer": optimizer, "data": data}, save_every=50)
     if run.resume():
         print(f"resumed at step {run.steps_done}")
-    for _ in range(data.epoch, 4):
+    for _ in run.epochs(4):
         for x, y in run.steps(data):
             update(x, y)
     run.save()

@@ -33,7 +33,7 @@ def main():
     if run.resume() and job.rank == 0:
         print(f"resumed at step {run.steps_done} on {job.world_size} processes", flush=True)
 
-    for epoch in range(loader.epoch, args.epochs):
+    for epoch in run.epochs(args.epochs):
         for batch in run.steps(loader):
             optimizer.zero_grad()
             for x, y in ranks.each(batch):

@@ -45,7 +45,7 @@ class Environment(NamedTuple):
 
 
 _SLOW_TORCH = (
-    "detectors/with_torch/test_habits.py startup/with_torch/test_launches.py"
+    "run/with_torch/test_habits.py startup/with_torch/test_launches.py"
     " torch/data/test_iterables.py torch/virtual/test_virtual.py"
 )
 

@@ -38,6 +38,7 @@ def _examine(folder: Folder, step: Optional[int]) -> dict[str, Any]:
             verified_read.tensors(folder, record, keep=False)
         with well_formed(folder.location):
             found["entries"] = {name: entry["kind"] for name, entry in checkpoint.tree(0)["entries"].items()}
+            found["variables"] = list(checkpoint.tree(0)["variables"])
             found["provenance"] = provenance.masked(checkpoint.tree(0)["provenance"])
         found["whole"] = True
     except Damaged as damage:
@@ -100,11 +101,12 @@ def inspect(
     if as_json:
         output.print_json(report)
     else:
-        entries: dict[str, str] = next((found["entries"] for found in reversed(checkpoints) if found["whole"]), {})
+        newest: dict[str, Any] = next((found for found in reversed(checkpoints) if found["whole"]), {})
         facts = {
             "Path": report["path"],
             "Seed": report["seed"],
-            "State": ", ".join(f"{name} ({kind})" for name, kind in entries.items()),
+            "State": ", ".join(f"{name} ({kind})" for name, kind in newest.get("entries", {}).items()),
+            "Variables": ", ".join(newest.get("variables", ())),
             "Trace": trace["ranks"] and f"{trace['steps']:,} steps on {name_ranks(trace['ranks'])}",
             "Set aside": ", ".join(report["set_aside"]),
         }

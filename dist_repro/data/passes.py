@@ -120,7 +120,7 @@ class Passes:
         self.managed = False
         self._owners: weakref.WeakSet[Consumer] = weakref.WeakSet()
         #: The position that steps have reached.
-        self._position = Position(0)
+        self._position = Position((steps.epoch or 0) * shuffled)
         self._open: list[Pass] = []
         self._main: Pass | None = None
         #: Without a `Run`, we guess that reading two batches means training. This is the position from before those
@@ -143,6 +143,8 @@ class Passes:
         self.peeked = False
         #: Whether the script is running code a second time, on its way back to a save. That does not move the loader.
         self.is_held = False
+        #: Whether a resumed script is yet to read it. A generator that calls `set_epoch` has lost its count until then.
+        self._keeps_epoch = False
         #: Whole passes with no step since the run started. They count only if this turns out to be no training loader.
         self._uncounted = 0
         self._left: _Left | None = None
@@ -246,7 +248,7 @@ class Passes:
             current.starts.append(current.reached._replace(order=current.order_before))
             self.ahead.handed_out()
         current.taken, current.order_before = current.taken + 1, current.order
-        current.interrupted = current.limited = False
+        current.interrupted = current.limited = self._keeps_epoch = False
         current.in_hand.append(fingerprints)
         self._announce_batch()
         if current is self._main:
@@ -440,10 +442,10 @@ class Passes:
     def load_history(self, history: History) -> None:
         self._trained, self._evaluated, self._limit = history["trained"], history["evaluated"], history["limit"]
 
-    def hold(self, *, rewind: bool) -> None:
+    def hold(self, *, is_on_the_way: bool, rewind: bool) -> None:
         """Stay in place until `put_back`. With `rewind`, give the last whole pass again, as for `list(loader)`."""
-        self.is_held = True
-        if rewind and self._position.epoch:
+        self.is_held, self._keeps_epoch = is_on_the_way, True
+        if is_on_the_way and rewind and self._position.epoch:
             self._jump(Position(self._position.epoch - 1))
 
     def put_back(self, position: Position) -> None:
@@ -452,14 +454,10 @@ class Passes:
         if not self._open and self._position != position:
             self.load(position)
 
-    def start_at(self, epoch: int) -> None:
-        """Give a new loader outside `state` this epoch's order."""
-        if not self.managed and not self._trained and not self._open and self._position == Position(0):
-            self._jump(Position(epoch))
-
     def set_epoch(self, epoch: int) -> None:
         epoch = check_integer("epoch", epoch, 0)
-        if self.is_held or (epoch == self.shown_epoch and self._main is None):
+        is_stale = self._keeps_epoch and epoch < self.epoch
+        if self.is_held or is_stale or (epoch == self.shown_epoch and self._main is None):
             self._uncounted = 0
             return
         if self.resumed and self.managed and epoch < self.epoch:

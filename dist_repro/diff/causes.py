@@ -126,8 +126,8 @@ def _of_the_resume(evidence: Evidence) -> Cause:
     if evidence.kind in lines.EARLY and evidence.step == evidence.resumed_at:
         return Cause(
             "change between steps",
-            f"{at} with another state than the other run had there. Code that runs between steps, such as a "
-            "scheduler.step() after the `with run.step():` block, was skipped or repeated. Move it into the step.",
+            f"{at} with another state than the other run had there. Code that runs between steps was skipped "
+            "or repeated. Make each run.save() the last statement of its loop's body.",
         )
     if evidence.forgotten:
         return Cause(
@@ -138,7 +138,7 @@ def _of_the_resume(evidence: Evidence) -> Cause:
         return Cause(
             "data position",
             f"{at}, and reads other data since. Use a dist_repro loader, put it in `state`, and loop with "
-            "`for epoch in range(loader.epoch, epochs)`. Or the data itself has changed.",
+            "`for epoch in run.epochs(total)`. Or the data itself has changed.",
         )
     return Cause(
         "forgotten state",

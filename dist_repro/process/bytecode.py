@@ -27,6 +27,8 @@ class Kind(enum.Enum):
     CALL = enum.auto()
     #: It takes a `for` loop's next item.
     NEXT = enum.auto()
+    #: It ends a round of a comprehension.
+    COLLECT = enum.auto()
     #: It begins an exception handler.
     HANDLER = enum.auto()
     OTHER = enum.auto()
@@ -45,12 +47,19 @@ class Statement:
     #: The variables that it assigns, in order, and the attributes.
     stores: list[str] = field(default_factory=list)
     sets: list[str] = field(default_factory=list)
+    #: Whether it writes as `a[i] += b` does, and so reads its target first.
+    is_augmented: bool = False
     #: Where the statements begin that can come next, unless an exception is raised.
     successors: list[int] = field(default_factory=list)
 
     @property
     def reads(self) -> set[str]:
         return {chain[0] for chain in self.chains}
+
+    @property
+    def written(self) -> set[str]:
+        """Those that it may write into, if it is a call or a write."""
+        return {chain[0] for chain in (self.chains[:1] if self.is_augmented else self.chains)}
 
 
 class _Operation(NamedTuple):
@@ -115,10 +124,13 @@ def _add(statement: Statement, operation: _Operation, before: _Operation) -> Non
     elif re.fullmatch(r"(STORE|DELETE)_(ATTR|SUBSCR|SLICE)", name):
         statement.kind = Kind.WRITE
         statement.sets += [argument] if name.endswith("ATTR") else []
+        statement.is_augmented = before.name in ("SWAP", "ROT_TWO", "ROT_THREE", "ROT_FOUR")
     elif name == "FOR_ITER":
         statement.kind = Kind.NEXT
     elif name == "POP_TOP" and before.name.startswith("CALL") and statement.kind is Kind.OTHER:
         statement.kind = Kind.CALL
+    elif operation.jumps and before.name in ("LIST_APPEND", "SET_ADD", "MAP_ADD"):
+        statement.kind = Kind.COLLECT
     elif name in ("PUSH_EXC_INFO", "CLEANUP_THROW"):
         statement.kind = Kind.HANDLER
     elif name == "DELETE":

@@ -39,10 +39,11 @@ class Flow:
         self.loops = list(self._find_loops())
         #: The variables and attributes that are set from a clock.
         self.timed = self.derived_from(_CLOCKS)
-        #: The variables that it reads, its own or not, and those that it may write into.
+        #: The variables that it reads, its own or not, those that it assigns, and those that it may write into.
         self.names = frozenset(name for statement in self.statements for name in statement.reads)
+        self.assigned = {name for statement in self.statements for name in statement.stores}
         acting = [one for one in self.statements if one.kind in (Kind.CALL, Kind.WRITE)]
-        self.written = {name for one in acting for name in one.reads}
+        self.written = {name for one in acting for name in one.written}
         self.variables = frozenset([*code.co_varnames, *code.co_cellvars, *code.co_freevars])
 
     def at(self, offset: int) -> Statement:
@@ -86,6 +87,10 @@ class Flow:
         """Whether the function is asking a `for` loop's iterator for its next item."""
         return self.at(offset).kind is Kind.NEXT
 
+    def collects(self, loop: Loop) -> bool:
+        """Whether it is a comprehension."""
+        return self.between(loop.span.start, loop.span.stop)[-1].kind is Kind.COLLECT
+
     def assigned_in(self, loop: Loop) -> set[str]:
         """The variables that the loop's body assigns."""
         statements = self.between(loop.span.start, loop.span.stop)
@@ -121,19 +126,15 @@ class Flow:
         return frozenset(name for one in self.statements if one not in usual for name in one.reads)
 
     def live(self, offset: int, *, goes_on: bool = False) -> frozenset[str]:
-        """The variables that may be read, before they are assigned, once the statement at this offset has ended.
+        """The variables that may be read, before they are assigned, by the statement at this offset or later.
 
         `goes_on` says that it is the head of a loop that has another item.
         """
         statement = self.at(offset)
         successors = statement.successors[-1:] if goes_on else statement.successors
         later = frozenset[str]().union(*(self._live[start] for start in successors))
-        return (
-            later.difference(statement.stores)
-            | self._read_by_handlers
-            | set(self.code.co_cellvars)
-            | set(self.code.co_freevars)
-        )
+        shared = {*self.code.co_cellvars, *self.code.co_freevars}
+        return later.difference(statement.stores) | statement.reads | self._read_by_handlers | shared
 
     # Where values come from, and go to
 

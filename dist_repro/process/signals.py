@@ -165,6 +165,8 @@ class Listener:
         #: Set during a step or a save, either of which may take long.
         self.busy = False
         self.steps_begun = 0
+        #: In place of `IDLE_LIMIT`, where the run can save as the script ends.
+        self.patience: float | None = None
         self._listening = self._watching = False
         self._answered_at = -math.inf
         _shielded.update(signals)
@@ -205,7 +207,7 @@ class Listener:
         while not answered.wait(IDLE_LIMIT / 60) and threading.main_thread().is_alive():
             if self.busy or begun != self.steps_begun:
                 begun, since = self.steps_begun, time.monotonic()
-            elif time.monotonic() - since >= IDLE_LIMIT:
+            elif time.monotonic() - since >= min(IDLE_LIMIT, self.patience or IDLE_LIMIT):
                 self._watching = False
                 _on_main_thread(self._give_up, [number, *self.signals])
                 return
@@ -216,7 +218,7 @@ class Listener:
             call_held_handlers()
         else:
             logger.warning("dist_repro: no step has followed SIGTERM, so the script ends here.")
-            raise SystemExit(128 + signal.SIGTERM)
+            raise SystemExit(STATUS if self.patience else 128 + signal.SIGTERM)
 
     def answer(self) -> None:
         """Note that the request has been met. A program that catches the exit may go on, and be signalled again."""

@@ -55,7 +55,7 @@ class Step:
     ends_pass: bool = False
     #: Whether its driver cannot resume right after it, as Keras's `fit` cannot at the end of an epoch.
     defers_save: bool = False
-    #: Whether a wrapper that reads batches ahead is filling or emptying its queue.
+    #: Whether no resume could go on after it: inside a comprehension, or while a wrapper fills or empties its queue.
     postpones_save: bool = False
     #: The batches that it used, as loaders report them.
     batches: list[BatchFingerprints] = field(default_factory=list)
@@ -100,6 +100,8 @@ class Observer:
 _current: Step | None = None
 #: Steps of any run so far. It tells a loader whether a pass was read with no step at all.
 begun = 0
+#: The epoch that `run.epochs` is in, for a loader that is built in it.
+epoch: int | None = None
 
 
 def current() -> Step | None:

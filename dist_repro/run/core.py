@@ -133,6 +133,7 @@ class RunCore:
         ]
         self.inbox.adopt_loaders()
         steps.set_current(None)  # an earlier run may have been given up inside a step
+        steps.epoch = None
 
     # Starting
 

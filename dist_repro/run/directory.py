@@ -16,6 +16,7 @@ from dist_repro.run import differences, last_save
 from dist_repro.run.check_steps import CheckSteps
 from dist_repro.run.checkpointer import Checkpointer, Order, Resumed
 from dist_repro.run.core import RunCore
+from dist_repro.run.gap_start import GapStart
 from dist_repro.run.interfaces import Destination
 from dist_repro.run.loop_place import SavedPlace
 from dist_repro.run.moments import ScriptState
@@ -71,7 +72,7 @@ class Directory(Destination):
         #: Whether check steps were undone, so that the run must start again although the directory is not empty.
         self._rolled_back = False
         self._stopped: _Stopped | None = None
-        self._script = ScriptSaves(core, self._checkpointer)
+        self._script, self._gap = ScriptSaves(core, self._checkpointer), GapStart(core)
         self._preemption.notify(on_signal=self._expect_last_save, on_idle=self._cut_gap_short)
 
     def claims(self) -> list[Claim]:
@@ -96,6 +97,8 @@ class Directory(Destination):
     def resume(self, request: Request, *, exact: bool, keep_new: bool) -> int:
         """Load a checkpoint, if there is one, and return the steps done."""
         call, core, exact = "run.resume()", self.core, differences.is_exact(exact)
+        if core.policy.deferred() and request == Request() and not core.cluster.agree(call, core.doubts.failing, any):
+            self._make_last()
         core.prepare_resume(call)
         self._rolled_back = False
         last_save.discard(self.store.path)
@@ -134,6 +137,7 @@ class Directory(Destination):
         self._script.step_begins()
         if save := self.core.policy.deferred():
             self._make(save, Moment.BEFORE)
+        self._gap.step_begins()
         self._check.start_clock()
         self._preemption.before_step(step)
 
@@ -150,7 +154,9 @@ class Directory(Destination):
         # In a `run.steps` loop that goes on, nothing of the script lies between this step and the next.
         waits = step.of_script or step.ends_pass
         if step.in_steps_loop:
-            waits = place.ends_with(step) and (step.ends_pass or self.core.guide.script.is_nested)
+            script = self.core.guide.script
+            waits = place.ends_with(step) and (step.ends_pass or not script.is_outermost(script.loop))
+            step.postpones_save &= not waits
         if save := policy.after_step(step, waits=waits):
             self._make(save, Moment.AFTER)
         elif waiting := policy.deferred():
@@ -160,6 +166,15 @@ class Directory(Destination):
             self._expect_last_save()
             self.core.watch_loaders()
             self.core.guide.script.hold_outermost()
+        is_in_a_gap = step.of_script and step.outcome is Outcome.FINISHED and step.may_save and self.stop_on
+        if is_in_a_gap and self._can_save_here(step) and waits and (step.in_steps_loop or step.ends_pass):
+            self._preemption.wait_at_most(self._gap.mark(Moment.AFTER if step.in_steps_loop else Moment.BY_HAND))
+
+    def _can_save_here(self, step: Step) -> bool:
+        """Whether a resume could enter a loop again that has no item left. A wrapper may have closed the pass."""
+        if self.core.guide.script.collects:
+            return False
+        return self.core.inbox.had_batch if step.ends_pass else self.core.place.epoch_generators is not None
 
     # Saves
 
@@ -170,7 +185,7 @@ class Directory(Destination):
             order = Order(tags=waiting.tags, asked=True)
             if waiting.tags or not core.cluster.agree("run.step()", core.guide.is_no_use_to_save, any):
                 self._script.between_steps("run.step()", order, self._write_by_hand)
-        elif step.of_script and (core.inbox.had_batch if step.ends_pass else core.place.epoch_generators):
+        elif step.of_script and self._can_save_here(step):
             self._make(waiting._replace(stop=False), Moment.AFTER)
 
     def _make(self, save: Save, moment: Moment) -> None:
@@ -250,7 +265,10 @@ class Directory(Destination):
     def _make_last(self) -> None:
         waiting = self.core.policy.deferred()
         if self.core.progress.step is None and not self._check.running and not self.core.differences.error:
-            self._script.last_step("the last save", self._write_by_hand)
+            if self.core.doubts.gap_cut_short and (marked := self._gap.go_back("the last save")):
+                self._save(Order(), Moment.AFTER, *marked)
+            else:
+                self._script.last_step("the last save", self._write_by_hand)
         if waiting:
             self.core.policy.defer(waiting)  # the run may yet go on
 

@@ -10,13 +10,14 @@ import inspect
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import FunctionType
+from typing import Callable
 
 from dist_repro import objects
 from dist_repro.process import bytecode
 from dist_repro.process.bytecode import Kind, Statement
 from dist_repro.process.flow import flow_of
 from dist_repro.state.sorts import Sort
-from dist_repro.state.variables import Variables
+from dist_repro.state.variables import Variables, parts_of
 
 _MUTABLE = (Sort.ARRAY, Sort.CONTAINER, Sort.STATEFUL, Sort.OBJECT)
 #: A save holds a model in the mode that the steps had it in.
@@ -41,6 +42,24 @@ class Effects:
             elif statement.kind is Kind.CALL and statement.chains:
                 names += self._of_call(statement, values, depth)
             yield from (name for name in names if name not in self._variables.timed | self._variables.exempt)
+
+    def reads(
+        self, chain: tuple[str, ...], values: Mapping[str, object], is_wanted: Callable[[object], bool], depth: int = 0
+    ) -> bool:
+        """Whether a chain leads to a wanted object, or to a function of the user's that reads one."""
+        owner, rest = self._follow(chain, values)
+        if is_wanted(values.get(chain[0])) or is_wanted(owner):
+            return True
+        function = inspect.getattr_static(type(owner), rest[0], None) if rest else owner
+        function = inspect.unwrap(function) if type(function) is FunctionType else None
+        if type(function) is not FunctionType or not self._sorter.is_users(function) or depth >= _DEPTH:
+            return False
+        code = function.__code__
+        inner = ChainMap(parts_of(function, Sort.CODE, self._sorter), function.__globals__)
+        inner = inner.new_child(dict(zip(code.co_varnames, [owner] * bool(rest))))
+        chains = (one for part in bytecode.nested(code) for s in flow_of(part).statements for one in s.chains)
+        is_default = any(map(is_wanted, function.__defaults__ or ()))
+        return is_default or any(self.reads(one, inner, is_wanted, depth + 1) for one in set(chains))
 
     def _is_mutable(self, value: object) -> bool:
         return self._sorter.sort(value) in _MUTABLE

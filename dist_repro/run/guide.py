@@ -10,13 +10,14 @@ from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.data.inbox import Inbox
 from dist_repro.data.passes import Passes
 from dist_repro.data.reader import PassIterator
-from dist_repro.process import counters
+from dist_repro.process import counters, steps
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.rng.portable import get_rng_state
 from dist_repro.run import moments, outer_counts, wrappers
 from dist_repro.run.differences import Differences
 from dist_repro.run.loop_place import Loop, LoopPlace, SavedPlace
 from dist_repro.run.moments import BATCH, OUTER, ScriptState
+from dist_repro.run.recording import Recording
 from dist_repro.run.reentry import Reentry
 from dist_repro.run.scopes import Scope, innermost_loop
 from dist_repro.run.script import Script
@@ -44,6 +45,8 @@ class Guide(Observer):
         #: The function that has last called `run.step`, and the one before it.
         self.caller: CodeType | None = None
         self._last_caller: CodeType | None = None
+        #: Whether the loop is a comprehension, which a resume could not enter in its middle, and another will follow.
+        self._waits_for_the_end = False
 
     def restart(self, place: SavedPlace, changes: dict[str, Change], undo: Undo | None) -> None:
         """Expect the script to come back to the point at which it was saved."""
@@ -65,20 +68,20 @@ class Guide(Observer):
 
     def _round(self, scopes: Sequence[Scope]) -> object:
         """A value that tells the rounds of the outermost loop apart, unless that is the loop around the steps."""
-        loops = [(scope, loop) for scope in scopes for loop in scope.loops][:-1]
         if self._place.epoch_generators is not None:
             return self._place.epochs_done
-        return (
-            loops
-            and moments.targets_of(*loops[0], (), only_numbers=True)
-            and [loops[0][1], moments.targets_of(*loops[0], (), only_numbers=True)]
-        ) or None
+        open_loops = [(scope, loop) for scope in scopes for loop in scope.loops]
+        for scope, loop in open_loops[:-1]:
+            targets = moments.targets_of(scope, loop, (), only_numbers=True)
+            return [loop, targets] if targets else None
+        return None
 
     def _begin(self, loop: Loop | None, scopes: Sequence[Scope], read: Sequence[Passes]) -> None:
         way_back, name = self.way_back, innermost_loop(scopes)
         resumed = way_back is not None and way_back.takes_up(self._place.names(name, read))
         self._place.begin(loop, name, read, self._round(scopes), resumed=resumed)
         self.script.visit(scopes)
+        self._waits_for_the_end = self.script.collects and not self.script.is_outermost(name)
 
     def open_epoch(self, *, is_last: bool) -> bool:
         """`run.epochs` is asked for an epoch. Returns whether it has one."""
@@ -87,11 +90,12 @@ class Guide(Observer):
         if is_last:
             self.script.loop_ended()
         else:
-            self._place.epoch_generators = get_rng_state()
+            self._place.epoch_generators, steps.epoch = get_rng_state(), self._place.epochs_done
         return not is_last
 
     def close_epoch(self) -> None:
         self._place.epochs_done, self._place.epoch_generators = self._place.epochs_done + 1, None
+        steps.epoch = None
 
     def open_steps(self, over: Iterable[object], *, is_total: bool) -> tuple[Loop | None, Iterator[object] | None]:
         """A `run.steps` loop is asked for its first item. Its items are None if no step is to come from it."""
@@ -102,11 +106,10 @@ class Guide(Observer):
         goes_on_by_itself = any(
             one.is_at_head and moments.finds_its_way(one, one.loops[-1], moments.OF_STEPS) for one in scopes
         )
-        script.sources = [] if goes_on_by_itself else [one.source for one in part.all_parts() if one.is_opaque]
-        script.sources = [source for source in script.sources if not _follows_the_steps(source)]
-        if place.epoch_generators is not None:
-            for reader in part.readers():
-                reader.passes.start_at(place.epochs_done)
+        script.selection.sources = (
+            [] if goes_on_by_itself else [one.source for one in part.all_parts() if one.is_opaque]
+        )
+        script.selection.sources = [source for source in script.selection.sources if not _follows_the_steps(source)]
         if way_back and way_back.skips(scopes, part.readers(), is_empty=part.length == 0):
             return None, None
         if way_back:
@@ -120,11 +123,11 @@ class Guide(Observer):
         place.total = over.stop if is_total and isinstance(over, range) else None
         self._begin(loop, scopes, [reader.passes for reader in part.readers()])
         if not resumed:
-            place.loop_generators = get_rng_state() if script.sources else None
+            place.loop_generators = get_rng_state() if script.selection.sources else None
         elif way_back:
             place.loop_generators = way_back.saved.get("loop generators")
             taken = self._inbox.progress.steps_done - place.began_at
-            starts_over = taken and any(map(self._starts_over, script.sources))
+            starts_over = taken and any(map(self._starts_over, script.selection.sources))
             self._differences.add([_REORDERED] if (loop and loop.reordered) or starts_over else [])
             if way_back.count_on(lambda source: False, scopes, taken):
                 wrappers.reopen(items)
@@ -171,7 +174,7 @@ class Guide(Observer):
         if self.way_back:
             self.way_back.step_begins(in_steps_loop=step.in_steps_loop)
         if step.in_steps_loop:
-            self._last_caller = None
+            self._last_caller, step.postpones_save = None, self._waits_for_the_end
             return
         read = [passes for passes in self._inbox.loaders() if passes.unstepped_batches()]
         began_anew = bool(read) and all(passes.began_anew() for passes in read)
@@ -191,13 +194,13 @@ class Guide(Observer):
 
     def carries_on(self) -> bool:
         """Whether the script has not come back yet, so that a save holds what the checkpoint did."""
-        return self.way_back is not None and not (self.way_back.has_arrived and self.script.is_following)
+        return self.way_back is not None and not (self.way_back.has_arrived and self.script.around_steps)
 
     def is_no_use_to_save(self) -> bool:
         """As a `with run.step():` block ends: whether the loop goes on at once, or has code left that matters."""
-        return (bool(self._place.reading) and self.script.ends_its_round()) or self.would_skip_code(
-            self.script.by_hand()
-        )
+        return (
+            bool(self._place.reading) and all(scope.ends_its_round() for scope in self.script.stack.scopes()[-1:])
+        ) or self.would_skip_code(Recording(self.script).by_hand())
 
     def would_skip_code(self, state: ScriptState) -> bool:
         """Whether a resume from a save that the script has asked for would skip code, or run some twice for good."""
@@ -215,17 +218,23 @@ class Guide(Observer):
         script, place, progress = self.script, self._place, self._inbox.progress
         if self.way_back and self.carries_on():
             return self.way_back.saved, ScriptState(self.way_back.reentry.moment, self.way_back.reentry.changes)
-        if moment is Moment.BY_HAND or not script.is_following:
-            state = script.by_hand()
+        recording = Recording(script, everything=everything)
+        if moment is Moment.BY_HAND or not script.around_steps:
+            state = recording.by_hand()
         elif moment is Moment.BEFORE:
-            state = script.at_step(everything=everything)
+            state = recording.at_step()
         else:
             is_fresh = place.began_at == progress.steps_done
-            state = script.at_head(
-                goes_on=is_fresh or place.has_another_item(), is_fresh=is_fresh, everything=everything
-            )
+            state = recording.at_head(goes_on=is_fresh or place.has_another_item(), is_fresh=is_fresh)
         if state.moment is None:
             return place.record(in_epoch=False), state
+        if (
+            script.collects
+            and state.moment["level"] == BATCH
+            and script.is_open(script.loop)
+            and place.began_at < progress.steps_done
+        ):
+            state.moment["skipped"].append("the comprehension's result")
         if is_last:
             state.moment["skipped"] = []
         is_open = script.is_open(state.moment["loop"])
@@ -237,7 +246,10 @@ class Guide(Observer):
         for passes in self._inbox.all_others:
             if passes.ever_stepped and (reader := passes.reader()) and not passes.managed:
                 state.variables[LOADER.format(passes.name)] = "value", reader.state(of_steps=True)
-        return {**place.record(in_epoch=in_epoch), "moment": state.moment}, state
+        saved: SavedPlace = {**place.record(in_epoch=in_epoch), "moment": state.moment}
+        if moment is Moment.BY_HAND and (left := place.left_epoch()) and not (is_open and recording.goes_on):
+            saved["left"] = [left[0], left[1].epoch, left[1].batches]
+        return saved, state
 
     def _is_ours(self, source: object) -> bool:
         if not self._place.in_steps_loop:

@@ -33,7 +33,8 @@ SavedPlace = TypedDict(
         "epochs": int,
         "current": list[str],
         "finished": list[str],
-        "repeats": int,
+        "in epoch": list[str],
+        "left": list[Any],
         "began at": int,
         "shown epochs": dict[str, int],
         "ahead": dict[str, int],
@@ -113,11 +114,13 @@ class LoopPlace(Observer):
         self.loops = saved.get("loops", 0)
         #: The epochs that `run.epochs` has finished, and the global generators as the present one began.
         self.epochs_done = saved.get("epochs", 0)
+        if "epochs" not in saved and self._progress.steps_done:  # an older release has counted only the loaders'
+            self.epochs_done = min((passes.epoch for passes in self.loaders if passes.is_trained_on), default=0)
         self.epoch_generators: dict[str, Any] | None = None
         self.loop_generators: dict[str, Any] | None = None
-        #: The `names` of the present loop, the steps done as it began, and how many like it its epoch has had before.
+        #: The `names` of the present loop, the steps done as it began, and those of the loops before it in its epoch.
         self._current, self.began_at = saved.get("current", []), saved.get("began at", 0)
-        self._repeats = saved.get("repeats", 0)
+        self._in_round: list[str] = saved.get("in epoch", [])
         self._round: object = None
         self._finished = set(saved.get("finished", ()))
         #: By loader, the epoch in which this round of the outermost loop has read it.
@@ -152,10 +155,12 @@ class LoopPlace(Observer):
         `outermost` is a value that changes with each round of the outermost loop, or None if there is no such value.
         """
         self.loop, names = loop, self.names(name, read)
-        if not resumed:
+        if loop and loop.saved and not resumed:  # the script has been edited, and the names mean nothing any more
+            self._finished.clear()
+        elif not resumed:
             is_same_round = outermost is not None and outermost == self._round
             self._finished.update(self._current)
-            self._repeats = (self._repeats + 1) * (is_same_round and names == self._current)
+            self._in_round = [*self._in_round, *self._current] if is_same_round else []
             self._shown = {**self._shown, **self._read} if is_same_round else {}
             self.began_at = self._progress.steps_done
             self.loops += loop is not None and not loop.loaders
@@ -243,7 +248,7 @@ class LoopPlace(Observer):
             "began at": self.began_at,
         }
         if in_epoch:
-            place["repeats"] = self._repeats if self.epoch_generators else 0
+            place["in epoch"] = self._in_round if self.epoch_generators else []
             place["shown epochs"] = {name: epoch for name, epoch in self._shown.items() if name not in self._read}
             place["ahead"] = {passes.name: passes.ahead.held for passes in self.loaders if passes.ahead.held}
             if self.epoch_generators:

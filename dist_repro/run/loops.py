@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Generic, TypeVar, cast
 
+from dist_repro.process import steps
 from dist_repro.process.frames import how_left
 from dist_repro.process.steps import Exit, Outcome
 from dist_repro.run.core import RunCore
@@ -88,6 +89,7 @@ class Epochs:
             try:
                 yield place.epochs_done
             except GeneratorExit:
+                steps.epoch = None
                 if place.epoch_generators is generators and how_left(sys._getframe().f_back) is Exit.BREAK:
                     guide.close_epoch()
                 raise

@@ -95,9 +95,9 @@ def _describe(scope: Scope, loop: Loop, name: str, then: object, now: object, *,
     change = "has another value than"
     if type(then) is int and type(now) is int:
         change = f"is {now}, and was {'past' if moves_on else 'at'} {then}"
-    remedy = (
-        f"For epochs, write `for {name} in run.epochs(total):`. For steps, write `for {name} in run.steps(total):`."
-        if type(now) is int and len(loop.targets) == 1
-        else "Give run.steps() all that it loops over, as in `for i, batch in run.steps(enumerate(loader)):`."
-    )
+    remedy = "Give run.steps() all that it loops over, as in `for i, batch in run.steps(enumerate(loader)):`."
+    if type(now) is int and len(loop.targets) == 1:
+        remedy = (
+            f"For epochs, write `for {name} in run.epochs(total):`. For steps, give run.steps() a total or the range."
+        )
     return f"`{name}`{where} {change} when the checkpoint was saved, so its loop has not found its way back. {remedy}"

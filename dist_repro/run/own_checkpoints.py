@@ -15,6 +15,7 @@ from dist_repro.rng.streams import isolate_rng
 from dist_repro.run import differences
 from dist_repro.run.core import RunCore
 from dist_repro.run.embedded import Embedded
+from dist_repro.run.recording import Recording
 from dist_repro.run.tracer import Moment
 from dist_repro.state import agreement, remainder, variables
 from dist_repro.state.registry import path
@@ -73,7 +74,7 @@ class OwnCheckpoints(Embedded):
     def _steering(self) -> dict[str, str]:
         """By label, a digest of each variable that has changed, and that goes into training itself."""
         guide = self.core.guide
-        names, changes = guide.script.steering(), guide.script.by_hand().variables
+        names, changes = guide.script.selection.steering(), Recording(guide.script).by_hand().variables
         return {label: remainder.digest_of(part, label) for label, part in variables.named(changes, names)}
 
     def _compare_variables(self) -> None:

@@ -80,6 +80,11 @@ class Preemption(Observer):
         self._listener.listen()
         self._listener.busy = True
         self._listener.steps_begun += 1
+        self._listener.patience = None
+
+    def wait_at_most(self, seconds: float | None) -> None:
+        """How long SIGTERM waits for the next step."""
+        self._listener.patience = seconds
 
     def after_step(self, step: Step) -> None:
         """Meet the other ranks if any has asked to. Nearly always none has, and then nothing is sent."""

@@ -17,10 +17,13 @@ from dist_repro.rng.portable import get_rng_state, set_rng_state
 from dist_repro.run import moments
 from dist_repro.run.moments import OUTER, STEP, SavedMoment
 from dist_repro.run.scopes import Scope
-from dist_repro.run.script import SOURCE, Script
+from dist_repro.run.script import Script
+from dist_repro.run.selection import SOURCE
 from dist_repro.state.putting_back import ABSENT, Missing, PuttingBack
+from dist_repro.state.signatures import is_number
 from dist_repro.state.undoing import Undo
 from dist_repro.state.variables import Change
+from dist_repro.trace import fingerprints
 
 logger = logging.getLogger("dist_repro")
 
@@ -28,6 +31,17 @@ _BUILD_IT = (
     "and a checkpoint holds no code to make it from. Make it in every launch, as with `if epoch >= 3` in place of "
     "`if epoch == 3`. If it belongs to the launch, name it in Run(..., exempt=...)."
 )
+
+
+def _differ(saved: object, present: object) -> bool:
+    return fingerprints.of(saved).result() != fingerprints.of(present).result()
+
+
+def _too_late(name: str) -> str:
+    return (
+        f"`{name}` was set anew after the resume, and was used before it could be put back. Loop with "
+        "`for epoch in run.epochs(total):`, and keep a call that takes steps in a statement of its own."
+    )
 
 
 class Reentry:
@@ -43,7 +57,7 @@ class Reentry:
         self._learnt: set[str] = set()
         #: What the script lacks, as found at its arrival.
         self.missing: list[str] = []
-        script.start_over()
+        script.selection.start_over()
         script.variables.note(changes)
 
     def keep_generators(self) -> None:
@@ -80,6 +94,7 @@ class Reentry:
         else:
             if any(tag == "iterator" for tag, _ in self.changes.values()):  # running one on may change the rest
                 self._put_back(scopes, self.changes)
+            differing += self._stale_on_the_stack(scopes)
             undone = self.undo.apply(call) if self.undo else []
             self.missing = self._put_back(scopes, self.changes)
             if self.undo:
@@ -91,6 +106,15 @@ class Reentry:
                 "begin in the middle of that body. Save at its end."
             )
         self._tell(undone)
+
+    def _stale_on_the_stack(self, scopes: Sequence[Scope]) -> Iterator[str]:
+        """In `total += train()`, Python has read `total` before the call, and putting it back now would be too late."""
+        for scope in scopes[:-1]:
+            statement = scope.flow.at(scope.offset)
+            name = statement.chains[0][0] if statement.chains else ""
+            tag, saved = self.changes.get(scope.prefix + name, ("", None))
+            if name in statement.stores and tag == "value" and _differ(saved, scope.read().get(name)):
+                yield _too_late(name)
 
     def undo_steps(self, changes: dict[str, Change]) -> None:
         """Put the variables back at once, after steps that were taken only for the trace."""
@@ -123,26 +147,18 @@ class Reentry:
             stale |= {one.prefix + name for name in one.flow.names if start is None and not one.is_module}
         changes = {label: change for label, change in self.changes.items() if label in stale}
         if scope is not None:
-            values, here = scope.read(), scope.flow.at(scope.offset)
-            top = scope.flow.between(span.start, here.start)
+            values = scope.read()
+            top = scope.since(span.start)
             used = {name for one in top if one.stores or one.sets for name in one.reads}
             used |= {one.chains[0][0] for one in top if one.kind is Kind.CALL and one.chains}
             for name in sorted(used | {name for one in top for name in one.stores}):
                 change = changes.pop(scope.prefix + name, None)
-                if change and repr(change) != repr(("value", values.get(name))):
-                    yield (
-                        f"`{name}` was set up anew after the resume, and was used before it could be put back. Loop "
-                        "with `for epoch in run.epochs(total):`, or set it up before run.resume()."
-                    )
-            for inner in scopes[scopes.index(scope) + 1 :]:  # the functions that it has been passed to
-                passed = [n for n, v in inner.read().items() if scope.prefix + n in changes and v is values.get(n)]
-                changes.update(
-                    {
-                        inner.prefix + name: changes[scope.prefix + name]
-                        for name in passed
-                        if changes[scope.prefix + name][0] == "value" and not isinstance(values[name], (list, dict))
-                    }
-                )
+                if change and (change[0] != "value" or _differ(change[1], values.get(name))):
+                    yield _too_late(name)
+            for inner in scopes[scopes.index(scope) + 1 :]:  # the functions that have been passed a number
+                for name, value in inner.read().items():
+                    if scope.prefix + name in changes and value is values.get(name) and is_number(value):
+                        changes[inner.prefix + name] = changes[scope.prefix + name]
         yield from self._put_back(scopes, changes)
 
     def _put_back(
@@ -153,13 +169,13 @@ class Reentry:
         if not changes:
             return []
         if new := [scope for scope in scopes if scope.prefix + "." not in self._learnt]:
-            script.learn(new)
+            script.selection.learn(new)
             self._learnt.update(scope.prefix + "." for scope in new)
         places: dict[str, tuple[Mapping[str, object], Callable[[dict[str, object]], None]]] = {
-            prefix: (module.values, module.values.update) for prefix, module in script.modules.items()
+            prefix: (module.values, module.values.update) for prefix, module in script.selection.modules.items()
         }
         places |= {scope.prefix: (scope.read(), scope.write) for scope in scopes if not scope.is_module}
-        sources = {SOURCE.format(index): source for index, source in enumerate(script.sources)}
+        sources = {SOURCE.format(index): source for index, source in enumerate(script.selection.sources)}
         places[SOURCE] = sources, sources.update
         functions = {scope.prefix: scope.flow.variables for scope in scopes if not scope.is_module}
         present = [value for values, _ in places.values() for value in values.values()]

@@ -6,18 +6,18 @@ installed.
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, cast
 
 from dist_repro import objects
 from dist_repro.process import bytecode, frame_variables, frames
+from dist_repro.process.bytecode import Statement
 from dist_repro.process.flow import Flow, Loop, flow_of
 from dist_repro.state import sorts
 
@@ -63,6 +63,20 @@ class Scope:
         if isinstance(self.source, dict):
             return self.source
         return self.source.f_locals if self.is_module else frame_variables.read(self.source)
+
+    def visible(self) -> Mapping[str, object]:
+        """Its own variables, and its module's."""
+        return ChainMap(cast("dict[str, object]", self.read()), self.globals)
+
+    def since(self, start: int) -> list[Statement]:
+        """The statements from an offset up to the one that it is at."""
+        return self.flow.between(start, self.flow.at(self.offset).start)
+
+    def ends_its_round(self) -> bool:
+        """Whether its innermost loop's body has no more code."""
+        head = self.loops[-1].span.start if self.loops else None
+        rest = self.flow.reachable(self.flow.at(self.offset).successors, until=head)
+        return head is not None and not any(statement.chains for statement in rest)
 
     def write(self, values: Mapping[str, object]) -> None:
         if values and not isinstance(self.source, dict):
@@ -131,30 +145,34 @@ def _helpers(namespace: Mapping[str, Any]) -> Iterator[ModuleType]:
                 yield module
 
 
-@functools.cache
-def _used_by_functions(module: ModuleType) -> frozenset[str]:
-    functions = (one for one in sorts.functions_in(module) if one.__globals__ is vars(module))
-    return frozenset(name for function in functions for name in bytecode.globals_used(function.__code__))
-
-
 @dataclass
 class Globals:
-    """A module's variables, and those of them that its functions use."""
+    """A module's variables."""
 
     values: dict[str, Any]
-    used: set[str]
+    #: Those that its functions use, and those that they may write into.
+    used: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+
+    def add(self, code: CodeType) -> None:
+        used = bytecode.globals_used(code)
+        self.used |= used
+        # Reading a function's flow takes time, and matters only for what is slow to compare.
+        if any(isinstance(self.values.get(name), Sized) for name in used):
+            self.written.update(name for inner in bytecode.nested(code) for name in flow_of(inner).written & used)
 
 
 def modules_of(scopes: Iterable[Scope]) -> dict[str, Globals]:
     """By prefix, the modules of these functions, the script's own, and their helpers."""
-    found: dict[str, Globals] = {}
     main = vars(sys.modules["__main__"])
-    for namespace in [*(scope.globals for scope in scopes), *([] if objects.is_machinery(main) else [main])]:
-        own = sys.modules.get(namespace.get("__name__", ""))
-        found.setdefault(prefix_of(namespace.get("__name__")), Globals(namespace, set()))
-        for module in [*_helpers(namespace), *([own] if own and vars(own) is namespace else [])]:
-            found.setdefault(prefix_of(module.__name__), Globals(vars(module), set()))
-            found[prefix_of(module.__name__)].used |= _used_by_functions(module)
+    namespaces = [*(scope.globals for scope in scopes), *([] if objects.is_machinery(main) else [main])]
+    namespaces += [vars(module) for namespace in namespaces for module in _helpers(namespace)]
+    found = {prefix_of(namespace.get("__name__")): Globals(namespace) for namespace in reversed(namespaces)}
+    for module in found.values():
+        for function in sorts.functions_in(module.values):
+            if function.__globals__ is module.values:
+                module.add(function.__code__)
     for scope in scopes:
-        found[prefix_of(scope.globals.get("__name__"))].used |= bytecode.globals_used(scope.flow.code)
+        if not scope.is_module:
+            found[prefix_of(scope.globals.get("__name__"))].add(scope.flow.code)
     return found

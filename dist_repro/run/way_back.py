@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from dist_repro.data.reader import LoaderState, PassIterator, Reader
@@ -17,6 +17,10 @@ from dist_repro.run.script import Script
 
 #: The label of the position of a loader that steps read, and that `state` lacks.
 LOADER = "the loader {!r}"
+_LEFT = (
+    "The saved run left loader {!r} in epoch {} after {} batches, and then saved. That has ended the epoch, so this "
+    "run would skip the rest of it. To end a job early, call run.stop(), which saves where the loop stands."
+)
 
 
 class WayBack:
@@ -29,7 +33,7 @@ class WayBack:
         self._differences, self._moment = differences, reentry.moment
         self.has_arrived = False
         #: How many more loops like the saved one come before it in its epoch.
-        self._repeats = saved.get("repeats", 0)
+        self._repeats = sum(name in saved.get("current", ())[:1] for name in saved.get("in epoch", ()))
         self._placed: set[Reader] = set()
         #: Whether the saved loop has been taken up, and whether the counters around it have been moved on.
         self._is_taken_up = self._counted = self._epochs_counted = False
@@ -51,8 +55,8 @@ class WayBack:
     def prepare_loaders(self) -> None:
         """Hold the loaders' positions, which the top of an epoch may set or use up a second time."""
         feeds_steps = any(passes.is_trained_on for passes in self._place.loaders)
-        for passes in self._place.loaders if self.runs_twice else ():
-            passes.hold(rewind=not feeds_steps)
+        for passes in self._place.loaders if self.reentry.undo else ():
+            passes.hold(is_on_the_way=self.runs_twice, rewind=not feeds_steps)
 
     def on_the_way(self) -> None:
         if not self.has_arrived:
@@ -63,8 +67,23 @@ class WayBack:
         for passes in self._place.loaders:
             passes.is_held = False
         self.reentry.arrive(call, scopes)
-        self._differences.add(self.reentry.missing)
+        self._differences.add([*self.reentry.missing, *self._uncounted_rounds(scopes)])
         self._differences.meet(call)
+
+    def _uncounted_rounds(self, scopes: Sequence[Scope]) -> Iterator[str]:
+        """A loop over a `range` whose body assigns its target, as it may `_`, does not show where it stands."""
+        scope = next(
+            (scope for scope in scopes if (scope.loops and not scope.is_at_head) or len(scope.loops) > 1), None
+        )
+        if scope is None:
+            return
+        loop, current = scope.loops[0], set(self.saved.get("current", ()))
+        is_hidden = loop.targets and set(loop.targets) <= scope.flow.assigned_in(loop) and "range" in loop.source
+        has_gone_round = scope.name_of(loop) == self._moment["loop"] or set(current) & set(
+            self.saved.get("finished", ())
+        )
+        if is_hidden and has_gone_round and not moments.finds_its_way(scope, loop, ("epoch", *moments.OF_STEPS)):
+            yield f"The loop `for {loop.targets[0]} in range(...)` has started again. Loop over run.epochs(total)."
 
     def place_loader(self, reader: Reader) -> None:
         """Give a loader that is not in `state` the position that the saved run's had."""
@@ -157,6 +176,8 @@ class WayBack:
 
     def step_begins(self, *, in_steps_loop: bool) -> None:
         scopes = self._script.stack.scopes()
+        if left := self.saved.get("left"):
+            self._differences.add_unless_repeated([_LEFT.format(*left)])
         if not self.has_arrived:
             self._arrive("run.step()", scopes)
         elif not in_steps_loop and any(passes.training and not passes.began_anew() for passes in self._place.loaders):

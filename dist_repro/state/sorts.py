@@ -13,7 +13,7 @@ import sys
 import time
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, Callable
@@ -57,7 +57,7 @@ FROM_TEXT: dict[type, Callable[[str], object]] = {
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, enum.Enum)
 _CONTAINERS = (dict, list, tuple, deque)
 #: A library's object with one of these methods holds a resource. So does any object with one of the first two.
-_OF_RESOURCES = ("write", "flush", "close", "finish", "shutdown", "__exit__", "add_scalar", "log", "info")
+_OF_RESOURCES = ("write", "flush", "close", "finish", "shutdown", "__exit__", "add_scalar", "log", "debug")
 #: Libraries that only show or report things.
 _REPORTING = frozenset({"matplotlib", "mlflow", "tensorboard", "tensorboardX", "wandb"})
 
@@ -74,12 +74,11 @@ def is_clock_reading(value: object, *, timed: bool) -> bool:
     return any(began <= value <= clock() for began, clock in clocks)  # type: ignore[operator]
 
 
-def functions_in(namespace: object) -> Iterator[types.FunctionType]:
-    """The functions of a module or a class, and those of the classes in it, without their decorators."""
-    for value in list(vars(namespace).values()):
-        if isinstance(value, type) and isinstance(namespace, types.ModuleType):
-            yield from functions_in(value) if value.__module__ == namespace.__name__ else ()
-            continue
+def functions_in(namespace: Mapping[str, Any]) -> Iterator[types.FunctionType]:
+    """The functions of a module or a class, and those of the module's own classes, without their decorators."""
+    for value in list(namespace.values()):
+        if isinstance(value, type) and value.__module__ == namespace.get("__name__"):
+            yield from functions_in(vars(value))
         value = value.fget if type(value) is property else value
         value = value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
         while type(value) is types.FunctionType:
@@ -90,7 +89,7 @@ def functions_in(namespace: object) -> Iterator[types.FunctionType]:
 @functools.lru_cache(1024)
 def timed_attributes(cls: Any) -> frozenset[str]:
     """The attributes that a class's methods set from a clock."""
-    methods = (method for base in cls.__mro__[:-1] for method in functions_in(base))
+    methods = (method for base in cls.__mro__[:-1] for method in functions_in(vars(base)))
     return frozenset(name for method in methods for name in flow_of(method.__code__).timed)
 
 
@@ -171,5 +170,5 @@ class Sorter:
             return Sort.LAUNCH
         if not is_users and (objects.is_standard(package) or package in objects.MACHINERY | _REPORTING):
             return Sort.LAUNCH
-        is_plain = cls.__new__ is object.__new__ and package != "pandas"
+        is_plain = cls.__new__ is object.__new__ and "__dict__" in dir(cls) and package != "pandas"
         return Sort.OBJECT if is_users or is_plain else Sort.UNKNOWN

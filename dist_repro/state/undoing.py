@@ -58,12 +58,18 @@ class Undo:
         if entry.attributes:
             entry.attributes.put_back(copy_of(self._attributes[name]))
 
+    def _changed(self) -> list[str]:
+        return [name for name, entry in self._entries.items() if _fingerprint(entry) != self._fingerprints[name]]
+
+    def has_all_copies(self) -> bool:
+        """Whether nothing would have to be read again."""
+        return self._copies.keys() >= set(self._changed())
+
     def apply(self, call: str) -> list[str]:
         """Collective: put all back, and return the entries whose state had changed on any rank."""
 
         def differing() -> list[list[str]]:
-            names = [name for name, entry in self._entries.items() if _fingerprint(entry) != self._fingerprints[name]]
-            return [names, [name for name in self._entries if name not in self._copies]]
+            return [self._changed(), [name for name in self._entries if name not in self._copies]]
 
         def merged(by_rank: list[list[list[str]]]) -> list[list[str]]:
             return [sorted(set().union(*part)) for part in zip(*by_rank)]

@@ -11,7 +11,7 @@ import re
 import types
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Optional
@@ -121,7 +121,7 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
     if isinstance(value, types.MethodType):
         return {"__self__": value.__self__}
     if isinstance(value, functools.partial):
-        return {"args": value.args, "keywords": value.keywords}
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if not isinstance(value, (types.FunctionType, type)) or not sorter.is_users(value):
         return {}
     found = {name: item for name, item in vars(value).items() if name[:1] != "_" and not hasattr(item, "__get__")}
@@ -206,7 +206,9 @@ class Search:
             return object() if iterators.is_hidden(value) else iterators.place(value)
         if sort is Sort.CODE:
             return sorts.code_name(value)
-        return {Sort.TEXT: str, Sort.UNKNOWN: id}.get(sort, type)(value)  # type: ignore[operator]
+        if sort is Sort.UNKNOWN:
+            return id(value), len(value) if isinstance(value, Sized) else None
+        return str(value) if sort is Sort.TEXT else type(value)
 
     # Comparing
 

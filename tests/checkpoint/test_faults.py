@@ -118,7 +118,9 @@ def slow_disk(monkeypatch):
 
 
 def test_a_background_save_has_the_bytes_of_a_blocking_one(tmp_path, slow_disk):
-    finish(tmp_path / "blocking", 8, save_every=4)
+    run, state = new_run(tmp_path / "blocking", save_every=4)
+    train(run, state, 7)
+    train(run, state, 8)
     run, state = new_run(tmp_path / "background", save_every=4, background=True)
     train(run, state, 7)
     assert files.saved_steps(run.path) == []

@@ -262,21 +262,22 @@ def execute(text, path, stop=None, installed=False):
     return module.RESULT
 
 
-def problem(text, path, stops, *, installed=False, size=1):
+def problem(text, path, stops, *, installed=False, size=1, launch=legs.launch):
     """What is wrong with stopping this script there and starting it again, if anything is."""
-    launches = [legs.launch(size, execute, text, path / "straight", None, installed)]
-    launches += [legs.launch(size, execute, text, path / "stopped", stop, installed) for stop in [*stops, None]]
-    for leg in (leg for launch in launches for leg in launch):
+    launches = [launch(size, execute, text, path / "straight", None, installed)]
+    launches += [launch(size, execute, text, path / "stopped", stop, installed) for stop in [*stops, None]]
+    for leg in (leg for ranks in launches for leg in ranks):
         if leg.error or leg.warnings:
             return leg.error[-700:] or leg.warnings[0]
-    straight, *_, resumed = ([leg.value for leg in launch] for launch in launches)
+    straight, *_, resumed = ([leg.value for leg in ranks] for ranks in launches)
     return None if straight == resumed and None not in resumed else "It has ended on other bits."
 
 
-def problems(data, path, seeds, size=1):
-    plans = {seed: draw(seed, data) for seed in seeds}
-    found = {
-        plan: problem(source(plan, data), path / str(seed), plan.stops, installed="installed" in plan.place, size=size)
-        for seed, plan in plans.items()
-    }
-    return [f"{plan}: {text}" for plan, text in found.items() if text]
+def problems(data, path, seeds, size=1, launch=legs.launch):
+    found = []
+    for seed in seeds:
+        plan = draw(seed, data)
+        options = {"installed": "installed" in plan.place, "size": size, "launch": launch}
+        if text := problem(source(plan, data), path / str(seed), plan.stops, **options):
+            found.append(f"{plan}: {text}")
+    return found

@@ -13,7 +13,7 @@ from tests.manual.pages import blocks
 from tests.manual.test_pages import TORCH
 from tests.torch.training import Stop, bits
 
-TRL, FABRIC, SPAWN, AHEAD, GYM, HYDRA, TRACKER = blocks("recipes", "python")
+TRL, FABRIC, SPAWN, GYM, HYDRA, TRACKER = blocks("recipes", "python")
 GIVEN = """
 import os, uuid
 def get_batch(): return torch.randn(8, 4), torch.randint(3, (8,))
@@ -63,17 +63,11 @@ fabric, stock_loader = Fabric(accelerator="cpu", devices=3), torch.utils.data.Da
     assert three.run(resumes_exactly, tmp_path, FABRIC.replace("every=100", "every=5"), given) == [True] * 3
 
 
-def test_a_batch_ahead_and_its_control(tmp_path):
-    assert resumes_exactly(tmp_path, AHEAD)
-    with pytest.warns(dist_repro.ReproWarning):
-        assert not resumes_exactly(tmp_path / "control", AHEAD.replace(", ahead=ahead", ""))
-
-
 def test_gymnasium_and_its_control(tmp_path):
     given = "import gymnasium; env = gymnasium.make('CartPole-v1')"
     assert resumes_exactly(tmp_path, GYM, given)
-    with pytest.warns(dist_repro.ReproWarning):
-        assert not resumes_exactly(tmp_path / "control", GYM.replace(", episode=episode", ""), given)
+    with pytest.raises(dist_repro.ReproError, match="differs from its first record"):
+        resumes_exactly(tmp_path / "control", GYM.replace('in episode["actions"]', "in []"), given)
 
 
 def test_tensorboard_shows_one_run_with_each_step_once(tmp_path):
@@ -101,8 +95,7 @@ def test_hydra(tmp_path, monkeypatch):
     block = HYDRA.replace('config_path="."', f"config_path={str(tmp_path)!r}") + "main()"
     execute(tmp_path, block, "import hydra; __name__ = '__main__'")
     sys.argv.append("steps=6")
-    with pytest.warns(dist_repro.ReproWarning, match="config steps was 4 and is 6"):
-        execute(tmp_path, block, "import hydra; __name__ = '__main__'")
+    execute(tmp_path, block, "import hydra; __name__ = '__main__'")
     assert (tmp_path / "runs/a/checkpoints/step-000000000006").exists()
 
 

@@ -33,8 +33,6 @@ run = dist_repro.Run("runs/a", dict(model=DistributedDataParallel(net), loader=l
 run.save(tag="best")
 """
 SCHEDULED = """
-import itertools
-
 model, loader = DistributedDataParallel(net), DataLoader(dataset, batch_size=4)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 run = dist_repro.Run("runs/a", dict(model=model, scheduler=scheduler, loader=loader), save_every=5)
@@ -108,7 +106,7 @@ BLOCKS = {
         ("torch", TORCH, "dist_repro.load('runs/a')['loader']['epoch'] == 10 == run.steps_done"),
     ],
     "iterables": [("torch", TORCH + FILES, SHARDED_LINES)],
-    "loops": [("torch", TORCH + SCHEDULED, "run.steps_done == 12 and scheduler.last_epoch == 3")],
+    "loops": [("torch", TORCH + SCHEDULED, "run.steps_done == 24 and scheduler.last_epoch == 3 and seen == 96")],
     "migrating": [
         ("torch", TORCH, "len(list(loader)) == 3 and job.world_size == 3"),
         ("torch", TORCH, "dist_repro.gather_rng_state() == checkpoint['rng']"),
@@ -119,7 +117,7 @@ BLOCKS = {
         (
             "torch",
             TORCH + "model = DistributedDataParallel(net)",
-            "dist_repro.load('runs/a')['progress'] == progress == {'samples': 320} and run.steps_done == 40",
+            "samples == 320 and run.steps_done == 40",
         ),
         ("torch", TORCH + A_RUN, "run.steps_done == 10_004"),
         ("torch", TORCH + A_RUN + "net[0].bias.data += 1", "net[0].bias.tolist() == untrained"),

@@ -16,8 +16,9 @@ PUBLIC = {
         Job(seed, rank, world_size, local_rank, backend)
         ReproError
         ReproWarning
-        Run(path, state, *, save_every=None, keep=3, pin=True, per_rank=(), background=False, trace=True, stop_on=(SIGTERM, SIGUSR1), check_steps=2, config=None)
+        Run(path, state, *, save_every=None, keep=3, pin=True, per_rank=(), background=False, trace=True, stop_on=(SIGTERM, SIGUSR1), check_steps=2, config=None, exempt=())
         Run.close()
+        Run.epochs(total)
         Run.load_state_dict(state_dict, *, exact=True)
         Run.log(**values)
         Run.path

@@ -49,7 +49,7 @@ FLAT_LOOPS = {
 }
 EVALUATIONS = ("none", "training loader", "own loader", "in mid-epoch", "peek")
 HIDDEN = ("attribute", "buffer", "loose", "inner optimizer", "freezing", "eval mode", "dataset", "cache", "schedule")
-#: No resume can undo these, so it must tell of them.
+#: These are outside `state`, or between the steps.
 MISTAKES = ("variable", "enumerate outside", "epochs from 0", "code after the step", "top of the epoch", "decay")
 WAYS = ("SIGTERM", "stop", "SIGKILL", "Ctrl-C", "exception", "break")
 
@@ -152,7 +152,8 @@ class Script:
         )
         self.variable = 1.0
         names = ("model", "optimizer", "schedule", "a", "b", "held_out")
-        self.run = dist_repro.Run(path, {name: getattr(self, name) for name in names}, save_every=habits.save_every)
+        state = {name: getattr(self, name) for name in names}
+        self.run = dist_repro.Run(path, state, save_every=habits.save_every, exempt=["stop", "broken"])
 
     def reach(self, point, step):
         """Whether to `break`."""

@@ -83,7 +83,7 @@ def test_shared_noise_beside_private_dropout_also_after_a_resume(three, tmp_path
         return seen
 
     straight = three.run(case)
-    assert three.run(case) == [seen[6:] for seen in straight]
+    assert three.run(case) == straight
     common, paired, own = zip(*(zip(*seen) for seen in straight))
     assert common[0] == common[1] == common[2] and len(set(common[0])) == 10
     assert paired[0] == paired[1] and not set(paired[0]) & set(paired[2])

@@ -42,6 +42,7 @@ class Agent(Supervisor):
 
         self._reporter = Reporter(self._plan, self._home, self._rank, self._report, settle)
         self._watch: Watch | None = None
+        self._followed = core.guide.script.variables.identities
         self._diagnosing = True
         self._reporter.send()
 
@@ -72,7 +73,7 @@ class Agent(Supervisor):
         self._report.start = start
         reports.trace_the_end(self._report, lambda: self._tracer.record_end(self._report.steps_done))
         with self._diagnosis():
-            self._watch = Watch(self._registry)
+            self._watch = Watch(self._registry, self._followed)
             self._report.weights = self._registry.holders_of_weights()
         for loader in self._registry.loaders.values():
             with suppress(TypeError):

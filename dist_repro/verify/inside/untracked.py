@@ -1,10 +1,10 @@
-"""Finds objects that training changes, but that are not in a run's `state`."""
+"""Finds objects that training changes, but that neither `state` nor the loop's saved variables hold."""
 
 from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Callable, NamedTuple
 
 from dist_repro import objects
@@ -29,7 +29,7 @@ def _names(variables: dict[str, object]) -> dict[int, str]:
     return {**names, **{id(value): name for name, value in variables.items()}}
 
 
-def _suspects(registry: Registry) -> Iterator[_Suspect]:
+def _suspects(registry: Registry, followed: Container[int]) -> Iterator[_Suspect]:
     variables = {one.name: one.value for one in live()}
     names = _names(variables)
     targets = {name: entry.target for name, entry in registry.all_entries().items()}
@@ -37,13 +37,14 @@ def _suspects(registry: Registry) -> Iterator[_Suspect]:
     for finder in FINDERS.active():
         for found, read in finder.find(gc.get_objects(), known):
             label = type(found).__name__
-            yield _Suspect(f"{names[id(found)]} ({label})" if id(found) in names else f"a {label}", read)
+            if id(found) not in followed:
+                yield _Suspect(f"{names[id(found)]} ({label})" if id(found) in names else f"a {label}", read)
     # A generator that a model or an object of the user's holds is saved with its attributes.
     covered = {id(target) for target in targets.values()}
     custom = {n: t for n, t in targets.items() if n in registry.entries and registry.entries[n].roots()}
     covered.update(id(found.generator) for found in dataset_generators.find(**custom))
     for path, kind, generator in dataset_generators.find(**variables):
-        if id(generator) not in covered:
+        if id(generator) not in covered and id(generator) not in followed:
             yield _Suspect(f"{path} ({kind.name})", functools.partial(kind.get, generator))
 
 
@@ -58,8 +59,9 @@ def _fingerprint(suspect: _Suspect) -> str:
 class Watch:
     """Notices which of the objects outside `state` change. Make it as the first step begins."""
 
-    def __init__(self, registry: Registry) -> None:
-        self._unchanged = list(_suspects(registry))
+    def __init__(self, registry: Registry, followed: Container[int]) -> None:
+        """`followed` has the ids of the objects that are saved with the script's variables."""
+        self._unchanged = list(_suspects(registry, followed))
         self._before = self._read()
         self._changed: list[str] = []
 

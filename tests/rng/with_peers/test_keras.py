@@ -52,7 +52,7 @@ def test_on_torch_ranks_draw_apart_and_resume(on_torch, tmp_path):
 
     straight = on_torch.run(train)
     assert len({value for seen in straight for step in seen for value in step}) == 30
-    assert on_torch.run(train) == [seen[3:] for seen in straight]
+    assert on_torch.run(train) == straight
 
 
 def test_the_control_without_a_run_has_one_noise_on_all_ranks(on_torch):

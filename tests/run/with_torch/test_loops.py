@@ -117,7 +117,11 @@ def test_epochs_over_a_list_go_on_from_every_step(tmp_path, spelling):
 
 def test_a_finished_loop_stays_finished_and_a_longer_one_goes_on(tmp_path):
     def script(total):
-        return lambda job: [job.use(item) for item in job.run.steps(range(total))]
+        def loop(job):
+            for item in job.run.steps(range(total)):
+                job.use(item)
+
+        return loop
 
     assert played(script(3), tmp_path) == played(script(3), tmp_path) == ["0", "1", "2"]
     assert played(script(4), tmp_path) == ["0", "1", "2", "3"]
@@ -261,7 +265,7 @@ def test_a_loop_finds_its_way_back_with_no_step_to_repeat(tmp_path, script, stop
     ("script", "stop", "message"),
     [
         (from_zero, 9, r"`_epoch` in from_zero\(\) is 0, and was at 1 .* `for _epoch in run.epochs\(total\):`"),
-        (steps_from_zero, 1, r"`_step` in steps_from_zero\(\) is 0, and was at 1 .* run.steps\(total\)"),
+        (steps_from_zero, 1, r"`_step` in steps_from_zero\(\) is 0, and was at 1 .* run.steps\(\) a total"),
         (lambda job: steps_from_zero(job, reads=True), 9, "is 0, and was at 9"),
     ],
 )
@@ -274,14 +278,14 @@ def test_a_loop_that_counts_from_0_again_is_stopped_at_every_launch(tmp_path, sc
     assert files.contents(tmp_path / "checkpoints") == saved
 
 
-def test_break_and_then_save_is_told_at_the_resume(tmp_path):
+def test_break_and_then_save_stops_the_resume(tmp_path):
     job = Job(tmp_path)
     for _ in job.run.steps(job.a):
         if job.run.steps_done == 2:
             break
     job.run.save()
-    job = Job(tmp_path)  # loading alone is no cause for a warning
-    with pytest.warns(ReproWarning, match=r"left epoch 0 of loader '7' after 3 batches.* run\.stop"):
+    job = Job(tmp_path)  # loading alone is no cause to stop
+    with pytest.raises(ReproError, match=r"left loader '7' in epoch 0 after 3 batches.* run\.stop"):
         epochs(job)
 
 
@@ -341,3 +345,4 @@ def test_a_pickled_loader_goes_on_as_the_original_does(tmp_path):
     list(job.run.steps(job.a))  # a save now waits for the next step
     for loader in job.a, job.b:
         assert repr(list(pickle.loads(pickle.dumps(loader)))) == repr(list(loader))
+    job.run.close()

@@ -284,6 +284,12 @@ def play(script, rng, count):
 
 
 @pytest.fixture(autouse=True)
+def no_way_back(monkeypatch):
+    """These scripts are not launched again, so none has a point to come back to, or variables that are training's."""
+    monkeypatch.setattr("dist_repro.run.guide.Guide.restart", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
 def small_heap():
     """Each new run and loader searches the heap, and these tests make hundreds."""
     gc.freeze()

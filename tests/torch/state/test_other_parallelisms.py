@@ -14,7 +14,7 @@ def resumes_exactly(folder, build, *, forget=()):
         dist_repro.init(3)
         state, update, options = build()
         kept = {key: item for key, item in state.items() if key not in forget}
-        with dist_repro.Run(folder / name, kept, save_every=3, **options) as run:
+        with dist_repro.Run(folder / name, kept, save_every=3, exempt=["state"] if forget else [], **options) as run:
             run.resume()
             for _ in run.steps(total):
                 state["optimizer"].zero_grad()

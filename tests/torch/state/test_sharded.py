@@ -28,7 +28,7 @@ def test_fsdp_resumes_exactly_with_nothing_unpickled(three, tmp_path, background
                 patch.delattr(pickle, name)
             start = job.run.resume()
         control = Sharded(tmp_path / "control", trace=False)
-        control.run.resume(source=tmp_path / "run")
+        control.run.resume(source=tmp_path / "run", exact=False)
         control.optimizer.state.clear()
         control.run.resume = lambda: None
         return start, job.train(12) == straight, control.train(12) == straight

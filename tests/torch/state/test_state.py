@@ -268,7 +268,7 @@ def test_thawing_is_exact_and_quiet(tmp_path, when):
     check_resume(tmp_path, thawing(when), steps=29, save_at=15)
 
 
-def test_cycling_a_loader_is_reported_and_the_remedy_is_exact(tmp_path):
+def test_cycling_a_loader_stops_the_resume_and_the_remedy_is_exact(tmp_path):
     def reading(endless):
         def build():
             loader, seen = DataLoader(range(8), batch_size=2, shuffle=True), []
@@ -282,7 +282,7 @@ def test_cycling_a_loader_is_reported_and_the_remedy_is_exact(tmp_path):
             yield from loader
 
     check_resume(tmp_path / "remedy", reading(remedy), steps=11, save_at=6)
-    with pytest.raises(ReproError, match=r"from memory with itertools\.cycle"):
+    with pytest.raises(ReproError, match="The resume at step 6 is not exact"):
         check_resume(tmp_path / "cycle", reading(lambda loader: itertools.cycle(loader)), steps=11, save_at=6)
 
 

@@ -40,8 +40,11 @@ def test_it_is_exact_on_three_ranks_and_with_other_workers(preloaded, tmp_path):
     assert all(any(stop in text for text in report["covered"]) for stop in ("mid-epoch", "epoch's end"))
 
 
-def test_a_forgotten_counter_is_named(preloaded, tmp_path):
-    found = preloaded.verify(script(tmp_path, "count"), arguments=["{dir}"])["first_difference"]
+def test_a_counter_comes_back_and_an_exempt_one_is_named(preloaded, tmp_path):
+    train = script(tmp_path, "count")
+    assert preloaded.verify(train, arguments=["{dir}"])["verdict"] == "exact"
+    train.write_text(train.read_text().replace("loader=loader))", "loader=loader), exempt=['count'])"))
+    found = preloaded.verify(train, arguments=["{dir}"])["first_difference"]
     assert found["step"] == 3 and "`count` at train.py" in found["explanation"]
 
 

@@ -45,6 +45,12 @@ SCALER = [
     ("optimizer.step()", "scaler.step(optimizer); scaler.update()"),
 ]
 
+
+def exempting(name):
+    """Without that, an object that `state` lacks is saved as a variable."""
+    return "loader=loader))", f"loader=loader), exempt=[{name!r}])"
+
+
 # With 12 steps in epochs of 5, verify saves after 5 and after 8. Then: ranks, changes, finding, names, forgotten.
 BROKEN = {
     "an unseeded default_rng() on one rank": (
@@ -63,31 +69,24 @@ BROKEN = {
     ),
     "a forgotten optimizer": (
         1,
-        [("optimizer=optimizer, ", "")],
+        [("optimizer=optimizer, ", ""), exempting("optimizer")],
         (5, [0], "state", "forgotten state"),
         ["model", "scheduler"],
         ["optimizer (AdamW)"],
     ),
     "a forgotten scheduler": (
         1,
-        [("scheduler=scheduler, ", "")],
+        [("scheduler=scheduler, ", ""), exempting("scheduler")],
         (5, [0], "state", "forgotten state"),
         ["optimizer"],
         ["scheduler (StepLR)"],
     ),
     "a forgotten scaler": (
         1,
-        SCALER,
+        [*SCALER, exempting("scaler")],
         (5, [0], "gradients", "forgotten state"),
         ["the output of model.2 (Linear)"],
         ["scaler (GradScaler)"],
-    ),
-    "a scheduler stepped outside the step": (
-        1,
-        [(SCHEDULE, SCHEDULE[4:])],
-        (8, [0], "state", "change between steps"),
-        ["scheduler"],
-        [],
     ),
 }
 
@@ -98,6 +97,12 @@ def test_verify_catches(preloaded, tmp_path, name):
     options = ["--ranks", ranks] * (ranks > 1)
     report = preloaded.verify(edited(tmp_path, JOB, *changes), "--steps=12", *options, arguments=["run"])
     assert (found(report), report["first_difference"]["names"], report["forgotten"]) == (expected, names, forgotten)
+
+
+def test_what_state_lacks_and_code_between_steps_are_no_fault(preloaded, tmp_path):
+    changes = [*SCALER, ("scheduler=scheduler, ", ""), (SCHEDULE, SCHEDULE[4:])]
+    report = preloaded.verify(edited(tmp_path, JOB, *changes), "--steps=12", arguments=["run"])
+    assert (report["verdict"], report["forgotten"], report["notes"]) == ("exact", [], [])
 
 
 def test_diff_catches_another_thread_count(tmp_path):
@@ -123,6 +128,7 @@ def test_a_sound_script_holds_on_other_worker_and_process_counts(preloaded, tmp_
         ("loss = (model(x) - x).square().mean()\n", "for part in ranks.each(x):\n"),
         ("loss.backward()", "    model(part).square().mean().backward()"),
         ("run.resume()", "ema = torch.optim.swa_utils.AveragedModel(model)\nrun.resume()"),
+        exempting("ema"),
         (SCHEDULE, SCHEDULE + "            ema.update_parameters(model)\n"),
     )
     report = preloaded.verify(train, "--ranks=3:2", "--workers=0:2", arguments=["run"])
@@ -149,7 +155,7 @@ def test_a_stop_inside_an_accumulation(preloaded, tmp_path):
 
     counted = [("for x in loader:", "for i, x in enumerate(loader):"), ("run.steps_done % 3", "i % 3")]
     report = preloaded.verify(edited(tmp_path, JOB, *changes, *counted), arguments=["run"])
-    assert "`i` at train.py:20 was 2 and is 0" in report["first_difference"]["explanation"]
+    assert report["verdict"] == "exact"
 
 
 def test_a_script_that_saves_only_by_hand_is_resumed_from_its_own_saves(preloaded, tmp_path):

@@ -10,6 +10,8 @@ from tests.harness.processes import Process
 
 UPDATE = "    weights += batch * np.random.rand(8)\n"
 STATE = 'state = {"weights": weights}'
+#: Without it, they would come back with the loop's variables.
+EXEMPT = ("save_every=5", "save_every=5, exempt=['rng', 'seen']")
 VOCABULARY = (
     STATE,
     "data[4] = [len(word) for word in set('a bb ccc dddd eeeee ffffff ggggggg hhhhhhhh'.split())]\n" + STATE,
@@ -25,11 +27,11 @@ BROKEN = {
     "set order": ([VOCABULARY], (4, [0], "batch", "hash seed")),
     "unseeded initial weights": ([("np.zeros(8)", "np.random.default_rng().random(8)")], (0, [0], "state", "set-up")),
     "a forgotten generator": (
-        [(STATE, "rng = np.random.default_rng(5)\n" + STATE), ("np.random.rand(8)", "rng.random(8)")],
+        [(STATE, "rng = np.random.default_rng(5)\n" + STATE), ("np.random.rand(8)", "rng.random(8)"), EXEMPT],
         (8, [0], "logged", "forgotten state"),
     ),
     "a forgotten counter": (
-        [(STATE, "seen = 0\n" + STATE), (UPDATE, "    seen += 1\n    weights += seen\n")],
+        [(STATE, "seen = 0\n" + STATE), (UPDATE, "    seen += 1\n    weights += seen\n"), EXEMPT],
         (8, [0], "logged", "forgotten state"),
     ),
     "data that starts again": ([("run.steps_done : 12", ": 12 - run.steps_done")], (8, [0], "batch", "data position")),

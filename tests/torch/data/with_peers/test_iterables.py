@@ -90,7 +90,13 @@ def test_a_stateful_dataloader_is_accepted_in_state(tmp_path):
         loader, counters, seen = StatefulDataLoader(dataset, 4, shuffle=True, **options), {"epoch": 0}, {}
         state = {"loader": loader if registered else None, "counters": counters, "rng": dataset.rng}
         dataset.rng.bit_generator.state = type(dataset.rng.bit_generator)(1).state
-        run = dist_repro.Run(path, state, save_every=1, trace=registered)
+        run = dist_repro.Run(
+            path,
+            state,
+            save_every=1,
+            trace=registered,
+            exempt=["seen"] + ["loader", "state", "dataset"] * (not registered),
+        )
         run.resume()
         for epoch in range(counters["epoch"], 3):
             counters["epoch"] = epoch
