@@ -119,6 +119,8 @@ class Passes:
         #: Whether the loader has been in a `Run`'s state.
         self.managed = False
         self._owners: weakref.WeakSet[Consumer] = weakref.WeakSet()
+        #: The thread that takes its latest owner's steps.
+        self._thread: int | None = None
         #: The position that steps have reached.
         self._position = Position((steps.epoch or 0) * shuffled)
         self._open: list[Pass] = []
@@ -229,6 +231,8 @@ class Passes:
     def check_thread(self, *, draws_here: bool) -> None:
         """Refuse to be read by a background thread. `draws_here` says that fetching uses this process's generators."""
         if not (self.managed or draws_here):
+            return
+        if threading.get_ident() == self._thread:
             return
         stepping = {run.thread for run in self._owners or consumers}
         if stepping and threading.get_ident() not in stepping:
@@ -342,6 +346,7 @@ class Passes:
         """Join a run's `state`. From now on steps show what was trained on, and the passes so far count as peeks."""
         self.managed = True
         self._owners.add(owner)
+        self._thread = owner.thread
         if self._before_guess:
             self._jump(self._before_guess)
         self._empty_hands()
@@ -392,6 +397,8 @@ class Passes:
 
     def step_ended(self, step: Step) -> int:
         """Report the step's batches to it, count them as trained on, and return their number."""
+        if not (self._open or self._just_ended or self._of_closed_passes or self._uncounted or self.ahead.held):
+            return 0
         self.claim_batch_in_hand()
         main, ended, self._just_ended = self._main, self._just_ended, False
         used, self._of_closed_passes = [*self._of_closed_passes, *(main.in_hand if main else ())], []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 
 from dist_repro.data.inbox import Inbox
 from dist_repro.data.passes import Passes
@@ -16,7 +15,7 @@ _PEEKS = 3
 
 class Repeats(Observer):
     def __init__(self, inbox: Inbox) -> None:
-        self._inbox, self._once, self._peeks = inbox, Once(), Counter[str]()
+        self._inbox, self._once, self._peeks = inbox, Once(), dict[str, int]()
         #: Each shuffled pass that steps have begun over a loader outside `state`: by name, epoch and first batch.
         self._first_batches: dict[tuple[str, int, str], weakref.ref[Passes]] = {}
 
@@ -25,16 +24,21 @@ class Repeats(Observer):
             return
         inbox = self._inbox
         for passes in [*inbox.own, *inbox.last_others] if inbox.last_others else inbox.own:
-            peeked, passes.peeked = passes.peeked and passes.shuffled and not inbox.had_batch, False
-            self._peeks[passes.name] = self._peeks[passes.name] + 1 if peeked else 0
-            if self._peeks[passes.name] == _PEEKS:
-                self._once.warn(
-                    f"Each step follows a new `next(iter(loader))` on loader {passes.name!r}. That does not move the "
-                    "loader, so it gives the same batch every time. Keep one iterator, or loop with "
-                    "`for batch in run.steps(loader)`."
-                )
+            if passes.peeked or self._peeks:
+                self._count_peeks(passes)
             if not passes.managed and passes.shuffled and passes.training and passes.taken == 1:
                 self._check_rebuilt(passes, step)
+
+    def _count_peeks(self, passes: Passes) -> None:
+        count, peeked, passes.peeked = self._peeks.pop(passes.name, 0) + 1, passes.peeked, False
+        if peeked and passes.shuffled and not self._inbox.had_batch:
+            self._peeks[passes.name] = count
+        if passes.name in self._peeks and count == _PEEKS:
+            self._once.warn(
+                f"Each step follows a new `next(iter(loader))` on loader {passes.name!r}. That does not move the "
+                "loader, so it gives the same batch every time. Keep one iterator, or loop with "
+                "`for batch in run.steps(loader)`."
+            )
 
     def _check_rebuilt(self, passes: Passes, step: Step) -> None:
         content = "".join(fingerprint.result() for batch in step.batches for fingerprint in batch.values())

@@ -166,8 +166,14 @@ class Directory(Destination):
             self._expect_last_save()
             self.core.watch_loaders()
             self.core.guide.script.hold_outermost()
-        is_in_a_gap = step.of_script and step.outcome is Outcome.FINISHED and step.may_save and self.stop_on
-        if is_in_a_gap and self._can_save_here(step) and waits and (step.in_steps_loop or step.ends_pass):
+        ends_loop = waits and step.of_script and (step.in_steps_loop or step.ends_pass)
+        if (
+            ends_loop
+            and self.stop_on
+            and step.outcome is Outcome.FINISHED
+            and step.may_save
+            and self._can_save_here(step)
+        ):
             self._preemption.wait_at_most(self._gap.mark(Moment.AFTER if step.in_steps_loop else Moment.BY_HAND))
 
     def _can_save_here(self, step: Step) -> bool:

@@ -45,8 +45,6 @@ class Guide(Observer):
         #: The function that has last called `run.step`, and the one before it.
         self.caller: CodeType | None = None
         self._last_caller: CodeType | None = None
-        #: Whether the loop is a comprehension, which a resume could not enter in its middle, and another will follow.
-        self._waits_for_the_end = False
 
     def restart(self, place: SavedPlace, changes: dict[str, Change], undo: Undo | None) -> None:
         """Expect the script to come back to the point at which it was saved."""
@@ -81,14 +79,13 @@ class Guide(Observer):
         resumed = way_back is not None and way_back.takes_up(self._place.names(name, read))
         self._place.begin(loop, name, read, self._round(scopes), resumed=resumed)
         self.script.visit(scopes)
-        self._waits_for_the_end = self.script.collects and not self.script.is_outermost(name)
 
     def open_epoch(self, *, is_last: bool) -> bool:
         """`run.epochs` is asked for an epoch. Returns whether it has one."""
         if self.way_back:
             self.way_back.epoch_begins(self.script.stack.scopes(), is_last=is_last)
         if is_last:
-            self.script.loop_ended()
+            self.script.outermost_ended()
         else:
             self._place.epoch_generators, steps.epoch = get_rng_state(), self._place.epochs_done
         return not is_last
@@ -174,9 +171,12 @@ class Guide(Observer):
         if self.way_back:
             self.way_back.step_begins(in_steps_loop=step.in_steps_loop)
         if step.in_steps_loop:
-            self._last_caller, step.postpones_save = None, self._waits_for_the_end
+            self._last_caller, step.postpones_save = None, self.script.collects
             return
-        read = [passes for passes in self._inbox.loaders() if passes.unstepped_batches()]
+        loaders = self._inbox.loaders()
+        if self.caller is self._last_caller and not any(map(Passes.began_anew, loaders)):
+            return
+        read = [passes for passes in loaders if passes.unstepped_batches()]
         began_anew = bool(read) and all(passes.began_anew() for passes in read)
         if self.caller is not self._last_caller or began_anew:
             self._last_caller, scopes = self.caller, self.script.stack.scopes()

@@ -18,6 +18,7 @@ class Script:
         self.selection = Selection(self.variables, self.stack)
         #: Where the steps are taken, without the frames. It is empty unless the loop is the script's own.
         self.around_steps: list[Scope] = []
+        self.collects = False
         #: The function with the outermost loop, for a save that comes after it has returned.
         self.outermost: Scope | None = None
         #: What that is while no save is waiting.
@@ -34,19 +35,25 @@ class Script:
     def is_open(self, loop: str) -> bool:
         return any(scope.name_of(one) == loop for scope in self.stack.scopes(raised=True) for one in scope.loops)
 
-    @property
-    def collects(self) -> bool:
-        """Whether the steps' results are gathering where no variable holds them, as in a comprehension."""
-        scopes = self.around_steps
-        if scopes and scopes[-1].flow.code.co_name == "<genexpr>":
-            return len(scopes) < 2 or not scopes[-2].is_at_head
-        return any(scope.is_at_head and scope.flow.collects(scope.loops[-1]) for scope in scopes[-1:])
+    def _collects(self) -> bool:
+        """Whether the loop uses results that gather where no variable holds them, as in a comprehension."""
+        scopes = [scope for scope in self.around_steps if scope.loops]
+        if not scopes or not scopes[-1].is_at_head or self.is_outermost(self.loop):
+            return False
+        inner = scopes[-1]
+        is_summed = inner.flow.code.co_name == "<genexpr>" and not scopes[-2].is_at_head
+        if not is_summed and not inner.flow.collects(inner.loops[-1]):
+            return False
+        # From Python 3.12 on, a comprehension is part of the function around it.
+        outer, offset = (inner, inner.loops[-1].span.stop) if len(inner.loops) > 1 else (scopes[-2], scopes[-2].offset)
+        return is_summed or outer.flow.uses_result(offset, outer.loops[0], inner.loops[-1].targets)
 
     def visit(self, scopes: Sequence[Scope]) -> None:
         """Note that steps are taken from here."""
         self.around_steps = [dataclasses.replace(scope, source={}) for scope in scopes]
         outermost = next((scope for scope in scopes if scope.loops), None)
         self.outermost = self._lasting = outermost if outermost and self._must_hold(outermost) else None
+        self.collects = self._collects()
         self.selection.note_first(scopes)
 
     def _must_hold(self, scope: Scope) -> bool:
@@ -63,8 +70,13 @@ class Script:
         self.outermost = self._lasting
 
     def loop_ended(self) -> None:
-        """Keep the variables as they are now, if the loop of ours that has just ended is the outermost."""
+        """A `run.steps` loop has ended."""
         self.selection.sources = []
+        if self.is_outermost(self.loop):
+            self.outermost_ended()
+
+    def outermost_ended(self) -> None:
+        """Keep the variables as they are now, before the code after the loop changes them."""
         scope = next((scope for scope in self.around_steps if scope.loops), None)
         if scope is None:
             return

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from dist_repro.checkpoint import tree_diff
 from dist_repro.checkpoint.contents import Checkpoint, well_formed
@@ -21,7 +20,7 @@ from dist_repro.process import secrets
 from dist_repro.rng.portable import set_rng_state
 from dist_repro.rng.set_up_draws import set_up_draws, splits_in
 from dist_repro.startup import environments, provenance
-from dist_repro.state import hyperparameters
+from dist_repro.state import hyperparameters, joining
 from dist_repro.state.entries import GeneratorEntry
 from dist_repro.state.registry import Registry, path
 from dist_repro.state.variables import Change
@@ -75,21 +74,6 @@ def is_same_job(registry: Registry, manifest: Manifest) -> bool:
     """Whether the seed and the number of ranks are those that a checkpoint was saved with."""
     job = current()
     return (manifest.seed, manifest.logical_ranks) == (job.seed, registry.virtual_ranks or job.world_size)
-
-
-def _joined(first: dict[Any, Any], other: dict[Any, Any]) -> dict[Any, Any]:
-    """The first process's changes. A dict gets the other's keys too, as it may have one for each virtual rank."""
-    for key, change in other.items():
-        mine = first.get(key) or change
-        tag, payload = cast(Change, mine or ("", None))
-        if change and change[0] == tag and mine is not change:
-            if tag == "value" and type(payload) is dict is type(change[1]):
-                mine = tag, {**change[1], **payload}
-            elif tag in ("items", "object") and isinstance(payload.get("form", {}), dict):
-                part = "items" if tag == "items" else "parts"
-                mine = tag, {**payload, part: _joined(payload[part], change[1][part])}
-        first[key] = mine
-    return first
 
 
 def _distinct(by_rank: list[list[str]]) -> list[str]:
@@ -160,7 +144,11 @@ class _Restoring:
         by_process = [
             {label: decoder.decode(one) for label, one in tree["variables"].items()} for tree in trees if only is None
         ]
-        self.variables: dict[str, Change] = functools.reduce(_joined, by_process or [{}])
+        self.variables = joining.joined(by_process or [{}], manifest.logical_ranks)
+        self.changes += [
+            f"{label} differs between the processes that saved it. Keep it in a dict by virtual rank."
+            for label in joining.differing_arrays(by_process or [{}])
+        ]
 
     def _check_job(self) -> None:
         job, manifest, where = current(), self._checkpoint.manifest, self._checkpoint.where

@@ -58,6 +58,8 @@ _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, 
 _CONTAINERS = (dict, list, tuple, deque)
 #: A library's object with one of these methods holds a resource. So does any object with one of the first two.
 _OF_RESOURCES = ("write", "flush", "close", "finish", "shutdown", "__exit__", "add_scalar", "log", "debug")
+#: Their objects keep their state in variables of their own, which only `state` saves.
+_OF_TENSORFLOW = ("keras", "tensorflow", "tf_keras")
 #: Libraries that only show or report things.
 _REPORTING = frozenset({"matplotlib", "mlflow", "tensorboard", "tensorboardX", "wandb"})
 
@@ -165,6 +167,8 @@ class Sorter:
             return Sort.OBJECT
         if package in ("builtins", "itertools") and counters.is_iterator(value):
             return Sort.ITERATOR
+        if any(objects.package_of(base.__module__) in _OF_TENSORFLOW for base in cls.__mro__):
+            return Sort.LAUNCH
         is_users = self.is_users(cls)
         if any(hasattr(cls, name) for name in (_OF_RESOURCES[:2] if is_users else _OF_RESOURCES)):
             return Sort.LAUNCH

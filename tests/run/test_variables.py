@@ -131,6 +131,22 @@ def test_a_sum_that_is_waiting_on_the_stack_comes_back(tmp_path):
     assert resumed(train, tmp_path, 7) == 18
 
 
+@pytest.mark.parametrize("gather", ["list", "sum"])
+def test_an_epoch_that_is_a_comprehension_is_repeated_whole(tmp_path, gather):
+    def train(path, at):
+        run, total = new_run(path), 0
+        for _ in run.epochs(3):
+            if gather == "list":
+                items = [die(run, at) or item for item in run.steps([1, 2, 3])]
+                total += sum(items)
+            else:
+                own = sum(die(run, at) or item for item in run.steps([1, 2, 3]))
+                total += own
+        return total
+
+    assert resumed(train, tmp_path, 5) == 18
+
+
 def test_a_while_loop_that_counts_at_its_top_enters_its_last_epoch_again(tmp_path):
     def train(path, at):
         dist_repro.init(1)

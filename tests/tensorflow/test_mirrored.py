@@ -6,7 +6,7 @@ import tensorflow as tf
 from tensorflow import keras
 
 import dist_repro
-from dist_repro import ReproError, ReproWarning, Run
+from dist_repro import ReproError, Run
 from tests.tensorflow.training import Job, digest, network, samples
 
 
@@ -55,13 +55,13 @@ def test_fit_on_batches_resumes(tmp_path, mirrored):
     assert np.isfinite(straight[1]["loss"]).all()
 
 
-def test_another_way_of_adding_is_told(tmp_path):
+def test_another_way_of_adding_stops_the_resume(tmp_path):
     def launch(ops):
         with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1", "CPU:2"], ops).scope():
             return Run(tmp_path, {"model": network()})
 
     launch(tf.distribute.ReductionToOneDevice()).save()
-    with pytest.warns(ReproWarning, match=r"ReductionToOneDevice.*HierarchicalCopyAllReduce"):
+    with pytest.raises(ReproError, match=r"ReductionToOneDevice.*HierarchicalCopyAllReduce"):
         launch(tf.distribute.HierarchicalCopyAllReduce()).resume()
 
 

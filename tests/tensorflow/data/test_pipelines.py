@@ -114,7 +114,7 @@ def test_large_arrays_and_a_variable_that_changes_between_epochs(tmp_path):
         scale = tf.Variable(1.0)
         data = Dataset.from_tensor_slices(np.ones((6, 99_999), np.float32).cumsum(0)).shuffle(6)
         data = data.map(lambda x: x[0] * scale)
-        run, found = Run(tmp_path, {"data": data, "scale": scale}, save_every=10), []
+        run, found = Run(tmp_path, {"data": data, "scale": scale}, save_every=10, exempt="found"), []
         run.resume()
         for epoch in range(data.epoch, 3):
             scale.assign(10.0**epoch)
@@ -133,7 +133,7 @@ def test_files_that_have_changed_are_told(tmp_path):
         with tf.io.TFRecordWriter(str(path)) as writer:
             for _ in range(4):
                 writer.write(bytes(108))
-    with pytest.warns(ReproWarning) as caught:
+    with pytest.warns(ReproWarning) as caught, pytest.raises(ReproError, match="Step 2 differs"):
         resumed(tmp_path, lambda: records(tmp_path), 2)
     assert "Its files have changed" in str(caught[0].message)
 

@@ -52,7 +52,7 @@ def test_what_is_refused_and_told(three, tmp_path):
     assert "ZeRO stage 1, 2 or 3" in three.refusal(lambda: start(0))
     assert "only the DeepSpeedEngine" in three.refusal(lambda: start(1, lambda engine: engine.optimizer))
     three.run(jobs.train, tmp_path / "b", 2)
-    assert "state['engine'] config" in three.warned(lambda: jobs.train(tmp_path / "b", 2, reduce_bucket_size=500))[1]
+    assert "state['engine'] config" in three.refusal(lambda: jobs.train(tmp_path / "b", 2, reduce_bucket_size=500))
 
 
 def test_a_users_subclass_of_a_scheduler_resumes_and_one_of_a_partitioned_part_is_refused(three, tmp_path):
