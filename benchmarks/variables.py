@@ -31,11 +31,18 @@ SCRIPTS = {
 
 
 def start(path, set_up, use):
-    """An iterator, of which each item is a step and its save."""
-    names = {"__name__": "script", "np": np, "torch": torch}
+    """An iterator, of which each item is a step and its save. The first, which notes the variables, is taken."""
+    weights, names = np.random.rand(50_000_000 // 8), {"__name__": "script", "np": np, "torch": torch}
     exec(SCRIPT.format(set_up=set_up, use=use), names)
-    weights = np.random.rand(50_000_000 // 8)
-    return names["train"](dist_repro.Run(path, {"weights": weights}, save_every=1, keep=1, stop_on=()), weights)
+    steps = names["train"](dist_repro.Run(path, {"weights": weights}, save_every=1, keep=1, stop_on=()), weights)
+    next(steps), next(steps)
+    return steps
+
+
+def timed(steps):
+    began = time.perf_counter()
+    next(steps)
+    return time.perf_counter() - began
 
 
 def main():
@@ -43,19 +50,13 @@ def main():
     dist_repro.init(0)
     for name in list(SCRIPTS)[1:]:
         seconds = {"plain": [], name: []}
-        for _ in range(args.rounds):
-            for which, found in seconds.items():
+        for round_ in range(args.rounds):
+            for which in sorted(seconds, reverse=round_ % 2):
                 with tempfile.TemporaryDirectory(dir=".") as path:
                     steps = start(path, *SCRIPTS[which])
-                    found.append(statistics.median(timed(steps) for _ in range(5)))
+                    seconds[which].append(statistics.median(timed(steps) for _ in range(5)))
                     steps.close()
         report(f"a save with {name} / without", seconds[name], seconds["plain"])
-
-
-def timed(steps):
-    began = time.perf_counter()
-    next(steps)
-    return time.perf_counter() - began
 
 
 if __name__ == "__main__":

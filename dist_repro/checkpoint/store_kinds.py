@@ -116,6 +116,8 @@ class ObjectStore(Store):
         super().__init__(home)
         #: So that a save's requests do not grow with the number of checkpoints.
         self._seen_committed: set[Saved] = set()
+        #: Some stores go on listing a folder that has been emptied.
+        self._removed: set[Saved] = set()
 
     def _create(self, folder: Folder) -> None:
         """Does nothing, since folders exist only as the names of objects."""
@@ -128,15 +130,19 @@ class ObjectStore(Store):
             return manifests.NAME in names or (UNFINISHED not in names and any(map(is_ours, names)))
         return True
 
+    def _folders(self) -> list[Saved]:
+        return [saved for saved in super().listing() if saved not in self._removed]
+
     def listing(self) -> list[Saved]:
-        return list(filter(self._committed, super().listing()))
+        return list(filter(self._committed, self._folders()))
 
     def _clear_leftovers(self) -> None:
-        for saved in super().listing():
+        for saved in self._folders():
             if not self._committed(saved):
                 self._clear(self.folder(saved))
 
     def _stage(self, saved: Saved) -> str:
+        self._removed.discard(saved)
         self.folder(saved).write(UNFINISHED, lambda: [b"\n"])
         return saved.name
 
@@ -157,6 +163,7 @@ class ObjectStore(Store):
         self._seen_committed.discard(saved)
         self.folder(saved).write(UNFINISHED, lambda: [b"\n"])
         self._clear(self.folder(saved))
+        self._removed.add(saved)
 
     def _rename(self, saved: Saved, name: str) -> None:
         for file in filter(is_ours, self.folder(saved).names()):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import CodeType, GeneratorType
 
-from dist_repro import objects
 from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.data.inbox import Inbox
 from dist_repro.data.passes import Passes
@@ -19,7 +18,7 @@ from dist_repro.run.loop_place import Loop, LoopPlace, SavedPlace
 from dist_repro.run.moments import BATCH, OUTER, ScriptState
 from dist_repro.run.recording import Recording
 from dist_repro.run.reentry import Reentry
-from dist_repro.run.scopes import Scope, innermost_loop
+from dist_repro.run.scopes import Scope, call_site, innermost_loop
 from dist_repro.run.script import Script
 from dist_repro.run.tracer import Moment
 from dist_repro.run.way_back import LOADER, WayBack
@@ -78,6 +77,7 @@ class Guide(Observer):
         way_back, name = self.way_back, innermost_loop(scopes)
         resumed = way_back is not None and way_back.takes_up(self._place.names(name, read))
         self._place.begin(loop, name, read, self._round(scopes), resumed=resumed)
+        self._place.called_from(call_site(scopes))
         self.script.visit(scopes)
 
     def open_epoch(self, *, is_last: bool) -> bool:
@@ -103,10 +103,8 @@ class Guide(Observer):
         goes_on_by_itself = any(
             one.is_at_head and moments.finds_its_way(one, one.loops[-1], moments.OF_STEPS) for one in scopes
         )
-        script.selection.sources = (
-            [] if goes_on_by_itself else [one.source for one in part.all_parts() if one.is_opaque]
-        )
-        script.selection.sources = [source for source in script.selection.sources if not _follows_the_steps(source)]
+        sources = [] if goes_on_by_itself else [one.source for one in part.all_parts() if one.is_opaque]
+        script.selection.sources = [source for source in sources if not _follows_the_steps(source)]
         if way_back and way_back.skips(scopes, part.readers(), is_empty=part.length == 0):
             return None, None
         if way_back:
@@ -124,22 +122,12 @@ class Guide(Observer):
         elif way_back:
             place.loop_generators = way_back.saved.get("loop generators")
             taken = self._inbox.progress.steps_done - place.began_at
-            starts_over = taken and any(map(self._starts_over, script.selection.sources))
-            self._differences.add([_REORDERED] if (loop and loop.reordered) or starts_over else [])
+            self._differences.add([_REORDERED] if loop and loop.reordered else [])
+            way_back.resume_sources(script.selection.sources if taken else [])
             if way_back.count_on(lambda source: False, scopes, taken):
                 wrappers.reopen(items)
                 return loop, iter(())
         return loop, items
-
-    def _starts_over(self, source: object) -> bool:
-        """Whether it is a library's iterable, such as a stock loader's, that nothing moves on."""
-        package = objects.package_of(type(source).__module__)
-        is_librarys = package in ("torch", "tensorflow", "accelerate", "lightning", "keras")
-        return (
-            is_librarys
-            and not self._registry.holds(source)
-            and not any(not entry.comparable for entry in self._registry.entries.values())
-        )
 
     def is_at_head(self, iterator: PassIterator) -> bool:
         """Whether the loop around `with run.step():` is asking this loader for the next step's batch."""

@@ -34,6 +34,7 @@ SavedPlace = TypedDict(
         "current": list[str],
         "finished": list[str],
         "in epoch": list[str],
+        "call sites": list[str],
         "left": list[Any],
         "began at": int,
         "shown epochs": dict[str, int],
@@ -123,6 +124,8 @@ class LoopPlace(Observer):
         self._in_round: list[str] = saved.get("in epoch", [])
         self._round: object = None
         self._finished = set(saved.get("finished", ()))
+        #: The `call_site` of each loop that has begun, with the present one's last.
+        self._call_sites = saved.get("call sites", [])
         #: By loader, the epoch in which this round of the outermost loop has read it.
         self._shown = dict(saved.get("shown epochs", {}))
         self._read: dict[str, int] = {}
@@ -169,6 +172,9 @@ class LoopPlace(Observer):
             outermost,
             {passes.name: passes.next_start().epoch if loop else passes.epoch for passes in read},
         )
+
+    def called_from(self, site: str) -> None:
+        self._call_sites = [*(one for one in self._call_sites if one != site), site]
 
     def before_step(self, step: Step) -> None:
         self.in_steps_loop = step.in_steps_loop
@@ -245,6 +251,7 @@ class LoopPlace(Observer):
             "epochs": self.epochs_done + (self.epoch_generators is not None and not in_epoch),
             "current": self._current,
             "finished": sorted(self._finished.union(() if in_epoch else self._current)),
+            "call sites": self._call_sites,
             "began at": self.began_at,
         }
         if in_epoch:

@@ -54,7 +54,9 @@ class Reentry:
         self._rng = get_rng_state()
         #: By function, where it stood when its variables were last put back.
         self._offsets: dict[str, int] = {}
+        #: The functions whose modules have been looked up, and the generators whose counters have been put back.
         self._learnt: set[str] = set()
+        self._counted: set[str] = set()
         #: What the script lacks, as found at its arrival.
         self.missing: list[str] = []
         script.selection.start_over()
@@ -129,8 +131,8 @@ class Reentry:
 
     def in_generators(self, scopes: Sequence[Scope]) -> None:
         """Put back the counters of the generators that are opening a loader's pass, once for each."""
-        generators = [scope for scope in scopes if scope.is_generator and scope.prefix not in self._learnt]
-        self._learnt.update(scope.prefix for scope in generators)
+        generators = [scope for scope in scopes if scope.is_generator and scope.prefix not in self._counted]
+        self._counted.update(scope.prefix for scope in generators)
         own = {
             label: one for label, one in self.changes.items() if label.startswith(tuple(s.prefix for s in generators))
         }
@@ -161,6 +163,12 @@ class Reentry:
                         changes[inner.prefix + name] = changes[scope.prefix + name]
         yield from self._put_back(scopes, changes)
 
+    def _called_since(self, scopes: Sequence[Scope]) -> set[str]:
+        """The functions that were not running at the save. What they have been passed is their callers'."""
+        saved = [*self.changes, *self.moment["targets"]]
+        inner = [scope.prefix for scope in scopes[1:] if not scope.is_module and self.moment["level"] == OUTER]
+        return {prefix for prefix in inner if not any(label.startswith(prefix) for label in saved)}
+
     def _put_back(
         self, scopes: Sequence[Scope], changes: Mapping[str, Change], *, skipped: Collection[str] = ()
     ) -> list[str]:
@@ -168,9 +176,9 @@ class Reentry:
         script, missing = self._script, []
         if not changes:
             return []
-        if new := [scope for scope in scopes if scope.prefix + "." not in self._learnt]:
+        if new := [scope for scope in scopes if scope.prefix not in self._learnt]:
             script.selection.learn(new)
-            self._learnt.update(scope.prefix + "." for scope in new)
+            self._learnt.update(scope.prefix for scope in new)
         places: dict[str, tuple[Mapping[str, object], Callable[[dict[str, object]], None]]] = {
             prefix: (module.values, module.values.update) for prefix, module in script.selection.modules.items()
         }
@@ -178,7 +186,8 @@ class Reentry:
         sources = {SOURCE.format(index): source for index, source in enumerate(script.selection.sources)}
         places[SOURCE] = sources, sources.update
         functions = {scope.prefix: scope.flow.variables for scope in scopes if not scope.is_module}
-        present = [value for values, _ in places.values() for value in values.values()]
+        borrowers = self._called_since(scopes)
+        present = [value for prefix in places.keys() - borrowers for value in places[prefix][0].values()]
         putting = PuttingBack(script.variables, self._steps_done, present)
         putting.skipped, putting.is_early = skipped, self.moment["level"] == OUTER
         for label, change in changes.items():  # a variable that is meant to hold another's object may share it

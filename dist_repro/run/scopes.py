@@ -6,11 +6,12 @@ installed.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import sys
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, cast
@@ -87,6 +88,20 @@ def innermost_loop(scopes: Iterable[Scope]) -> str:
     """The name of the innermost loop, or of the innermost function if there is none."""
     found = list(scopes)
     return next((scope.name_of(scope.loops[-1]) for scope in reversed(found) if scope.loops), "")
+
+
+@functools.lru_cache(1024)
+def _earlier_calls(flow: Flow, offset: int, callee: str) -> int:
+    here = flow.at(offset)
+    earlier = [one for one in flow.between(0, here.start) if callee in one.mentions]
+    return sum(here in flow.reachable([one.start]) for one in earlier)
+
+
+def call_site(scopes: Sequence[Scope]) -> str:
+    """From where the function with the innermost loop was called. It has no line numbers, since edits move those."""
+    depth = max((index for index, scope in enumerate(scopes) if scope.loops), default=0)
+    calls = zip(scopes[:depth], scopes[1:])
+    return " ".join(f"{one.prefix}{_earlier_calls(one.flow, one.offset, to.flow.code.co_name)}" for one, to in calls)
 
 
 class Stack:

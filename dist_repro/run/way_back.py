@@ -5,18 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import cast
 
+from dist_repro import objects
 from dist_repro.data.reader import LoaderState, PassIterator, Reader
+from dist_repro.process import counters
 from dist_repro.rng.portable import set_rng_state
 from dist_repro.run import moments, outer_counts
 from dist_repro.run.differences import Differences
 from dist_repro.run.loop_place import LoopPlace, SavedPlace
 from dist_repro.run.moments import BATCH, OUTER, STEP, SavedMoment
 from dist_repro.run.reentry import Reentry
-from dist_repro.run.scopes import Scope, innermost_loop
+from dist_repro.run.scopes import Scope, call_site, innermost_loop
 from dist_repro.run.script import Script
+from dist_repro.state import iterators
+from dist_repro.state.sorts import Sort
 
 #: The label of the position of a loader that steps read, and that `state` lacks.
 LOADER = "the loader {!r}"
+_FRAMEWORKS = ("torch", "tensorflow", "accelerate", "lightning", "keras")
+_STARTS_OVER = (
+    "run.steps() takes its items from a {}, which has started over, and which we cannot move on. Give it a list, or "
+    "use dist_repro.torch.DataLoader and put it in `state`."
+)
 _LEFT = (
     "The saved run left loader {!r} in epoch {} after {} batches, and then saved. That has ended the epoch, so this "
     "run would skip the rest of it. To end a job early, call run.stop(), which saves where the loop stands."
@@ -35,6 +44,8 @@ class WayBack:
         #: How many more loops like the saved one come before it in its epoch.
         self._repeats = sum(name in saved.get("current", ())[:1] for name in saved.get("in epoch", ()))
         self._placed: set[Reader] = set()
+        #: What the saved loop had begun to take items from.
+        self._sources: Sequence[object] = ()
         #: Whether the saved loop has been taken up, and whether the counters around it have been moved on.
         self._is_taken_up = self._counted = self._epochs_counted = False
 
@@ -98,10 +109,11 @@ class WayBack:
         if self.has_arrived or self.reentry.undo is None or self.reentry.has_passed(scopes):
             return False
         names = set(self._place.names(innermost_loop(scopes), readers))
+        site, sites = call_site(scopes), self.saved.get("call sites", [])
         if names.isdisjoint(self.saved.get("current", ())) or self._moment["level"] == OUTER:
-            return names.issubset(self.saved.get("finished", ()))
+            return site in sites and names.issubset(self.saved.get("finished", ()))
         self._repeats -= 1
-        return self._repeats >= 0
+        return self._repeats >= 0 or site in sites[:-1]
 
     # Where the script hands us control
 
@@ -139,6 +151,22 @@ class WayBack:
         moved = outer_counts.Moved(is_ours, self._moment, scopes, taken)
         self._differences.add(moved.problems)
         return moved.is_used_up
+
+    def resume_sources(self, sources: Sequence[object]) -> None:
+        """Stop if one starts over. It is asked again after the first step, when a generator shows what it reads."""
+        self._sources = sources
+        self._differences.add(_STARTS_OVER.format(type(one).__name__) for one in sources if self._starts_over(one))
+
+    def _starts_over(self, source: object) -> bool:
+        """Whether nothing moves it on, as with a stock loader, a database's cursor or a pipe."""
+        registry, sorter = self._script.variables.registry, self._script.variables.sorter
+        if any(not entry.comparable for entry in registry.entries.values()):
+            return False  # such an entry may be what it reads from
+        if objects.package_of(type(source).__module__) in _FRAMEWORKS:
+            return not registry.holds(source)
+        is_left_out = counters.is_iterator(source) and sorter.sort(source) in (Sort.LAUNCH, Sort.UNKNOWN)
+        is_saved = iterators.reads_a_loader(source) or any(map(registry.holds, counters.sources(source)))
+        return is_left_out and not is_saved
 
     def fetching(self, iterator: PassIterator, *, in_steps: bool, in_step: bool) -> bool:
         """The script asks a loader for a batch. Returns whether the pass is to end instead."""
@@ -186,6 +214,7 @@ class WayBack:
             self._differences.add(moments.differing_targets(own, scopes, self._script.variables.exempt))
 
     def step_ended(self) -> None:
+        self.resume_sources(self._sources)
         ahead = self.saved.get("ahead", {})
         for passes in self._place.loaders:
             if passes.name in ahead and passes.unfinished() and not (passes.ahead.held or passes.ahead.is_unsure):

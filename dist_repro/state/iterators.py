@@ -17,10 +17,14 @@ from dist_repro.process import counters, frame_variables
 from dist_repro.process.flow import flow_of
 from dist_repro.rng import global_generators
 from dist_repro.rng.streams import isolate_rng
+from dist_repro.state import open_files
 from dist_repro.trace import fingerprints
 
 #: A resume takes at most so many items for each step that was done, and for one more.
 _ITEMS_PER_STEP = 256
+
+#: The modules of Python whose iterators keep their place in what they read from, or in a count that we can read.
+PYTHONS = ("builtins", "itertools", "csv", "_csv")
 
 REPEATS = (
     "repeats a loader's batches from memory with itertools.cycle, and a resume has not got them. Write a generator "
@@ -43,27 +47,39 @@ def repeats_a_loader(iterator: object) -> bool:
     return any(type(source) is itertools.cycle and reads_a_loader(source) for source in counters.sources(iterator))
 
 
+def _is_users(source: object) -> bool:
+    return not objects.is_library(objects.package_of(type(source).__module__), ())
+
+
+def _has_a_place(source: Any) -> bool:
+    if type(source) is GeneratorType:
+        module = source.gi_frame.f_globals.get("__name__") if source.gi_frame else None
+        return objects.package_of(module) not in objects.MACHINERY - {"tqdm"}
+    if isinstance(source, io.IOBase):
+        return source.closed or source.writable() or source.seekable()  # a pipe that is read has none
+    return type(source).__module__ in PYTHONS or _is_users(source)
+
+
 def can_follow(iterator: object) -> bool:
-    """Whether it is made of Python's own iterators and the user's generators."""
-
-    def is_plain(source: Any) -> bool:
-        if type(source) is GeneratorType:
-            module = source.gi_frame.f_globals.get("__name__") if source.gi_frame else None
-            return objects.package_of(module) not in objects.MACHINERY
-        return type(source).__module__ in ("builtins", "itertools") and not isinstance(source, io.IOBase)
-
-    return all(map(is_plain, counters.sources(iterator))) and not reads_a_loader(iterator)
+    """Whether it is made of Python's own iterators, files, and the user's iterators."""
+    return all(map(_has_a_place, counters.sources(iterator))) and not reads_a_loader(iterator)
 
 
 def _place_of(source: Any) -> object:
     if type(source) is GeneratorType:
         if source.gi_frame is None:
             return "ended"
+        if objects.is_machinery(source.gi_frame.f_globals):
+            return None  # a progress bar's, which holds clocks
         flow = flow_of(source.gi_code)
         own = {name for statement in flow.statements for name in statement.stores} - set(source.gi_code.co_freevars)
         live = own & flow.live(max(0, source.gi_frame.f_lasti))
         values = {name: value for name, value in _variables(source).items() if name in live}
         return {n: kind.get(v) if (kind := global_generators.kind_of(v)) else v for n, v in values.items()}
+    if isinstance(source, io.IOBase):
+        return tuple(open_files.position(source)) if open_files.is_read(source) else None
+    if type(source).__module__ not in PYTHONS:
+        return {name: value for name, value in objects.followed_attributes(source).items() if type(value) is int}
     if type(source) in (enumerate, itertools.islice):
         return counters.fields(source).count
     if type(source) is itertools.cycle:

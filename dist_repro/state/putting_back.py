@@ -8,14 +8,15 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from dist_repro.process import secrets
-from dist_repro.state import aliases, iterators, sorts
+from dist_repro.state import aliases, iterators, open_files, sorts
 from dist_repro.state.inspection import INSPECTORS
+from dist_repro.state.known import Known
 from dist_repro.state.sorts import Sort
-from dist_repro.state.variables import Change, Known, Variables, cells_of, parts_of
+from dist_repro.state.variables import Change, Variables, cells_of, parts_of
 
 #: Stands for a variable, an attribute or an item that the script does not have.
 ABSENT: Any = object()
-_NESTED = ("items", "object", "code", "entry", "iterator")
+_NESTED = ("items", "object", "code", "entry", "iterator", "file")
 _REFILLED = (dict, list, deque, set, bytearray)
 
 
@@ -56,6 +57,8 @@ class PuttingBack:
             found = present if self._known.name_of(present, self._sorter.sort(present)) == payload else found
         elif tag in ("value", "contents", "parameter", "result"):
             found = self._plain(where, present, "contents" if in_place else tag, payload)
+        elif tag == "clock":
+            found = self.value(where, present, payload) if present is ABSENT else present
         elif tag == "text":
             found = next(make(payload[1]) for cls, make in sorts.FROM_TEXT.items() if cls.__name__ == payload[0])
         else:
@@ -168,6 +171,12 @@ class PuttingBack:
             raise Missing(f"{where} does not take its saved state ({error})") from error
         if entry.attributes:
             entry.attributes.restore(payload["attributes"])
+        return present
+
+    def _file(self, where: str, present: Any, payload: tuple[str, int, int | None]) -> object:
+        saved = open_files.Position(*payload)
+        if open_files.is_read(present) and not open_files.move(present, saved):
+            raise Missing(f"{where} was at a place in the file {saved.name!r} that it does not have now")
         return present
 
     def _iterator(self, where: str, present: Any, place: str) -> object:

@@ -37,6 +37,10 @@ def is_number(value: object) -> bool:
     return type(value) in (int, float) or isinstance(value, (np.integer, np.floating))
 
 
+def detached(array: Any) -> Any:
+    return array.detach() if getattr(array, "requires_grad", False) else array
+
+
 def array_bytes(array: Any) -> int:
     with suppress(RuntimeError):  # a sparse tensor has no such count
         return int(array.nbytes)

@@ -12,6 +12,7 @@ import io
 import sys
 import time
 import types
+import uuid
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -27,7 +28,7 @@ from dist_repro.errors import ReproError
 from dist_repro.process import counters
 from dist_repro.process.flow import flow_of
 from dist_repro.rng import global_generators
-from dist_repro.state import iterators, signatures
+from dist_repro.state import iterators, open_files, signatures
 from dist_repro.state.inspection import INSPECTORS
 
 
@@ -42,10 +43,12 @@ class Sort(enum.Enum):
     OBJECT = enum.auto()
     #: A function, a class or an enum's member.
     CODE = enum.auto()
-    #: A value that its `str` gives back.
+    #: A value that is stored as a text.
     TEXT = enum.auto()
     ITERATOR = enum.auto()
-    #: A file, a logger, a progress bar or the like.
+    #: It is open for reading.
+    FILE = enum.auto()
+    #: Any other file, a logger, a progress bar or the like.
     LAUNCH = enum.auto()
     UNKNOWN = enum.auto()
 
@@ -53,6 +56,10 @@ class Sort(enum.Enum):
 FROM_TEXT: dict[type, Callable[[str], object]] = {
     decimal.Decimal: decimal.Decimal,
     fractions.Fraction: fractions.Fraction,
+    uuid.UUID: uuid.UUID,
+    datetime.date: datetime.date.fromisoformat,
+    datetime.datetime: datetime.datetime.fromisoformat,
+    datetime.timedelta: lambda text: datetime.timedelta(microseconds=int(text)),
 }
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, enum.Enum)
 _CONTAINERS = (dict, list, tuple, deque)
@@ -60,12 +67,18 @@ _CONTAINERS = (dict, list, tuple, deque)
 _OF_RESOURCES = ("write", "flush", "close", "finish", "shutdown", "__exit__", "add_scalar", "log", "debug")
 #: Their objects keep their state in variables of their own, which only `state` saves.
 _OF_TENSORFLOW = ("keras", "tensorflow", "tf_keras")
+#: The parts of Python whose objects hold data.
+_OF_DATA = ("array", "collections")
 #: Libraries that only show or report things.
 _REPORTING = frozenset({"matplotlib", "mlflow", "tensorboard", "tensorboardX", "wandb"})
 
 _CLOCKS = (time.time, time.time_ns, time.monotonic, time.monotonic_ns, time.perf_counter, time.perf_counter_ns)
 #: What each read as the process began, or a little before that.
 _BEGAN = [clock() - (60 * 10**9 if type(clock()) is int else 60) for clock in _CLOCKS]
+
+
+def as_text(value: object) -> str:
+    return str(value // datetime.timedelta.resolution if isinstance(value, datetime.timedelta) else value)
 
 
 def is_clock_reading(value: object, *, timed: bool) -> bool:
@@ -139,6 +152,8 @@ class Sorter:
         if cls not in self._by_class:
             self._by_class[cls] = self._sort(value, cls)
         found = self._by_class[cls]
+        if found is Sort.FILE and not open_files.is_read(value):
+            return Sort.LAUNCH
         if found is Sort.ITERATOR and not iterators.can_follow(value):
             return Sort.UNKNOWN if iterators.repeats_a_loader(value) else Sort.LAUNCH
         return Sort.LAUNCH if isinstance(value, np.memmap) else found
@@ -153,7 +168,9 @@ class Sorter:
             return Sort.CODE
         if cls in FROM_TEXT:
             return Sort.TEXT
-        if isinstance(value, (PassIterator, ResumableLoader, io.IOBase, types.ModuleType)) or package == "dist_repro":
+        if isinstance(value, io.IOBase):
+            return Sort.FILE
+        if isinstance(value, (PassIterator, ResumableLoader, types.ModuleType)) or package == "dist_repro":
             return Sort.LAUNCH
         if global_generators.kind_of(value) or (hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")):
             return Sort.STATEFUL
@@ -165,14 +182,16 @@ class Sorter:
             return Sort.CONTAINER
         if cls in (types.SimpleNamespace, argparse.Namespace) or any(one.is_part(value) for one in inspectors):
             return Sort.OBJECT
-        if package in ("builtins", "itertools") and counters.is_iterator(value):
+        if package in iterators.PYTHONS and counters.is_iterator(value):
             return Sort.ITERATOR
         if any(objects.package_of(base.__module__) in _OF_TENSORFLOW for base in cls.__mro__):
             return Sort.LAUNCH
         is_users = self.is_users(cls)
-        if any(hasattr(cls, name) for name in (_OF_RESOURCES[:2] if is_users else _OF_RESOURCES)):
+        is_environment = hasattr(cls, "step") and hasattr(cls, "reset")  # it can be closed, and is training's
+        if any(hasattr(cls, name) for name in (_OF_RESOURCES[:2] if is_users or is_environment else _OF_RESOURCES)):
             return Sort.LAUNCH
-        if not is_users and (objects.is_standard(package) or package in objects.MACHINERY | _REPORTING):
+        is_pythons = objects.is_standard(package) and package not in _OF_DATA
+        if not is_users and (is_pythons or package in objects.MACHINERY | _REPORTING):
             return Sort.LAUNCH
         is_plain = cls.__new__ is object.__new__ and "__dict__" in dir(cls) and package != "pandas"
         return Sort.OBJECT if is_users or is_plain else Sort.UNKNOWN

@@ -6,7 +6,9 @@ plain values and arrays. `state/putting_back.py` applies one.
 
 from __future__ import annotations
 
+import array
 import functools
+import io
 import re
 import types
 import weakref
@@ -20,11 +22,11 @@ from dist_repro import objects
 from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.errors import ReproError
 from dist_repro.process import secrets
-from dist_repro.state import entries, iterators, signatures, sorts
-from dist_repro.state.attributes import Boundary
+from dist_repro.state import entries, iterators, open_files, signatures, sorts
 from dist_repro.state.entries import Entry
 from dist_repro.state.inspection import INSPECTORS
-from dist_repro.state.registry import Registry, path
+from dist_repro.state.known import Known
+from dist_repro.state.registry import Registry
 from dist_repro.state.sorts import Sort, Sorter
 from dist_repro.trace import fingerprints
 
@@ -34,64 +36,14 @@ Changes = dict[Any, Optional[Change]]
 
 #: A longer container is judged as a whole.
 _MAX_PARTS = 256
-_MAX_DEPTH = 12
-_DETACHED = ", detached"
+#: Of what is nested deeper, we only see whether it is replaced.
+_MAX_DEPTH = 16
+#: So many values of a table are looked at.
+_CELLS = 20_000
 #: A larger array is only sampled, if it counts its own changes or the script never writes to it.
 _HASHED = 1 << 20
 #: The bytes of a value that is cheap to store.
 SMALL = 1 << 16
-
-
-class Known:
-    """The objects that `state` holds, each under a name that is the same in every launch."""
-
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-        self.objects: dict[str, Any] = {}
-        for name, entry in registry.all_entries().items():
-            parts = registry.loaders[name].reader.user_objects() if name in registry.loaders else {}
-            covered = {f" part {index}": part for index, part in enumerate(entry.covered())}
-            items = entry.target.items() if entry.kind == "dict" and len(entry.target) <= _MAX_PARTS else ()
-            held = {
-                f"[{key!r}]": item
-                for key, item in items
-                if isinstance(item, (dict, list, deque)) or signatures.is_array(item)
-            }
-            for place, part in {"": entry.given, " inside": entry.target, **parts, **covered, **held}.items():
-                self.objects[path(name) + place] = part
-        self.trained = {id(entry.given) for entry in registry.entries.values() if entry.is_saved_by_user()}
-        self._names = {id(part): name for name, part in reversed(self.objects.items())}
-
-    @functools.cached_property
-    def _by_memory(self) -> dict[object, str]:
-        found = {}
-        for name, entry in self._registry.entries.items():
-            tensors: Any = entry.fingerprinted() if entry.covered() else None
-            for index, tensor in enumerate(tensors or ()):
-                self.objects[f"{path(name)} weight {index}"] = tensor
-                found[_memory(tensor)] = f"{path(name)} weight {index}"
-        return found
-
-    def name_of(self, value: object, sort: Sort) -> str | None:
-        if sort is Sort.ARRAY and id(value) not in self._names:
-            name = self._by_memory.get(_memory(value))
-            return name and (name if getattr(value, "requires_grad", False) else name + _DETACHED)
-        return self._names.get(id(value))
-
-    def named(self, name: str) -> Any:
-        whole = name.removesuffix(_DETACHED)
-        found = self.objects.get(whole) if whole in self.objects or self._by_memory else None
-        return _detached(found) if whole != name else found
-
-    def boundary(self) -> Boundary:
-        return Boundary(set(self._names), set())
-
-
-def _memory(tensor: Any) -> object:
-    with suppress(AttributeError, RuntimeError):
-        if address := tensor.data_ptr():
-            return address, tensor.shape, tensor.stride()
-    return id(tensor)
 
 
 @dataclass
@@ -154,8 +106,6 @@ class Search:
         #: Those whose parts are being compared, and those that were found unchanged.
         self._open: set[int] = set()
         self._unchanged: set[int] = set()
-        #: The paths of changes that are not saved, since they seem to belong to the launch.
-        self.left_out: list[str] = []
 
     def is_trained(self, value: object) -> bool:
         """Whether it is a model or an optimizer in `state`."""
@@ -169,11 +119,13 @@ class Search:
             return Seen(sort, (type(value), _value_signature(value)))
         if name := self._known.name_of(value, sort):
             return Seen(Sort.LAUNCH, name, identity=id(value))
-        if sort is Sort.LAUNCH or depth > _MAX_DEPTH:
+        if sort is Sort.LAUNCH:
             return Seen(Sort.LAUNCH)
         if id(value) in self.met:
             first, seen, _ = self.met[id(value)]
             return replace(seen, alias=first)
+        if depth > _MAX_DEPTH and sort in (Sort.OBJECT, Sort.CONTAINER, Sort.CODE):
+            return Seen(Sort.UNKNOWN, id(value))
         seen = Seen(sort, self._signature(value, sort, quick=quick), identity=id(value))
         self.met[id(value)] = where, seen, value
         if sort is Sort.ARRAY:
@@ -202,12 +154,14 @@ class Search:
             return _sign(value, quick=quick), None if quick else hash(tuple(map(id, items)))
         if sort is Sort.CONTAINER:
             return type(value), tuple(value) if isinstance(value, dict) else len(value)
+        if sort is Sort.FILE:
+            return open_files.position(value)
         if sort is Sort.ITERATOR:
             return object() if iterators.is_hidden(value) else iterators.place(value)
         if sort is Sort.CODE:
             return sorts.code_name(value)
         if sort is Sort.UNKNOWN:
-            return id(value), len(value) if isinstance(value, Sized) else None
+            return id(value), len(value) if isinstance(value, Sized) else None, _cells(value)
         return str(value) if sort is Sort.TEXT else type(value)
 
     # Comparing
@@ -247,15 +201,17 @@ class Search:
         if sort is Sort.ARRAY:
             was_replaced = self._variables.changed.get(where, False)
             if first and first.reference and first.reference() is value and not was_replaced:
-                return "contents", _detached(value)
+                return "contents", signatures.detached(value)
             if getattr(value, "requires_grad", False):
-                return "parameter" if value.is_leaf else "result", _detached(value)
-            return "value", _detached(value)
+                return "parameter" if value.is_leaf else "result", signatures.detached(value)
+            return "value", signatures.detached(value)
         if sort is Sort.VALUE:
             name = _name_in(where)
             return None if type(value) is str and secrets.is_secret(name, value, secrets.known()) else ("value", value)
         if sort is Sort.TEXT:
-            return "text", (type(value).__name__, str(value))
+            return "text", (type(value).__name__, sorts.as_text(value))
+        if sort is Sort.FILE:
+            return "file", tuple(open_files.position(value))
         if sort is Sort.ITERATOR and not iterators.is_hidden(value):
             return "iterator", iterators.place(value)
         if sort is Sort.STATEFUL and (entry := self._variables.entry_for(value, self._known)):
@@ -269,6 +225,8 @@ class Search:
             }
         if sort is Sort.STATEFUL:
             return None
+        if self._sorter.sort(value) is not sort:
+            raise Unstorable(f"{where} is nested more than {_MAX_DEPTH} deep")
         raise Unstorable(f"{where} is a {type(value).__module__}.{type(value).__qualname__}")
 
     def _of_parts(self, where: str, value: Any, first: Seen | None, now: Seen, *, differs: bool) -> Change | None:
@@ -286,18 +244,11 @@ class Search:
             below = _below(where, key, sort)
             try:
                 changes[key] = self.change(below, item, before.get(key), looks.get(key))
-            except Unstorable:
+            except Unstorable:  # we know too little of a library's object to stop the run for it
                 if sort is Sort.CONTAINER or self._sorter.is_users(cls):
                     raise
-                self.left_out.append(below)  # we know too little of a library's object to stop the run for it
-        opened = [
-            key
-            for key, item in parts.items()
-            if changes.get(key) is None and self._is_new_resource(item, before.get(key))
-        ]
-        if opened and sort is Sort.CONTAINER:  # such as a list of futures
-            self.left_out.append(where)
-        if not (differs or any(changes.values())) or (opened and sort is Sort.CONTAINER):
+        opened = any(self._is_new_resource(item, changes.get(key), before.get(key)) for key, item in parts.items())
+        if not (differs or any(changes.values())) or (opened and sort is Sort.CONTAINER):  # such as a list of futures
             del self._saved[id(value)]
             self._unchanged.add(id(value))
             return None
@@ -307,11 +258,22 @@ class Search:
         changed = {key: one for key, one in changes.items() if one and not (opened and one[1] is True)}
         if sort is Sort.CODE:
             return "code", {"name": now.signature, "parts": changed, "whole": not is_alike}
+        if not is_alike:
+            changed |= self._clock_readings(value)
         return "object", {"class": sorts.code_name(cls), "parts": changed, "whole": not is_alike and not opened}
 
-    def _is_new_resource(self, value: object, first: Seen | None) -> bool:
-        is_resource = self._sorter.sort(value) is Sort.LAUNCH and not sorts.is_clock_reading(value, timed=False)
-        return is_resource and (first is None or first.sort is not Sort.LAUNCH)
+    def _clock_readings(self, value: Any) -> dict[str, Change]:
+        """An object that a resume builds needs these too, as when a record says when it was made."""
+        timed = self._variables.timed | sorts.timed_attributes(value.__class__)
+        return {
+            name: ("clock", self._of_leaf(name, item, None, self._sorter.sort(item)))
+            for name, item in objects.followed_attributes(value).items()
+            if sorts.is_clock_reading(item, timed=name in timed) and self._sorter.sort(item) in (Sort.VALUE, Sort.TEXT)
+        }
+
+    def _is_new_resource(self, value: object, change: Change | None, first: Seen | None) -> bool:
+        is_resource = isinstance(value, io.IOBase) or (change is None and self._sorter.sort(value) is Sort.LAUNCH)
+        return is_resource and (first is None or first.sort not in (Sort.LAUNCH, Sort.FILE))
 
 
 def _below(where: str, key: object, sort: Sort) -> str:
@@ -331,16 +293,20 @@ def _value_signature(value: object) -> object:
     return value if type(value) in (int, bool, str, bytes) else fingerprints.of([value, repr(value)[:200]]).result()
 
 
-def _array_signature(array: Any, *, quick: bool) -> object:
-    version = next(filter(None, (one.version(array) for one in INSPECTORS.active())), None)
-    if signatures.array_bytes(array) > _HASHED and (quick or version):
-        sample = array[tuple(slice(None, None, size // 16 + 1) for size in array.shape)]
-        return version, fingerprints.of(_detached(sample)).result()
-    return fingerprints.of(_detached(array)).result()
+def _array_signature(value: Any, *, quick: bool) -> object:
+    version = next(filter(None, (one.version(value) for one in INSPECTORS.active())), None)
+    if signatures.array_bytes(value) > _HASHED and (quick or version):
+        sample = value[tuple(slice(None, None, size // 16 + 1) for size in value.shape)]
+        return version, fingerprints.of(signatures.detached(sample)).result()
+    return fingerprints.of(signatures.detached(value)).result()
 
 
-def _detached(array: Any) -> Any:
-    return array.detach() if getattr(array, "requires_grad", False) else array
+def _cells(value: Any) -> object:
+    """A sample of what an `array.array` or a table of pandas holds."""
+    is_table = objects.package_of(type(value).__module__) == "pandas" and hasattr(value, "iloc")
+    if is_table and hasattr(value, "size"):
+        return hash(repr(value.iloc[:: value.size // _CELLS + 1].to_numpy().tolist()))
+    return hash(value.tobytes()) if isinstance(value, array.array) else None
 
 
 def _is_flat(container: Any) -> bool:

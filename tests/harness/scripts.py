@@ -78,13 +78,22 @@ HABITS = {
         "$lap = time.perf_counter()",
         "$spent += time.perf_counter() - $lap\n$lap = time.perf_counter()\nassert time.time() - $began < 60",
     ),
+    "records with their time": Habit(
+        "$notes = []",
+        body="$notes.append((Note(float(w[0])), datetime.datetime.now(), datetime.timedelta(len($notes))))",
+        result="[(note.value, note.at > 0, now.year > 0, days.days) for note, now, days in $notes]",
+    ),
+    "lines of a file": Habit("$lines = open(random.__file__)", body="w[0] += len(next($lines)) / 80"),
+    "bytes of a file": Habit("$raw = open(random.__file__, 'rb')", body="w[1] += sum($raw.read(9)) / 900"),
+    "a generator over a file": Habit("$widths = lengths()", body="w[2] += next($widths) / 80"),
+    "a UserDict": Habit("$table = UserDict(k=0)", body="$table['k'] += 1\nw[0] += $table['k'] % 3"),
     "a file": Habit("$file = open(os.devnull, 'w')", body="print(w, file=$file)"),
 }
 
 PRELUDE = """
-import dataclasses, enum, itertools, os, random, time
+import csv, dataclasses, datetime, enum, itertools, os, random, time
 from argparse import Namespace
-from collections import defaultdict, deque, namedtuple
+from collections import UserDict, defaultdict, deque, namedtuple
 import numpy as np
 import dist_repro
 
@@ -96,6 +105,11 @@ bumps = 0
 class Row:
     number: int
     value: float
+
+@dataclasses.dataclass
+class Note:
+    value: float
+    at: float = dataclasses.field(default_factory=time.time)
 
 class Meter:
     calls = 0
@@ -113,6 +127,11 @@ def halving():
     while True:
         yield rate
         rate /= 2
+
+def lengths():
+    with open(random.__file__) as file:
+        for row in csv.reader(file, quoting=csv.QUOTE_NONE):
+            yield len("".join(row))
 
 def make_counter():
     count = 0
@@ -170,6 +189,7 @@ ROWS = Data(
             "order = np.random.permutation(5)\nfor i in run.steps(order):", "x = data[i]", needs_epochs=False
         ),
         "a generator that shuffles": Shape("for x in run.steps(shuffled(data)):"),
+        "a file": Shape("for line in run.steps(itertools.islice(open(random.__file__), 5)):", "i, x = 0, len(line)"),
         "a total": Shape("for i in run.steps(5 * epoch + 5):", "x = data[i % 5]", needs_epochs=False),
         "a while loop": Shape("i = 0\nwhile i < 5:", "x = data[i]\ni += 1", block=True, needs_epochs=False),
     },

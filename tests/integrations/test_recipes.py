@@ -64,10 +64,27 @@ fabric, stock_loader = Fabric(accelerator="cpu", devices=3), torch.utils.data.Da
 
 
 def test_gymnasium_and_its_control(tmp_path):
-    given = "import gymnasium; env = gymnasium.make('CartPole-v1')"
-    assert resumes_exactly(tmp_path, GYM, given)
+    given, without_replay = (
+        "import gymnasium; env = gymnasium.make('CartPole-v1')",
+        GYM.replace('in episode["actions"]', "in []"),
+    )
+    assert resumes_exactly(tmp_path / "put back", without_replay, given)
+    hidden = "save_every=5, exempt='env'"  # as a compiled engine's state is
+    assert resumes_exactly(tmp_path / "replayed", GYM.replace("save_every=5", hidden), given)
     with pytest.raises(dist_repro.ReproError, match="differs from its first record"):
-        resumes_exactly(tmp_path / "control", GYM.replace('in episode["actions"]', "in []"), given)
+        resumes_exactly(tmp_path / "control", without_replay.replace("save_every=5", hidden), given)
+
+
+def test_a_data_frame_stops_a_run_only_if_training_changes_it(tmp_path):
+    import pandas
+
+    dist_repro.init(1)
+    frame = pandas.DataFrame({"weight": [1.0, 2.0], "name": ["a", "b"]})
+    run = dist_repro.Run(tmp_path, {}, save_every=1)
+    with pytest.raises(dist_repro.ReproError, match=r"cannot store: .*frame is a pandas"):
+        for step in run.steps(5):
+            frame.loc[0, "weight"] = frame.weight[0] + (step == 2)
+    assert run.steps_done == 3
 
 
 def test_tensorboard_shows_one_run_with_each_step_once(tmp_path):

@@ -1,11 +1,13 @@
 """The loop's variables: which come back, which do not, and what stops a run."""
 
+import functools
 import itertools
 import json
 import os
 import signal
+import sqlite3
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from fractions import Fraction
 
 import numpy as np
@@ -274,6 +276,78 @@ def test_a_large_entry_is_read_again_and_not_copied(tmp_path):
         return w[-1]
 
     assert resumed(train, tmp_path, 3) == 10
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("at", [1, 4, 7, 10, 13])
+def test_one_function_that_is_called_from_several_places(tmp_path, at, by_hand):
+    def one_pass(run, at, seen, items):
+        for item in run.steps(items):
+            die(run, at)
+            seen.append(item)
+
+    def train(path, at):
+        run, seen = new_run(path, save_every=None if by_hand else 1), []
+        one_pass(run, at, seen, [1, 2, 3])
+        one_pass(run, at, seen, [4, 5, 6])
+        for _ in range(max(0, run.steps_done // 3 - 2), 2):
+            one_pass(run, at, seen, [7, 8, 9])
+            run.save()
+        one_pass(run, at, seen, [10, 11, 12])
+        return seen
+
+    assert resumed(train, tmp_path, at) == [*range(1, 10), *range(7, 13)]
+
+
+def test_what_the_epochs_function_has_been_passed_is_refilled(tmp_path):
+    def one_epoch(run, at, seen):
+        for item in run.steps([1, 2]):
+            die(run, at)
+            seen.append(item)
+
+    def train(path, at):
+        run, seen = new_run(path, save_every=None), []
+        for _ in range(run.steps_done // 2, 3):
+            one_epoch(run, at, seen)
+            run.save()
+        return seen
+
+    assert resumed(train, tmp_path, 3) == [1, 2] * 3
+
+
+def test_a_source_that_nothing_can_move_on_stops_the_resume(tmp_path):
+    def wrapped(rows):
+        for row in rows():
+            yield row[0]
+
+    def train(path, at, wrap):
+        run = new_run(path)
+        with closing(sqlite3.connect(":memory:")) as database:
+            for _ in run.steps(wrap(lambda: database.execute("values (1), (2), (3), (4)"))):
+                die(run, at)
+
+    for name, wrap in {"Cursor": lambda rows: rows(), "generator": wrapped}.items():
+        with pytest.raises(ReproError, match=f"from a {name}, which has started over"):
+            resumed(functools.partial(train, wrap=wrap), tmp_path / name, 2)
+
+
+def test_another_file_under_the_same_variable_stops_the_resume(tmp_path):
+    def train(path, at):
+        run, file = new_run(path), open(os.__file__)  # noqa: SIM115
+        for step in run.steps(4):
+            die(run, at)
+            file = open(signal.__file__) if step == 1 else file  # noqa: SIM115
+            file.readline()
+
+    with pytest.raises(ReproError, match=r"train:file was at a place in the file 'signal\.py'"):
+        resumed(train, tmp_path, 3)
+
+
+def test_what_is_nested_too_deep_stops_a_save(tmp_path):
+    run, chain = new_run(tmp_path), None
+    with pytest.raises(ReproError, match="nested more than 16 deep"):
+        for step in run.steps(30):
+            chain = [step, chain]
 
 
 def test_what_cannot_be_stored_stops_the_first_save_and_the_advice_works(tmp_path):

@@ -22,7 +22,7 @@ def in_step(step):
         subprocess.run([*deaf, "scancel", *warning, os.environ["SLURM_JOB_ID"]], check=True)
     if warned and step >= 2:
         time.sleep(2)  # so that the job is still training when it is stopped
-    steps.append(step)
+    os.environ.setdefault("FIRST_STEP", str(step))  # a resume would put a variable back
 
 
 def with_a_run():
@@ -39,8 +39,7 @@ def with_lightning():
     return jobs.lightning(folder, in_step=in_step, **options)[0]
 
 
-steps = []
 result = with_lightning() if kind == "lightning" else with_a_run()
 if dist_repro.current().rank == 0:
-    folder.with_suffix(".partial").write_text(f"{steps[0]} {result}")
+    folder.with_suffix(".partial").write_text(f"{os.environ['FIRST_STEP']} {result}")
     folder.with_suffix(".partial").rename(folder.with_suffix(".result"))

@@ -1,0 +1,69 @@
+"""Names the objects that `state` holds, so that a variable which stands for one is saved as that name."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from dist_repro.state import signatures
+from dist_repro.state.attributes import Boundary
+from dist_repro.state.registry import Registry, path
+from dist_repro.state.sorts import Sort
+
+#: The items of a longer dict get no names.
+_MAX_ITEMS = 256
+_DETACHED = ", detached"
+
+
+class Known:
+    """The objects that `state` holds, each under a name that is the same in every launch."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self.objects: dict[str, Any] = {}
+        for name, entry in registry.all_entries().items():
+            parts = registry.loaders[name].reader.user_objects() if name in registry.loaders else {}
+            covered = {f" part {index}": part for index, part in enumerate(entry.covered())}
+            items = entry.target.items() if entry.kind == "dict" and len(entry.target) <= _MAX_ITEMS else ()
+            held = {
+                f"[{key!r}]": item
+                for key, item in items
+                if isinstance(item, (dict, list, deque)) or signatures.is_array(item)
+            }
+            for place, part in {"": entry.given, " inside": entry.target, **parts, **covered, **held}.items():
+                self.objects[path(name) + place] = part
+        self.trained = {id(entry.given) for entry in registry.entries.values() if entry.is_saved_by_user()}
+        self._names = {id(part): name for name, part in reversed(self.objects.items())}
+
+    @functools.cached_property
+    def _by_memory(self) -> dict[object, str]:
+        found = {}
+        for name, entry in self._registry.entries.items():
+            tensors: Any = entry.fingerprinted() if entry.covered() else None
+            for index, tensor in enumerate(tensors or ()):
+                self.objects[f"{path(name)} weight {index}"] = tensor
+                found[_memory(tensor)] = f"{path(name)} weight {index}"
+        return found
+
+    def name_of(self, value: object, sort: Sort) -> str | None:
+        if sort is Sort.ARRAY and id(value) not in self._names:
+            name = self._by_memory.get(_memory(value))
+            return name and (name if getattr(value, "requires_grad", False) else name + _DETACHED)
+        return self._names.get(id(value))
+
+    def named(self, name: str) -> Any:
+        whole = name.removesuffix(_DETACHED)
+        found = self.objects.get(whole) if whole in self.objects or self._by_memory else None
+        return signatures.detached(found) if whole != name else found
+
+    def boundary(self) -> Boundary:
+        return Boundary(set(self._names), set())
+
+
+def _memory(tensor: Any) -> object:
+    with suppress(AttributeError, RuntimeError):
+        if address := tensor.data_ptr():
+            return address, tensor.shape, tensor.stride()
+    return id(tensor)
