@@ -76,7 +76,7 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if not isinstance(value, (types.FunctionType, type)) or not sorter.is_users(value):
         return {}
-    found = {name: item for name, item in vars(value).items() if name[:1] != "_" and not hasattr(item, "__get__")}
+    found = {name: item for name, item in vars(value).items() if name[-1:] != "_" and not hasattr(item, "__get__")}
     for name, cell in cells_of(value).items():
         with suppress(ValueError):  # it is empty
             found[name] = cell.cell_contents

@@ -65,7 +65,7 @@ HABITS = {
     "a counter of itertools": Habit("$ticks = itertools.count(5)", body="w[0] += next($ticks) % 3"),
     "a closure": Habit("$tick = make_counter()", body="w[1] += $tick() % 4"),
     "a global of the module": Habit(body="w[2] += bump() % 3"),
-    "a class's count": Habit(body="Meter.calls += 1\nw[0] += Meter.calls % 2"),
+    "a class's count": Habit(body="Meter._calls += 1\nw[0] += Meter._calls % 2"),
     "a function that is swapped": Habit("$act = soft", body="w[0] += $act(w[1])", end="$act = hard"),
     "a phase": Habit("$phase = Phase.EARLY", body="w[0] += $phase.value", end="$phase = Phase.LATE"),
     "two names for one list": Habit("$a = $b = []", body="$a.append(1)\nw[1] += len($b) % 3"),
@@ -112,7 +112,7 @@ class Note:
     at: float = dataclasses.field(default_factory=time.time)
 
 class Meter:
-    calls = 0
+    _calls = 0
     def __init__(self):
         self.reset()
     def reset(self):

@@ -67,7 +67,7 @@ def test_a_damaged_shard_sends_all_ranks_back(three, tmp_path, damage):
 def test_one_ranks_write_error_reaches_all(three, tmp_path, background):
     def launch():
         job = Sharded(tmp_path, trace=False)
-        job.train(5)
+        job.train(5, exact=False)  # it was saved after a `break`, and has no trace to clear that
         with full_disk(2):
             job.run.save(background=background)
             job.run.save()
