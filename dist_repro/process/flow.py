@@ -92,12 +92,15 @@ class Flow:
         return self.between(loop.span.start, loop.span.stop)[-1].kind is Kind.COLLECT
 
     def uses_result(self, offset: int, loop: Loop, temporary: Collection[str]) -> bool:
-        """Whether the next variable to be assigned from this offset on is read by another statement of the loop."""
+        """Whether what is computed at this offset of a loop goes into a list, or a variable that is read later."""
         body = self.between(loop.span.start, loop.span.stop)
         later = (one for one in body if one.start >= self.at(offset).start)
         assignment = next((one for one in later if set(one.stores) - set(temporary) or one.kind is Kind.CALL), None)
-        names = set(assignment.stores if assignment else ()) - set(temporary)
-        return any(one.reads & names for one in body if one is not assignment and one.start > offset)
+        if assignment is None:
+            return False
+        names = set(assignment.stores) - set(temporary)
+        is_read = any(names & self.live(start) for start in assignment.successors)
+        return is_read or not assignment.mentions.isdisjoint(("append", "extend"))
 
     def assigned_in(self, loop: Loop) -> set[str]:
         """The variables that the loop's body assigns."""

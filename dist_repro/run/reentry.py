@@ -50,7 +50,7 @@ class Reentry:
     ) -> None:
         """With no `undo`, the run starts from another run's checkpoint, and what the script does to `state` stays."""
         self.moment, self.changes, self.undo = moment, changes, undo
-        self._script, self._steps_done = script, steps_done
+        self._script, self.steps_done = script, steps_done
         self._rng = get_rng_state()
         #: By function, where it stood when its variables were last put back.
         self._offsets: dict[str, int] = {}
@@ -127,7 +127,7 @@ class Reentry:
         said = [f"put back {', '.join(names)}"] if names else []
         said += [f"undid what the script has done to {', '.join(undone)} since"] if undone else []
         if said and current().rank == 0:
-            logger.warning("dist_repro: the resume at step %d %s.", self._steps_done, ", and ".join(said))
+            logger.warning("dist_repro: the resume at step %d %s.", self.steps_done, ", and ".join(said))
 
     def in_generators(self, scopes: Sequence[Scope]) -> None:
         """Put back the counters of the generators that are opening a loader's pass, once for each."""
@@ -188,7 +188,7 @@ class Reentry:
         functions = {scope.prefix: scope.flow.variables for scope in scopes if not scope.is_module}
         borrowers = self._called_since(scopes)
         present = [value for prefix in places.keys() - borrowers for value in places[prefix][0].values()]
-        putting = PuttingBack(script.variables, self._steps_done, present)
+        putting = PuttingBack(script.variables, self.steps_done, present)
         putting.skipped, putting.is_early = skipped, self.moment["level"] == OUTER
         for label, change in changes.items():  # a variable that is meant to hold another's object may share it
             prefix, colon, name = label.rpartition(":")

@@ -23,8 +23,8 @@ from dist_repro.state.sorts import Sort
 LOADER = "the loader {!r}"
 _FRAMEWORKS = ("torch", "tensorflow", "accelerate", "lightning", "keras")
 _STARTS_OVER = (
-    "run.steps() takes its items from a {}, which has started over, and which we cannot move on. Give it a list, or "
-    "use dist_repro.torch.DataLoader and put it in `state`."
+    "{} takes its items from a {}, which has started over, and which we cannot move on. Use a list, or "
+    "dist_repro.torch.DataLoader in `state`."
 )
 _LEFT = (
     "The saved run left loader {!r} in epoch {} after {} batches, and then saved. That has ended the epoch, so this "
@@ -155,7 +155,19 @@ class WayBack:
     def resume_sources(self, sources: Sequence[object]) -> None:
         """Stop if one starts over. It is asked again after the first step, when a generator shows what it reads."""
         self._sources = sources
-        self._differences.add(_STARTS_OVER.format(type(one).__name__) for one in sources if self._starts_over(one))
+        lost = filter(self._starts_over, sources)
+        self._differences.add(_STARTS_OVER.format("run.steps()", type(one).__name__) for one in lost)
+
+    def _lost_iterators(self) -> Iterator[str]:
+        """Describe those in the script's variables that feed training, and have started over."""
+        is_mid_loop = self.saved.get("began at", 0) < self.reentry.steps_done and self._moment["level"] != OUTER
+        for scope in self._script.stack.scopes():
+            names = {name for one in scope.flow.statements if "next" in one.mentions for name in one.reads}
+            names -= scope.flow.derived_from(moments.OF_STEPS) | self._script.variables.exempt
+            for name, value in scope.read().items() if names else ():
+                is_made_anew = scope.prefix + name in self._moment["late"] and not is_mid_loop
+                if name in names and not is_made_anew and iterators.is_lost(value) and self._starts_over(value):
+                    yield _STARTS_OVER.format(f"next({name})", type(value).__name__)
 
     def _starts_over(self, source: object) -> bool:
         """Whether nothing moves it on, as with a stock loader, a database's cursor or a pipe."""
@@ -164,9 +176,8 @@ class WayBack:
             return False  # such an entry may be what it reads from
         if objects.package_of(type(source).__module__) in _FRAMEWORKS:
             return not registry.holds(source)
-        is_left_out = counters.is_iterator(source) and sorter.sort(source) in (Sort.LAUNCH, Sort.UNKNOWN)
-        is_saved = iterators.reads_a_loader(source) or any(map(registry.holds, counters.sources(source)))
-        return is_left_out and not is_saved
+        is_left_out = iterators.is_lost(source) and sorter.sort(source) in (Sort.LAUNCH, Sort.UNKNOWN)
+        return is_left_out and not any(map(registry.holds, counters.sources(source)))
 
     def fetching(self, iterator: PassIterator, *, in_steps: bool, in_step: bool) -> bool:
         """The script asks a loader for a batch. Returns whether the pass is to end instead."""
@@ -215,6 +226,7 @@ class WayBack:
 
     def step_ended(self) -> None:
         self.resume_sources(self._sources)
+        self._differences.add(self._lost_iterators())
         ahead = self.saved.get("ahead", {})
         for passes in self._place.loaders:
             if passes.name in ahead and passes.unfinished() and not (passes.ahead.held or passes.ahead.is_unsure):

@@ -65,6 +65,11 @@ def can_follow(iterator: object) -> bool:
     return all(map(_has_a_place, counters.sources(iterator))) and not reads_a_loader(iterator)
 
 
+def is_lost(value: object) -> bool:
+    """Whether it is an iterator that goes on neither with a loader of ours, nor by being run on."""
+    return counters.is_iterator(value) and not can_follow(value) and not reads_a_loader(value)
+
+
 def _place_of(source: Any) -> object:
     if type(source) is GeneratorType:
         if source.gi_frame is None:

@@ -77,6 +77,8 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
     if not isinstance(value, (types.FunctionType, type)) or not sorter.is_users(value):
         return {}
     found = {name: item for name, item in vars(value).items() if name[-1:] != "_" and not hasattr(item, "__get__")}
+    defaults = enumerate(getattr(value, "__defaults__", None) or ())
+    found |= {f"default {index}": item for index, item in defaults if type(item) in (list, dict, set)}
     for name, cell in cells_of(value).items():
         with suppress(ValueError):  # it is empty
             found[name] = cell.cell_contents

@@ -65,6 +65,7 @@ HABITS = {
     "a counter of itertools": Habit("$ticks = itertools.count(5)", body="w[0] += next($ticks) % 3"),
     "a closure": Habit("$tick = make_counter()", body="w[1] += $tick() % 4"),
     "a global of the module": Habit(body="w[2] += bump() % 3"),
+    "a default argument": Habit(body="w[1] += remember() % 3"),
     "a class's count": Habit(body="Meter._calls += 1\nw[0] += Meter._calls % 2"),
     "a function that is swapped": Habit("$act = soft", body="w[0] += $act(w[1])", end="$act = hard"),
     "a phase": Habit("$phase = Phase.EARLY", body="w[0] += $phase.value", end="$phase = Phase.LATE"),
@@ -145,6 +146,10 @@ def bump():
     global bumps
     bumps += 1
     return bumps
+
+def remember(calls=[]):
+    calls.append(None)
+    return len(calls)
 
 def soft(value): return np.tanh(value)
 def hard(value): return np.sign(value)

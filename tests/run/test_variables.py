@@ -133,18 +133,20 @@ def test_a_sum_that_is_waiting_on_the_stack_comes_back(tmp_path):
     assert resumed(train, tmp_path, 7) == 18
 
 
-@pytest.mark.parametrize("gather", ["list", "sum"])
+@pytest.mark.parametrize("gather", ["list", "sum", "append"])
 def test_an_epoch_that_is_a_comprehension_is_repeated_whole(tmp_path, gather):
     def train(path, at):
-        run, total = new_run(path), 0
+        run, total, lists = new_run(path), 0, []
         for _ in run.epochs(3):
             if gather == "list":
                 items = [die(run, at) or item for item in run.steps([1, 2, 3])]
                 total += sum(items)
+            elif gather == "append":
+                lists.append([die(run, at) or item for item in run.steps([1, 2, 3])])
             else:
                 own = sum(die(run, at) or item for item in run.steps([1, 2, 3]))
                 total += own
-        return total
+        return total + sum(map(sum, lists))
 
     assert resumed(train, tmp_path, 5) == 18
 
@@ -329,6 +331,26 @@ def test_a_source_that_nothing_can_move_on_stops_the_resume(tmp_path):
     for name, wrap in {"Cursor": lambda rows: rows(), "generator": wrapped}.items():
         with pytest.raises(ReproError, match=f"from a {name}, which has started over"):
             resumed(functools.partial(train, wrap=wrap), tmp_path / name, 2)
+
+
+def test_a_librarys_iterator_stops_the_resume_unless_the_script_moves_it_on(tmp_path):
+    def starts_over(path, at):
+        run, items = new_run(path), np.nditer(np.arange(9))
+        for _ in run.steps(4):
+            die(run, at)
+            next(items)
+
+    def goes_on(path, at):
+        run, total = new_run(path), 0
+        items = np.nditer(np.arange(run.steps_done, 9))
+        for _ in run.steps(4):
+            die(run, at)
+            total += int(next(items))
+        return total
+
+    with pytest.raises(ReproError, match=r"next\(items\) takes its items from a nditer"):
+        resumed(starts_over, tmp_path / "a", 2)
+    assert resumed(goes_on, tmp_path / "b", 2) == 6
 
 
 def test_another_file_under_the_same_variable_stops_the_resume(tmp_path):
