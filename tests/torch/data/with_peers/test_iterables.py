@@ -83,20 +83,14 @@ def test_default_shards_take_and_resampling(folder):
         read(folder / "c", resampled, shards=8)
 
 
-def test_a_stateful_dataloader_is_accepted_in_state(tmp_path):
+def test_a_stateful_dataloader_is_accepted_in_state(tmp_path, monkeypatch):
     def train(path, stop=None, registered=True, **options):
         dist_repro.init(1)
         dataset = Noisy(20)
         loader, counters, seen = StatefulDataLoader(dataset, 4, shuffle=True, **options), {"epoch": 0}, {}
         state = {"loader": loader if registered else None, "counters": counters, "rng": dataset.rng}
         dataset.rng.bit_generator.state = type(dataset.rng.bit_generator)(1).state
-        run = dist_repro.Run(
-            path,
-            state,
-            save_every=1,
-            trace=registered,
-            exempt=["seen"] + ["loader", "state", "dataset"] * (not registered),
-        )
+        run = dist_repro.Run(path, state, save_every=1, trace=registered, exempt="seen")
         run.resume()
         for epoch in range(counters["epoch"], 3):
             counters["epoch"] = epoch
@@ -107,6 +101,8 @@ def test_a_stateful_dataloader_is_accepted_in_state(tmp_path):
         return seen
 
     for registered, stop in [(True, 7), (True, 10), (False, 7)]:
+        if not registered:  # the control must not get it back as a variable
+            monkeypatch.setattr("dist_repro.run.reentry.Reentry._put_back", lambda *_, **__: [])
         straight = train(tmp_path / f"straight{registered}{stop}", registered=registered)
         train(tmp_path / f"{registered}{stop}", stop, registered)
         resumed = train(tmp_path / f"{registered}{stop}", registered=registered)
