@@ -118,7 +118,8 @@ def test_large_arrays_and_a_variable_that_changes_between_epochs(tmp_path):
         run.resume()
         for epoch in range(data.epoch, 3):
             scale.assign(10.0**epoch)
-            found += [float(x) for x in run.steps(data)]
+            for x in run.steps(data):
+                found.append(float(x))
         return found
 
     straight = launch()
