@@ -91,16 +91,16 @@ class Flow:
         """Whether it is a comprehension."""
         return self.between(loop.span.start, loop.span.stop)[-1].kind is Kind.COLLECT
 
-    def uses_result(self, offset: int, loop: Loop, temporary: Collection[str]) -> bool:
-        """Whether what is computed at this offset of a loop goes into a list, or a variable that is read later."""
+    def uses_result(self, span: range, loop: Loop, temporary: Collection[str]) -> bool:
+        """Whether what is computed in this part of a loop goes into a list, or a variable that is read later."""
         body = self.between(loop.span.start, loop.span.stop)
-        later = (one for one in body if one.start >= self.at(offset).start)
+        later = (one for one in body if one.start >= self.at(span.stop).start)
         assignment = next((one for one in later if set(one.stores) - set(temporary) or one.kind is Kind.CALL), None)
         if assignment is None:
             return False
         names = set(assignment.stores) - set(temporary)
         is_read = any(names & self.live(start) for start in assignment.successors)
-        return is_read or not assignment.mentions.isdisjoint(("append", "extend"))
+        return is_read or not {"append", "extend"}.isdisjoint(self.at(span.start).mentions)
 
     def assigned_in(self, loop: Loop) -> set[str]:
         """The variables that the loop's body assigns."""

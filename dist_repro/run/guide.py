@@ -77,7 +77,7 @@ class Guide(Observer):
         way_back, name = self.way_back, innermost_loop(scopes)
         resumed = way_back is not None and way_back.takes_up(self._place.names(name, read))
         self._place.begin(loop, name, read, self._round(scopes), resumed=resumed)
-        self._place.called_from(call_site(scopes))
+        self._place.called_from(call_site(scopes), resumed=resumed)
         self.script.visit(scopes)
 
     def open_epoch(self, *, is_last: bool) -> bool:

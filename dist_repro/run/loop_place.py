@@ -173,8 +173,10 @@ class LoopPlace(Observer):
             {passes.name: passes.next_start().epoch if loop else passes.epoch for passes in read},
         )
 
-    def called_from(self, site: str) -> None:
-        self._call_sites = [*(one for one in self._call_sites if one != site), site]
+    def called_from(self, site: str, *, resumed: bool) -> None:
+        """A loop that is resumed takes the saved one's place, since an edited script may call it from elsewhere."""
+        earlier = self._call_sites[:-1] if resumed else self._call_sites
+        self._call_sites = [*(one for one in earlier if one != site), site]
 
     def before_step(self, step: Step) -> None:
         self.in_steps_loop = step.in_steps_loop

@@ -44,9 +44,12 @@ class Script:
         is_summed = inner.flow.code.co_name == "<genexpr>" and not scopes[-2].is_at_head
         if not is_summed and not inner.flow.collects(inner.loops[-1]):
             return False
-        # From Python 3.12 on, a comprehension is part of the function around it.
-        outer, offset = (inner, inner.loops[-1].span.stop) if len(inner.loops) > 1 else (scopes[-2], scopes[-2].offset)
-        return is_summed or outer.flow.uses_result(offset, outer.loops[0], inner.loops[-1].targets)
+        own = inner.loops[-1]
+        if len(inner.loops) > 1:  # from Python 3.12 on, a comprehension is part of the function around it
+            outer, span = inner, range(own.span.start - 1, own.span.stop)
+        else:
+            outer, span = scopes[-2], range(scopes[-2].offset, scopes[-2].offset)
+        return is_summed or outer.flow.uses_result(span, outer.loops[0], own.targets)
 
     def visit(self, scopes: Sequence[Scope]) -> None:
         """Note that steps are taken from here."""

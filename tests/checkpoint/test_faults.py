@@ -118,14 +118,13 @@ def slow_disk(monkeypatch):
 
 
 def test_a_background_save_has_the_bytes_of_a_blocking_one(tmp_path, slow_disk):
-    run, state = new_run(tmp_path / "blocking", save_every=4)
-    train(run, state, 7)
-    train(run, state, 8)
-    run, state = new_run(tmp_path / "background", save_every=4, background=True)
-    train(run, state, 7)
-    assert files.saved_steps(run.path) == []
-    threading.Timer(0.2, slow_disk.set).start()
-    train(run, state, 8)
+    for name in "blocking", "background":
+        run, state = new_run(tmp_path / name, save_every=4, background=name == "background")
+        train(run, state, 7)
+        if name == "background":
+            assert files.saved_steps(run.path) == []
+            threading.Timer(0.2, slow_disk.set).start()
+        train(run, state, 8)
     assert 4 in files.saved_steps(run.path)  # the second save has waited for the first
     assert dist_repro.load(run.path)["counters"] == {"seen": 8}
     assert files.contents(run.path / "checkpoints") == files.contents(tmp_path / "blocking" / "checkpoints")
