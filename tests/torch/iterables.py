@@ -78,7 +78,8 @@ def read(path, make, *, epochs=2, stop=None, resume=(), **options):
     """By step, the epoch and the batch. It saves at every step, and every batch takes a collective."""
     dist_repro.init(3)
     loader = DataLoader(make(), **{"batch_size": 4, "collate_fn": list, **options})
-    run = dist_repro.Run(path, {"loader": loader}, save_every=1, keep=None, trace=False, exempt=("seen", "reads"))
+    exempt = {"exempt": ("seen", "reads")} if hasattr(dist_repro.Run, "epochs") else {}  # old releases run this too
+    run = dist_repro.Run(path, {"loader": loader}, save_every=1, keep=None, trace=False, **exempt)
     seen = {}
     run.resume(**dict(resume))
     for epoch in range(loader.epoch, epochs):

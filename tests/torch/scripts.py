@@ -110,7 +110,9 @@ SHAPES = {
 X = "torch.as_tensor(np.resize(np.asarray(x, 'f'), 3))"
 OF_TORCH = {
     "a model": Habit(body=f"loss = fit(state, {X})\nw[0] += loss.item()"),
-    "a sum of losses": Habit("$sum = 0", body=f"$sum = $sum + fit(state, {X})", end="w[1] += float($sum.detach())"),
+    "a sum of losses": Habit(
+        "$summed = 0", body=f"$summed = $summed + fit(state, {X})", end="w[1] += float($summed.detach())"
+    ),
     "a scheduler at the top": Habit(
         "$decay = torch.optim.lr_scheduler.ExponentialLR(state['optimizer'], 0.5)",
         "if epoch: $decay.step()",
