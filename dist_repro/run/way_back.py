@@ -159,7 +159,7 @@ class WayBack:
         self._differences.add(_STARTS_OVER.format("run.steps()", type(one).__name__) for one in lost)
 
     def _lost_iterators(self) -> Iterator[str]:
-        """Describe those in the script's variables that feed training, and have started over."""
+        """Describe the script's variables that it passes to `next`, and that have started over."""
         is_mid_loop = self.saved.get("began at", 0) < self.reentry.steps_done and self._moment["level"] != OUTER
         for scope in self._script.stack.scopes():
             names = {name for one in scope.flow.statements if "next" in one.mentions for name in one.reads}
