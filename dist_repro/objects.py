@@ -7,6 +7,7 @@ behaves alike in a checkout and in site-packages.
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -14,8 +15,8 @@ from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from types import MemberDescriptorType
-from typing import Any, Callable, Generic, TypeVar
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any, Callable, Generic, TypeVar, cast
 
 #: An object lists, under this name, its attributes that are to be left alone.
 EXEMPT = "dist_repro_exempt"
@@ -36,6 +37,12 @@ MACHINERY = frozenset(
 
 #: Text such as `.blocks[2]`, or a tuple of keys. The path of a child is its parent's, plus one step.
 Path = TypeVar("Path", str, tuple[object, ...])
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def remembered(function: Function) -> Function:
+    """Cache what it says of each class."""
+    return cast(Function, functools.lru_cache(4096)(function))
 
 
 @dataclass
@@ -99,6 +106,21 @@ def attributes_of(value: object) -> dict[str, Any]:
     with suppress(AttributeError, TypeError):
         found.update(object.__getattribute__(value, "__dict__"))
     return found
+
+
+def set_attribute(owner: object, name: str, value: object) -> None:
+    """Store it where `attributes_of` finds it, without running a property or `__setattr__`."""
+    member = getattr(type(owner), name, None)
+    if type(member) in (MemberDescriptorType, GetSetDescriptorType):
+        member.__set__(owner, value)  # type: ignore[union-attr]
+    else:
+        object.__getattribute__(owner, "__dict__")[name] = value
+
+
+def declared(owner: object, name: str) -> Any:
+    """An attribute, or None. An object that makes up whatever it is asked for has only those that it stores."""
+    invents = hasattr(owner, "no_such_attribute")
+    return None if invents and inspect.getattr_static(owner, name, None) is None else getattr(owner, name, None)
 
 
 def exempt_names(cls: type, attributes: Mapping[str, Any]) -> Container[str]:

@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import struct
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ from numpy.typing import ArrayLike, NDArray
 from dist_repro import frameworks
 from dist_repro.checkpoint import blobs
 from dist_repro.checkpoint.blobs import Blob
+from dist_repro.checkpoint.packing import NotPacked, Packer, Rows
+from dist_repro.checkpoint.unpacking import Missing, unpack
 from dist_repro.errors import ReproError
 from dist_repro.process import secrets
 from dist_repro.process.memory import Data
@@ -32,6 +35,13 @@ Devices = dict[str, Any]
 MAX_DEPTH = 64
 #: A mapping with more keys holds data, such as a vocabulary, so its keys do not name secrets.
 _MAX_NAMES = 512
+#: State with a longer container is packed, which is much quicker than a node for each item.
+_LONG = 1 << 16
+
+_REMEDY = (
+    "Use numbers, strings, bytes, dense tensors, numeric arrays and built-in containers of them. Any other object "
+    "needs a name of its own in `state`."
+)
 
 _MAPPINGS: dict[str, type] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter)}
 MAPPING_TAGS = (*_MAPPINGS, "defaultdict")
@@ -69,6 +79,20 @@ def chunked_nodes(tree: object) -> Iterator[Node]:
             yield from chunked_nodes(child)
 
 
+class _NotPlain(ReproError):
+    """A value has no node of its own."""
+
+
+def chunks_of(rows: Rows) -> Iterator[list[Any]]:
+    """So many rows at a time are stacked, which happens only while their bytes are being read."""
+    count = 8 * blobs.PIECE // rows[0].nbytes
+    return (rows[start : start + count] for start in range(0, len(rows), count))
+
+
+def is_packed(tree: object) -> bool:
+    return isinstance(tree, dict) and tree.get("$") == "packed"
+
+
 def holds_set(tree: object) -> bool:
     """Whether the tree holds a set of several items anywhere."""
     if isinstance(tree, list):
@@ -90,6 +114,7 @@ class Encoder:
         `with_secrets` is for a tree that stays in memory.
         """
         self._with_secrets = with_secrets
+        self._longest = sys.maxsize
         self.leaves_on_device: bool = earlier.leaves_on_device if earlier else leave_on_device
         #: The device of the latest tensor of each type of device.
         self.devices: Devices = {}
@@ -150,6 +175,23 @@ class Encoder:
         text = value if isinstance(value, str) else value.decode("latin-1")
         return secrets.is_secret(name, text, self._known_secrets, listed=listed or isinstance(value, bytes))
 
+    def encode_state(self, value: object, path: str) -> Any:
+        """As `encode`, but a value that holds other objects, or a long container, is packed."""
+        before = dict(self.blobs), set(self.sharded)
+        try:
+            self._longest = _LONG
+            return self.encode(value, path)
+        except _NotPlain as error:
+            self.blobs, self.sharded = before
+            packer = Packer(can_store, lambda _: None)
+            try:
+                packer.add(value)
+            except NotPacked as cause:
+                raise ReproError(f"{path} holds a {cause}, which a checkpoint cannot store. {_REMEDY}") from error
+        finally:
+            self._longest = sys.maxsize
+        return {"$": "packed", "tables": self.encode(packer.tables, path)}
+
     def encode(self, value: Any, path: str, depth: int = 0, name: str | None = "", *, listed: bool = False) -> Any:
         """`name` is the value's key, by which a secret may be told. It is None for a key itself."""
         cls = type(value)
@@ -169,10 +211,8 @@ class Encoder:
         if node is None and frameworks.is_jax(value):
             raise ReproError(f"{path} {frameworks.NO_JAX}")
         if node is None:
-            raise ReproError(
-                f"{path} is a {cls.__module__}.{cls.__qualname__} that a checkpoint cannot store. Use numbers, "
-                "strings, bytes, dense tensors, numeric arrays and built-in containers of them. An object "
-                "with state_dict(), or a generator, needs a name of its own in `state`."
+            raise _NotPlain(
+                f"{path} is a {cls.__module__}.{cls.__qualname__} that a checkpoint cannot store. {_REMEDY}"
             )
         return node
 
@@ -192,6 +232,8 @@ class Encoder:
                 found.append([encoded_key, self.encode(item, f"{path}[{key!r}]", depth, inner, listed=listed)])
             return found
 
+        if cls in (list, tuple, deque, set, dict, OrderedDict, Counter, defaultdict) and len(value) > self._longest:
+            raise _NotPlain(f"{path} is long")
         if cls is list:
             return items()
         if cls is tuple:
@@ -214,11 +256,18 @@ class Encoder:
             return {"$": "complex", "hex": struct.pack(">dd", value.real, value.imag).hex()}
         if cls is range:
             return {"$": "range", "items": [self.encode(n, "") for n in (value.start, value.stop, value.step)]}
+        if cls is Rows and isinstance(value[0], np.ndarray):
+            return {"$": "rows", "chunks": list(map(self._stacked, chunks_of(value)))}
         if isinstance(value, Path):
             return {"$": "path", "text": str(value)}
         if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmMSU":
             return self._numpy(value)
         return next(filter(None, (codec.encode(value, self, path) for codec in CODECS.active())), None)
+
+    def _stacked(self, rows: list[Any]) -> Node:
+        dtype, shape = rows[0].dtype, [len(rows), *rows[0].shape]
+        data = self.add("", shape, lambda: np.array(rows, dtype).reshape(-1).view(np.uint8).data)
+        return {"$": "ndarray", "dtype": dtype.str, "shape": shape, "order": list(range(len(shape))), "data": data}
 
     def _numpy(self, value: ArrayLike) -> Node:
         array = np.asarray(value)
@@ -232,6 +281,25 @@ class Encoder:
             lambda: np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data,
         )
         return {"$": "ndarray", "dtype": array.dtype.str, "shape": list(array.shape), "order": order, "data": data}
+
+
+class Trial(Encoder):
+    """Finds what cannot be stored, and reads no array."""
+
+    def __init__(self) -> None:
+        super().__init__(with_secrets=True)
+
+    def add(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable = None) -> str:
+        return ""
+
+
+def can_store(value: object) -> bool:
+    """Whether a checkpoint can hold it without packing."""
+    try:
+        Trial().encode(value, "")
+    except ReproError:
+        return False
+    return True
 
 
 class Decoder:
@@ -257,6 +325,8 @@ class Decoder:
         #: What a secret comes back as, and whether there has been one.
         self.secret: object = secrets.WITHHELD
         self.withheld = False
+        #: Whether packed objects get their classes. If not, they come back as namespaces and plain containers.
+        self.builds = False
 
     def data(self, node: Node) -> Data:
         return self._stored[node["data"]].read()
@@ -280,6 +350,13 @@ class Decoder:
         tag = node["$"]
         if "items" in node:
             return _rebuild(tag, self.decode(node["items"]), node)
+        if tag == "packed":
+            try:
+                return unpack(self.decode(node["tables"]), (lambda _: None) if self.builds else None)[0]
+            except Missing as error:
+                raise ReproError(f"{error}. Define it before the resume.") from None
+        if tag == "rows":
+            return Rows(row for chunk in node["chunks"] for row in _unstacked(self.decode(chunk)))
         if tag == "secret":
             self.withheld = True
             return self.secret
@@ -304,12 +381,20 @@ class Decoder:
         return CODECS.of(framework).decode(node, self)
 
 
+def _unstacked(chunk: Any) -> list[Any]:
+    """Its rows, without a copy. A tensor must be aligned, and count its own changes."""
+    if isinstance(chunk, np.ndarray):
+        return list(chunk) if chunk.ndim > 1 else [chunk[index, ...] for index in range(len(chunk))]
+    return [row.data if row.nbytes % blobs.ALIGNMENT == 0 else row.clone() for row in chunk]
+
+
 def copy_of(value: T, meshes: Sequence[Mesh] = (), *, to_device: bool = True) -> T:
     """A value as a checkpoint would give it back."""
     encoder = Encoder(with_secrets=True)
-    tree = encoder.encode(value, "")
+    tree = encoder.encode_state(value, "")
     decoder = Decoder(encoder.blobs)
-    decoder.meshes, decoder.to_device, decoder.devices = meshes, to_device, encoder.devices
+    decoder.meshes, decoder.to_device, decoder.devices = meshes or encoder.meshes, to_device, encoder.devices
+    decoder.builds = True
     return cast(T, decoder.decode(tree))
 
 

@@ -12,8 +12,8 @@ from dist_repro.job import Scalar
 
 
 class _RareInEntry(TypedDict, total=False):
-    #: Those of the suspects where one function, layer or transform has taken the place of another.
-    replaced: list[str]
+    #: By path, the code that a resumed script must make by itself, and the flags that seem to stand for such things.
+    expected: dict[str, list[str]]
 
 
 class SavedEntry(_RareInEntry):

@@ -44,7 +44,7 @@ def to_current(stored: RankState) -> RankState:
 
 
 def _entry(stored: SavedEntry) -> SavedEntry:
-    entry: SavedEntry = {"settings": _EMPTY_DICT, "attributes": _EMPTY_DICT, "suspects": [], "replaced": [], **stored}
+    entry: SavedEntry = {"settings": _EMPTY_DICT, "attributes": _EMPTY_DICT, "suspects": [], "expected": {}, **stored}
     if entry["kind"] == "keras.Layer" and isinstance(notes := entry["notes"], dict):
         present = dict(notes["items"])
         if "epochs" in present:  # the model was saved by `fit`

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from dist_repro.errors import ReproError
 from dist_repro.rng.permutation import Permutation
 
 #: Positions shuffled at a time: enough to hide NumPy's cost per call.
@@ -122,6 +125,35 @@ class BatchPlan:
 
     def batches(self, rank: int, start: int) -> Iterator[list[object]]:
         return iter(self._batches[start * self._world_size + rank :: self._world_size])
+
+
+class EndlessPlan:
+    """Batches from an order that never ends, given to the ranks in turn. It is read once, as they are asked for."""
+
+    padding = 0
+
+    def __init__(self, order: Iterator[Any], batch_size: int | None, world_size: int, readers: int) -> None:
+        """With no `batch_size`, the order is one of batches. `readers` is how often `batches` will be called."""
+        self._all = order if batch_size is None else iter(lambda: list(itertools.islice(order, batch_size)), [])
+        self._world_size, self._readers = world_size, readers
+        self._copies: list[Iterator[Any]] = []
+
+    def length(self, rank: int) -> int:
+        return sys.maxsize
+
+    def batches(self, rank: int, start: int) -> Iterator[list[object]]:
+        if not self._copies:
+            left = itertools.chain(itertools.islice(self._all, start * self._world_size, None), _ended())
+            self._copies += itertools.tee(left, self._readers)
+        return itertools.islice(self._copies.pop(), rank, None, self._world_size)
+
+
+def _ended() -> Iterator[list[object]]:
+    raise ReproError(
+        "The sampler was taken for endless, since it gave far more than its length, but it has ended. Give it a "
+        "__len__ that says how much it gives."
+    )
+    yield
 
 
 def _split(batches: list[list[object]], missing: int) -> list[list[object]]:

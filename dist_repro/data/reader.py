@@ -71,6 +71,8 @@ class Reader(abc.ABC):
         self.passes = Passes(name, shuffled=shuffled)
         self._seed = current().seed
         self._once = Once()
+        #: The paths in `user_objects` that only keep what fetching has loaded.
+        self.caches: set[str] = set()
         #: Moves each batch to a device, as the loader that this one has replaced did.
         self.move: Callable[[object], object] | None = None
 

@@ -128,6 +128,8 @@ class _Search:
 
     def _children(self, value: Any) -> Children:
         cls = type(value)
+        if cls.__module__ == "unittest.mock":
+            return
         if cls is FunctionType:
             yield from _function_children(value)
             yield from self._globals(value)
@@ -149,7 +151,7 @@ class _Search:
             if issubclass(cls, (dict, *_SEQUENCES)) and not self._plain_data(value):
                 yield from self._candidates(value)
             yield from ((f".{name}", item) for name, item in objects.followed_attributes(value).items())
-            if hasattr(cls, "__getitem__") or hasattr(cls, "__iter__"):
+            if any("__getitem__" in vars(base) or "__iter__" in vars(base) for base in cls.__mro__):
                 self._home.add(objects.package_of(cls.__module__))
             if cls.__module__ not in _PLAIN_CLASSES:
                 yield ".class", cls

@@ -281,7 +281,7 @@ class Checkpointer:
             captures.append(registry.complete(tree, encoder))
             # In a save that is in doubt anyway, one rank may well have other weights swapped in.
             weights = {} if registry.virtual_ranks or order.doubt else captures[0].digests.weights
-            return registry.count_non_finite(), registry.set_since() or script.refusal, weights
+            return registry.count_non_finite(), registry.set_since() or registry.refusal or script.refusal, weights
 
         def settle(by_rank: list[_Report]) -> tuple[int, str | None]:
             counts, problems, weights = zip(*by_rank)

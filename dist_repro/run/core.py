@@ -31,7 +31,7 @@ from dist_repro.run.interfaces import Destination, Supervisor
 from dist_repro.run.loop_place import LoopPlace, SavedPlace
 from dist_repro.run.replaced_code import ReplacedCode
 from dist_repro.run.save_policy import SavePolicy
-from dist_repro.run.step_checks import StepChecks
+from dist_repro.run.step_checks import StepChecks, TrialSave
 from dist_repro.run.stepper import Stepper
 from dist_repro.run.tracer import Tracer
 from dist_repro.startup import provenance
@@ -75,7 +75,7 @@ class RunCore:
     def __init__(self, home: Folder, state: Mapping[str, Any], options: Options) -> None:
         self.cluster, self.job, self.home, self.options = cluster(), current(), home, options
         provenance.learn_secrets(options.config)
-        self.registry = registry = Registry(state, options.per_rank)
+        self.registry = registry = Registry(state, options.per_rank, options.exempt)
         keras_seeds.track(registry.keras_generators())
         replay.holders.add(registry)
         set_up_draws.run_made()
@@ -84,6 +84,7 @@ class RunCore:
             for adapter in ADAPTERS.active()
             for observer in adapter.prepare(registry.all_entries(), pin=options.pin)
         ]
+        registry.refuse_foreign_objects()
         registry.encode(Encoder(leave_on_device=True))  # what cannot be stored fails now, and not at the first save
         with_git = self.cluster.rank == 0
         registry.provenance = provenance.record(options.config, home, registry.contents(), with_git=with_git)
@@ -109,6 +110,7 @@ class RunCore:
         self._stepper.before = [
             self.inbox,
             self.guide,
+            self._replaced_code,
             self.place,
             self._destination,  # makes a save that has waited for this moment
             self.doubts,
@@ -130,6 +132,7 @@ class RunCore:
             self._replaced_code,
             self.differences,
             self._destination,
+            TrialSave(self.cluster, self.registry, self.guide),
         ]
         self.inbox.adopt_loaders()
         steps.set_current(None)  # an earlier run may have been given up inside a step
@@ -179,6 +182,8 @@ class RunCore:
         differences.add_unless_repeated(restored.changes)
         differences.meet(call)
         self._replaced_code.restart()
+        if not self.guide.runs_twice:
+            self.registry.settle()
         self.doubts.clear()
         self.started = True
         self.on_the_way()

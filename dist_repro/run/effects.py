@@ -16,10 +16,10 @@ from dist_repro import objects
 from dist_repro.process import bytecode
 from dist_repro.process.bytecode import Kind, Statement
 from dist_repro.process.flow import flow_of
-from dist_repro.state.sorts import Sort
-from dist_repro.state.variables import Variables, parts_of
+from dist_repro.state.sorts import Sort, parts_of
+from dist_repro.state.variables import Variables
 
-_MUTABLE = (Sort.ARRAY, Sort.CONTAINER, Sort.STATEFUL, Sort.OBJECT)
+_MUTABLE = (Sort.ARRAY, Sort.CONTAINER, Sort.LEAF, Sort.STATEFUL, Sort.OBJECT)
 #: A save holds a model in the mode that the steps had it in.
 _HARMLESS = ("train", "eval")
 #: So many calls deep, the user's functions are read too.

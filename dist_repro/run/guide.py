@@ -111,6 +111,8 @@ class Guide(Observer):
             part = wrappers.take_apart(over)  # what it is made of may have been put back
         if part.length == 0 and not way_back:
             return None, None
+        for one in part.all_parts() if way_back and scopes else ():
+            one.slides = moments.has_sliding_range(scopes)
         for reader in part.readers():
             reader.passes.ahead.restart()  # nothing that prefetches stands between this loop and the loader
         is_same_round = way_back is not None and way_back.reentry.is_at_head(scopes)

@@ -69,6 +69,16 @@ def finds_its_way(scope: Scope, loop: Loop, names: Collection[str]) -> bool:
     return not loop.source.isdisjoint([*names, *scope.flow.derived_from(names)])
 
 
+def has_sliding_range(scopes: Sequence[Scope]) -> bool:
+    """Whether the script computes both ends of a range from the steps done. Its values alone cannot tell that."""
+    for scope in scopes:
+        names = {*OF_STEPS, *scope.flow.derived_from(OF_STEPS)}
+        for statement in (one for one in scope.flow.statements if "range" in one.mentions):
+            if sum(not names.isdisjoint(chain) for chain in statement.chains) > 1:
+                return True
+    return False
+
+
 def differing_targets(saved: SavedMoment, scopes: Sequence[Scope], exempt: Collection[str]) -> Iterator[str]:
     """Describe each open loop that does not stand where the saved one did. A loop at its head has no item yet."""
     for scope in scopes:

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Callable
 
-from dist_repro.checkpoint.encoding import copy_of
+from dist_repro.checkpoint.unpacking import Missing
 from dist_repro.job import current
 from dist_repro.process.bytecode import Kind
 from dist_repro.rng.portable import get_rng_state, set_rng_state
@@ -19,7 +19,8 @@ from dist_repro.run.moments import OUTER, STEP, SavedMoment
 from dist_repro.run.scopes import Scope
 from dist_repro.run.script import Script
 from dist_repro.run.selection import SOURCE
-from dist_repro.state.putting_back import ABSENT, Missing, PuttingBack
+from dist_repro.state import variables
+from dist_repro.state.putting_back import ABSENT, PuttingBack
 from dist_repro.state.signatures import is_number
 from dist_repro.state.undoing import Undo
 from dist_repro.state.variables import Change
@@ -194,7 +195,7 @@ class Reentry:
             prefix, colon, name = label.rpartition(":")
             if change[0] in ("alias", "shared") and prefix + colon in places:
                 putting.holders[id(places[prefix + colon][0].get(name))] -= 1
-        for label, change in copy_of(dict(changes), script.variables.registry.meshes).items():
+        for label, change in variables.copy_for_script(changes, script.variables.registry.meshes).items():
             prefix, colon, name = label.rpartition(":")
             if label in sources:
                 name, (values, write) = label, places[SOURCE]

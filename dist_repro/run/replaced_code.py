@@ -1,38 +1,64 @@
-"""Notices a layer, function or transform that the saved run had replaced, and that the resumed one has not."""
+"""Notices a hook, layer or function that the saved run had made, and that the resumed one has not."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from dist_repro.data.inbox import Inbox
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run.differences import Differences
+from dist_repro.state import writing_back
+from dist_repro.state.heap import CONTENTS
 from dist_repro.state.registry import Registry, path
 
 
 class ReplacedCode(Observer):
     def __init__(self, registry: Registry, inbox: Inbox, differences: Differences) -> None:
         self._registry, self._inbox, self._differences = registry, inbox, differences
-        self._held: dict[tuple[str, str], object] = {}
+        #: By entry and path, what is yet to be seen. None after the first step.
+        self._expected: dict[str, dict[str, list[str]]] | None = None
 
     def restart(self) -> None:
-        self._held = self._originals()  # the objects are held, so that no new one can get the id of an old one
+        entries = self._registry.all_entries()
+        saved = self._registry.replaced.items()
+        self._expected = {name: dict(one) for name, one in saved if one and entries[name].attributes}
 
-    def _originals(self) -> dict[tuple[str, str], object]:
-        return {
-            (name, place): code
-            for name, entry in self._registry.all_entries().items()
-            if entry.attributes and (places := self._registry.replaced.get(name))
-            for place, code in entry.attributes.originals(places).items()
-        }
+    def _unmet(self, name: str, expected: dict[str, list[str]], *, is_last: bool) -> Iterator[tuple[str, list[str]]]:
+        attributes = self._registry.all_entries()[name].attributes
+        assert attributes is not None
+        now = attributes.changes()
+        for place, (value, *beside) in expected.items():
+            if not beside:
+                is_met = now.expected.get(place) == [value]
+            else:  # a flag is rightly unset for as long as what it stands for has not been made
+                is_unmade = is_last and beside[0].removesuffix(CONTENTS) not in now.suspects
+                is_met = is_unmade or repr(writing_back.value_at(attributes.heap, place)) == value
+            if not is_met:
+                yield place, [value, *beside]
+
+    def before_step(self, step: Step) -> None:
+        if self._expected is not None:
+            self._registry.settle()
+            self._expected = {n: dict(self._unmet(n, one, is_last=False)) for n, one in self._expected.items()}
 
     def after_step(self, step: Step) -> None:
         """After the first step the script has had its chance. A loader that steps do not read is of no account."""
-        if not self._held or step.outcome is Outcome.RAISED:
+        if self._expected is None or step.outcome is Outcome.RAISED:
             return
-        held, self._held = self._held, {}
+        expected, self._expected = self._expected, None
         idle = [name for name, entry in self._registry.loaders.items() if entry.reader.passes not in self._inbox.used]
-        self._differences.add_unless_repeated(
-            f"The saved run had replaced {path(name)}{place}, but a checkpoint holds no code, so this run has the "
-            "original. Replace it after a resume too, as with `if epoch >= 3` in place of `if epoch == 3`."
-            for (name, place), code in self._originals().items()
-            if name not in idle and held.get((name, place)) is code
+        for name in (name for name, one in expected.items() if one and name not in idle):
+            unmet = self._unmet(name, expected[name], is_last=True)
+            self._differences.add_unless_repeated(_describe(name, place, *saved) for place, saved in unmet)
+
+
+def _describe(name: str, place: str, value: str, beside: str | None = None) -> str:
+    if beside is not None:
+        return (
+            f"{path(name)}{place} was {value}. It was not restored, since it seemed to stand for {path(name)}{beside}, "
+            "which a checkpoint cannot hold. Make that one before the Run."
         )
+    return (
+        f"The saved run had replaced {path(name)}{place} with {value.partition('[')[0]}, but a checkpoint holds no "
+        "code. Make it after a resume too, as with `if epoch >= 3` in place of `if epoch == 3`."
+    )

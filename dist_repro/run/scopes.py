@@ -17,10 +17,10 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, cast
 
 from dist_repro import objects
+from dist_repro.checkpoint import classes
 from dist_repro.process import bytecode, frame_variables, frames
 from dist_repro.process.bytecode import Statement
 from dist_repro.process.flow import Flow, Loop, flow_of
-from dist_repro.state import sorts
 
 _MAIN = ("__main__", "__mp_main__")
 
@@ -184,7 +184,7 @@ def modules_of(scopes: Iterable[Scope]) -> dict[str, Globals]:
     namespaces += [vars(module) for namespace in namespaces for module in _helpers(namespace)]
     found = {prefix_of(namespace.get("__name__")): Globals(namespace) for namespace in reversed(namespaces)}
     for module in found.values():
-        for function in sorts.functions_in(module.values):
+        for function in classes.functions_in(module.values):
             if function.__globals__ is module.values:
                 module.add(function.__code__)
     for scope in scopes:

@@ -12,7 +12,7 @@ from dist_repro.run.moments import ScriptState
 from dist_repro.run.scopes import Globals, Scope, Stack, modules_of
 from dist_repro.state import iterators, signatures
 from dist_repro.state.sorts import Sort
-from dist_repro.state.variables import SMALL, Change, Search, Unstorable, Variables
+from dist_repro.state.variables import Change, Search, Unstorable, Variables
 
 #: The label of an iterator or an object that `run.steps` has been given, which no variable need hold.
 SOURCE = "the source of run.steps() #{}"
@@ -131,7 +131,9 @@ class Selection:
         sort, size = self._variables.sorter.sort(one.value), signatures.measure(one.value)
         if one.label in self._from_state:
             return type(one.value) is float or sort is Sort.STATEFUL or (sort is not Sort.VALUE and size != 0)
-        return _is_order(one.value) or (sort in (Sort.VALUE, Sort.ARRAY) and size is not None and size <= SMALL)
+        return _is_order(one.value) or (
+            sort in (Sort.VALUE, Sort.ARRAY) and size is not None and size <= signatures.SMALL
+        )
 
     def changes(self, wanted: Wanted, *, everything: bool) -> ScriptState:
         """What training has changed in these variables. With `everything`, unchanged small values are included too."""

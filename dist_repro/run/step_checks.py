@@ -1,10 +1,12 @@
-"""Stops a run, as a step begins, that could only go on to a wrong result."""
+"""Stops a run that could only go on to a wrong result, or to a save that fails."""
 
 from __future__ import annotations
 
 from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError
-from dist_repro.process.steps import Observer, Step
+from dist_repro.process.steps import Observer, Outcome, Step
+from dist_repro.run.guide import Guide
+from dist_repro.run.recording import Recording
 from dist_repro.startup import determinism
 from dist_repro.state import agreement
 from dist_repro.state.registry import Registry
@@ -28,3 +30,24 @@ class StepChecks(Observer):
             agreement.require_no_drift(
                 self._cluster, "run.step()", self._registry, step.number, self._registry.pinned()
             )
+
+
+class TrialSave(Observer):
+    """Finds after a launch's first steps what cannot be stored, and not hours later at a preemption."""
+
+    def __init__(self, cluster: Cluster, registry: Registry, guide: Guide) -> None:
+        self._cluster, self._registry, self._guide = cluster, registry, guide
+        self._taken = 0
+
+    def after_step(self, step: Step) -> None:
+        if self._taken > 1 or step.outcome is not Outcome.FINISHED:
+            return
+        self._taken += 1
+        # Only a second look shows that something keeps changing. Not all ranks are sure to take a second step.
+        if self._taken == 1 or self._cluster.world_size == 1 or self._registry.ranks_keep_step():
+            self._cluster.together("run.step()", self._try)
+
+    def _try(self) -> None:
+        self._registry.try_to_encode()
+        if refusal := self._registry.refusal or Recording(self._guide.script, everything=True).by_hand().refusal:
+            raise ReproError(refusal)

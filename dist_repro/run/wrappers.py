@@ -57,6 +57,8 @@ class Part:
         self.skipped = 0
         #: Whether it stands for a saved part that began with another item, as a list does that is shuffled anew.
         self.reordered = False
+        #: Whether both ends of a range follow the steps done, as in `range(done, done + 100)`.
+        self.slides = False
 
     def settings(self) -> object:
         """What a script changes if it moves the part on by itself."""
@@ -173,7 +175,8 @@ class _Sequence(Part):
 
     def resumed(self, saved: Description, taken: int) -> Iterable[object]:
         done, length = saved["skipped"] + taken, self.length or 0
-        alike = length == saved["length"] or saved["settings"] == self._first
+        is_moved = self._is_range and saved["settings"] != self._first
+        alike = (length == saved["length"] and (self.slides or not is_moved)) or saved["settings"] == self._first
         if not (alike and _is_the_same(saved["length"] or 0, length, done)):
             return self.source
         self.skipped = done
@@ -181,7 +184,9 @@ class _Sequence(Part):
             length == saved["length"] and saved.get("sample", self._sample) != self._sample
         )
         self.reordered = differs and done < length and not self._is_range
-        return self.source[done:] if type(self.source) is range else itertools.islice(self.source, done, None)
+        if type(self.source) is range:
+            return self.source[: length - done] if is_moved else self.source[done:]
+        return itertools.islice(self.source, done, None)
 
 
 class _Enumerate(Part):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import types
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Callable, Protocol, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, Callable, Protocol, TypeVar
 import numpy as np
 
 from dist_repro import frameworks
+from dist_repro.checkpoint import classes
 from dist_repro.checkpoint.encoding import Encoder, copy_of
 from dist_repro.data.reader import STATE_KEYS, Reader, ResumableLoader, reader_of
 from dist_repro.errors import ReproError
@@ -21,6 +23,7 @@ from dist_repro.state import hyperparameters, signatures
 from dist_repro.state.aliases import Originals
 from dist_repro.state.attributes import Attributes, Boundary, Changes
 from dist_repro.state.hyperparameters import Override, Settings
+from dist_repro.state.sorts import Sort, Sorter
 
 K = TypeVar("K")
 
@@ -275,6 +278,21 @@ class ArrayEntry(Entry):
         self.state()[...] = _placed(state, self.state(), self.placed_like)
 
 
+class _Plain(Entry):
+    """An object that has only its attributes, such as the state of a communication hook."""
+
+    kind = "attributes"
+
+    def state(self) -> dict[str, object]:
+        return {}
+
+    def roots(self) -> Mapping[str, object]:
+        return {"": self.target}
+
+    def load(self, state: object, notes: object, *, exact: bool) -> None:
+        pass
+
+
 class GeneratorEntry(Entry):
     def __init__(self, target: object, kind: Kind) -> None:
         super().__init__(target)
@@ -314,7 +332,8 @@ class LoaderEntry(Entry):
         return None
 
     def follow_attributes(self, boundary: Boundary) -> None:
-        self.attributes = Attributes(self.reader.user_objects(), boundary, generators=False)
+        self.attributes = Attributes(self.reader.user_objects(), boundary, of_data=True)
+        self.attributes.caches = self.reader.caches
 
     def held_per_rank(self, differing: Collection[str]) -> str | None:
         reader = self.reader
@@ -379,6 +398,8 @@ def _entry_for(target: object) -> Entry:
         return _Container(target)
     if isinstance(target, np.ndarray):
         return ArrayEntry(target)
+    if classes.base_of(type(target)) in (object, types.SimpleNamespace) and Sorter().sort(target) is Sort.OBJECT:
+        return _Plain(target)
     raise ReproError(
         f"is a {type(target).__name__}, which cannot be restored in place. Give it state_dict() and "
         "load_state_dict(), or keep plain values in a dict, as in counters={'best': 0.0}."

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from dist_repro import frameworks
 
 
-class Slot(NamedTuple):
-    """One attribute of one object."""
+class Hooks(tuple[Any, ...]):
+    """The hooks on a module, a parameter or an optimizer. They count as one of its attributes."""
 
-    owner: object
-    name: str
-    value: Any
-    #: Whether it is the framework's own, such as `training` or a buffer, and so is written through `setattr`.
-    managed: bool = False
+    __slots__ = ()
 
 
 class Inspector(Protocol):
@@ -34,16 +30,24 @@ class Inspector(Protocol):
         """A tensor that requires gradients. `lost` names the variable, if its graph was not saved."""
 
     def is_part(self, value: object) -> bool:
-        """Whether an object of a library may have state, as a module, a dataset or a sampler may."""
+        """Whether it is a dataset, a sampler, or an object that saves itself."""
 
     def saves_itself(self, value: object) -> bool:
         """Whether it is an optimizer or the like, which is saved as an entry wherever it is found."""
 
-    def slots(self, owner: object) -> Iterable[tuple[str, Slot]] | None:
-        """The attributes of a framework's object, without its machinery, by their step in a path. None for another."""
+    def fields(self, owner: object, *, with_weights: bool) -> dict[str, object] | None:
+        """The attributes of a framework's object, without its machinery. None for another object."""
 
-    def weights(self, owner: object) -> Iterable[tuple[str, Slot]]:
-        """A module's own parameters and persistent buffers, which `slots` leaves out."""
+    def assign(self, owner: object, name: str, value: object) -> bool:
+        """Set one of those, or delete it if the value is `...`. False if it is a plain attribute, and is left alone."""
+
+    def weights(self, owner: object) -> Iterable[tuple[str, object]]:
+        """By name, a module's own parameters and persistent buffers."""
+
+    def is_module(self, value: object) -> bool: ...
+
+    def is_layer_with_weights(self, owner: object, value: object) -> bool:
+        """Whether the value adds to the weights of this module."""
 
 
 #: A framework whose objects are steered by no Python attributes has none.

@@ -12,6 +12,7 @@ from types import GeneratorType
 from typing import Any
 
 from dist_repro import objects
+from dist_repro.checkpoint import classes
 from dist_repro.data.reader import PassIterator, ResumableLoader
 from dist_repro.process import counters, frame_variables
 from dist_repro.process.flow import flow_of
@@ -47,17 +48,13 @@ def repeats_a_loader(iterator: object) -> bool:
     return any(type(source) is itertools.cycle and reads_a_loader(source) for source in counters.sources(iterator))
 
 
-def _is_users(source: object) -> bool:
-    return not objects.is_library(objects.package_of(type(source).__module__), ())
-
-
 def _has_a_place(source: Any) -> bool:
     if type(source) is GeneratorType:
         module = source.gi_frame.f_globals.get("__name__") if source.gi_frame else None
         return objects.package_of(module) not in objects.MACHINERY - {"tqdm"}
     if isinstance(source, io.IOBase):
         return source.closed or source.writable() or source.seekable()  # a pipe that is read has none
-    return type(source).__module__ in PYTHONS or _is_users(source)
+    return type(source).__module__ in PYTHONS or classes.is_users(type(source))
 
 
 def can_follow(iterator: object) -> bool:

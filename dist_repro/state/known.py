@@ -8,12 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 from dist_repro.state import signatures
-from dist_repro.state.attributes import Boundary
+from dist_repro.state.attributes import Attributes, Boundary
 from dist_repro.state.registry import Registry, path
 from dist_repro.state.sorts import Sort
 
 #: The items of a longer dict get no names.
 _MAX_ITEMS = 256
+_BUILT = (Sort.ARRAY, Sort.CONTAINER, Sort.LEAF, Sort.OBJECT, Sort.STATEFUL)
 _DETACHED = ", detached"
 
 
@@ -47,7 +48,22 @@ class Known:
                 found[_memory(tensor)] = f"{path(name)} weight {index}"
         return found
 
-    def name_of(self, value: object, sort: Sort) -> str | None:
+    @functools.cached_property
+    def _in_attributes(self) -> dict[int, tuple[str, Attributes]]:
+        """What training has made and put into an attribute of an entry. A resume builds it once, for the entry."""
+        found = {}
+        for name, entry in self._registry.all_entries().items():
+            if (attributes := entry.attributes) and name not in self._registry.loaders:
+                for place, value in attributes.new_objects().items():
+                    self.objects[path(name) + place] = value
+                    if not getattr(value, "requires_grad", False) and not isinstance(value, tuple):
+                        found[id(value)] = path(name) + place, attributes
+        return found
+
+    def name_of(self, value: object, sort: Sort | None) -> str | None:
+        if sort in _BUILT and id(value) in self._in_attributes and id(value) not in self._names:
+            place, attributes = self._in_attributes.pop(id(value))
+            self._names.update({id(value): place} if attributes.can_save(value) else {})
         if sort is Sort.ARRAY and id(value) not in self._names:
             name = self._by_memory.get(_memory(value))
             return name and (name if getattr(value, "requires_grad", False) else name + _DETACHED)
@@ -55,11 +71,13 @@ class Known:
 
     def named(self, name: str) -> Any:
         whole = name.removesuffix(_DETACHED)
-        found = self.objects.get(whole) if whole in self.objects or self._by_memory else None
+        if whole not in self.objects:
+            _ = self._by_memory, self._in_attributes  # they add their objects
+        found = self.objects.get(whole)
         return signatures.detached(found) if whole != name else found
 
     def boundary(self) -> Boundary:
-        return Boundary(set(self._names), set())
+        return Boundary(set(self._names), set(), dict(self.objects))
 
 
 def _memory(tensor: Any) -> object:

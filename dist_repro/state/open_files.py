@@ -19,10 +19,18 @@ class Position(NamedTuple):
 
 
 def is_read(value: Any) -> bool:
-    """Whether it is a file that is open only for reading, and not a pipe."""
+    """Whether it is a file that may be read, and not a pipe or a log."""
     with suppress(OSError, ValueError):
-        return isinstance(value, io.IOBase) and not value.closed and value.seekable() and not value.writable()
+        is_open = isinstance(value, io.IOBase) and not value.closed and value.seekable() and value.readable()
+        return is_open and "r" in str(getattr(value, "mode", "r"))
     return False
+
+
+def size(file: Any) -> int | None:
+    """Of a file that may also be written. If it grows, it is the launch's."""
+    if not file.writable():
+        return None
+    return len(file.getvalue()) if hasattr(file, "getvalue") else os.fstat(file.fileno()).st_size
 
 
 def _words(file: object) -> Any:

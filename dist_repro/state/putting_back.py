@@ -7,21 +7,20 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from dist_repro.checkpoint import classes, leaves, unpacking
+from dist_repro.checkpoint.encoding import copy_of
+from dist_repro.checkpoint.unpacking import Missing
 from dist_repro.process import secrets
-from dist_repro.state import aliases, iterators, open_files, sorts
+from dist_repro.state import aliases, iterators, open_files
 from dist_repro.state.inspection import INSPECTORS
 from dist_repro.state.known import Known
-from dist_repro.state.sorts import Sort
-from dist_repro.state.variables import Change, Variables, cells_of, parts_of
+from dist_repro.state.sorts import Sort, cells_of, parts_of
+from dist_repro.state.variables import Change, Variables
 
 #: Stands for a variable, an attribute or an item that the script does not have.
 ABSENT: Any = object()
-_NESTED = ("items", "object", "code", "entry", "iterator", "file")
+_NESTED = ("items", "object", "code", "entry", "iterator", "file", "packed")
 _REFILLED = (dict, list, deque, set, bytearray)
-
-
-class Missing(Exception):
-    """The saved run had something that this one lacks, and that cannot be built. Its text says what."""
 
 
 class PuttingBack:
@@ -36,6 +35,7 @@ class PuttingBack:
         #: By path, what stood there with its change, and what has been made of that.
         self._met: dict[str, tuple[object, Change | None]] = {}
         self._made: dict[str, object] = {}
+        self._unpacked: dict[str, list[object]] = {}
         #: The attributes that are left alone in this pass.
         self.skipped: Collection[str] = ()
         #: Whether the top of the loop, which may make objects, has yet to run.
@@ -57,10 +57,12 @@ class PuttingBack:
             found = present if self._known.name_of(present, self._sorter.sort(present)) == payload else found
         elif tag in ("value", "contents", "parameter", "result"):
             found = self._plain(where, present, "contents" if in_place else tag, payload)
+        elif tag == "packed with":
+            found = self._unpacked[payload[0]][payload[1]] if payload[0] in self._unpacked else present
         elif tag == "clock":
             found = self.value(where, present, payload) if present is ABSENT else present
         elif tag == "text":
-            found = next(make(payload[1]) for cls, make in sorts.FROM_TEXT.items() if cls.__name__ == payload[0])
+            found = leaves.BY_NAME[payload[0]].build(payload[1])
         else:
             found = getattr(self, f"_{tag}")(where, present, payload) if tag in _NESTED else present
         self._made[where] = found
@@ -78,10 +80,30 @@ class PuttingBack:
             target = present.detach() if hasattr(present, "detach") else present
             if aliases.written_into(target, saved) is target:
                 return present
+        if tag == "contents":
+            saved = copy_of(saved)  # see `copy_for_script`
         if isinstance(present, _REFILLED) and self._may_refill(present):
             return aliases.written_into(present, saved)
         for inspector in INSPECTORS.active() if tag in ("parameter", "result") else ():
             saved = inspector.with_gradient(saved, where if tag == "result" else None)
+        return saved
+
+    def _packed(self, where: str, present: Any, payload: dict[str, Any]) -> object:
+        try:
+            values = unpacking.unpack(payload["tables"], lambda name: self._made.get(name, self._known.named(name)))
+        except Missing as error:
+            raise Missing(f"{where} held what is gone, as {error}") from None
+        self._unpacked[where], saved = values, values[0]
+        if secrets.holds_withheld(payload["tables"]):
+            saved = secrets.filled_in(saved, present)
+        is_own = payload["in place"] or (isinstance(present, _REFILLED) and self._may_refill(present))
+        if is_own and type(present) is type(saved):
+            if (leaf := leaves.leaf_of(present)) and leaf.write and self._sorter.sort(present) is Sort.LEAF:
+                leaf.write(present, saved)
+                saved = present
+            elif self._sorter.sort(present) in (Sort.ARRAY, Sort.CONTAINER):
+                saved = aliases.written_into(present, saved)
+        values[0] = saved
         return saved
 
     def _items(self, where: str, present: Any, payload: dict[str, Any]) -> object:
@@ -107,30 +129,30 @@ class PuttingBack:
         return container
 
     def _class(self, where: str, present: object, name: list[str]) -> Any:
-        cls = type(present) if sorts.code_name(type(present)) == name else sorts.find_code(name)
+        cls = type(present) if classes.code_name(type(present)) == name else classes.find_code(name)
         if not isinstance(cls, type):
             raise Missing(f"{where} was a {name[1]}")
         return cls
 
     def _object(self, where: str, present: Any, payload: dict[str, Any]) -> object:
-        is_other = sorts.code_name(type(present)) != payload["class"]
+        is_other = classes.code_name(type(present)) != payload["class"]
         if is_other and not payload["whole"] and (self.is_early or (present is not ABSENT and present is not None)):
             return present  # training had left it in place, and the script now has another
         cls = self._class(where, present, payload["class"])
         if type(present) is not cls or (payload["whole"] and not self._may_refill(present)):
-            # No code of the class runs. Only the user's own are built, since a file must not choose what is made.
-            if not (payload["whole"] and self._sorter.can_build(cls)):
+            # No code of the class runs.
+            if not (payload["whole"] and classes.can_build(cls)):
                 raise Missing(f"{where} was a {cls.__name__}")
-            present = cls.__new__(cls)
+            present = classes.base_of(cls).__new__(cls)
         self._made[where] = present
         self._fill(where, present, Sort.OBJECT, payload["parts"])
         return present
 
     def _code(self, where: str, present: Any, payload: dict[str, Any]) -> object:
-        if self._sorter.sort(present) is not Sort.CODE or sorts.code_name(present) != payload["name"]:
+        if self._sorter.sort(present) is not Sort.CODE or classes.code_name(present) != payload["name"]:
             if not payload["whole"]:
                 return present
-            present = sorts.find_code(payload["name"])
+            present = classes.find_code(payload["name"])
             if self._sorter.sort(present) is not Sort.CODE:
                 raise Missing(f"{where} was {payload['name'][1].partition('[')[0]}")
         self._made[where] = present
@@ -154,11 +176,11 @@ class PuttingBack:
 
     def _entry(self, where: str, present: Any, payload: dict[str, Any]) -> object:
         is_own = self._may_refill(present) if payload["whole"] else not self._known.name_of(present, Sort.STATEFUL)
-        if sorts.code_name(type(present)) != payload["class"] or not is_own:
+        if classes.code_name(type(present)) != payload["class"] or not is_own:
             if self.is_early and not payload["whole"]:
                 return present
             # Training has made it, as with `best = copy.deepcopy(model)`.
-            models = [one for one in self._known.objects.values() if sorts.code_name(type(one)) == payload["class"]]
+            models = [one for one in self._known.objects.values() if classes.code_name(type(one)) == payload["class"]]
             if not models or not hasattr(models[0], "parameters"):
                 raise Missing(f"{where} was a {payload['class'][1]}")
             present = copy.deepcopy(models[0])
@@ -170,7 +192,9 @@ class PuttingBack:
         except Exception as error:
             raise Missing(f"{where} does not take its saved state ({error})") from error
         if entry.attributes:
-            entry.attributes.restore(payload["attributes"])
+            for problem in entry.attributes.restore(payload["attributes"]):
+                raise Missing(where + problem)
+            entry.attributes.settle()
         return present
 
     def _file(self, where: str, present: Any, payload: tuple[str, int, int | None]) -> object:

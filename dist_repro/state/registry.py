@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import weakref
 from collections import ChainMap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from dist_repro import errors
 from dist_repro.checkpoint import tree_diff
 from dist_repro.checkpoint.blobs import Blob
-from dist_repro.checkpoint.encoding import Devices, Encoder, Mesh, chunked_nodes
+from dist_repro.checkpoint.encoding import Devices, Encoder, Mesh, Trial, chunked_nodes
 from dist_repro.checkpoint.records import Additions, RankState, SavedEntries, SavedEntry
 from dist_repro.errors import ReproError
 from dist_repro.job import current
@@ -19,9 +21,10 @@ from dist_repro.rng.portable import get_rng_state
 from dist_repro.rng.set_up_draws import set_up_draws
 from dist_repro.startup.environments import Environment, environment
 from dist_repro.startup.provenance import Provenance
-from dist_repro.state import entries
+from dist_repro.state import aliases, entries
 from dist_repro.state.attributes import Boundary
 from dist_repro.state.entries import Entry, GeneratorEntry, LoaderEntry
+from dist_repro.state.inspection import INSPECTORS
 from dist_repro.trace import fingerprints
 
 
@@ -44,7 +47,7 @@ class Capture(NamedTuple):
 
 
 class Registry:
-    def __init__(self, state: Mapping[str, object], per_rank: Collection[str]) -> None:
+    def __init__(self, state: Mapping[str, object], per_rank: Collection[str], exempt: Collection[str] = ()) -> None:
         if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
             raise ReproError("`state` must map names to objects, as in dict(model=model, optimizer=optimizer).")
         if isinstance(per_rank, str) or not set(per_rank) <= state.keys():
@@ -66,24 +69,41 @@ class Registry:
         boundary = Boundary(
             {id(item) for entry in self.entries.values() for item in (entry.target, entry.given)},
             {id(item) for entry in self.entries.values() for item in entry.covered()},
+            dict(self._names()),
+            exempt,
         )
         for name, entry in self.entries.items():
             entry.per_rank = name in self.per_rank
             self._follow(name, entry, boundary)
+        heaps = {path(name): one.attributes.heap for name, one in self.all_entries().items() if one.attributes}
+        self._heaps = weakref.WeakValueDictionary(heaps)
+        for heap in heaps.values():
+            heap.others = self._heaps
         #: Each entry's hyperparameters as the script gave them to the run's first launch.
         self.settings = {name: entry.settings() for name, entry in self.all_entries().items()}
         self.provenance: Provenance = {}
         #: What may have been lost at the last resume, and the bytes of the last capture.
         self.lost: list[str] = []
         self.size = 0
-        #: By entry, the paths of code that the last resume's checkpoint had seen replaced.
-        self.replaced: dict[str, list[str]] = {}
+        #: By entry, what the last resume's checkpoint expects the script to make by itself.
+        self.replaced: dict[str, dict[str, list[str]]] = {}
+        #: Why the run must stop, if the last capture has found a change that it could not hold.
+        self.refusal: str | None = None
         self._check_loader_names()
         self.virtual_ranks = self._count_virtual_ranks()
 
+    def _names(self) -> Iterator[tuple[str, object]]:
+        """Name the entries and their weights, so that an attribute can refer to one."""
+        inspectors = INSPECTORS.active()
+        for name, entry in self.entries.items():
+            yield from ((f"{path(name)} itself", entry.given), (f"{path(name)} inside", entry.target))
+            for index, part in enumerate(entry.covered()):
+                for key, weight in (pair for inspector in inspectors for pair in inspector.weights(part)):
+                    yield f"{path(name)} part {index} {key}", weight
+
     def _follow(self, name: str, entry: Entry, boundary: Boundary) -> None:
         entry.follow_attributes(boundary)
-        inner = entry.attributes.nested if entry.attributes else {}
+        inner = entry.attributes.heap.nested if entry.attributes else {}
         for place, item in inner.items():
             nested = entries.adapt(name + place, item)
             if id(nested.target) not in boundary.entries:
@@ -100,6 +120,24 @@ class Registry:
 
     def all_entries(self) -> dict[str, Entry]:
         return {**self.entries, **self.nested}
+
+    def refuse_foreign_objects(self) -> None:
+        """A resume builds such objects anew, so the script's other references to them would go stale."""
+        for name, entry in self.entries.items():
+            if entry.kind in ("dict", "list"):
+                Trial().encode(aliases.as_built_in(entry.state()), path(name))
+
+    def try_to_encode(self) -> None:
+        """Raise, or set `refusal`, if a save would. No weights are read."""
+        kept = self.size, self.meshes, self.resharding
+        self.encode(Trial())
+        self.size, self.meshes, self.resharding = kept
+
+    def settle(self) -> None:
+        """Finish a resume, once the script has run what it runs a second time."""
+        for entry in self.all_entries().values():
+            if entry.attributes:
+                entry.attributes.settle()
 
     def has_shards(self) -> bool:
         return bool(self.meshes) or any(entry.sharded for entry in self.entries.values())
@@ -218,7 +256,7 @@ class Registry:
         ]
 
     def comparable_states(self, encoder: Encoder) -> dict[str, object]:
-        return {name: encoder.encode(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}
+        return {name: encoder.encode_state(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}
 
     def digests(self, *, gather: bool = False) -> Digests:
         """The entries' digests. With `gather` it is collective, and covers the entries in `resharding` too."""
@@ -238,7 +276,7 @@ class Registry:
 
         def encode(name: str, entry: Entry) -> SavedEntry:
             where, encoder.devices, known = path(name), {}, len(encoder.blobs)
-            state, notes = encoder.encode(entry.state(), where), encoder.encode(entry.notes(), where)
+            state, notes = encoder.encode_state(entry.state(), where), encoder.encode(entry.notes(), where)
             settings = encoder.encode(self.settings[name], where)
             if entry.sharded:
                 encoder.sharded.update(list(encoder.blobs)[known:])
@@ -249,14 +287,20 @@ class Registry:
                 state=state,
                 notes=notes,
                 settings=settings,
-                replaced=list(changes.replaced[:16]),
+                expected=dict(itertools.islice(changes.expected.items(), 64)),
                 attributes=encoder.encode(changes.values, where),
                 suspects=changes.suspects[:16],
             )
-            if not changes.replaced:
-                del saved["replaced"]
+            if not changes.expected:
+                del saved["expected"]
+            if changes.refusal and not self.refusal:
+                self.refusal = (
+                    f"Training changes what a checkpoint cannot store: {where}{changes.refusal}. Keep plain values "
+                    "there. If it belongs to the launch, name it in its class, as in dist_repro_exempt = ('name',)."
+                )
             return saved
 
+        self.refusal = None
         tree = SavedEntries(
             entries={name: encode(name, entry) for name, entry in self.entries.items()},
             nested={name: encode(name, entry) for name, entry in self.nested.items()},

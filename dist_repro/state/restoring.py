@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dist_repro.checkpoint import tree_diff
 from dist_repro.checkpoint.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.encoding import Encoder, chunked_nodes, holds_set
+from dist_repro.checkpoint.encoding import Encoder, chunked_nodes, holds_set, is_packed
 from dist_repro.checkpoint.manifest import Manifest
 from dist_repro.checkpoint.records import SavedEntry
 from dist_repro.cluster.group import Cluster
@@ -92,7 +92,7 @@ class _Restoring:
         only: Collection[str] | None = None,
     ) -> None:
         self._registry, self._checkpoint = registry, checkpoint
-        self._exact, self._keep_new = exact, keep_new
+        self._exact, self._keep_new, self._is_again = exact, keep_new, only is not None
         self.changed_on_purpose = False
         self._warnings: list[str] = []
         self.changes: list[str] = []
@@ -115,7 +115,7 @@ class _Restoring:
         self._resharded: set[str] = set()
         self._with_secrets: set[str] = set()
         decoder = checkpoint.decoder()
-        decoder.meshes = registry.meshes
+        decoder.meshes, decoder.builds = registry.meshes, True
         self._saved = {**self.tree["nested"], **self.tree["entries"]}
         self._entries = {
             name: entry
@@ -259,7 +259,7 @@ class _Restoring:
         others = [name for name in loaded if name not in registry.loaders]
         for names, load in [
             (loaders, self._load_attributes),
-            (loaded, self._load_state),
+            (others if self._is_again else loaded, self._load_state),
             (others, self._load_attributes),
         ]:
             for name in names:
@@ -281,11 +281,12 @@ class _Restoring:
         self._entries[name].load(self._decoded[name].state, self._decoded[name].notes, exact=self._exact)
 
     def _load_attributes(self, name: str) -> None:
-        attributes, lost = self._entries[name].attributes, list(self._saved[name]["suspects"])
+        attributes, saved = self._entries[name].attributes, self._saved[name]
         if attributes is not None and self._own_streams:
-            lost += attributes.restore(self._decoded[name].attributes)
-        self._registry.lost += [f"{path(name)}{place} changed, and could not be saved" for place in lost]
-        self._registry.replaced[name] = list(self._saved[name]["replaced"])
+            missing = attributes.restore(self._decoded[name].attributes, uses_up=True)
+            self.changes += [f"{path(name)}{one}. Build it as the saved run did." for one in missing]
+        self._registry.lost += [f"{path(name)}{place} changed, and was not saved" for place in saved["suspects"]]
+        self._registry.replaced[name] = dict(saved["expected"])
         if secrets.holds_withheld(self._decoded[name].attributes) or name in self._with_secrets:
             self._registry.lost.append(f"{path(name)} holds text that was taken for a secret, and not saved")
         if holds_set(self._saved[name]["state"]):
@@ -327,7 +328,9 @@ class _Restoring:
         entry = self._entries[name]
         if not entry.stable or name in self._resharded or name in self._with_secrets:
             return
-        now = Encoder(with_secrets=True).encode(entry.state(), path(name))
+        now = Encoder(with_secrets=True).encode_state(entry.state(), path(name))
+        if is_packed(now) != is_packed(self._saved[name]["state"]):  # format 2 has packed nothing
+            return
         for where, _, _ in itertools.islice(tree_diff.differences(self._saved[name]["state"], now, path(name)), 1):
             self.changes.append(
                 f"After loading, {where} is not what was saved. Make load_state_dict() put back all that state_dict() "

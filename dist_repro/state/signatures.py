@@ -1,30 +1,48 @@
-"""Cheap signatures of values, to tell within one process whether they have changed."""
+"""Signatures of values, to tell within one process whether they have changed."""
 
 from __future__ import annotations
 
 import itertools
+import math
+import pickle
+import types
 from collections import deque
 from contextlib import suppress
-from types import BuiltinMethodType, MethodType
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple, Optional
 
 import numpy as np
+import xxhash
 
+from dist_repro import objects
+from dist_repro.checkpoint import classes, leaves, packing
+from dist_repro.checkpoint.packing import items_of
 from dist_repro.rng import global_generators
 from dist_repro.state.inspection import INSPECTORS
 from dist_repro.trace import fingerprints
 
-SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+SCALARS = packing.SCALARS
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
-
-#: The largest value that is saved as a changed attribute, in bytes and in items. A larger one is only sampled.
+#: The bytes of a value that is cheap to store.
+SMALL = 1 << 16
+#: `measure` gives up on more bytes or items than these.
 MAX_BYTES = 64 << 20
 MAX_ITEMS = 100_000
-#: The most bytes that are hashed, and that are saved, for one entry.
-MAX_TOTAL = 256 << 20
-#: Of one value's nested items, about so many are looked at. The items of a longer container are sampled.
-_NODES = 5000
 _SAMPLE = 32
+
+#: Gives the name that an object goes by, if it has one.
+Namer = Callable[[object], Optional[str]]
+
+
+class Effort(NamedTuple):
+    """How closely to look."""
+
+    #: Of a larger tensor, its own count of its changes and a sample are enough.
+    most_bytes: float = math.inf
+    #: Whether a larger array or container is sampled too, so that a change may be missed. No device is read then.
+    is_glance: bool = False
+
+
+EXACT = Effort()
 
 
 def is_array(value: object) -> bool:
@@ -47,63 +65,85 @@ def array_bytes(array: Any) -> int:
     return 0
 
 
-class Signer:
-    """Signs the values of one walk over an entry. If `quick`, it samples everything but small values."""
+def _of_array(array: Any, effort: Effort) -> object:
+    is_numpy, is_large = isinstance(array, np.ndarray), array_bytes(array) > effort.most_bytes
+    form = array.dtype.str if is_numpy else str(array.dtype), tuple(array.shape)
+    if is_numpy and not array.flags.writeable and is_large:
+        return form
+    is_remote = not is_numpy and effort.is_glance and not array.is_cpu  # a loader's worker cannot use a GPU
+    if not (is_large or is_remote):
+        return form, fingerprints.of_array(array) if is_numpy else fingerprints.of(array).result()
+    version = next(filter(None, (one.version(array) for one in INSPECTORS.active())), None)
+    if is_remote:
+        return form, version
+    if version or effort.is_glance:
+        array = detached(array)[tuple(slice(None, None, size // 16 + 1) for size in array.shape)]
+    return form, version, fingerprints.of(array).result()
 
-    def __init__(self, is_followed: Callable[[object], bool], *, quick: bool = False) -> None:
-        self._is_followed, self._quick = is_followed, quick
-        self._bytes_left = 1 << 20 if quick else MAX_TOTAL
-        self._nodes_left = 0
 
-    def sign(self, value: object) -> object:
-        self._nodes_left = _NODES // 10 if self._quick else _NODES
-        return self._sign(value, 0)
+def _contents(value: Any, effort: Effort) -> object:
+    """What an array, a container or a leaf holds, as built-in containers. None for any other object."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        return [value.shape, _sampled(list(value.flat), effort)]
+    if leaves.is_array(value):
+        return _of_array(value, effort)
+    if isinstance(value, np.generic):
+        return value.tobytes()
+    if isinstance(value, CONTAINERS):
+        return _sampled(value, effort)
+    if kind := global_generators.kind_of(value):
+        return [kind.get(value)]
+    if effort.is_glance and getattr(leaves.leaf_of(value), "write", None):
+        return id(value)
+    return [leaf.take_apart(value)] if (leaf := leaves.leaf_of(value)) else None
 
-    def _sign(self, value: Any, depth: int) -> object:
-        cls = type(value)
-        self._nodes_left -= 1
-        if cls in SCALARS:
-            return cls, repr(value) if cls is float else value  # NaN does not equal itself
-        if isinstance(value, CONTAINERS):
-            return cls, len(value), self._items(value, depth + 1)
-        if isinstance(value, np.generic):
-            return cls, value.tobytes()
-        if is_array(value):
-            return self._array(value)
-        if kind := global_generators.kind_of(value):
-            return cls, fingerprints.of(kind.get(value)).result()
-        if cls in (MethodType, BuiltinMethodType):
-            return id(value.__self__), value.__name__
-        return cls if self._is_followed(value) else id(value)  # the attributes of one that is followed count singly
 
-    def _items(self, container: Any, depth: int) -> object:
-        if depth > 8 or self._nodes_left <= 0:
-            return None
-        size = len(container)
-        items = itertools.chain.from_iterable(dict.items(container)) if isinstance(container, dict) else container
-        if size <= self._nodes_left:
-            return tuple([self._sign(item, depth) for item in items])
-        if size <= 10 * MAX_ITEMS and not self._quick:
-            flat = tuple(items)
-            if SCALARS.issuperset(map(type, flat)):
-                return hash(flat)
-            items = flat[:: size // _SAMPLE + 1]
-        elif isinstance(container, (list, tuple)):
-            items = container[:: size // _SAMPLE + 1]
-        return tuple([self._sign(item, depth) for item in itertools.islice(items, _SAMPLE)])
+def _sampled(container: Any, effort: Effort) -> object:
+    base = classes.base_of(type(container)) or next(one for one in CONTAINERS if isinstance(container, one))
+    size = base.__len__(container)
+    items = itertools.chain.from_iterable(items_of(container)) if issubclass(base, dict) else base.__iter__(container)
+    if not effort.is_glance or size <= _SAMPLE:
+        return container if type(container) in (dict, list, tuple) else list(items)
+    if 8 * size > effort.most_bytes:
+        spaced = container[:: size // _SAMPLE] if type(container) in (list, tuple) else items
+        return [size, *itertools.islice(spaced, _SAMPLE)]
+    found = list(items)
+    return [hash(tuple(map(id, found))), *found[:: size // _SAMPLE | 1]]
 
-    def _array(self, array: Any) -> object:
-        form, size = (str(array.dtype), tuple(array.shape)), array_bytes(array)
-        if isinstance(array, np.memmap) or (isinstance(array, np.ndarray) and array.dtype.hasobject):
-            return form
-        if size <= min(MAX_BYTES, self._bytes_left) or size <= 1024:
-            self._bytes_left -= size
-            return form, fingerprints.of(array).result()
-        return form, fingerprints.of(array[tuple(slice(None, None, n // 8 + 1) for n in array.shape)]).result()
+
+class _Signer(pickle.Pickler):
+    """Python's pickler is its quickest walk over containers. Here it only feeds a hash, and runs no object's code."""
+
+    def __init__(self, write: Callable[[bytes], None], root: object, name_of: Namer, effort: Effort) -> None:
+        super().__init__(types.SimpleNamespace(write=write), 5)
+        self._root, self._name_of, self._effort = root, name_of, effort
+
+    def reducer_override(self, value: object) -> Any:
+        return NotImplemented if value is tuple else (tuple, (), self._describe(value))
+
+    def _describe(self, value: object) -> object:
+        if value is not self._root and (name := self._name_of(value)) is not None:
+            return name
+        cls, contents = type(value), _contents(value, self._effort)
+        has_fields = classes.can_build(cls) and not isinstance(value, classes.CODE)
+        if contents is None and not has_fields:
+            return id(value)
+        return id(cls), contents, objects.followed_attributes(value) if has_fields else None
+
+
+def sign(value: object, effort: Effort = EXACT, name_of: Namer = lambda _: None) -> object:
+    """A value that changes when this one does, or anything in it. An object that has a name counts only by that."""
+    digest = xxhash.xxh3_64()
+    try:
+        whole = _sampled(value, effort) if type(value) in (dict, list, tuple, set, frozenset) else value
+        _Signer(digest.update, value, name_of, effort).dump(whole)
+    except RecursionError:
+        return object()  # so it counts as changed
+    return digest.intdigest()
 
 
 def measure(value: object) -> int | None:
-    """A value's bytes in arrays. None if it is too large to save as an attribute."""
+    """A value's bytes in arrays and texts. None if it is very large."""
     size, items, stack = 0, 0, [value]
     while stack and size <= MAX_BYTES and items <= MAX_ITEMS:
         value = stack.pop()
@@ -116,3 +156,7 @@ def measure(value: object) -> int | None:
         elif type(value) not in SCALARS and is_array(value):
             size += array_bytes(value)
     return size if size <= MAX_BYTES and items <= MAX_ITEMS else None
+
+
+def is_within(value: object, most_bytes: int) -> bool:
+    return (size := measure(value)) is not None and size <= most_bytes

@@ -1,30 +1,28 @@
-"""Sorts the values in a script's variables by how they are saved, and tells which belong to the launch."""
+"""Sorts the values in variables and attributes by how they are saved, and tells which belong to the launch."""
 
 from __future__ import annotations
 
-import argparse
 import datetime
-import decimal
 import enum
-import fractions
 import functools
 import io
+import queue
 import sys
+import threading
 import time
+import traceback
 import types
-import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import PurePath
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.checkpoint import classes, leaves, packing
+from dist_repro.checkpoint.encoding import can_store
 from dist_repro.data.reader import PassIterator, ResumableLoader
-from dist_repro.errors import ReproError
 from dist_repro.process import counters
 from dist_repro.process.flow import flow_of
 from dist_repro.rng import global_generators
@@ -45,6 +43,8 @@ class Sort(enum.Enum):
     CODE = enum.auto()
     #: A value that is stored as a text.
     TEXT = enum.auto()
+    #: It can change, and is stored as its parts, as a table of pandas is.
+    LEAF = enum.auto()
     ITERATOR = enum.auto()
     #: It is open for reading.
     FILE = enum.auto()
@@ -53,32 +53,11 @@ class Sort(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-FROM_TEXT: dict[type, Callable[[str], object]] = {
-    decimal.Decimal: decimal.Decimal,
-    fractions.Fraction: fractions.Fraction,
-    uuid.UUID: uuid.UUID,
-    datetime.date: datetime.date.fromisoformat,
-    datetime.datetime: datetime.datetime.fromisoformat,
-    datetime.timedelta: lambda text: datetime.timedelta(microseconds=int(text)),
-}
-_CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, enum.Enum)
 _CONTAINERS = (dict, list, tuple, deque)
-#: A library's object with one of these methods holds a resource. So does any object with one of the first two.
-_OF_RESOURCES = ("write", "flush", "close", "finish", "shutdown", "__exit__", "add_scalar", "log", "debug")
-#: Their objects keep their state in variables of their own, which only `state` saves.
-_OF_TENSORFLOW = ("keras", "tensorflow", "tf_keras")
-#: The parts of Python whose objects hold data.
-_OF_DATA = ("array", "collections")
-#: Libraries that only show or report things.
-_REPORTING = frozenset({"matplotlib", "mlflow", "tensorboard", "tensorboardX", "wandb"})
 
 _CLOCKS = (time.time, time.time_ns, time.monotonic, time.monotonic_ns, time.perf_counter, time.perf_counter_ns)
 #: What each read as the process began, or a little before that.
 _BEGAN = [clock() - (60 * 10**9 if type(clock()) is int else 60) for clock in _CLOCKS]
-
-
-def as_text(value: object) -> str:
-    return str(value // datetime.timedelta.resolution if isinstance(value, datetime.timedelta) else value)
 
 
 def is_clock_reading(value: object, *, timed: bool) -> bool:
@@ -89,45 +68,19 @@ def is_clock_reading(value: object, *, timed: bool) -> bool:
     return any(began <= value <= clock() for began, clock in clocks)  # type: ignore[operator]
 
 
-def functions_in(namespace: Mapping[str, Any]) -> Iterator[types.FunctionType]:
-    """The functions of a module or a class, and those of the module's own classes, without their decorators."""
-    for value in list(namespace.values()):
-        if isinstance(value, type) and value.__module__ == namespace.get("__name__"):
-            yield from functions_in(vars(value))
-        value = value.fget if type(value) is property else value
-        value = value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
-        while type(value) is types.FunctionType:
-            yield value
-            value = vars(value).get("__wrapped__")
-
-
-@functools.lru_cache(1024)
+@objects.remembered
 def timed_attributes(cls: Any) -> frozenset[str]:
     """The attributes that a class's methods set from a clock."""
-    methods = (method for base in cls.__mro__[:-1] for method in functions_in(vars(base)))
+    methods = (method for base in cls.__mro__[:-1] for method in classes.functions_in(vars(base)))
     return frozenset(name for method in methods for name in flow_of(method.__code__).timed)
 
 
-def code_name(value: Any) -> list[str]:
-    """A module, and a path in it. Several lambdas share one, so theirs ends in their constants."""
-    if isinstance(value, enum.Enum):
-        module, name = code_name(type(value))
-        return [module, f"{name}.{value.name}"]
-    if isinstance(value, functools.partial):
-        return code_name(value.func)
-    name = value.__qualname__
-    if name.endswith("<lambda>"):
-        code = value.__code__
-        name += repr([code.co_names, [one for one in code.co_consts if type(one) in signatures.SCALARS]])
-    return [str(value.__module__).replace("__mp_main__", "__main__"), name]
-
-
-def find_code(name: list[str]) -> Any:
-    """What `code_name` has named, or None. Nothing is imported."""
-    found: object = sys.modules.get(name[0])
-    for part in name[1].split("."):
-        found = getattr(found, part, None)
-    return found
+def _is_passed_between_threads() -> bool:
+    """Whether another thread runs the user's code, so that what a queue holds depends on timing."""
+    running = sys._current_frames()  # noqa: SLF001
+    frames = [frame for thread, frame in running.items() if thread != threading.get_ident()]
+    stacks = (frame for top in frames for frame, _ in traceback.walk_stack(top))
+    return not all(objects.is_machinery(frame.f_globals) for frame in stacks)
 
 
 class Sorter:
@@ -142,11 +95,6 @@ class Sorter:
         package = objects.package_of(cls.__module__)
         return package in self.home or not objects.is_library(package, self.home)
 
-    def can_build(self, cls: Any) -> bool:
-        return cls in (types.SimpleNamespace, argparse.Namespace) or (
-            self.is_users(cls) and cls.__new__ is object.__new__
-        )
-
     def sort(self, value: object) -> Sort:
         cls = type(value)
         if cls not in self._by_class:
@@ -156,42 +104,67 @@ class Sorter:
             return Sort.LAUNCH
         if found is Sort.ITERATOR and not iterators.can_follow(value):
             return Sort.UNKNOWN if iterators.repeats_a_loader(value) else Sort.LAUNCH
-        return Sort.LAUNCH if isinstance(value, np.memmap) else found
+        if found is Sort.OBJECT and isinstance(value, queue.Queue) and _is_passed_between_threads():
+            return Sort.LAUNCH
+        return found
 
     def _sort(self, value: Any, cls: Any) -> Sort:
         package, inspectors = objects.package_of(cls.__module__), INSPECTORS.active()
-        if cls in signatures.SCALARS or isinstance(value, (np.generic, PurePath, set, frozenset, bytearray)):
+        if cls in signatures.SCALARS or issubclass(cls, (np.generic, PurePath, set, frozenset, bytearray)):
             return Sort.VALUE
-        if isinstance(value, np.ndarray) or any(inspector.is_array(value) for inspector in inspectors):
-            return Sort.ARRAY
-        if isinstance(value, _CODE):
-            return Sort.CODE
-        if cls in FROM_TEXT:
-            return Sort.TEXT
-        if isinstance(value, io.IOBase):
-            return Sort.FILE
-        if isinstance(value, (PassIterator, ResumableLoader, types.ModuleType)) or package == "dist_repro":
+        if issubclass(cls, (np.memmap, PassIterator, ResumableLoader, types.ModuleType)) or package == "dist_repro":
             return Sort.LAUNCH
+        if package == "unittest":  # a mock may pose as anything
+            return Sort.LAUNCH
+        if issubclass(cls, np.ndarray) or any(inspector.is_array(value) for inspector in inspectors):
+            return Sort.ARRAY
+        if issubclass(cls, classes.CODE):
+            return Sort.CODE
+        if cls in leaves.TEXTS:
+            return Sort.TEXT
+        if issubclass(cls, io.IOBase):
+            return Sort.FILE
         if global_generators.kind_of(value) or (hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")):
             return Sort.STATEFUL
-        with suppress(ReproError):
-            if not isinstance(value, _CONTAINERS) or package == "torch":  # a dtype, a shape or a TensorFlow tensor
-                Encoder().encode(value, "")
-                return Sort.VALUE
-        if isinstance(value, _CONTAINERS):
+        if getattr(leaves.leaf_of(value), "write", None):
+            return Sort.LEAF
+        if (not issubclass(cls, _CONTAINERS) or cls.__module__ == "torch") and can_store(value):  # a dtype or a shape
+            return Sort.VALUE
+        if issubclass(cls, _CONTAINERS):
             return Sort.CONTAINER
-        if cls in (types.SimpleNamespace, argparse.Namespace) or any(one.is_part(value) for one in inspectors):
-            return Sort.OBJECT
         if package in iterators.PYTHONS and counters.is_iterator(value):
             return Sort.ITERATOR
-        if any(objects.package_of(base.__module__) in _OF_TENSORFLOW for base in cls.__mro__):
-            return Sort.LAUNCH
         is_users = self.is_users(cls)
-        is_environment = hasattr(cls, "step") and hasattr(cls, "reset")  # it can be closed, and is training's
-        if any(hasattr(cls, name) for name in (_OF_RESOURCES[:2] if is_users or is_environment else _OF_RESOURCES)):
+        if classes.belongs_to_launch(cls, is_users=is_users):
             return Sort.LAUNCH
-        is_pythons = objects.is_standard(package) and package not in _OF_DATA
-        if not is_users and (is_pythons or package in objects.MACHINERY | _REPORTING):
-            return Sort.LAUNCH
-        is_plain = cls.__new__ is object.__new__ and "__dict__" in dir(cls) and package != "pandas"
-        return Sort.OBJECT if is_users or is_plain else Sort.UNKNOWN
+        return Sort.OBJECT if is_users or (classes.base_of(cls) and package != "pandas") else Sort.UNKNOWN
+
+
+def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
+    """By key, index or name, what a value holds. For a function, those are the variables that it closes over."""
+    if sort is Sort.CONTAINER:
+        return dict(packing.items_of(value) if isinstance(value, dict) else enumerate(value))
+    if sort is Sort.OBJECT:
+        found = objects.followed_attributes(value)
+        if any(inspector.is_part(value) for inspector in INSPECTORS.active()):  # a dataset's containers hold data
+            return {name: item for name, item in found.items() if sorter.sort(item) in (Sort.VALUE, Sort.STATEFUL)}
+        return found
+    if isinstance(value, types.MethodType):
+        return {"__self__": value.__self__}
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if not isinstance(value, (types.FunctionType, type)) or not sorter.is_users(value):
+        return {}
+    found = {name: item for name, item in vars(value).items() if name[-1:] != "_" and not hasattr(item, "__get__")}
+    defaults = enumerate(getattr(value, "__defaults__", None) or ())
+    found |= {f"default {index}": item for index, item in defaults if type(item) in (list, dict, set)}
+    for name, cell in cells_of(value).items():
+        with suppress(ValueError):  # it is empty
+            found[name] = cell.cell_contents
+    return found
+
+
+def cells_of(value: object) -> dict[str, Any]:
+    if not isinstance(value, types.FunctionType):
+        return {}
+    return dict(zip(value.__code__.co_freevars, value.__closure__ or ()))

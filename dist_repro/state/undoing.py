@@ -7,9 +7,11 @@ from typing import Callable
 
 from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.cluster.group import Cluster
+from dist_repro.errors import ReproError
 from dist_repro.state import signatures
 from dist_repro.state.entries import Entry
 from dist_repro.state.registry import Registry, path
+from dist_repro.state.writing_back import Values, without_packed
 from dist_repro.trace import fingerprints
 
 #: Collective: loads these entries from the checkpoint again.
@@ -24,8 +26,15 @@ def _fingerprint(entry: Entry) -> str:
 
 
 def _is_large(entry: Entry) -> bool:
-    size = signatures.measure([entry.state(), entry.notes()])
-    return entry.sharded or size is None or size > _LARGE
+    return entry.sharded or not signatures.is_within([entry.state(), entry.notes()], _LARGE)
+
+
+def _attributes(entry: Entry) -> Values:
+    return entry.attributes.changes().values if entry.attributes else {}
+
+
+def _signature(values: Values) -> object:
+    return fingerprints.of(values).result()
 
 
 class Undo:
@@ -43,9 +52,17 @@ class Undo:
             for name, entry in self._entries.items()
             if read_again is None or not (_is_large(entry) or (registry.meshes and entry.is_saved_by_user()))
         }
-        self._attributes = {
-            name: copy_of(entry.attributes.changes().values) for name, entry in everything.items() if entry.attributes
-        }
+        #: By entry, a signature of its changed attributes, and a copy of them. Of large ones, only the plain values.
+        self._signatures: dict[str, object] = {}
+        self._attributes: dict[str, Values] = {}
+        self._partial: set[str] = set()
+        for name, entry in everything.items():
+            values = _attributes(entry)
+            self._signatures[name] = _signature(values)
+            if read_again is not None and not signatures.is_within(values, _LARGE):
+                self._partial.add(name)
+                values = without_packed(values)
+            self._attributes[name] = copy_of(values)
         self._positions = {name: loader.reader.passes.position() for name, loader in registry.loaders.items()}
 
     def of_datasets(self) -> None:
@@ -55,21 +72,30 @@ class Undo:
                 self._put_attributes_back(name, loader)
 
     def _put_attributes_back(self, name: str, entry: Entry) -> None:
-        if entry.attributes:
-            entry.attributes.put_back(copy_of(self._attributes[name]))
+        if entry.attributes and self._differs(name):
+            entry.attributes.reset_others(self._attributes[name])
+            for problem in entry.attributes.restore(copy_of(self._attributes[name])):
+                raise ReproError(f"The script has used {path(name)} since the resume, and {problem}.")
+
+    def _differs(self, name: str) -> bool:
+        return _signature(_attributes(self._registry.all_entries()[name])) != self._signatures[name]
 
     def _changed(self) -> list[str]:
-        return [name for name, entry in self._entries.items() if _fingerprint(entry) != self._fingerprints[name]]
+        found = [name for name, entry in self._entries.items() if _fingerprint(entry) != self._fingerprints[name]]
+        return [*found, *filter(self._differs, self._partial)]
+
+    def _uncopied(self) -> list[str]:
+        return [*(name for name in self._entries if name not in self._copies), *self._partial]
 
     def has_all_copies(self) -> bool:
         """Whether nothing would have to be read again."""
-        return self._copies.keys() >= set(self._changed())
+        return set(self._uncopied()).isdisjoint(self._changed())
 
     def apply(self, call: str) -> list[str]:
         """Collective: put all back, and return the entries whose state had changed on any rank."""
 
         def differing() -> list[list[str]]:
-            return [self._changed(), [name for name in self._entries if name not in self._copies]]
+            return [self._changed(), self._uncopied()]
 
         def merged(by_rank: list[list[list[str]]]) -> list[list[str]]:
             return [sorted(set().union(*part)) for part in zip(*by_rank)]
@@ -85,6 +111,7 @@ class Undo:
                     entry.load(*self._copies[name], exact=True)
                 self._put_attributes_back(name, entry)
             self.of_datasets()
+            self._registry.settle()
             for name, loader in self._registry.loaders.items():
                 loader.reader.passes.put_back(self._positions[name])
 

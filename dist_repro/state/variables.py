@@ -6,28 +6,28 @@ plain values and arrays. `state/putting_back.py` applies one.
 
 from __future__ import annotations
 
-import array
-import functools
 import io
 import re
-import types
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Optional
+from typing import Any, Callable, Optional, cast
+
+import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.checkpoint import classes, leaves
+from dist_repro.checkpoint.encoding import Encoder, Mesh, can_store, copy_of
+from dist_repro.checkpoint.packing import NotPacked, Packer, Why
 from dist_repro.errors import ReproError
 from dist_repro.process import secrets
-from dist_repro.state import entries, iterators, open_files, signatures, sorts
+from dist_repro.state import attributes, entries, iterators, open_files, signatures, sorts
 from dist_repro.state.entries import Entry
-from dist_repro.state.inspection import INSPECTORS
 from dist_repro.state.known import Known
 from dist_repro.state.registry import Registry
-from dist_repro.state.sorts import Sort, Sorter
+from dist_repro.state.sorts import Sort, Sorter, parts_of
 from dist_repro.trace import fingerprints
 
 #: A tag, and what goes with it. docs/format.md lists them. None stands for a part that training has left alone.
@@ -38,12 +38,8 @@ Changes = dict[Any, Optional[Change]]
 _MAX_PARTS = 256
 #: Of what is nested deeper, we only see whether it is replaced.
 _MAX_DEPTH = 16
-#: So many values of a table are looked at.
-_CELLS = 20_000
-#: A larger array is only sampled, if it counts its own changes or the script never writes to it.
-_HASHED = 1 << 20
-#: The bytes of a value that is cheap to store.
-SMALL = 1 << 16
+#: What the script never writes to is only sampled.
+_GLANCE = signatures.Effort(1 << 20, is_glance=True)
 
 
 @dataclass
@@ -59,36 +55,6 @@ class Seen:
     identity: int = 0
     #: The path at which the same object had been met before.
     alias: str | None = None
-
-
-def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
-    """By key, index or name, what a value holds. For a function, those are the variables that it closes over."""
-    if sort is Sort.CONTAINER:
-        return dict(dict.items(value) if isinstance(value, dict) else enumerate(value))
-    if sort is Sort.OBJECT:
-        found = objects.followed_attributes(value)
-        if any(inspector.is_part(value) for inspector in INSPECTORS.active()):  # a dataset's containers hold data
-            return {name: item for name, item in found.items() if sorter.sort(item) in (Sort.VALUE, Sort.STATEFUL)}
-        return found
-    if isinstance(value, types.MethodType):
-        return {"__self__": value.__self__}
-    if isinstance(value, functools.partial):
-        return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if not isinstance(value, (types.FunctionType, type)) or not sorter.is_users(value):
-        return {}
-    found = {name: item for name, item in vars(value).items() if name[-1:] != "_" and not hasattr(item, "__get__")}
-    defaults = enumerate(getattr(value, "__defaults__", None) or ())
-    found |= {f"default {index}": item for index, item in defaults if type(item) in (list, dict, set)}
-    for name, cell in cells_of(value).items():
-        with suppress(ValueError):  # it is empty
-            found[name] = cell.cell_contents
-    return found
-
-
-def cells_of(value: object) -> dict[str, Any]:
-    if not isinstance(value, types.FunctionType):
-        return {}
-    return dict(zip(value.__code__.co_freevars, value.__closure__ or ()))
 
 
 class Unstorable(Exception):
@@ -108,6 +74,8 @@ class Search:
         #: Those whose parts are being compared, and those that were found unchanged.
         self._open: set[int] = set()
         self._unchanged: set[int] = set()
+        #: By path, what has packed the value there.
+        self._packers: dict[str, Packer] = {}
 
     def is_trained(self, value: object) -> bool:
         """Whether it is a model or an optimizer in `state`."""
@@ -127,7 +95,7 @@ class Search:
             first, seen, _ = self.met[id(value)]
             return replace(seen, alias=first)
         if depth > _MAX_DEPTH and sort in (Sort.OBJECT, Sort.CONTAINER, Sort.CODE):
-            return Seen(Sort.UNKNOWN, id(value))
+            return Seen(Sort.UNKNOWN, signatures.sign(value, name_of=self._name_so_far))
         seen = Seen(sort, self._signature(value, sort, quick=quick), identity=id(value))
         self.met[id(value)] = where, seen, value
         if sort is Sort.ARRAY:
@@ -146,27 +114,46 @@ class Search:
         return {name: item for name, item in found.items() if self._variables.follows(where, name, item, timed)}
 
     def _signature(self, value: Any, sort: Sort, *, quick: bool) -> object:
-        if sort is Sort.ARRAY:
-            return _array_signature(value, quick=quick)
+        if sort in (Sort.ARRAY, Sort.LEAF) or (sort is Sort.CONTAINER and len(value) > _MAX_PARTS):
+            return signatures.sign(value, _GLANCE if quick else signatures.EXACT, self._name_in_state)
         if sort is Sort.STATEFUL and (entry := self._variables.entry_for(value, self._known)):
             changed = entry.attributes.changes().values if entry.attributes else {}
-            return _sign([entry.state(), changed])
-        if sort is Sort.CONTAINER and len(value) > _MAX_PARTS:
-            items = value.values() if isinstance(value, dict) else value
-            return _sign(value, quick=quick), None if quick else hash(tuple(map(id, items)))
+            return signatures.sign([entry.state(), changed])
         if sort is Sort.CONTAINER:
             return type(value), tuple(value) if isinstance(value, dict) else len(value)
         if sort is Sort.FILE:
-            return open_files.position(value)
+            return open_files.position(value), open_files.size(value)
         if sort is Sort.ITERATOR:
             return object() if iterators.is_hidden(value) else iterators.place(value)
         if sort is Sort.CODE:
-            return sorts.code_name(value)
+            return classes.code_name(value)
         if sort is Sort.UNKNOWN:
-            return id(value), len(value) if isinstance(value, Sized) else None, _cells(value)
+            return id(value), len(value) if isinstance(value, Sized) else None
         return str(value) if sort is Sort.TEXT else type(value)
 
+    def _name_in_state(self, value: object) -> str | None:
+        return self._known.name_of(value, None)
+
+    def _name_so_far(self, value: object) -> str | None:
+        return self.met[id(value)][0] if id(value) in self.met else self._name_in_state(value)
+
     # Comparing
+
+    def _packed(self, where: str, value: Any, first: Seen | None) -> Change:
+        """All of a value at once. It may refer to what `state` holds, and to values that are saved before it."""
+
+        def outside(item: object) -> str | None:
+            if item is not value and id(item) in self._saved:
+                return self._saved[id(item)][0]
+            if item is not value and id(item) in self._variables.identities and id(item) in self.met:
+                raise NotPacked(Why.CODE, item)  # another variable has it from the start, and must go on sharing it
+            return self._name_in_state(item)
+
+        packer = Packer(can_store, outside)
+        packer.add(value)
+        self._packers[where] = packer
+        is_same = first is not None and first.identity == id(value) and not self._variables.changed.get(where)
+        return "packed", {"tables": packer.tables, "in place": is_same}
 
     def change(self, where: str, value: Any, first: Seen | None, now: Seen | None = None) -> Change | None:
         """What a resume must put back. With no `first`, that is all of the value."""
@@ -175,7 +162,7 @@ class Search:
         if now.sort not in (Sort.OBJECT, Sort.CODE, Sort.LAUNCH, Sort.UNKNOWN):
             is_new |= _name_in(where) in self._variables.set_early
         if self._everything and now.sort in (Sort.VALUE, Sort.ARRAY, Sort.CONTAINER):
-            is_new |= (size := signatures.measure(value)) is not None and size <= SMALL
+            is_new |= signatures.is_within(value, signatures.SMALL)
         is_same = first is not None and first.identity == now.identity
         if not is_same and now.identity in self._variables.identities:
             first = None  # it is another variable's, as after `current = harder`
@@ -185,6 +172,9 @@ class Search:
         if id(value) in self._saved and (now.sort is not Sort.VALUE or type(value) is float):
             path, is_shared = self._saved[id(value)][0], is_same and now.sort is not Sort.VALUE and not is_new
             return None if is_shared and id(value) in self._open else ("shared" if is_shared else "alias", path)
+        for path, packer in self._packers.items() if now.sort is not Sort.VALUE else ():
+            if id(value) in packer.numbers:
+                return "packed with", (path, packer.numbers[id(value)])
         if is_same and id(value) in self._unchanged and not is_new:
             return None
         if now.sort in (Sort.CONTAINER, Sort.OBJECT, Sort.CODE):
@@ -200,7 +190,7 @@ class Search:
         return self._of_leaf(where, value, first, now.sort)
 
     def _of_leaf(self, where: str, value: Any, first: Seen | None, sort: Sort) -> Change | None:
-        if sort is Sort.ARRAY:
+        if sort is Sort.ARRAY and (type(value) is not np.ndarray or can_store(value)):
             was_replaced = self._variables.changed.get(where, False)
             if first and first.reference and first.reference() is value and not was_replaced:
                 return "contents", signatures.detached(value)
@@ -211,31 +201,43 @@ class Search:
             name = _name_in(where)
             return None if type(value) is str and secrets.is_secret(name, value, secrets.known()) else ("value", value)
         if sort is Sort.TEXT:
-            return "text", (type(value).__name__, sorts.as_text(value))
+            return "text", (type(value).__name__, leaves.TEXTS[type(value)].take_apart(value))
         if sort is Sort.FILE:
-            return "file", tuple(open_files.position(value))
+            then: Any = first.signature if first and first.sort is sort else (None, 0)
+            is_written = value.writable() and not then[1] == open_files.size(value) != 0
+            return None if is_written else ("file", tuple(open_files.position(value)))
         if sort is Sort.ITERATOR and not iterators.is_hidden(value):
             return "iterator", iterators.place(value)
+        if sort is Sort.STATEFUL and first is None and leaves.leaf_of(value):
+            return self._packed(where, value, first)  # a generator that training has made
         if sort is Sort.STATEFUL and (entry := self._variables.entry_for(value, self._known)):
-            changed = entry.attributes.changes().values if entry.attributes else {}
+            changed = entry.attributes.changes() if entry.attributes else attributes.Changes({}, [])
+            if changed.refusal:
+                raise Unstorable(where + changed.refusal)
             return "entry", {
-                "class": sorts.code_name(type(value)),
+                "class": classes.code_name(type(value)),
                 "whole": first is None,
                 "state": entry.state(),
                 "notes": entry.notes(),
-                "attributes": changed,
+                "attributes": changed.values,
             }
         if sort is Sort.STATEFUL:
             return None
-        if self._sorter.sort(value) is not sort:
-            raise Unstorable(f"{where} is nested more than {_MAX_DEPTH} deep")
-        raise Unstorable(f"{where} is a {type(value).__module__}.{type(value).__qualname__}")
+        try:
+            return self._packed(where, value, first)
+        except NotPacked as error:
+            raise Unstorable(
+                f"{where} is {'' if sort is self._sorter.sort(value) else 'nested deep, and holds '}a {error}"
+            ) from None
 
     def _of_parts(self, where: str, value: Any, first: Seen | None, now: Seen, *, differs: bool) -> Change | None:
         sort, cls = now.sort, type(value)
         if now.parts is None and not differs:
             return None
         self._saved[id(value)] = where, value
+        if sort is Sort.CONTAINER and len(value) > _MAX_PARTS:
+            with suppress(NotPacked):
+                return self._packed(where, value, first)
         if sort is Sort.CONTAINER and differs and _is_flat(value) and not (isinstance(value, dict) and first):
             return "value", value
         is_alike = first is not None and first.sort is sort and (sort is Sort.CONTAINER or not differs)
@@ -244,11 +246,7 @@ class Search:
         changes: Changes = {}
         for key, item in parts.items():
             below = _below(where, key, sort)
-            try:
-                changes[key] = self.change(below, item, before.get(key), looks.get(key))
-            except Unstorable:  # we know too little of a library's object to stop the run for it
-                if sort is Sort.CONTAINER or self._sorter.is_users(cls):
-                    raise
+            changes[key] = self.change(below, item, before.get(key), looks.get(key))
         opened = any(self._is_new_resource(item, changes.get(key), before.get(key)) for key, item in parts.items())
         if not (differs or any(changes.values())) or (opened and sort is Sort.CONTAINER):  # such as a list of futures
             del self._saved[id(value)]
@@ -262,7 +260,7 @@ class Search:
             return "code", {"name": now.signature, "parts": changed, "whole": not is_alike}
         if not is_alike:
             changed |= self._clock_readings(value)
-        return "object", {"class": sorts.code_name(cls), "parts": changed, "whole": not is_alike and not opened}
+        return "object", {"class": classes.code_name(cls), "parts": changed, "whole": not is_alike and not opened}
 
     def _clock_readings(self, value: Any) -> dict[str, Change]:
         """An object that a resume builds needs these too, as when a record says when it was made."""
@@ -287,28 +285,8 @@ def _name_in(where: str) -> str:
     return re.split(r"[:.]|\['", where)[-1].removesuffix("']")
 
 
-def _sign(value: object, *, quick: bool = False) -> object:
-    return signatures.Signer(lambda _: False, quick=quick).sign(value)
-
-
 def _value_signature(value: object) -> object:
     return value if type(value) in (int, bool, str, bytes) else fingerprints.of([value, repr(value)[:200]]).result()
-
-
-def _array_signature(value: Any, *, quick: bool) -> object:
-    version = next(filter(None, (one.version(value) for one in INSPECTORS.active())), None)
-    if signatures.array_bytes(value) > _HASHED and (quick or version):
-        sample = value[tuple(slice(None, None, size // 16 + 1) for size in value.shape)]
-        return version, fingerprints.of(signatures.detached(sample)).result()
-    return fingerprints.of(signatures.detached(value)).result()
-
-
-def _cells(value: Any) -> object:
-    """A sample of what an `array.array` or a table of pandas holds."""
-    is_table = objects.package_of(type(value).__module__) == "pandas" and hasattr(value, "iloc")
-    if is_table and hasattr(value, "size"):
-        return hash(repr(value.iloc[:: value.size // _CELLS + 1].to_numpy().tolist()))
-    return hash(value.tobytes()) if isinstance(value, array.array) else None
 
 
 def _is_flat(container: Any) -> bool:
@@ -326,7 +304,7 @@ def _form(container: Any) -> object:
         Encoder().encode(empty, "")
         if type(empty) is type(container):
             return empty
-    return {"class": sorts.code_name(type(container))}
+    return {"class": classes.code_name(type(container))}
 
 
 class Variables:
@@ -383,6 +361,24 @@ class Variables:
             self.changed.update(_paths(where, change))
 
 
+def copy_for_script(changes: Mapping[str, Change], meshes: Sequence[Mesh]) -> dict[str, Change]:
+    """A copy that the script may keep and change. A large array that is only written into another is not copied."""
+    shared: list[Change] = []
+
+    def replaced(change: Change | None, by: Callable[[Change], Change]) -> Change | None:
+        if change and change[0] in ("items", "object", "code"):
+            key = "items" if change[0] == "items" else "parts"
+            return change[0], {**change[1], key: {name: replaced(one, by) for name, one in change[1][key].items()}}
+        return by(change) if change and change[0] == "contents" else change
+
+    def set_aside(change: Change) -> Change:
+        shared.append(change)
+        return "contents", len(shared) - 1
+
+    copied = copy_of({label: replaced(change, set_aside) for label, change in changes.items()}, meshes)
+    return {label: cast(Change, replaced(one, lambda index: shared[index[1]])) for label, one in copied.items()}
+
+
 def named(changes: Mapping[str, Change], names: Collection[str], above: str = "") -> Iterator[tuple[str, object]]:
     """The changes to the variables and attributes that have these names."""
     for label, (tag, payload) in changes.items():
@@ -395,7 +391,7 @@ def named(changes: Mapping[str, Change], names: Collection[str], above: str = ""
 def _paths(where: str, change: Change) -> Iterator[tuple[str, bool]]:
     tag, payload = change
     if tag != "shared" and (tag not in ("object", "code") or payload["whole"]):
-        yield where, tag != "contents"
+        yield where, tag != "contents" and not (tag == "packed" and payload["in place"])
     parts = payload["items"] if tag == "items" else payload["parts"] if tag in ("object", "code") else {}
     for key, part in parts.items() if len(parts) <= _MAX_PARTS else ():
         if part is not None:

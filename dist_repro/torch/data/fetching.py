@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, Subset
 
 from dist_repro.errors import as_integer
-from dist_repro.rng import dataset_generators
+from dist_repro.rng import dataset_generators, global_generators
 from dist_repro.rng.dataset_generators import HeldGenerator
-from dist_repro.state import attributes
 from dist_repro.torch.data.reader import Collate, Worker, WorkerInit, one_thread
+from dist_repro.torch.data.side_effects import CacheFinder, WorkerState
 from dist_repro.trace import fingerprints
 
 #: So few generators are all keyed for every batch.
@@ -44,33 +44,50 @@ class Fetcher(Worker):
         self._collate_fn = collate_fn
         self._batched = batched
         self._router: _Router | None = None
-        self._worker_state: _WorkerState | None = None
+        self._worker_state: WorkerState | None = None
+        #: For a loader in `state` that has no workers.
+        self.cache_finder: CacheFinder | None = None
+
+    def _roots(self) -> dict[str, object]:
+        return {".dataset": self._dataset, ".collate_fn": self._collate_fn}
 
     def __getitem__(self, request: Request) -> Result:
         if self._in_worker and self._worker_state is None:
-            self._worker_state = _WorkerState({"dataset": self._dataset, "collate_fn": self._collate_fn})
-        batch = self._batch(request)
+            self._worker_state = WorkerState(self._roots())
+        if self.cache_finder is not None and self.cache_finder.is_due():
+            batch = self.cache_finder.watch(self._roots(), functools.partial(self._with_draws, request))
+        else:
+            batch = self._batch(request)
         fingerprint = fingerprints.of(batch) if request.traced else None
         if self._worker_state is None:
             return Result(batch, fingerprint)
         return Result(batch, fingerprint, self._worker_state.check(batch, functools.partial(self._batch, request)))
 
-    def _batch(self, request: Request) -> object:
+    def _with_draws(self, request: Request) -> tuple[object, object]:
+        """The batch, and where the generators stand after it."""
+        draws: list[object] = []
+        return self._batch(request, draws), draws[-1]
+
+    def _batch(self, request: Request, draws: list[object] | None = None) -> object:
         if self._router is not None:
-            return self._fetch(request, self._router)
+            return self._fetch(request, self._router, draws)
         first = _Router(self._dataset, self._collate_fn)
-        batch = self._fetch(request, first)
+        batch = self._fetch(request, first, draws)
         # A generator that the dataset makes on first use was not keyed for that batch, so fetch it again.
         self._router = _Router(self._dataset, self._collate_fn)
         if self._router.paths() != first.paths():
-            batch = self._fetch(request, self._router)
+            batch = self._fetch(request, self._router, draws)
         return batch
 
-    def _fetch(self, request: Request, router: _Router) -> object:
+    def _fetch(self, request: Request, router: _Router, draws: list[object] | None) -> object:
         generators = router.generators_for(request.indices)
         with one_thread(), nullcontext() if self._in_worker else dataset_generators.preserved(generators):
             dataset_generators.rekey(generators, request.stream)
-            return self._read(request.indices)
+            batch = self._read(request.indices)
+            if draws is not None:
+                own = [kind.get(generator) for _, kind, generator in generators]
+                draws.append(fingerprints.of([global_generators.host_positions(), own]).result())
+            return batch
 
     def _read(self, indices: list[object]) -> object:
         dataset = self._dataset
@@ -127,34 +144,3 @@ class _Router:
             found = (self._by_id.get(id(held.generator)) for held in dataset_generators.find(part=part))
             self._reached[id(part)] = list(filter(None, found))
         return self._reached[id(part)]
-
-
-class _WorkerState:
-    """Notices state that changes inside a loader worker, and that batches depend on. Make it before the first batch.
-
-    Caches, timers and open files change there too, and do no harm. So when something has changed, the worker fetches
-    its first batch again, and compares.
-    """
-
-    def __init__(self, roots: Mapping[str, object]) -> None:
-        self._roots = roots
-        self._signature = attributes.signature_of(roots, quick=True)
-        self._batches = 0
-        self._first: tuple[str, Callable[[], object]] | None = None
-
-    def check(self, batch: object, fetch_again: Callable[[], object]) -> tuple[str, ...]:
-        """The paths of what has changed, if it matters. It looks after the batches 1, 4, 16, 64 and so on."""
-        self._batches += 1
-        if self._first is None:
-            self._first = fingerprints.of(batch).result(), fetch_again
-        if self._batches & (self._batches - 1) or self._batches.bit_length() % 2 == 0:
-            return ()
-        before, self._signature = self._signature, attributes.signature_of(self._roots, quick=True)
-        changed = tuple(path for path, signature in self._signature.items() if signature != before.get(path))
-        if not changed:
-            return ()
-        expected, fetch_first = self._first
-        snapshot = attributes.snapshot_of(self._roots)
-        same = fingerprints.of(fetch_first()).result() == expected
-        snapshot.undo_changes()  # the extra fetch must not change the batches that follow
-        return () if same else changed

@@ -11,7 +11,7 @@ from typing import Any, Callable, NamedTuple, cast
 from torch.utils import data
 
 from dist_repro.data import contents
-from dist_repro.data.batch_plans import BatchPlan, Plan, SamplePlan, Slots
+from dist_repro.data.batch_plans import BatchPlan, EndlessPlan, Plan, SamplePlan, Slots
 from dist_repro.data.passes import History, Pass
 from dist_repro.data.position import Position
 from dist_repro.data.reader import Batch, Batches, Layout, LoaderState
@@ -20,8 +20,8 @@ from dist_repro.errors import ReproError
 from dist_repro.process.steps import BatchFingerprints
 from dist_repro.rng import derivations
 from dist_repro.rng.permutation import Permutation
-from dist_repro.state import attributes
-from dist_repro.torch.data import fetching, samplers
+from dist_repro.state import heap
+from dist_repro.torch.data import fetching, samplers, side_effects
 from dist_repro.torch.data.reader import Options, TorchReader, start_pass
 from dist_repro.torch.virtual.loop import VirtualBatch
 from dist_repro.trace import fingerprints
@@ -78,6 +78,7 @@ class IndexedReader(TorchReader):
         self._copied: object = None
         self._content = contents.fingerprint(options.dataset)
         self._has_drawn = False
+        self._cache_finder = side_effects.CacheFinder(self.caches)
 
     @property
     def draws_here(self) -> bool:  # type: ignore[override]
@@ -106,7 +107,7 @@ class IndexedReader(TorchReader):
         return self._content
 
     def _sampler_state(self) -> object:
-        return attributes.signature_of({"": self._order.sampler}) if self.passes.managed else {}
+        return heap.signature_of({"": self._order.sampler}) if self.passes.managed else {}
 
     def notes(self) -> _Notes:
         """Add the epoch's order if the sampler has changed since it gave it, and so would not give it again."""
@@ -150,7 +151,10 @@ class IndexedReader(TorchReader):
     def length(self) -> int:
         indices = self.options.dataset if self._order.sampler is None else self._order.sampler
         if self._order.by_batch or not isinstance(indices, Sized):
-            return self._epoch(self.passes.epoch).plan.length(self._share)
+            plan = self._epoch(self.passes.epoch).plan
+            if isinstance(plan, EndlessPlan):  # as in a stock loader, the sampler's length counts if it has one
+                return -(-len(indices) // self.shares)
+            return plan.length(self._share)
         return self._sample_plan(None, len(indices)).length(self._share)
 
     def _sample_plan(self, order: Permutation | list[object] | None, size: int) -> Plan:
@@ -167,7 +171,7 @@ class IndexedReader(TorchReader):
         if self._drawn is None or self._drawn.number != number:  # `length` may have drawn it already
             samplers.set_epoch(sampler, number)
             before = self._sampler_state()
-            order = samplers.draw(sampler, stream, batches=self._order.by_batch)
+            order = samplers.draw(sampler, stream, self.options.dataset, batches=self._order.by_batch)
             if isinstance(sampler, Iterator) and self._has_drawn and not order:
                 raise ReproError("The sampler is an iterator that can be read only once. Make __iter__ start it again.")
             self._has_drawn |= bool(order)
@@ -176,6 +180,10 @@ class IndexedReader(TorchReader):
 
     def _planned(self, number: int, order: list[Any]) -> _Epoch:
         plan: Plan
+        if rest := getattr(order, "rest", None):
+            size = None if self._order.by_batch else self.options.batch_size or 1
+            plan = EndlessPlan(itertools.chain(order, rest), size, self.shares, len(self.sharding.ranks))
+            return _Epoch(number, plan, samplers.digest(order))
         if self._order.by_batch:
             drop_last = getattr(self._order.sampler, "drop_last", False)
             plan = BatchPlan(order, self.shares, drop_last=drop_last, pad=self.options.pad)
@@ -200,7 +208,7 @@ class IndexedReader(TorchReader):
         if start.batches >= plan.length(self._share):
             return
         if self.options.transport["persistent_workers"]:
-            now = attributes.signature_of(TorchReader.user_objects(self))
+            now = heap.signature_of(TorchReader.user_objects(self))
             if now != self._copied:  # the workers have old copies of the dataset, so new ones take their place
                 self._idle, self._copied = None, now
         # A pass that opens beside another, such as a peek, must not take over that one's workers.
@@ -219,9 +227,10 @@ class IndexedReader(TorchReader):
     def _new_inner_loader(self) -> data.DataLoader[object]:
         options = self.options
         batched = self._order.by_batch or options.batch_size is not None
-        return self.inner_loader(
-            fetching.Fetcher(options.dataset, options.collate_fn, options.worker_init_fn, batched=batched)
-        )
+        fetcher = fetching.Fetcher(options.dataset, options.collate_fn, options.worker_init_fn, batched=batched)
+        if self.passes.managed and not options.num_workers:
+            fetcher.cache_finder = self._cache_finder
+        return self.inner_loader(fetcher)
 
     def _requests(self, plan: Plan, start: Position) -> Callable[[], Iterator[fetching.Request]]:
         # The inner loader must not refer to this reader: workers that the cycle collector finds are slow to stop.

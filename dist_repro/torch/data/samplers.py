@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,12 +15,15 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from dist_repro.data.reader import ROWS_COMPARED
 from dist_repro.errors import ReproError
+from dist_repro.objects import declared
 from dist_repro.rng import dataset_generators
 from dist_repro.torch.state.tensors import raw_bytes
 
-#: A sampler's order is held in memory, so one that may never end is cut off.
-MAX_UNSIZED_SAMPLER = 10_000_000
-#: A list of so many indices takes 20 GB.
+_MAX_LAYERS = 32
+_PIECE = 1 << 16
+#: A sampler is taken for endless after so many indices, ten times its dataset's, and twice its own length.
+_ENDLESS = 1_000_000
+#: A list of so many indices would take 20 GB.
 MAX_SAMPLER = 500_000_000
 
 
@@ -53,7 +56,7 @@ def _split_parts(dataset: object, depth: int = 0) -> Iterator[object]:
 
 def _sampler_parts(sampler: object) -> Iterator[object]:
     for layer in _layers(sampler):
-        for value in (layer, getattr(layer, "indices", None), getattr(layer, "weights", None)):
+        for value in (layer, declared(layer, "indices"), declared(layer, "weights")):
             if isinstance(value, (list, tuple, range, np.ndarray, torch.Tensor)):
                 yield value
 
@@ -66,24 +69,24 @@ def split_digest(dataset: object, sampler: object) -> str:
 def _layers(sampler: object) -> list[object]:
     """A sampler and those that it wraps, as BatchSampler does."""
     layers: list[object] = []
-    while sampler is not None and not any(sampler is layer for layer in layers):
+    while sampler is not None and not any(sampler is layer for layer in layers) and len(layers) < _MAX_LAYERS:
         layers.append(sampler)
-        sampler = getattr(sampler, "sampler", None)
+        sampler = declared(sampler, "sampler")
     return layers
 
 
 def knows_ranks(sampler: object) -> bool:
     """Whether it already gives only this rank's share, as DistributedSampler does."""
     return any(
-        hasattr(layer, "rank") and (hasattr(layer, "num_replicas") or hasattr(layer, "world_size"))
+        declared(layer, "rank") is not None and (declared(layer, "num_replicas") or declared(layer, "world_size"))
         for layer in _layers(sampler)
     )
 
 
 def set_epoch(sampler: object, epoch: int) -> None:
     for layer in _layers(sampler):
-        if hasattr(layer, "set_epoch"):
-            layer.set_epoch(epoch)
+        if method := declared(layer, "set_epoch"):
+            method(epoch)
 
 
 def pack(order: list[Any]) -> object:
@@ -101,30 +104,50 @@ def unpack(packed: Any) -> list[object]:
     return list(packed.tolist())
 
 
-def draw(sampler: Any, stream: bytes, *, batches: bool) -> list[object]:
-    """A sampler's whole order for an epoch, drawn from a stream and leaving no trace in any generator."""
+class Order(list[Any]):
+    """A sampler's order for an epoch. Of one that never ends it is only the beginning, and `rest` goes on from there."""
+
+    rest: Iterator[Any] | None = None
+
+
+def _pieces(sampler: Any, stream: bytes, sizes: Iterable[int], *, batches: bool) -> Iterator[list[Any]]:
+    """Draw from a stream, piece by piece, and leave no trace in any generator."""
+    generators, items = dataset_generators.find(sampler=sampler), None
+    paused = dataset_generators.preserved(generators)
+    for size in sizes:
+        with dataset_generators.preserved(generators):
+            if items is None:
+                dataset_generators.rekey(generators, stream)
+                items = itertools.chain(sampler)
+            else:
+                paused.__exit__()
+            piece = itertools.islice(items, size)
+            drawn = [list(batch) for batch in piece] if batches else list(piece)
+            paused.__enter__()
+        yield drawn
+        if len(drawn) < size:
+            return
+
+
+def draw(sampler: Any, stream: bytes, dataset: object, *, batches: bool) -> Order:
+    """Read a sampler to its end. One that goes on far beyond its length is endless, and is read as needed."""
     # An iterator with an `__iter__` of its own, as Lhotse's samplers are, starts again there.
     if isinstance(sampler, Iterator) and not inspect.isfunction(getattr(type(sampler), "__iter__", None)):
         raise ReproError(
             "The sampler is an iterator, which can be read only once. Pass a list, or an object with __iter__."
         )
-    size = _length(sampler)
-    if size is not None and size > MAX_SAMPLER:
-        raise ReproError(
-            f"The sampler gives {size:,} items, and an epoch's order is held in memory, up to {MAX_SAMPLER:,}. Make it "
-            "shorter, as with num_samples=len(dataset), and loop over the loader for more: each epoch draws anew."
-        )
-    generators = dataset_generators.find(sampler=sampler)
-    limit = None if size is not None else MAX_UNSIZED_SAMPLER + 1
-    with dataset_generators.preserved(generators):
-        dataset_generators.rekey(generators, stream)
-        items = itertools.islice(sampler, limit)
-        order = [list(batch) for batch in items] if batches else list(items)
-    if len(order) == limit:
-        raise ReproError(
-            f"The sampler has no __len__ and gave more than {MAX_UNSIZED_SAMPLER:,} items. Make it end after "
-            "one epoch, and loop over the loader for more."
-        )
+    size, order = _length(sampler), Order()
+    if size is not None and size > MAX_SAMPLER:  # such a length only says that it never ends
+        size = 0
+    most = max(_ENDLESS, 10 * (_length(dataset) or 0))
+    pieces = _pieces(sampler, stream, itertools.repeat(_PIECE >> 6 if batches else _PIECE), batches=batches)
+    indices = 0
+    for piece in pieces:
+        order += piece
+        indices += sum(map(len, piece)) if batches else len(piece)
+        if indices > most and len(order) > 2 * (size or 0):
+            order.rest = itertools.chain.from_iterable(pieces)
+            break
     return order
 
 

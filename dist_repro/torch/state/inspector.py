@@ -1,8 +1,8 @@
-"""Shows `state.attributes` where torch's objects keep what training may change."""
+"""Shows `state.heap` where torch's objects keep what training may change."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,14 +10,18 @@ from torch.optim import lr_scheduler
 from torch.utils.data import Dataset, Sampler
 
 from dist_repro import objects
+from dist_repro.checkpoint import classes
 from dist_repro.errors import ReproError
-from dist_repro.state.attributes import plain_slots
-from dist_repro.state.inspection import Slot
+from dist_repro.state.inspection import Hooks
 from dist_repro.torch import private
+from dist_repro.torch.state.private import hook_tables, scripted_attributes
 from dist_repro.torch.wrappers import bare
 
 #: In old releases of torch the second is no subclass of the first.
 SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+_HOOKS = "<hooks>"
+#: The packages whose hooks are the launch's, as those of FSDP or of a profiler are, and the parts of them that are not.
+_DRIVING, _SHAPING = objects.MACHINERY | classes.REPORTING, ("torch.ao.", "torch.nn.", "transformers.")
 
 
 def is_tensor(value: object) -> bool:
@@ -56,38 +60,82 @@ def saves_itself(value: object) -> bool:
     return isinstance(value, (torch.optim.Optimizer, *SCHEDULERS))
 
 
-def slots(owner: object) -> Iterable[tuple[str, Slot]] | None:
+def is_module(value: object) -> bool:
+    return isinstance(value, torch.nn.Module)
+
+
+def is_layer_with_weights(owner: Any, value: object) -> bool:
+    is_layer = is_module(owner) and any(value is child for child in map(bare, owner.children()))
+    return is_layer and bool(value.state_dict())  # type: ignore[attr-defined]
+
+
+def _shapes_training(hook: object) -> bool:
+    module = classes.code_name(hook)[0]
+    return objects.package_of(module) not in _DRIVING or module.startswith(_SHAPING)
+
+
+def _hooks(owner: object, prefix: str = "") -> dict[str, object]:
+    found = [hook for table in hook_tables(owner) for hook in table.values() if _shapes_training(hook)]
+    return {prefix + _HOOKS: Hooks(found)} if found else {}
+
+
+def fields(owner: object, *, with_weights: bool) -> dict[str, object] | None:
     if isinstance(owner, torch.nn.Module):
-        return _of_module(bare(owner))
+        return _of_module(bare(owner), with_weights=with_weights) if private.is_initialized(owner) else {}
     if isinstance(owner, torch.optim.Optimizer):
-        machinery = {"state", "param_groups", "defaults", "step", *filter(private.is_optimizer_machinery, vars(owner))}
-        return plain_slots(owner, machinery)
+        found, machinery = objects.followed_attributes(owner), ("state", "param_groups", "defaults", "step")
+        own = [name for name in found if name not in (*machinery, "add_param_group")]
+        return {name: found[name] for name in own if not private.is_optimizer_machinery(name)} | _hooks(owner)
     return None
 
 
-def _of_module(module: torch.nn.Module) -> Iterator[tuple[str, Slot]]:
+def _of_module(module: torch.nn.Module, *, with_weights: bool) -> dict[str, object]:
     """A module's attributes. Their paths are those of the bare model, so that they hold with or without wrappers."""
-    exempt = objects.exempt_names(type(module), vars(module))
-    yield ".training", Slot(module, "training", module.training, managed=True)
-    if not private.is_wrapper_module(module):
-        yield from plain_slots(module, private.module_machinery())
-        saved = private.persistent_buffers(module)
-        for name, buffer in private.buffer_table(module).items():
-            if name not in saved and name not in exempt:
-                yield f".{name}", Slot(module, name, buffer, managed=True)
-    for name, parameter in private.own_parameters(module).items():
+    found: dict[str, object] = {"training": module.training}
+    buffers, parameters = dict(private.buffer_table(module).items()), dict(private.own_parameters(module).items())
+    children = dict(private.submodules(module).items())
+    if isinstance(module, torch.jit.ScriptModule):
+        own = scripted_attributes(module)
+        found |= {name: own[name] for name in own if name not in {*buffers, *parameters, *children}}
+    elif not private.is_wrapper_module(module):
+        own, machinery = objects.followed_attributes(module), private.module_machinery()
+        found |= {name: own[name] for name in own if name not in machinery}
+        exempt = {*private.persistent_buffers(module)}, objects.exempt_names(type(module), vars(module))
+        found |= {name: buffers[name] for name in buffers if not any(name in names for names in exempt)}
+    for name, parameter in parameters.items():
         if parameter is not None:
-            yield f".{name}.requires_grad", Slot(parameter, "requires_grad", parameter.requires_grad, managed=True)
-    for name, child in private.submodules(module).items():
-        if child is not None:
-            yield f".{name}", Slot(module, name, child, managed=True)
+            found |= {f"{name}.requires_grad": parameter.requires_grad, **_hooks(parameter, f"{name}.")}
+    found |= {name: bare(child) for name, child in children.items() if child is not None}
+    return found | _hooks(module) | (dict(weights(module)) if with_weights else {})
 
 
-def weights(owner: object) -> Iterator[tuple[str, Slot]]:
+def weights(owner: object) -> Iterator[tuple[str, object]]:
     if isinstance(owner, torch.nn.Module):
-        module = bare(owner)
-        for name, parameter in private.own_parameters(module).items():
-            if type(parameter) is torch.nn.Parameter:
-                yield f".{name}.data", Slot(parameter, "data", parameter.data, managed=True)
-        for name in private.persistent_buffers(module):
-            yield f".{name}", Slot(module, name, private.buffer_table(module)[name], managed=True)
+        yield from ((name, value) for name, value in private.own_parameters(owner).items() if value is not None)
+        yield from private.persistent_buffers(owner).items()
+
+
+def assign(owner: Any, name: str, value: Any) -> bool:
+    owner = bare(owner) if is_module(owner) else owner
+    parameter, _, name = name.rpartition(".")
+    if parameter:
+        owner = getattr(owner, parameter)
+    if name == _HOOKS:  # hooks are only ever taken off
+        for table in hook_tables(owner):
+            for key, hook in list(table.items()):
+                if _shapes_training(hook) and (value is ... or not any(hook is kept for kept in value)):
+                    del table[key]
+        return True
+    if is_array(owner):
+        setattr(owner, name, value)
+        return True
+    if not is_module(owner):
+        return False
+    tables = private.buffer_table(owner), private.submodules(owner), private.own_parameters(owner)
+    if not (isinstance(owner, torch.jit.ScriptModule) or is_module(value) or any(name in table for table in tables)):
+        return False
+    if value is ...:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
+    return True

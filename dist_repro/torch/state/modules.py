@@ -17,6 +17,7 @@ from dist_repro.state.entries import ArrayEntry, Entry, check_shapes
 from dist_repro.torch import private
 from dist_repro.torch.reduction import ddp_hook, fsdp_hook
 from dist_repro.torch.state.gradients import SavedGradients, Updates
+from dist_repro.torch.state.private import comm_hook_states, unreduced_gradients
 from dist_repro.torch.state.tensors import is_sharded, placed_like
 from dist_repro.torch.state.weights import Sample, Sampler, by_shard, count_non_finite
 from dist_repro.torch.virtual import trainable
@@ -47,6 +48,7 @@ class ModuleEntry(Entry, Observer):
         self.bare = bare(target)
         self._training_in_steps = self.bare.training
         self._sampler: Sampler | None = None
+        self._fsdp_units = private.fsdp_units(self.bare)
 
     def before_step(self, step: Step) -> None:
         for wrapper in self.wrappers:
@@ -54,9 +56,12 @@ class ModuleEntry(Entry, Observer):
 
     def after_step(self, step: Step) -> None:
         self._training_in_steps = self.bare.training
+        if self._fsdp_units and not self.virtual_ranks:  # a save waits until the gradients are where we can read them
+            step.may_save &= all(one is None for unit in self._fsdp_units for one in unreduced_gradients(unit))
 
     def roots(self) -> dict[str, object]:
-        return {"": self.bare}
+        states = [state for wrapper in self.wrappers for state in comm_hook_states(wrapper)]
+        return {"": self.bare, **{f".<state of hook {index}>": state for index, state in enumerate(states)}}
 
     def is_meter(self) -> bool:
         return next(self.bare.parameters(), None) is None

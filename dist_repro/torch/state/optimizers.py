@@ -6,12 +6,14 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import torch
 
 from dist_repro.errors import ReproError
+from dist_repro.process.steps import Observer, Step
 from dist_repro.state import hyperparameters
+from dist_repro.state.attributes import Boundary
 from dist_repro.state.entries import Entry, check_shapes
 from dist_repro.state.hyperparameters import Override, Settings
 from dist_repro.torch.state.gradients import SavedGradients, Updates
@@ -64,7 +66,7 @@ def check_numbered(what: str, saved: Sequence[torch.Tensor], present: Sequence[t
     check_shapes(*({f"{what} #{index}": value for index, value in enumerate(side)} for side in (saved, present)))
 
 
-class OptimizerEntry(Entry):
+class OptimizerEntry(Entry, Observer):
     to_device = False
 
     def __init__(self, target: torch.optim.Optimizer) -> None:
@@ -73,6 +75,19 @@ class OptimizerEntry(Entry):
         #: By id, the name of each parameter that another entry saves. The others are saved here.
         self.names: Mapping[int, str] = {}
         self.updates = Updates()
+        self._first_groups = len(target.param_groups)
+        #: Whether a resume has added groups, which the script may be about to add again.
+        self._has_added = False
+        self._weights: Mapping[str, object] = {}
+
+    def follow_attributes(self, boundary: Boundary) -> None:
+        super().follow_attributes(boundary)
+        self._weights = boundary.names
+
+    def before_step(self, step: Step) -> None:
+        if self._has_added:
+            self._has_added = False
+            del self.target.add_param_group
 
     def roots(self) -> dict[str, object]:
         return {"": self.target}
@@ -92,12 +107,15 @@ class OptimizerEntry(Entry):
     def notes(self) -> _Notes:
         """Return the parameters' names, the loose parameters with their gradients, and what stays on the host."""
         loose = self._loose()
-        return {
+        notes: Any = {
             "names": self._labels(),
             "parameters": [parameter.detach() for parameter in loose],
             "gradients": self.updates.capture(loose),
             "on host": self._on_host(),
         }
+        if len(self.target.param_groups) > self._first_groups:
+            notes["first groups"] = self._first_groups
+        return cast(_Notes, notes)
 
     def _on_host(self) -> list[str]:
         """The names of state that stays on the CPU beside a parameter on a device, as NAdam's `mu_product` does."""
@@ -118,8 +136,37 @@ class OptimizerEntry(Entry):
         then, now = (
             [len(group["params"]) for group in side] for side in (state["param_groups"], self.target.param_groups)
         )
-        if then != now:
+        if any(ours != theirs for ours, theirs in zip(then, now)) or len(then) < self._first_groups:
             raise ReproError(f"its groups had {then} parameters and have {now}. Add the same groups before resuming.")
+
+    def _groups_to_add(self, notes: Any) -> list[list[object]]:
+        """The parameters of each group that training had added, and that the script has not added yet."""
+        later = notes["names"][len(self.target.param_groups) :]
+        by_name = {self.names.get(id(weight)): weight for weight in self._weights.values()} if later else {}
+        was_there = notes.get("first groups", len(notes["names"])) > len(self.target.param_groups)
+        if was_there or not all(name in by_name for group in later for name in group):
+            then, now = ([len(group) for group in side] for side in (notes["names"], self._labels()))
+            raise ReproError(f"its groups had {then} parameters and have {now}. Add the same groups before resuming.")
+        return [[by_name[name] for name in group] for group in later]
+
+    def _match_groups(self, state: _State, notes: _Notes) -> None:
+        """Add or drop the groups that training adds. Until the first step, adding one of them again does nothing."""
+        optimizer, added = self.target, self._groups_to_add(notes)
+        for group in optimizer.param_groups[len(notes["names"]) :]:
+            for parameter in group["params"]:
+                optimizer.state.pop(parameter, None)
+        del optimizer.param_groups[len(notes["names"]) :]
+        for parameters in added:
+            optimizer.param_groups.append({**state["param_groups"][len(optimizer.param_groups)], "params": parameters})
+        if added and not self._has_added:
+            known, stock = {id(one) for group in added for one in group}, optimizer.add_param_group
+
+            def add_param_group(group: Table) -> None:
+                given = [group["params"]] if torch.is_tensor(group["params"]) else list(group["params"])
+                if not all(id(one[1] if type(one) is tuple else one) in known for one in given):
+                    stock({**group, "params": given})
+
+            self._has_added, optimizer.add_param_group = True, add_param_group
 
     def check_notes(self, notes: _Notes | None) -> None:
         if notes is None:
@@ -129,6 +176,7 @@ class OptimizerEntry(Entry):
                 raise ReproError(
                     f"its group {number} holds other parameters, such as {others[0]}. Group them as the saved run did."
                 )
+        self._groups_to_add(notes)
         check_numbered("its own parameter", notes["parameters"], self._loose())
 
     def _in_our_order(self, state: _State, saved_names: list[list[str]]) -> _State:
@@ -152,6 +200,8 @@ class OptimizerEntry(Entry):
         return {**state, "state": placed}
 
     def load(self, state: Any, notes: _Notes | None, *, exact: bool) -> None:
+        if notes is not None:
+            self._match_groups(state, notes)
         self.stable = notes is None or notes["names"] == self._labels()
         if notes is not None and not self.stable:
             state = self._in_our_order(state, notes["names"])

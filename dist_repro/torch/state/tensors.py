@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from dist_repro.checkpoint.blobs import PIECE, describe
-from dist_repro.checkpoint.encoding import Decoder, Encoder, Node, inverse, memory_order
+from dist_repro.checkpoint.encoding import Decoder, Encoder, Node, chunks_of, inverse, memory_order
+from dist_repro.checkpoint.packing import Rows
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
-from dist_repro.process.memory import Data
+from dist_repro.process.memory import Data, view_of
 from dist_repro.torch import checksums, devices, private
 
 
 def raw_bytes(tensor: torch.Tensor) -> Data:
     if tensor.numel() == 0:
         return b""
-    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)
-    # A single element counts as contiguous whatever its stride, but then cannot be viewed as bytes.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return view_of(flat, flat.data_ptr(), flat.nbytes)  # `numpy()` would forbid any later resizing of the tensor
 
 
 def _copy_to(tensor: torch.Tensor, place: memoryview) -> None:
@@ -60,7 +60,17 @@ def placed_like(value: Any, target: Any) -> Any:
     return dtensor.cut(value, target)
 
 
+def _stacked(rows: list[torch.Tensor], encoder: Encoder) -> Node:
+    first, shape = rows[0], [len(rows), *rows[0].shape]
+    encoder.devices[first.device.type] = first.device
+    data = encoder.add(_name(first.dtype), shape, lambda: raw_bytes(torch.stack(rows)))
+    form = {"dtype": _name(first.dtype), "shape": shape, "order": list(range(len(shape))), "device": first.device.type}
+    return {"$": "torch.Tensor", **form, "data": data}
+
+
 def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
+    if type(value) is Rows:
+        return {"$": "rows", "chunks": [_stacked(chunk, encoder) for chunk in chunks_of(value)]}
     if is_sharded(value) and not isinstance(value, torch.nn.Parameter):
         from dist_repro.torch.state import dtensor
 

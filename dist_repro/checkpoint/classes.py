@@ -1,0 +1,147 @@
+"""Tells what sort of thing a class's objects are, and finds classes and functions again by their names."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+import sys
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dist_repro import objects
+from dist_repro.process import bytecode
+
+CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, enum.Enum)
+#: By name, the types whose subclasses we can fill without running any of their code.
+BASES: dict[str, Any] = {
+    cls.__name__: cls
+    for cls in (defaultdict, OrderedDict, dict, list, tuple, deque, set, frozenset, types.SimpleNamespace, object)
+}
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+#: A library's object with one of these methods holds a resource.
+_OF_RESOURCES = ("write", "flush", "close", "finish", "shutdown", "__exit__", "add_scalar", "log", "debug")
+#: The objects of these packages belong to the launch, and so do those of the user's subclasses. TensorFlow's keep their
+#: state in variables of their own, which only `state` saves.
+_OF_THE_LAUNCH = frozenset({"_io", "keras", "logging", "multiprocessing", "tensorflow", "tf_keras", "threading"})
+#: Libraries that only show or report things.
+REPORTING = frozenset({"matplotlib", "mlflow", "tensorboard", "tensorboardX", "wandb"})
+#: Models and datasets, whatever methods they have.
+_TRAINED = ("torch.nn.modules.", "torch.utils.data.dataset", "torch.utils.data.sampler")
+#: The parts of Python, and of the libraries that drive training, whose objects hold data.
+_OF_DATA = (
+    *("argparse.Namespace", "array.", "builtins.dict", "builtins.list", "builtins.tuple", "builtins.set"),
+    *("builtins.frozenset", "collections.", "queue.Queue", "types.SimpleNamespace"),
+    *("torch.amp.", "torch.ao.", "torch.cuda.amp.", "torch.distributed.algorithms.ddp_comm_hooks."),
+    *("torch.distributions.", "torch.nn.utils.", "torch.optim.", "torch.quasirandom."),
+    *("transformers.cache_utils.", "transformers.configuration_utils.", "transformers.data."),
+    *("transformers.generation.configuration_utils.", "transformers.tokenization_utils_base."),
+)
+
+
+@objects.remembered
+def belongs_to_launch(cls: type, *, is_users: bool) -> bool:
+    """Whether its objects are files, loggers, progress bars or the like, and not something that training shapes."""
+    names = [f"{base.__module__}.{base.__name__}" for base in cls.__mro__]
+    if any(name.startswith(_TRAINED) for name in names):
+        return False
+    if not _OF_THE_LAUNCH.isdisjoint(map(objects.package_of, names)):
+        return True
+    if is_users or (hasattr(cls, "step") and hasattr(cls, "reset")):  # an environment can be closed, and is training's
+        return hasattr(cls, "write") and hasattr(cls, "flush")
+    if any(hasattr(cls, name) for name in _OF_RESOURCES):
+        return True
+    package = objects.package_of(cls.__module__)
+    is_machinery = objects.is_standard(package) or package in objects.MACHINERY | REPORTING
+    return is_machinery and not any(name.startswith(_OF_DATA) for name in names)
+
+
+def is_users(code: Any) -> bool:
+    return not objects.is_library(objects.package_of(code.__module__), ())
+
+
+@objects.remembered
+def base_of(cls: type) -> Any:
+    """Which of `BASES` a class builds on. None if its objects keep state in compiled code."""
+    for base in cls.__mro__:
+        if base in BASES.values():
+            return base
+        is_python = base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
+        if not is_python or type(vars(base).get("__new__")) is types.BuiltinFunctionType:
+            break
+    return None
+
+
+def can_build(cls: type) -> bool:
+    """Whether a checkpoint may ask for such an object. No code of its class must run, not even when it is dropped."""
+    launch = belongs_to_launch(cls, is_users=is_users(cls))
+    return base_of(cls) is not None and not launch and (is_users(cls) or not hasattr(cls, "__del__"))
+
+
+def functions_in(namespace: Mapping[str, Any]) -> Iterator[types.FunctionType]:
+    """The functions of a module or a class, and those of the module's own classes, without their decorators."""
+    for value in list(namespace.values()):
+        if isinstance(value, type) and value.__module__ == namespace.get("__name__"):
+            yield from functions_in(vars(value))
+        value = value.fget if type(value) is property else value
+        value = value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
+        while type(value) is types.FunctionType:
+            yield value
+            value = vars(value).get("__wrapped__")
+
+
+def _digest(code: types.CodeType) -> str:
+    constants = [_digest(one) if isinstance(one, types.CodeType) else one for one in code.co_consts]
+    return hashlib.sha256(repr([code.co_code, code.co_names, constants]).encode()).hexdigest()[:12]
+
+
+def code_name(value: Any) -> list[str]:
+    """A module, and a path in it. Several lambdas share one, so theirs ends in a digest of their code."""
+    if isinstance(value, enum.Enum):
+        module, name = code_name(type(value))
+        return [module, f"{name}.{value.name}"]
+    if isinstance(value, functools.partial):
+        return code_name(value.func)
+    if not isinstance(value, CODE):
+        return code_name(type(value))
+    name, function = getattr(value, "__qualname__", ""), getattr(value, "__func__", value)
+    if name.endswith("<lambda>") and type(function) is types.FunctionType:
+        has_defaults = bool(function.__defaults__ or function.__kwdefaults__)  # its code alone would not make it
+        name += f"[{_digest(function.__code__)}{'=' * has_defaults}]"
+    return [str(value.__module__).replace("__mp_main__", "__main__"), name]
+
+
+def find_code(name: list[str]) -> Any:
+    """What `code_name` has named, or None. Nothing is imported."""
+    module: Any = sys.modules.get(name[0])
+    if name[1].endswith("]"):
+        return _find_lambda(vars(module), name[1]) if module else None
+    found = module
+    for part in [name[1].rpartition(".")[2]] if name[1].startswith("_VariableFunctions") else name[1].split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, CODE) else _find_class(name)
+
+
+def _find_lambda(namespace: dict[str, Any], name: str) -> object:
+    """One that stands inside a function, and needs none of its variables."""
+    for function in functions_in(namespace):
+        for code in bytecode.nested(function.__code__) if function.__globals__ is namespace else ():
+            if code.co_name == "<lambda>" and not code.co_freevars and name.endswith(f"[{_digest(code)}]"):
+                found = types.FunctionType(code, namespace)
+                found.__qualname__ = name.rpartition("[")[0]
+                return found
+    return None
+
+
+def _find_class(name: list[str]) -> object:
+    """The latest class of that name, which may stand inside a function. Or a member of it, if it is an enum."""
+    outer, _, last = name[1].rpartition(".")
+    found: Any = None
+    for node in objects.walk([("", object)], lambda node: [("", one) for one in type.__subclasses__(node.value)]):
+        cls = node.value
+        if cls.__qualname__ in (name[1], outer) and code_name(cls)[0] == name[0]:
+            found = cls if cls.__qualname__ == name[1] else getattr(cls, "__members__", {}).get(last, found)
+    return found

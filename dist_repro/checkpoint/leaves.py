@@ -1,0 +1,177 @@
+"""Objects of Python, NumPy and pandas that keep their state out of sight. Each is stored as a few plain parts."""
+
+from __future__ import annotations
+
+import array
+import datetime
+import decimal
+import fractions
+import importlib
+import logging
+import re
+import sys
+import threading
+import types
+import uuid
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+from dist_repro import objects
+from dist_repro.frameworks import is_instance
+from dist_repro.rng import global_generators
+
+
+class Leaf(NamedTuple):
+    name: str
+    take_apart: Callable[[Any], object]
+    build: Callable[[Any], object]
+    #: Gives the first object the state of the second. None if such objects never change.
+    write: Callable[[Any, Any], object] | None = None
+
+
+def _as_text(cls: type, build: Callable[[str], object]) -> Leaf:
+    return Leaf(cls.__name__, str, build)
+
+
+def _bit_generator(state: Any, seeds: Any = None) -> Any:
+    cls = getattr(np.random, state["bit_generator"])
+    if not issubclass(cls, np.random.BitGenerator):
+        raise TypeError(f"{cls} is no bit generator")
+    made = cls(np.random.SeedSequence(**seeds) if seeds else 0)
+    made.state = state
+    return made
+
+
+def seeds_of(generator: Any) -> Any:
+    """The `SeedSequence` from which a NumPy generator spawns others, if it has one."""
+    return getattr(getattr(generator, "bit_generator", None), "_seed_seq", None)
+
+
+def _of_generator(generator: Any) -> object:
+    kind, seeds = global_generators.kind_of(generator), seeds_of(generator)
+    assert kind is not None
+    return [kind.name, kind.pack(kind.get(generator)), str(getattr(generator, "device", "")), seeds and seeds.state]
+
+
+def _generator(parts: Any) -> object:
+    name, packed, device, seeds = parts
+    kind = next(kind for kind in global_generators.all_kinds() if kind.name == name)
+    state = kind.unpack(packed)
+    made = kind.type(_bit_generator(state, seeds)) if isinstance(state, dict) else kind.type(device or 0)
+    kind.set(made, state)
+    return made
+
+
+def _of_column(column: Any) -> object:
+    is_plain = isinstance(column.dtype, np.dtype) and not column.dtype.hasobject
+    categories = [column.dtype.categories.tolist(), column.dtype.ordered] if str(column.dtype) == "category" else None
+    values = column.to_numpy() if is_plain else [None if one is _pandas().NA else one for one in column.tolist()]
+    return [values, str(column.dtype), categories]
+
+
+def _column(parts: Any) -> Any:
+    values, dtype, categories = parts
+    return _pandas().Series(values, dtype=_pandas().CategoricalDtype(*categories) if categories else dtype)
+
+
+def _pandas() -> Any:
+    return importlib.import_module("pandas")
+
+
+def _of_index(index: Any) -> object:
+    return [list(index.names), [_of_column(index.get_level_values(level)) for level in range(index.nlevels)]]
+
+
+def _index(parts: Any) -> object:
+    names, levels = parts[0], list(map(_column, parts[1]))
+    if len(levels) > 1:
+        return _pandas().MultiIndex.from_arrays(levels, names=names)
+    return _pandas().Index(levels[0], dtype=levels[0].dtype, name=names[0])
+
+
+def _of_table(table: Any) -> object:
+    if table.ndim == 1:
+        return [_of_index(table.index), table.name, _of_column(table)]
+    return [_of_index(table.index), _of_index(table.columns), [_of_column(column) for _, column in table.items()]]
+
+
+def _series(parts: Any) -> object:
+    made: Any = _column(parts[2])
+    made.index, made.name = _index(parts[0]), parts[1]
+    return made
+
+
+def _frame(parts: Any) -> object:
+    index: Any = _index(parts[0])
+    made = _pandas().DataFrame(dict(enumerate(map(_column, parts[2]))), index=range(len(index)))
+    made.index, made.columns = index, _index(parts[1])
+    return made
+
+
+def _initialize(target: Any, source: object) -> None:
+    type(target).__init__(target, source)
+
+
+def _fill(target: Any, source: Any) -> None:
+    target[:] = source
+
+
+def _of_records(records: Any) -> object:
+    """A structured array as its bytes."""
+    flat = np.ascontiguousarray(records).reshape(-1)
+    return [np.lib.format.dtype_to_descr(records.dtype), list(records.shape), flat.view(np.uint8)]
+
+
+GENERATOR = Leaf("generator", _of_generator, _generator)
+RECORDS = Leaf("records", _of_records, lambda p: p[2].view(np.lib.format.descr_to_dtype(p[0])).reshape(p[1]), _fill)
+_BITS = Leaf("BitGenerator", lambda bits: bits.state, _bit_generator, lambda to, of: setattr(to, "state", of.state))
+_DTYPE = Leaf("dtype", np.lib.format.dtype_to_descr, np.lib.format.descr_to_dtype)
+_TABLES = [Leaf("Series", _of_table, _series, _initialize), Leaf("DataFrame", _of_table, _frame, _initialize)]
+#: Values that are stored as one text.
+TEXTS: dict[type, Leaf] = {
+    **{cls: _as_text(cls, cls) for cls in (decimal.Decimal, fractions.Fraction, uuid.UUID)},
+    **{cls: _as_text(cls, cls.fromisoformat) for cls in (datetime.date, datetime.datetime)},
+    datetime.timedelta: Leaf(
+        "timedelta", lambda span: str(span // span.resolution), lambda text: datetime.timedelta(microseconds=int(text))
+    ),
+}
+_BY_CLASS: dict[type, Leaf] = {
+    **TEXTS,
+    type(...): Leaf("ellipsis", lambda _: None, lambda _: ...),
+    slice: Leaf("slice", lambda one: [one.start, one.stop, one.step], lambda parts: slice(*parts)),
+    re.Pattern: Leaf("pattern", lambda one: [one.pattern, one.flags], lambda parts: re.compile(*parts)),
+    types.ModuleType: Leaf("module", lambda one: one.__name__, sys.modules.__getitem__),
+    logging.Logger: Leaf("logger", lambda one: one.name, logging.getLogger),
+    type(threading.Lock()): Leaf("lock", lambda _: None, lambda _: threading.Lock()),
+    array.array: Leaf("array", lambda one: [one.typecode, one.tobytes()], lambda parts: array.array(*parts), _fill),
+    np.random.SeedSequence: Leaf(
+        "SeedSequence",
+        lambda seeds: seeds.state,
+        lambda state: np.random.SeedSequence(**state),
+        lambda target, source: np.random.SeedSequence.__init__(target, **source.state),
+    ),
+}
+BY_NAME = {leaf.name: leaf for leaf in (*_BY_CLASS.values(), GENERATOR, RECORDS, _BITS, _DTYPE, *_TABLES)}
+
+
+def leaf_of(value: object) -> Leaf | None:
+    """How to store it, if it is one of these."""
+    if type(value) is np.ndarray:
+        return RECORDS if value.dtype.kind == "V" and not value.dtype.hasobject else None
+    return _of_class(type(value))
+
+
+@objects.remembered
+def _of_class(cls: type) -> Leaf | None:
+    if any(cls is kind.type for kind in global_generators.all_kinds()):
+        return GENERATOR
+    if cls.__module__.startswith("pandas"):
+        return next((leaf for leaf in _TABLES if leaf.name == cls.__name__), None)
+    if issubclass(cls, (np.random.BitGenerator, np.dtype)):
+        return _DTYPE if issubclass(cls, np.dtype) else _BITS
+    return _BY_CLASS.get(cls)
+
+
+def is_array(value: object) -> bool:
+    return type(value) is np.ndarray or is_instance(value, "torch", "Tensor")
