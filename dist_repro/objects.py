@@ -108,6 +108,14 @@ def attributes_of(value: object) -> dict[str, Any]:
     return found
 
 
+def follow(chain: tuple[str, ...], values: Mapping[str, object]) -> tuple[Any, tuple[str, ...]]:
+    """The last object that a variable reaches through these stored attributes, and the names that are left."""
+    value, rest = values.get(chain[0]), chain[1:]
+    while rest and rest[0] in (stored := attributes_of(value)):
+        value, rest = stored[rest[0]], rest[1:]
+    return value, rest
+
+
 def set_attribute(owner: object, name: str, value: object) -> None:
     """Store it where `attributes_of` finds it, without running a property or `__setattr__`."""
     member = getattr(type(owner), name, None)

@@ -19,7 +19,7 @@ from dist_repro import frameworks
 from dist_repro.checkpoint import blobs
 from dist_repro.checkpoint.blobs import Blob
 from dist_repro.checkpoint.packing import NotPacked, Packer, Rows
-from dist_repro.checkpoint.unpacking import Missing, unpack
+from dist_repro.checkpoint.unpacking import Missing, note_if_set, unpack
 from dist_repro.errors import ReproError
 from dist_repro.process import secrets
 from dist_repro.process.memory import Data
@@ -195,7 +195,8 @@ class Encoder:
     def encode(self, value: Any, path: str, depth: int = 0, name: str | None = "", *, listed: bool = False) -> Any:
         """`name` is the value's key, by which a secret may be told. It is None for a key itself."""
         cls = type(value)
-        if cls in (str, bytes) and name is not None and self._is_secret(value, name, listed=listed):
+        is_text = cls in (str, bytes) and name is not None
+        if value is secrets.WITHHELD or (is_text and self._is_secret(value, name or "", listed=listed)):
             return {"$": "secret"}
         if value is None or cls in (bool, str):
             return value
@@ -402,7 +403,7 @@ def _rebuild(tag: str, items: list[Any], node: Node) -> object:
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(items))
     if tag in _COLLECTIONS:
-        return _COLLECTIONS[tag](items)
+        return note_if_set(_COLLECTIONS[tag](items))
     if tag == "defaultdict":
         return defaultdict(_FACTORIES[node["factory"]], items)
     if tag == "deque":

@@ -10,9 +10,10 @@ import functools
 import itertools
 import sys
 import types
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import numpy as np
 
@@ -20,7 +21,17 @@ from dist_repro import objects
 from dist_repro.checkpoint import classes, leaves
 from dist_repro.checkpoint.packing import Table
 
+T = TypeVar("T")
+
 _PENDING: Any = object()
+#: By id, the sets whose items have come from a checkpoint.
+rebuilt_sets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def note_if_set(container: T) -> T:
+    if isinstance(container, set):
+        rebuilt_sets[id(container)] = container
+    return container
 
 
 class Missing(Exception):
@@ -176,4 +187,4 @@ class _Unpacking:
                     put(row, key, item)
         elif base in (list, deque, set):
             for row, items in zip(rows, self._rows(table)):
-                (set.update if base is set else base.extend)(row, items)
+                (set.update if base is set else base.extend)(note_if_set(row), items)

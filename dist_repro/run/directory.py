@@ -33,6 +33,8 @@ logger = logging.getLogger("dist_repro")
 
 #: The saves whose state the trace records. Half a step must not be compared with the whole one.
 _TRACED = (None, manifests.SWAPPED, manifests.LEFT_EPOCH)
+#: Check steps need a copy of the state. With more bytes than these besides the models and optimizers, none are taken.
+_COPIED = 256 << 20
 
 
 class Saving(NamedTuple):
@@ -206,6 +208,9 @@ class Directory(Destination):
             if self.core.job.rank == 0:
                 path = self.store.path
                 logger.warning("dist_repro: stopping %s. Step %d is saved in %s.", why, done, path)
+            if self.core.cluster.agree("run.save()", lambda: self.core.registry.other_size > _COPIED, any):
+                self._stopped = _Stopped(done, place, script.variables, {})
+                self._exit()
             variables = copy_of(script.variables, self.core.registry.meshes)
             self._stopped = _Stopped(done, place, variables, self.core.guide.copy_for_undoing(moment))
             if not self._check.begin(give_up=self._preemption.interrupter()):

@@ -36,7 +36,7 @@ class Effects:
         """Yield the names of what they may change. Of the variables that they assign, only those in `kept` count."""
         for statement in statements:
             names = [name for name in statement.stores if name in kept]
-            objects_read = [chain for chain in statement.chains if self._is_mutable(self._follow(chain, values)[0])]
+            objects_read = [chain for chain in statement.chains if self._is_mutable(objects.follow(chain, values)[0])]
             if statement.kind is Kind.WRITE and objects_read:
                 names += statement.sets or [".".join(objects_read[0])]
             elif statement.kind is Kind.CALL and statement.chains:
@@ -47,7 +47,7 @@ class Effects:
         self, chain: tuple[str, ...], values: Mapping[str, object], is_wanted: Callable[[object], bool], depth: int = 0
     ) -> bool:
         """Whether a chain leads to a wanted object, or to a function of the user's that reads one."""
-        owner, rest = self._follow(chain, values)
+        owner, rest = objects.follow(chain, values)
         if is_wanted(values.get(chain[0])) or is_wanted(owner):
             return True
         function = inspect.getattr_static(type(owner), rest[0], None) if rest else owner
@@ -64,22 +64,14 @@ class Effects:
     def _is_mutable(self, value: object) -> bool:
         return self._sorter.sort(value) in _MUTABLE
 
-    @staticmethod
-    def _follow(chain: tuple[str, ...], values: Mapping[str, object]) -> tuple[object, tuple[str, ...]]:
-        """The last object that a chain reaches through stored attributes, and the names that are left."""
-        value, rest = values.get(chain[0]), chain[1:]
-        while rest and rest[0] in (stored := objects.attributes_of(value)):
-            value, rest = stored[rest[0]], rest[1:]
-        return value, rest
-
     def _of_call(self, call: Statement, values: Mapping[str, object], depth: int) -> list[str]:
         chain = call.chains[0]
-        owner, rest = self._follow(chain, values)
+        owner, rest = objects.follow(chain, values)
         function = inspect.getattr_static(type(owner), rest[0], None) if rest else owner
         if type(function) is not FunctionType or not self._sorter.is_users(function) or depth >= _DEPTH:
             changes = self._is_mutable(owner) and chain[-1] not in _HARMLESS
             return [".".join(chain[: len(chain) - len(rest)])] if changes else []
-        code, arguments = function.__code__, [self._follow(one, values)[0] for one in call.chains[1:]]
+        code, arguments = function.__code__, [objects.follow(one, values)[0] for one in call.chains[1:]]
         parameters = code.co_varnames[: code.co_argcount]
         given = dict(zip(parameters, [owner, *arguments] if rest else arguments))
         if len(arguments) + bool(rest) != len(parameters):  # some are constants, so any parameter may have any value

@@ -59,6 +59,6 @@ def _describe(name: str, place: str, value: str, beside: str | None = None) -> s
             "which a checkpoint cannot hold. Make that one before the Run."
         )
     return (
-        f"The saved run had replaced {path(name)}{place} with {value.partition('[')[0]}, but a checkpoint holds no "
-        "code. Make it after a resume too, as with `if epoch >= 3` in place of `if epoch == 3`."
+        f"The saved run had put {value.partition('[')[0]} into {path(name)}{place}, but a checkpoint holds no code. "
+        "Make it after a resume too, as with `if epoch >= 3` in place of `if epoch == 3`."
     )

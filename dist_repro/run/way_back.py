@@ -9,7 +9,7 @@ from dist_repro import objects
 from dist_repro.data.reader import LoaderState, PassIterator, Reader
 from dist_repro.process import counters
 from dist_repro.rng.portable import set_rng_state
-from dist_repro.run import moments, outer_counts
+from dist_repro.run import moments, outer_counts, set_orders
 from dist_repro.run.differences import Differences
 from dist_repro.run.loop_place import LoopPlace, SavedPlace
 from dist_repro.run.moments import BATCH, OUTER, STEP, SavedMoment
@@ -223,6 +223,9 @@ class WayBack:
             name = self._moment["loop"]  # its own targets have been set since
             own: SavedMoment = {**self._moment, "targets": {name: self._moment["targets"].get(name, {})}}
             self._differences.add(moments.differing_targets(own, scopes, self._script.variables.exempt))
+        registry = self._script.variables.registry
+        self._differences.add_unless_repeated(sets := list(set_orders.problems(registry, scopes)))
+        registry.lost += [one.partition(". ")[0] for one in sets]
 
     def step_ended(self) -> None:
         self.resume_sources(self._sources)

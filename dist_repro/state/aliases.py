@@ -18,6 +18,7 @@ import numpy as np
 from dist_repro import objects
 from dist_repro.checkpoint import classes
 from dist_repro.checkpoint.encoding import MAX_DEPTH
+from dist_repro.checkpoint.unpacking import note_if_set
 from dist_repro.errors import ReproError
 from dist_repro.process import memory
 
@@ -58,7 +59,7 @@ def _mutable_items(container: object) -> Iterator[tuple[Place, object]]:
 def refill(container: Any, contents: Any) -> None:
     """No code of a subclass runs, since that may count what it is given, or refuse it."""
     base = classes.base_of(type(container)) or type(container)
-    base.clear(container)
+    base.clear(note_if_set(container))
     if base is OrderedDict:
         for key, item in contents.items():
             OrderedDict.__setitem__(container, key, item)

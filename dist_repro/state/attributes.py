@@ -94,7 +94,7 @@ class Attributes:
         while found:
             for change in found:
                 unsaved += [] if change.path in caches else saving.add(change)
-            found = list(self._differing(saving.take_names(), seen))
+            found = list(self._differing(saving.take_names(), seen)) or list(self._sharing(saving, seen))
         verdict = self._history.judge(saving.plain, unsaved)
         values: Values = {one.path: (one.value, False) for one in saving.plain if one.path not in verdict.markers}
         values.update(saving.states)
@@ -107,6 +107,14 @@ class Attributes:
         suspects = [*(one.change.path for one in unsaved), *verdict.markers, *caches]
         suspects = [path.removesuffix(CONTENTS) for path in suspects]
         return Changes(values, suspects, verdict.expected, verdict.refusal)
+
+    def _sharing(self, saving: _Saving, seen: Collection[str]) -> Iterator[Change]:
+        """What a long container holds has no names. If a new value shares some of that, they are saved together."""
+        heap = self.heap
+        for name in sorted(heap.whole - self.changed) if saving.numbers and not heap.is_of_data else ():
+            if name in seen and signatures.holds_any(heap.get(name), saving.packer.numbers, heap.name_anywhere):
+                self.changed.add(name)
+                yield Change(name + CONTENTS, name, None, heap.get(name))
 
     def _caches_among(self, found: list[Change]) -> list[str]:
         """Leave out all of a dataset's caches, or none: one of them may say what another holds."""

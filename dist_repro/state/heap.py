@@ -143,7 +143,9 @@ class Heap:
             return
         self._unread.append(path)
         self._waiting.append((path, value))
-        if self.sorter.sort(value) is Sort.CONTAINER:
+        if type(value) is np.ndarray and value.dtype.kind == "O":
+            self.whole.add(path)
+        elif self.sorter.sort(value) is Sort.CONTAINER:
             is_crowded = len(self._names) > _NAMES or self.effort.is_glance
             if is_inside or _is_short(value, _FEW_ITEMS if is_crowded else _ITEMS):
                 for place, item in _places(value):
@@ -281,10 +283,7 @@ class Heap:
 
 def signature_of(roots: Mapping[str, object], effort: Effort = OF_DATA) -> dict[str, object]:
     """By path, values that stay equal for as long as nothing that a loader's objects reach changes."""
-    return by_path(Heap(roots, Boundary(set(), set()), effort))
-
-
-def by_path(heap: Heap) -> dict[str, object]:
+    heap = Heap(roots, Boundary(set(), set()), effort)
     found: dict[str, object] = {}
     for name, reading in heap.first.items():
         found.update({f"{name}.{field}": token for field, token in reading.fields.items()})

@@ -15,6 +15,7 @@ from dist_repro.state.sorts import Sort
 #: The items of a longer dict get no names.
 _MAX_ITEMS = 256
 _BUILT = (Sort.ARRAY, Sort.CONTAINER, Sort.LEAF, Sort.OBJECT, Sort.STATEFUL)
+_LARGE = 1 << 20
 _DETACHED = ", detached"
 
 
@@ -35,6 +36,9 @@ class Known:
             }
             for place, part in {"": entry.given, " inside": entry.target, **parts, **covered, **held}.items():
                 self.objects[path(name) + place] = part
+        followed = [(name, entry) for name, entry in registry.all_entries().items() if name not in registry.loaders]
+        self._attributes = {path(name): entry.attributes for name, entry in followed if entry.attributes}
+        self._heaps = [(prefix, attributes.heap) for prefix, attributes in self._attributes.items()]
         self.trained = {id(entry.given) for entry in registry.entries.values() if entry.is_saved_by_user()}
         self._names = {id(part): name for name, part in reversed(self.objects.items())}
 
@@ -52,15 +56,20 @@ class Known:
     def _in_attributes(self) -> dict[int, tuple[str, Attributes]]:
         """What training has made and put into an attribute of an entry. A resume builds it once, for the entry."""
         found = {}
-        for name, entry in self._registry.all_entries().items():
-            if (attributes := entry.attributes) and name not in self._registry.loaders:
-                for place, value in attributes.new_objects().items():
-                    self.objects[path(name) + place] = value
-                    if not getattr(value, "requires_grad", False) and not isinstance(value, tuple):
-                        found[id(value)] = path(name) + place, attributes
+        for prefix, attributes in self._attributes.items():
+            for place, value in attributes.new_objects().items():
+                self.objects[prefix + place] = value
+                if not getattr(value, "requires_grad", False) and not isinstance(value, tuple):
+                    found[id(value)] = prefix + place, attributes
         return found
 
     def name_of(self, value: object, sort: Sort | None) -> str | None:
+        for prefix, heap in self._heaps if sort in (Sort.ARRAY, Sort.CONTAINER) else ():
+            name = heap.name_of(value)  # what is large is saved once, by its entry
+            if name is not None and (
+                name in heap.whole or (sort is Sort.ARRAY and signatures.array_bytes(value) > _LARGE)
+            ):
+                return prefix + name
         if sort in _BUILT and id(value) in self._in_attributes and id(value) not in self._names:
             place, attributes = self._in_attributes.pop(id(value))
             self._names.update({id(value): place} if attributes.can_save(value) else {})
@@ -73,7 +82,8 @@ class Known:
         whole = name.removesuffix(_DETACHED)
         if whole not in self.objects:
             _ = self._by_memory, self._in_attributes  # they add their objects
-        found = self.objects.get(whole)
+        large = (heap.get(whole.removeprefix(prefix)) for prefix, heap in self._heaps if whole.startswith(prefix))
+        found = self.objects[whole] if whole in self.objects else next(large, None)
         return signatures.detached(found) if whole != name else found
 
     def boundary(self) -> Boundary:

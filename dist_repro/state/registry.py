@@ -85,6 +85,8 @@ class Registry:
         #: What may have been lost at the last resume, and the bytes of the last capture.
         self.lost: list[str] = []
         self.size = 0
+        #: Of those, the bytes that are not a model's or an optimizer's own, as a replay buffer's are.
+        self.other_size = 0
         #: By entry, what the last resume's checkpoint expects the script to make by itself.
         self.replaced: dict[str, dict[str, list[str]]] = {}
         #: Why the run must stop, if the last capture has found a change that it could not hold.
@@ -129,9 +131,9 @@ class Registry:
 
     def try_to_encode(self) -> None:
         """Raise, or set `refusal`, if a save would. No weights are read."""
-        kept = self.size, self.meshes, self.resharding
+        kept = self.size, self.other_size, self.meshes, self.resharding
         self.encode(Trial())
-        self.size, self.meshes, self.resharding = kept
+        self.size, self.other_size, self.meshes, self.resharding = kept
 
     def settle(self) -> None:
         """Finish a resume, once the script has run what it runs a second time."""
@@ -274,12 +276,15 @@ class Registry:
     ) -> SavedEntries:
         """Every entry, and these changes to the script's variables, as a checkpoint holds them."""
 
+        trained: set[str] = set()
+
         def encode(name: str, entry: Entry) -> SavedEntry:
             where, encoder.devices, known = path(name), {}, len(encoder.blobs)
             state, notes = encoder.encode_state(entry.state(), where), encoder.encode(entry.notes(), where)
             settings = encoder.encode(self.settings[name], where)
             if entry.sharded:
                 encoder.sharded.update(list(encoder.blobs)[known:])
+            trained.update(list(encoder.blobs)[known:] if entry.is_saved_by_user() else ())
             changes = entry.changed_attributes(encoder, by_hand=by_hand)
             self._devices[name] = encoder.devices
             saved = SavedEntry(
@@ -315,6 +320,7 @@ class Registry:
             holders = {name for name, saved in tree["entries"].items() if next(chunked_nodes(saved), None)}
             self.resharding = holders | {name for name, e in self.entries.items() if e.is_optimizer()}
         self.meshes, self.size = encoder.meshes, sum(blob.size for blob in encoder.blobs.values())
+        self.other_size = self.size - sum(encoder.blobs[name].size for name in trained)
         return tree
 
     def devices(self, name: str) -> Devices:

@@ -7,6 +7,7 @@ import math
 import pickle
 import types
 from collections import deque
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Callable, NamedTuple, Optional
 
@@ -140,6 +141,16 @@ def sign(value: object, effort: Effort = EXACT, name_of: Namer = lambda _: None)
     except RecursionError:
         return object()  # so it counts as changed
     return digest.intdigest()
+
+
+def holds_any(value: object, ids: Collection[int], name_of: Namer) -> bool:
+    """Whether one of these objects is somewhere in the value, and not only by way of one that has a name."""
+    signer = _Signer(lambda _: None, value, name_of, Effort(0))
+    try:
+        signer.dump(value)
+    except RecursionError:
+        return True
+    return not signer.memo.copy().keys().isdisjoint(ids)
 
 
 def measure(value: object) -> int | None:

@@ -62,7 +62,8 @@ def write(heap: Heap, values: Values, *, uses_up: bool) -> list[str]:
         value, in_place = changes[path]
         name = path.removesuffix(CONTENTS)
         target = heap.get(name)
-        is_state = global_generators.kind_of(target) and isinstance(value, (dict, list, str))
+        kind = global_generators.kind_of(target) if path in values else None
+        is_state = kind and type(value) is type(kind.pack(kind.get(target)))  # format 2 has this for a replaced one too
         is_written = (in_place or is_state) and target is not None and write_into(heap, target, value, uses_up=uses_up)
         is_replaceable = name == path or signatures.is_array(value)
         if not is_written and not (is_replaceable and assign(heap, name, value)):

@@ -1,9 +1,11 @@
 """The loop's variables: which come back, which do not, and what stops a run."""
 
 import functools
+import io
 import itertools
 import json
 import os
+import queue
 import signal
 import sqlite3
 import time
@@ -365,11 +367,76 @@ def test_another_file_under_the_same_variable_stops_the_resume(tmp_path):
         resumed(train, tmp_path, 3)
 
 
-def test_what_is_nested_too_deep_stops_a_save(tmp_path):
-    run, chain = new_run(tmp_path), None
-    with pytest.raises(ReproError, match="nested more than 16 deep"):
-        for step in run.steps(30):
+def test_what_is_nested_deep_comes_back(tmp_path):
+    def train(path, at):
+        run, chain = new_run(path, save_every=19), None
+        for step in run.steps(40):
+            die(run, at)
             chain = [step, chain]
+        return chain
+
+    assert resumed(train, tmp_path / "a", 39) == train(tmp_path / "b", None)
+
+
+def test_a_queue_and_a_text_in_memory_go_on_where_they_stood(tmp_path):
+    def train(path, at):
+        run, waiting, text, log, seen = new_run(path), queue.Queue(), io.StringIO("abcdef"), io.StringIO(), []
+        for step in run.steps(6):
+            die(run, at)
+            waiting.put(text.read(1))
+            log.write("step")
+            seen += [waiting.get()] if step > 1 else []
+        return seen, log.getvalue()
+
+    assert resumed(train, tmp_path, 3) == (list("abcd"), "step" * 3)
+
+
+@pytest.mark.parametrize("at", [2, 4])
+def test_a_range_that_the_script_moves_on_is_not_moved_again(tmp_path, at):
+    def to_a_total(path, at, total=4):
+        run, seen = new_run(path), []
+        for step in run.steps(range(run.steps_done, total)):
+            die(run, at)
+            seen.append(step)
+        run.close()
+        return seen
+
+    def in_rounds(path, at):
+        run, seen = new_run(path), []
+        for _ in run.epochs(2):
+            for step in run.steps(range(run.steps_done, run.steps_done + 3)):
+                die(run, at)
+                seen.append(step)
+        return seen
+
+    with suppress(Killed):
+        to_a_total(tmp_path / "a", at)
+    assert to_a_total(tmp_path / "a", None, 4 + at) == list(range(4 + at))  # it is as long as the first
+    assert resumed(in_rounds, tmp_path / "b", at) == list(range(6))
+
+
+@pytest.mark.parametrize("order", [list, sorted])
+def test_going_through_a_restored_set_stops_the_resume_unless_it_is_sorted(tmp_path, order):
+    def unsorted(path, at):
+        run, pool, seen = new_run(path), set(), []
+        for step in run.steps(5):
+            die(run, at)
+            pool.add(80 - 8 * step)
+            seen += list(pool)
+
+    def in_order(path, at):
+        run, pool, seen = new_run(path), set(), []
+        for step in run.steps(5):
+            die(run, at)
+            pool.add(80 - 8 * step)
+            seen += list(sorted(pool))  # noqa: C413
+        return seen
+
+    if order is list:
+        with pytest.raises(ReproError, match=r"the set `pool`.*sorted\(pool\)"):
+            resumed(unsorted, tmp_path, 3)
+    else:
+        assert resumed(in_order, tmp_path / "a", 3) == in_order(tmp_path / "b", None)
 
 
 def test_what_cannot_be_stored_stops_the_first_save_and_the_advice_works(tmp_path):
@@ -389,7 +456,7 @@ def test_code_that_an_earlier_epoch_has_made_stops_the_resume_until_it_is_accept
         run, scale, total = new_run(path), abs, 0
         for epoch in run.epochs(3):
             if epoch == 1:
-                scale = lambda value: 2 * value  # noqa: E731
+                scale = lambda value, factor=2: factor * value  # noqa: E731
             for item in run.steps([1, 2]):
                 die(run, at)
                 total += scale(item)

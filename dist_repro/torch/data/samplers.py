@@ -105,7 +105,7 @@ def unpack(packed: Any) -> list[object]:
 
 
 class Order(list[Any]):
-    """A sampler's order for an epoch. Of one that never ends it is only the beginning, and `rest` goes on from there."""
+    """A sampler's order for an epoch. Of one that never ends it is the beginning, and `rest` follows."""
 
     rest: Iterator[Any] | None = None
 

@@ -71,7 +71,7 @@ def is_layer_with_weights(owner: Any, value: object) -> bool:
 
 def _shapes_training(hook: object) -> bool:
     module = classes.code_name(hook)[0]
-    return objects.package_of(module) not in _DRIVING or module.startswith(_SHAPING)
+    return objects.package_of(module) not in _DRIVING or module == "torch" or module.startswith(_SHAPING)
 
 
 def _hooks(owner: object, prefix: str = "") -> dict[str, object]:

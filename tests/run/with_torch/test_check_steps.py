@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import sys
 import threading
 import time
 
@@ -69,36 +70,25 @@ def test_their_changes_to_variables_are_undone(tmp_path):
 
 
 def test_a_mismatch_names_what_differed_and_the_suspects(tmp_path):
-    class Scale:
-        def __init__(self):
-            self.value = 1.0
-
-        def __float__(self):
-            return self.value
-
     def build():
         job = Job(tmp_path)
-        job.model.scale = Scale()
-        job.model.register_forward_hook(lambda model, x, y: y * float(model.scale))
+        job.model.register_forward_hook(lambda model, x, y: y * (1 + hasattr(model, "file")))
         return job
 
     job = build()
-    preempted(job, 1, lambda step: setattr(job.model.scale, "value", 0.5))
-    with pytest.raises(ReproError, match=r"Step 2 differs .* gradients.* Suspects: state\['model'\].scale changed"):
+    preempted(job, 1, lambda step: setattr(job.model, "file", sys.stdout))
+    with pytest.raises(ReproError, match=r"Step 2 differs .* gradients.* Suspects: state\['model'\].file changed"):
         build().train()
 
 
-def test_a_deleted_attribute_is_a_suspect(tmp_path):
+def test_an_attribute_that_they_delete_is_put_back(tmp_path):
     def net():
         model = network()
         model.warm = True
-        model.register_forward_hook(lambda model, x, y: y * (1 + hasattr(model, "warm")))
         return model
 
     job = Job(tmp_path, net=net)
-    preempted(job, 1, lambda step: vars(job.model).pop("warm", None))
-    with pytest.raises(ReproError, match=r"Step 2 differs .* Suspects: state\['model'\].warm changed"):
-        Job(tmp_path, net=net).train()
+    assert preempted(job, 1, lambda step: step == 2 and delattr(job.model, "warm"))[-1] > 2 and job.model.warm
 
 
 @pytest.mark.slow

@@ -184,11 +184,6 @@ CHANGES = {
     "a copy": lambda job, epoch: job.teacher.load_state_dict(job.model.state_dict()),
     "cleared moments": lambda job, epoch: job.optimizer.state.clear(),
 }
-REPLACED = {
-    "a layer": (new_layer, "had replaced state['model'].activation,"),
-    "a function": (new_function, "had replaced state['model'].squash,"),
-    "transforms": (new_transforms, "had replaced state['loader'].dataset.transform.transforms,"),
-}
 SOUND = {
     "a rate from the epoch": {"top": set_rate},
     "a rate that each step sets again": {"top": set_rate, "inside": lambda job, _: set_rate(job, job.run.steps_done)},
@@ -224,12 +219,16 @@ def test_without_the_undoing_it_is_made_twice(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @in_both_loops
-@pytest.mark.parametrize("name", REPLACED)
-def test_code_that_was_replaced_in_an_earlier_epoch_stops_the_resume(tmp_path, name, loop):
-    habit, message = REPLACED[name]
-    with pytest.raises(ReproError, match=re.escape(message)):
-        is_exact(tmp_path / "later", 9, loop, top=once(habit))
-    assert is_exact(tmp_path / "same", 6, loop, top=once(habit))
+@pytest.mark.parametrize("habit", [new_layer, new_transforms])
+def test_a_layer_or_a_transform_that_an_earlier_epoch_has_replaced_is_built(tmp_path, habit, loop):
+    assert all(is_exact(tmp_path / str(stop), stop, loop, top=once(habit)) for stop in (6, 9))
+
+
+@in_both_loops
+def test_a_closure_that_an_earlier_epoch_has_made_stops_the_resume(tmp_path, loop):
+    with pytest.raises(ReproError, match=re.escape("<lambda> into state['model'].squash, but")):
+        is_exact(tmp_path / "later", 9, loop, top=once(new_function))
+    assert is_exact(tmp_path / "same", 6, loop, top=once(new_function))
 
 
 @pytest.mark.parametrize("habit", [average, halve_rate, cool])

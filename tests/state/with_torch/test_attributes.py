@@ -88,7 +88,7 @@ HELD = {
 @pytest.mark.parametrize("name", HELD)
 def test_a_models_attributes(tmp_path, monkeypatch, name):
     check_resume(tmp_path / "a", fitting(*HELD[name]))
-    monkeypatch.setattr(Attributes, "restore", lambda self, values: [])
+    monkeypatch.setattr(Attributes, "restore", lambda self, values, **_: [])
     with pytest.raises(dist_repro.ReproError, match="Step 5 differs"):
         check_resume(tmp_path / "control", fitting(*HELD[name]))
 

@@ -12,7 +12,7 @@ import dist_repro
 from dist_repro import ReproError, ReproWarning, Run
 from dist_repro.rng import dataset_generators
 from dist_repro.torch import DataLoader
-from dist_repro.torch.data import fetching
+from dist_repro.torch.data import fetching, samplers
 from tests.harness import processes
 from tests.torch.datasets import Draws, drawn, mark_dataset, rows
 
@@ -269,7 +269,6 @@ class Endless:
         (range(3), {"rank": 1}, "together"),
         (range(3), {"rank": 3, "world_size": 3}, "world_size=3"),
         (range(3), {"sampler": iter([0])}, "only once"),
-        (range(3), {"sampler": Endless()}, "more than 10,000,000"),
     ],
 )
 def test_bad_loaders(dataset, options, message):
@@ -277,11 +276,63 @@ def test_bad_loaders(dataset, options, message):
         next(iter(DataLoader(dataset, **options)))
 
 
-def test_a_sampler_too_long_to_hold_is_refused_before_it_is_drawn():
+def test_a_sampler_too_long_to_hold_is_drawn_as_it_is_needed(monkeypatch):
+    monkeypatch.setattr(samplers, "_ENDLESS", 100)
     dist_repro.init(1)
     sampler = torch.utils.data.RandomSampler(range(9), replacement=True, num_samples=10**10)
-    with pytest.raises(ReproError, match="10,000,000,000 items"):
-        next(iter(DataLoader(range(9), sampler=sampler)))
+    loader = DataLoader(range(9), sampler=sampler, batch_size=10)
+    assert len(loader) == 10**9 and len(next(iter(loader))) == 10
+
+
+@pytest.mark.parametrize("sized", [False, True])
+@pytest.mark.parametrize("batched", [False, True])
+def test_an_endless_sampler_is_divided_among_ranks_and_resumed(monkeypatch, sized, batched):
+    class Draws:
+        def __iter__(self):
+            while True:
+                yield random.randrange(9)
+
+    def read(count, position=None, **options):
+        sampler = type("Sampler", (Draws,), {"__len__": lambda _: 9} if sized else {})()
+        order = (
+            {"batch_sampler": data.BatchSampler(sampler, 2, False)}
+            if batched
+            else {"sampler": sampler, "batch_size": 2}
+        )
+        loader = DataLoader(range(9), **order, **options)
+        if position:
+            loader.load_state_dict({**loader.state_dict(), "position": position})
+        return [random.random() and batch.tolist() for batch in itertools.islice(loader, count)]
+
+    monkeypatch.setattr(samplers, "_ENDLESS", 100), monkeypatch.setattr(samplers, "_PIECE", 64)
+    dist_repro.init(1)
+    whole = read(300)
+    assert len(whole) == 300 and whole[:100] != whole[100:200] and read(100, 200) == whole[200:]
+    assert [read(100, rank=rank, world_size=3) for rank in range(3)] == [whole[rank::3] for rank in range(3)]
+
+
+def test_a_sampler_that_was_taken_for_endless_and_ends(monkeypatch):
+    monkeypatch.setattr(samplers, "_ENDLESS", 100), monkeypatch.setattr(samplers, "_PIECE", 64)
+    dist_repro.init(1)
+    sampler = type("Sampler", (), {"__iter__": lambda _: iter([0] * 500)})()
+    with pytest.raises(ReproError, match=r"taken for endless.*__len__"):
+        indices(DataLoader(range(9), sampler=sampler))
+
+
+def test_a_sampler_that_invents_attributes_and_a_mock_in_a_dataset(tmp_path):
+    class Inventive:
+        def __getattr__(self, name):
+            return Inventive()
+
+        def __iter__(self):
+            return iter(range(6))
+
+    dist_repro.init(1)
+    dataset = data.Subset(range(6), range(6))
+    dataset.client, dataset.other = mock.MagicMock(), Inventive()
+    loader = DataLoader(dataset, sampler=Inventive(), rank=1, world_size=3)
+    run = Run(tmp_path, {"loader": loader}, save_every=1)
+    assert [int(index) for index in run.steps(loader)] == [1, 4]
 
 
 def test_a_sampler_with_next_that_starts_again_at_each_pass():

@@ -11,7 +11,7 @@ import dist_repro
 from tests.harness import files
 from tests.harness.cli import diff
 from tests.run.with_torch.test_faults import full_disk
-from tests.torch.sharded import Sharded, loaded
+from tests.torch.sharded import Sharded, loaded, whole
 from tests.torch.training import bits
 
 pytestmark = pytest.mark.only_in("torch")
@@ -36,6 +36,23 @@ def test_fsdp_resumes_exactly_with_nothing_unpickled(three, tmp_path, background
     assert three.run(launch) == [(6, True, False)] * 3
     assert len(list(tmp_path.glob("run/checkpoints/step-*6/shard-*"))) == 3
     assert diff(tmp_path / "run", tmp_path / "straight")["verdict"] == "identical"
+
+
+def test_a_save_waits_for_gradients_that_fsdp_is_accumulating(three, tmp_path):
+    def launch(path, stop=None):
+        job = Sharded(path, save_every=3)
+        start = job.run.resume()
+        for step in job.run.steps(stop or 8):
+            job.model.set_requires_gradient_sync(step % 4 == 3)
+            job.model(torch.randn(4, 8)).square().mean().backward()
+            if step % 4 == 3:
+                job.optimizer.step()
+                job.optimizer.zero_grad()
+        return start, bits(whole(job.model.state_dict()))
+
+    three.run(launch, tmp_path / "a", 7)
+    straight = three.run(launch, tmp_path / "b")[0][1]
+    assert three.run(launch, tmp_path / "a") == [(4, straight)] * 3
 
 
 def save_after_4(path, **options):
