@@ -86,9 +86,7 @@ def main():
                         found[work, is_plain].append(fresh.apply(launch, (path, name, is_plain)))
             for work in "save", "resume":
                 (seconds, peak), (plain, _) = (map(statistics.median, zip(*found[work, one])) for one in (False, True))
-                print(
-                    f"a {work} of {name} / of a plain array: {seconds / plain:.2f}, in {seconds:.2f} s; memory {peak:.2f}"
-                )
+                print(f"a {work} of {name} / a plain array: {seconds / plain:.2f} ({seconds:.2f} s), memory {peak:.2f}")
         few, many = (min(fresh.apply(search, (count,)) for _ in rounds) for count in (5_000, 50_000))
         print(f"a search through 100,000 objects / through 10,000: {many / few:.1f}, in {many:.1f} s")
 
