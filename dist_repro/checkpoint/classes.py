@@ -8,7 +8,7 @@ import hashlib
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from dist_repro import objects
@@ -59,8 +59,10 @@ def belongs_to_launch(cls: type, *, is_users: bool) -> bool:
     return is_machinery and not any(name.startswith(_OF_DATA) for name in names)
 
 
-def is_users(code: Any) -> bool:
-    return not objects.is_library(objects.package_of(code.__module__), ())
+def is_users(code: Any, home: Container[str] = ()) -> bool:
+    """Whether a class or a function is the user's own. `home` names packages that are, although they have a version."""
+    package = objects.package_of(code.__module__)
+    return package not in objects.MACHINERY and (package in home or not objects.is_library(package, home))
 
 
 @objects.remembered

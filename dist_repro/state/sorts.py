@@ -91,9 +91,7 @@ class Sorter:
         self._by_class: dict[type, Sort] = {}
 
     def is_users(self, cls: Any) -> bool:
-        """Whether a class or a function is the user's own."""
-        package = objects.package_of(cls.__module__)
-        return package in self.home or not objects.is_library(package, self.home)
+        return classes.is_users(cls, self.home)
 
     def sort(self, value: object) -> Sort:
         cls = type(value)

@@ -87,7 +87,7 @@ def test_an_attribute_that_they_delete_is_put_back(tmp_path):
         model.warm = True
         return model
 
-    job = Job(tmp_path, net=net)
+    job = Job(tmp_path, net=net, exempt="taken")
     assert preempted(job, 1, lambda step: step == 2 and delattr(job.model, "warm"))[-1] > 2 and job.model.warm
 
 
