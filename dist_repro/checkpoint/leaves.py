@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import array
+import ast
 import datetime
 import decimal
 import fractions
 import importlib
+import itertools
 import logging
 import re
 import sys
@@ -139,6 +141,7 @@ TEXTS: dict[type, Leaf] = {
 _BY_CLASS: dict[type, Leaf] = {
     **TEXTS,
     type(...): Leaf("ellipsis", lambda _: None, lambda _: ...),
+    itertools.count: Leaf("count", lambda one: ast.literal_eval(f"[{repr(one)[6:-1]}]"), lambda p: itertools.count(*p)),
     slice: Leaf("slice", lambda one: [one.start, one.stop, one.step], lambda parts: slice(*parts)),
     re.Pattern: Leaf("pattern", lambda one: [one.pattern, one.flags], lambda parts: re.compile(*parts)),
     types.ModuleType: Leaf("module", lambda one: one.__name__, sys.modules.__getitem__),

@@ -6,6 +6,7 @@ So a million records take a few arrays, and shared references, cycles and any de
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 import itertools
@@ -19,7 +20,7 @@ import numpy as np
 from dist_repro import objects
 from dist_repro.checkpoint import classes, leaves
 from dist_repro.checkpoint.blobs import PIECE
-from dist_repro.process import secrets
+from dist_repro.process import counters, secrets
 
 #: docs/format.md lists the keys of each kind.
 Table = dict[str, Any]
@@ -158,6 +159,10 @@ class Packer:
             return _form_of_code
         if cls not in classes.BASES.values() and not isinstance(value, dict) and self._can_store(value):
             return lambda _: ("values",)
+        if cls in counters.SEQUENCE_ITERATORS:
+            return lambda _: ("rest",)
+        if cls.__module__ in ("builtins", "itertools") and counters.is_iterator(value):
+            raise NotPacked(Why.DATA, value)
         if not classes.can_build(cls):
             is_resource = classes.belongs_to_launch(cls, is_users=classes.is_users(cls)) or cls is np.memmap
             raise NotPacked(Why.RESOURCE if is_resource else Why.DATA, value)
@@ -208,6 +213,10 @@ class Packer:
 
     def _partial(self, rows: Sequence[Any], name: str) -> Table:
         return self._items([[row.func, row.args, tuple(row.keywords.items())] for row in rows], "")
+
+    def _rest(self, rows: Sequence[Any], name: str) -> Table:
+        """Iterators over a sequence, as the items that they have left."""
+        return self._items([list(copy.copy(row)) for row in rows], name)
 
     def _items(self, rows: Sequence[Any], name: str) -> Table:
         items = rows[0] if len(rows) == 1 and type(rows[0]) is list else list(itertools.chain.from_iterable(rows))

@@ -55,6 +55,7 @@ def _view(base: Any, shape: Any, strides: Any, offset: int, dtype: Any) -> objec
 
 
 _MADE_FROM_PARTS: dict[str, Callable[[list[Any]], object]] = {
+    "rest": iter,
     "view": lambda parts: _view(*parts),
     "method": lambda parts: getattr(*parts),
     "partial": lambda parts: functools.partial(parts[0], *parts[1], **dict(parts[2])),

@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dist_repro.checkpoint.encoding import can_store
 from dist_repro.checkpoint.packing import NotPacked, Packer, Why, items_of
 from dist_repro.rng import global_generators
@@ -199,7 +201,8 @@ class _Saving:
                 self.generators += [value] if global_generators.kind_of(value) else []
         except NotPacked as error:
             state = signatures.sign(value, name_of=self._refer) if not self._heap.is_of_data else None
-            return [Unsaved(change, error.why, str(error), state)]
+            why = Why.RESOURCE if self._heap.sorter.sort(value) is Sort.LAUNCH else error.why
+            return [Unsaved(change, why, str(error), state)]
         return []
 
     def _refer(self, value: object) -> str | None:
@@ -239,7 +242,8 @@ class _Saving:
         elif sort is Sort.CONTAINER:
             return self._add_items(change, dict(items_of(value)) if isinstance(value, dict) else list(value), name)
         elif sort is not Sort.LAUNCH:
-            self.numbers[change.path] = self.packer.add(value, name, twin=True)
+            plain = np.asarray(value) if isinstance(value, np.ndarray) else value
+            self.numbers[change.path] = self.packer.add(plain, name, twin=True)
         return []
 
     def _add_items(self, change: Change, items: Any, name: str) -> list[Unsaved]:

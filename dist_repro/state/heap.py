@@ -196,6 +196,8 @@ class Heap:
         if sort is Sort.STATEFUL and global_generators.kind_of(owner):
             return {} if (seeds := leaves.seeds_of(owner)) is None or self.is_of_data else {"<seeds>": seeds}
         cls = type(owner)
+        if sort is Sort.ARRAY and isinstance(owner, np.ndarray):
+            return objects.attributes_of(owner)
         if sort not in (Sort.OBJECT, Sort.STATEFUL, Sort.CONTAINER) or cls in (dict, list, tuple):
             return {}
         if classes.belongs_to_launch(cls, is_users=self.sorter.is_users(cls)):

@@ -88,6 +88,8 @@ def _contents(value: Any, effort: Effort) -> object:
         return [value.shape, _sampled(list(value.flat), effort)]
     if leaves.is_array(value):
         return _of_array(value, effort)
+    if isinstance(value, np.ndarray) and not isinstance(value, np.memmap):  # such as a masked array
+        return [np.asarray(value), objects.attributes_of(value)]
     if isinstance(value, np.generic):
         return value.tobytes()
     if isinstance(value, CONTAINERS):

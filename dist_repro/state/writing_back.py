@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from dist_repro import objects
 from dist_repro.checkpoint import leaves
 from dist_repro.checkpoint.unpacking import Missing, unpack
@@ -81,7 +83,7 @@ def write_into(heap: Heap, target: Any, value: Any, *, uses_up: bool = False) ->
     elif sort is Sort.FILE:
         return open_files.move(target, open_files.Position(*value))
     elif sort is Sort.ARRAY:
-        plain = signatures.detached(target)
+        plain = np.asarray(target) if isinstance(target, np.ndarray) else signatures.detached(target)
         if aliases.written_into(plain, signatures.detached(value), uses_up=uses_up) is not plain:
             if not hasattr(target, "detach"):
                 return False

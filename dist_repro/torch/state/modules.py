@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from typing import Any, TypedDict
@@ -28,9 +29,18 @@ class _TensorNotes(TypedDict):
     gradients: SavedGradients
 
 
-class _ModuleNotes(_TensorNotes):
+class _RareNotes(TypedDict, total=False):
+    #: The buffers that training has added, or given another shape.
+    reshaped: list[str]
+
+
+class _ModuleNotes(_TensorNotes, _RareNotes):
     #: See `wrappers.buffer_syncs`.
     sync_buffers: list[bool]
+
+
+def _form(value: object) -> object:
+    return (value.dtype, tuple(value.shape)) if isinstance(value, torch.Tensor) else None
 
 
 class ModuleEntry(Entry, Observer):
@@ -48,6 +58,9 @@ class ModuleEntry(Entry, Observer):
         self.bare = bare(target)
         self._training_in_steps = self.bare.training
         self._sampler: Sampler | None = None
+        self._first_buffers = self._buffer_forms()
+        #: The buffers that do not fit the state that was checked last, which is right if training has made them so.
+        self._misfits: tuple[set[str], ReproError] | None = None
         self._fsdp_units = private.fsdp_units(self.bare)
 
     def before_step(self, step: Step) -> None:
@@ -110,7 +123,28 @@ class ModuleEntry(Entry, Observer):
         return by_shard(parameter for parameter in self._parameters() if id(parameter) not in seeds)
 
     def notes(self) -> _ModuleNotes:
-        return {"sync_buffers": buffer_syncs(self.wrappers), "gradients": self.updates.capture(self.bare.parameters())}
+        gradients = self.updates.capture(self.bare.parameters())
+        notes = _ModuleNotes(sync_buffers=buffer_syncs(self.wrappers), gradients=gradients)
+        if reshaped := [name for name, form in self._buffer_forms().items() if form != self._first_buffers.get(name)]:
+            notes["reshaped"] = reshaped
+        return notes
+
+    def _buffer_forms(self) -> dict[str, object]:
+        named = self.bare.named_buffers(remove_duplicate=False)
+        return {plain_name(name): _form(buffer) for name, buffer in named if not torch.nn.parameter.is_lazy(buffer)}
+
+    def _reshape_buffers(self, state: Mapping[str, Any]) -> None:
+        """Give the buffers that training adds, drops or lets grow the forms that they had."""
+        buffers, named = self.buffers(), self.named()
+        for name in [*buffers, *(name for name in state if name not in named)]:
+            saved, (above, _, own) = state.get(name), name.rpartition(".")
+            if _form(saved) != _form(buffers.get(name)):
+                owner = functools.reduce(getattr, filter(None, above.split(".")), self.bare)
+                if saved is None:
+                    delattr(owner, own)
+                elif not private.loads_for_itself(owner) or name not in buffers:
+                    device = buffers[name].device if name in buffers else next(iter(named.values()), saved).device
+                    bare(owner).register_buffer(own, torch.empty_like(saved, device=device))
 
     def facts(self) -> dict[str, bool]:
         return {"compiled": is_compiled(self.target), "pinned": self.is_pinned()}
@@ -127,13 +161,32 @@ class ModuleEntry(Entry, Observer):
             for buffer in module.buffers(recurse=False)
         }
         present = self.named()
-        check_shapes(state, {name: ... if id(v) in resizing else v for name, v in present.items()})
+        expected = {name: ... if id(value) in resizing else value for name, value in present.items()}
+        self._misfits = None
+        try:
+            check_shapes(state, expected)
+        except ReproError as error:
+            misfits = {
+                name
+                for name in state
+                if expected.get(name) is not ... and _form(state[name]) != _form(present.get(name))
+            }
+            if not present.keys() <= state.keys():
+                raise
+            self._misfits = misfits, error
         for name, value in present.items():
             then, now = (side.placements if is_sharded(side) else "whole" for side in (state[name], value))
             if then != now and not (then == "whole" and self.virtual_ranks):
                 raise ReproError(f"{name} was placed as {then} and is {now}. Shard it as the saved run did.")
 
+    def check_notes(self, notes: _ModuleNotes) -> None:
+        misfits, self._misfits = self._misfits, None
+        if misfits and not misfits[0].issubset(notes.get("reshaped", ())):
+            raise misfits[1]
+
     def load(self, state: Mapping[str, object], notes: Any, *, exact: bool) -> None:
+        if "reshaped" in notes or self._buffer_forms() != self._first_buffers:
+            self._reshape_buffers(state)
         present = self.bare.state_dict()
         renamed = OrderedDict((name, placed_like(state[plain_name(name)], now)) for name, now in present.items())
         private.copy_metadata(renamed, present)

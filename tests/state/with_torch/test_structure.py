@@ -45,6 +45,7 @@ def train(path, stop, *, build=network, top=None, inside=None, dataset=None, gro
             optimizer.zero_grad()
             (net(inside(net, x) if inside else x) - 1).square().mean().backward()
             optimizer.step()
+    run.close()
     return bits(net)
 
 
@@ -116,6 +117,23 @@ def cool(net, x):
     return x
 
 
+def gather(net, x):
+    net.register_buffer("seen", torch.cat([getattr(net, "seen", x), x]))
+    return x + net.seen.mean()
+
+
+def in_turn(net, x):
+    if (value := next(net.held, None)) is None:
+        net.held, value = iter([random.random() for _ in range(4)]), 1
+    return x * value
+
+
+def mask(net, x):
+    net.held[0] += 1
+    net.held[1] = np.ma.masked if net.held[0] > 2 else 5
+    return x * float(net.held.sum())
+
+
 def unfreeze(net, optimizer):
     optimizer.add_param_group({"params": net[0].parameters(), "lr": 0.05})
 
@@ -145,6 +163,9 @@ HABITS = {
         "top": in_epoch_1(lambda net, _: delattr(net, "held")),
         "inside": lambda net, x: x * getattr(net, "held", 1),
     },
+    "a buffer that is added and grows": {"inside": gather},
+    "an iterator that is made anew": {"build": holding(lambda net: iter([])), "inside": in_turn},
+    "a masked array": {"build": holding(lambda net: np.ma.array([1.0, 2.0])), "inside": mask},
     "an added group": {"groups": lambda net: net[2].parameters(), "top": in_epoch_1(unfreeze)},
     "a removed hook": {
         "build": holding(lambda net: net[1].register_forward_hook(clamp)),
