@@ -29,12 +29,12 @@ _OF_RESOURCES = ("write", "flush", "close", "finish", "shutdown", "__exit__", "a
 _OF_THE_LAUNCH = frozenset({"_io", "keras", "logging", "multiprocessing", "tensorflow", "tf_keras", "threading"})
 #: Libraries that only show or report things.
 REPORTING = frozenset({"matplotlib", "mlflow", "tensorboard", "tensorboardX", "wandb"})
-#: Models and datasets, whatever methods they have.
-_TRAINED = ("torch.nn.modules.", "torch.utils.data.dataset", "torch.utils.data.sampler")
+#: Models, datasets and queues, whatever methods they have.
+_TRAINED = ("queue.Queue", "torch.nn.modules.", "torch.utils.data.dataset", "torch.utils.data.sampler")
 #: The parts of Python, and of the libraries that drive training, whose objects hold data.
 _OF_DATA = (
     *("argparse.Namespace", "array.", "builtins.dict", "builtins.list", "builtins.tuple", "builtins.set"),
-    *("builtins.frozenset", "collections.", "queue.Queue", "types.SimpleNamespace"),
+    *("builtins.frozenset", "collections.", "types.SimpleNamespace"),
     *("torch.amp.", "torch.ao.", "torch.cuda.amp.", "torch.distributed.algorithms.ddp_comm_hooks."),
     *("torch.distributions.", "torch.nn.utils.", "torch.optim.", "torch.quasirandom."),
     *("transformers.cache_utils.", "transformers.configuration_utils.", "transformers.data."),

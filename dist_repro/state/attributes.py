@@ -201,7 +201,8 @@ class _Saving:
                 self.generators += [value] if global_generators.kind_of(value) else []
         except NotPacked as error:
             state = signatures.sign(value, name_of=self._refer) if not self._heap.is_of_data else None
-            why = Why.RESOURCE if self._heap.sorter.sort(value) is Sort.LAUNCH else error.why
+            is_launchs = type(value) is not Hooks and self._heap.sorter.sort(value) is Sort.LAUNCH
+            why = Why.RESOURCE if is_launchs else error.why
             return [Unsaved(change, why, str(error), state)]
         return []
 

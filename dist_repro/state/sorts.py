@@ -75,12 +75,15 @@ def timed_attributes(cls: Any) -> frozenset[str]:
     return frozenset(name for method in methods for name in flow_of(method.__code__).timed)
 
 
-def _is_passed_between_threads() -> bool:
-    """Whether another thread runs the user's code, so that what a queue holds depends on timing."""
+def _is_in_another_threads_reach(value: object) -> bool:
+    """Whether a function that another thread is running has it in a variable, or in an attribute of one."""
     running = sys._current_frames()  # noqa: SLF001
-    frames = [frame for thread, frame in running.items() if thread != threading.get_ident()]
-    stacks = (frame for top in frames for frame, _ in traceback.walk_stack(top))
-    return not all(objects.is_machinery(frame.f_globals) for frame in stacks)
+    del running[threading.get_ident()]
+    for frame, _ in (pair for top in running.values() for pair in traceback.walk_stack(top)):
+        held = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+        if any(value is one or any(value is part for part in objects.attributes_of(one).values()) for one in held):
+            return True
+    return False
 
 
 class Sorter:
@@ -102,8 +105,8 @@ class Sorter:
             return Sort.LAUNCH
         if found is Sort.ITERATOR and not iterators.can_follow(value):
             return Sort.UNKNOWN if iterators.repeats_a_loader(value) else Sort.LAUNCH
-        if found is Sort.OBJECT and isinstance(value, queue.Queue) and _is_passed_between_threads():
-            return Sort.LAUNCH
+        if found is Sort.OBJECT and isinstance(value, queue.Queue) and _is_in_another_threads_reach(value):
+            return Sort.LAUNCH  # what it holds depends on timing
         return found
 
     def _sort(self, value: Any, cls: Any) -> Sort:

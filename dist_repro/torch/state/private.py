@@ -28,7 +28,10 @@ def scripted_attributes(module: torch.jit.ScriptModule) -> dict[str, object]:
 
 
 def comm_hook_states(ddp: torch.nn.Module) -> list[object]:
-    return [state for _, state in need(ddp, "_comm_hooks")]
+    """Those of DDP's communication hook. Old torch does not list them, so PowerSGD's is then refused."""
+    if "powerSGD" in str(need(ddp, "_get_ddp_logging_data")().get("comm_hook")):
+        need(ddp, "_comm_hooks")
+    return [state for _, state in getattr(ddp, "_comm_hooks", ())]
 
 
 def unreduced_gradients(unit: object) -> Iterator[object]:

@@ -263,6 +263,7 @@ def test_a_worker_reads_no_tensor_on_a_device():
         assert len(list(DataLoader(dataset, num_workers=1))) == 4
 
 
+@pytest.mark.only_in("torch", "newest-torch")
 def test_the_state_of_a_communication_hook(three, tmp_path):
     def launch(path, total):
         dist_repro.init(1)
