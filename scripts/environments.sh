@@ -73,5 +73,14 @@ deepspeed() {
   done_with .venv DeepSpeed
 }
 
+# torchvision's models, in a folder that only their tests import from. Its compiled ops may need a CUDA build of torch.
+torchvision() {
+  due .venv torchvision || return 0
+  rm -rf .venv/torchvision
+  install .venv --no-deps --target .venv/torchvision 'torchvision==0.28.*'
+  install .venv pillow
+  done_with .venv torchvision
+}
+
 # An S3 server for the tests.
 seaweedfs() { [ -x .venv-seaweedfs/bin/weed ] || conda_forge .venv-seaweedfs seaweedfs; }

@@ -65,7 +65,7 @@ ENVIRONMENTS = {
         "tensorflow/test_proof.py tensorflow/test_strategy.py",
     ),
     "tensorflow": Environment("tensorflow", ".venv-tensorflow", "tensorflow backends launch manual"),
-    "peers": Environment("development", ".venv", "peers manual"),
+    "peers": Environment("development; torchvision", ".venv", "peers manual"),
     "oldest": Environment("oldest", ".venv-oldest", "core torch", "micromamba", _SLOW_TORCH),
     "gallery": Environment("development", ".venv", "core gallery packaging", between="oldest newest-python"),
     "newest-torch": Environment(
@@ -75,7 +75,7 @@ ENVIRONMENTS = {
         "micromamba",
         f"{_SLOW_TORCH} run/with_torch/test_faults.py",
     ),
-    "gpu-script": Environment("development", ".venv", "gpu_script"),
+    "gpu-script": Environment("development; torchvision", ".venv", "gpu_script"),
     "newest-python": Environment("newest_python", ".venv-newest-python", "core", "micromamba"),
     "deepspeed": Environment("development; deepspeed", ".venv", "deepspeed"),
     "slurm": Environment("development", ".venv", "slurm", "slurmctld", waits=True),

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 
 def is_gpu(tensor: torch.Tensor) -> bool:
@@ -15,6 +16,17 @@ def is_gpu(tensor: torch.Tensor) -> bool:
 
 def is_capturing(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def backends(group: dist.ProcessGroup | None = None) -> dict[str, str]:
+    """A group's backend for each type of device. `get_backend` gives only what the script asked for, if anything."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return {kind: backend for kind, _, backend in pairs}
+
+
+def carried_directly(group: dist.ProcessGroup | None = None) -> set[str]:
+    """The types of accelerator whose tensors a group can send. gloo sends them only through the host."""
+    return {kind for kind, backend in backends(group).items() if kind != "cpu" and backend != "gloo"}
 
 
 def current_stream(device: torch.device) -> Any:

@@ -57,6 +57,7 @@ need(torch.Tensor, "_version")
 #: A counter that each change in place advances.
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 foreach_copy, foreach_add = need(torch, "_foreach_copy_"), need(torch, "_foreach_add_")
+foreach_multiply, foreach_norm = need(torch, "_foreach_mul_"), need(torch, "_foreach_norm")
 need(torch.Tensor, "_base")
 
 
@@ -85,6 +86,66 @@ def strided_shard(dim: int, split_factor: int) -> Placement:
 
 def seed_dtensor_generator(mesh: DeviceMesh) -> None:
     need(_module("torch.distributed.tensor._random"), "manual_seed")(0, mesh)
+
+
+# Kernels
+
+#: The layout that torch's kernels give to a result that follows this tensor.
+memory_format: Callable[[torch.Tensor], torch.memory_format] = need(torch, "_prims_common.suggest_memory_format")
+ctc_loss_backward: Callable[..., torch.Tensor] = need(torch.ops.aten, "_ctc_loss_backward")
+
+
+def own_kernel(name: str, key: str) -> Callable[..., object] | None:
+    """The kernel that an `aten` op has now for a dispatch key. It can still be called once another has replaced it.
+
+    None if the op has none. Before 2.9 torch hands out no kernels, and the op's overload with `out=` has to serve.
+    """
+    if not hasattr(torch.library, "get_kernel"):
+        return _through_out_overload(name, key)
+    try:
+        kernel = torch.library.get_kernel(f"aten::{name}", key)
+    except RuntimeError:
+        return None
+    return functools.partial(kernel.call_boxed, need(torch, "_C.DispatchKeySet")(need(torch, f"_C.DispatchKey.{key}")))
+
+
+def _through_out_overload(name: str, key: str) -> Callable[..., object] | None:
+    packet, _, overload = name.partition(".")
+    overloads = getattr(torch.ops.aten, packet)
+    inputs = argument_names(getattr(overloads, overload or "default"))
+    for other in (getattr(overloads, one) for one in overloads.overloads()):
+        names = argument_names(other)
+        outputs = names[len(inputs) :]
+        is_twin = names[: len(inputs)] == inputs and outputs and other._schema.arguments[-1].alias_info
+        # One without a kernel of its own would call the op that has been replaced.
+        if is_twin and need(torch, "_C._dispatch_has_kernel_for_dispatch_key")(other.name(), key):
+            return functools.partial(_call_with_outputs, other, outputs)
+    return None
+
+
+def _call_with_outputs(
+    overload: Callable[..., object], outputs: list[str], first: torch.Tensor, *arguments: object, **options: object
+) -> object:
+    empty = {name: first.new_empty(0, dtype=torch.int64 if name == "indices" else None) for name in outputs}
+    return overload(first, *arguments, **options, **empty)
+
+
+def tracing_alerts() -> Any:
+    """The module whose `alert_not_deterministic` refuses an op as `torch.compile` traces it."""
+    need(torch, "_prims_common.alert_not_deterministic")
+    return torch._prims_common
+
+
+def set_script_optimization(enabled: bool) -> bool:
+    """Say whether TorchScript optimizes the graphs that this thread calls, and return what held before."""
+    before = need(torch, "_C._get_graph_executor_optimize")()
+    need(torch, "_C._set_graph_executor_optimize")(enabled)
+    return before
+
+
+def set_fusion_strategy(strategy: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Say how often TorchScript specializes a graph, on any thread, and return what held before."""
+    return need(torch, "_C._jit_set_fusion_strategy")(strategy)
 
 
 # Modules and optimizers
@@ -332,13 +393,28 @@ def fsdp_groups(unit: object) -> tuple[ProcessGroup | None, ProcessGroup | None]
     return getattr(layout, "shard_process_group", None), getattr(layout, "replicate_process_group", None)
 
 
+def fsdp_device(unit: object) -> torch.device:
+    """Where its gradients are reduced. The shards themselves may be offloaded."""
+    return need(_fsdp_group(unit), "device")
+
+
 def fsdp_parameters(unit: object) -> list[tuple[torch.nn.Parameter, torch.nn.Parameter | None]]:
     """Each sharded parameter, and the whole one that stands in for it in a forward pass, once there has been one."""
     found = need(_fsdp_group(unit), "fsdp_params")
     return [(need(one, "sharded_param"), getattr(one, "_unsharded_param", None)) for one in found]
 
 
-def fsdp_scales_for_itself(unit: object) -> bool:
-    """Whether the user has set a divisor, or a hook that changes the reduced gradients."""
-    group = _fsdp_group(unit)
-    return need(group, "gradient_divide_factor") is not None or need(group, "_all_reduce_hook") is not None
+def fsdp_has_divisor(unit: object) -> bool:
+    return need(_fsdp_group(unit), "gradient_divide_factor") is not None
+
+
+def fsdp_has_all_reduce_hook(unit: object) -> bool:
+    return need(_fsdp_group(unit), "_all_reduce_hook") is not None
+
+
+def fsdp_has_custom_reduce_scatter(unit: object) -> bool:
+    return type(need(_fsdp_group(unit), "_reduce_scatter_comm")).__name__ != "DefaultReduceScatter"
+
+
+def fsdp_has_several_meshes(unit: object) -> bool:
+    return len(getattr(need(unit, "_get_fsdp_state")(), "_fsdp_param_groups", ())) > 1

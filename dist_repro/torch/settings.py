@@ -15,7 +15,8 @@ from dist_repro.errors import ReproError, warn
 from dist_repro.job import Scalar
 from dist_repro.process import overrides
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES, assign, mode
-from dist_repro.torch import private
+from dist_repro.torch import devices, private
+from dist_repro.torch.kernels import registration
 
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 #: From this release on, torch is deterministic without that variable.
@@ -55,6 +56,8 @@ def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
     if hasattr(torch.utils, "deterministic"):
         # Filling new tensors with NaN costs 12 to 15% on a GPU. It only exposes reads of unwritten memory.
         assign(undo, torch.utils.deterministic, "fill_uninitialized_memory", overrides.current() is not None)
+    if strict:
+        registration.install(undo)
     _size_cublas_workspace(undo)
     _pin_compilation(undo)
     _warm_up_vector_math()
@@ -93,7 +96,7 @@ def _note_groups() -> None:
 
 
 def uses_nccl() -> bool:
-    return dist.is_available() and dist.is_initialized() and "nccl" in dist.get_backend()
+    return dist.is_available() and dist.is_initialized() and "nccl" in devices.backends().values()
 
 
 def nccl_came_first() -> bool:
@@ -101,7 +104,7 @@ def nccl_came_first() -> bool:
 
 
 def pin_this_thread() -> None:
-    """Apply the compiler's settings here too. Newer torch keeps them by thread, and Ray does not train on `init`'s."""
+    """Apply the compilers' settings here too. Newer torch keeps them by thread, and Ray does not train on `init`'s."""
     if mode() and threading.current_thread() is not _pinned_on:
         _pin_compilation(ExitStack())
 
@@ -149,6 +152,10 @@ def _pin_compilation(undo: ExitStack) -> None:
     for name, limit in _COMPILE_LIMITS.items():
         if hasattr(config, name):
             assign(undo, config, name, max(limit, getattr(config, name)))
+    # TorchScript would profile a graph's first calls, and then run a version that rounds differently. A resume profiles
+    # again. The first switch holds for this thread, and the second for others, such as those of a backward pass.
+    undo.callback(private.set_script_optimization, private.set_script_optimization(False))
+    undo.callback(private.set_fusion_strategy, private.set_fusion_strategy([("STATIC", 0)]))
 
 
 def _tf32(backend: Any, operation: Any) -> bool:

@@ -17,7 +17,7 @@ from dist_repro.cluster.backends import torch_distributed
 from dist_repro.cluster.backends.torch_distributed import broadcast_edges
 from dist_repro.state.entries import adapt
 from dist_repro.state.registry import Registry
-from dist_repro.torch import settings
+from dist_repro.torch import devices, settings
 from dist_repro.torch.reduction import all_reduce, ddp_hook, p2p
 from dist_repro.torch.state import tensors
 from dist_repro.trace import fingerprints
@@ -241,11 +241,28 @@ def test_a_group_of_nccl_that_came_before_init_is_noted(launch):
             dist_repro.init(1)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(dist, "is_initialized", lambda: True)
-            patch.setattr(dist, "get_backend", lambda: "cpu:gloo,cuda:nccl")
+            patch.setattr(dist, "get_backend_config", lambda group: "cpu:gloo,cuda:nccl")
             dist_repro.set_deterministic(True)
         return settings.nccl_came_first()
 
     assert [launch(1, job, early)[0].value for early in (True, False)] == [True, False]
+
+
+@pytest.mark.parametrize("asked", [None, "gloo", "cpu:gloo,cuda:gloo"])
+def test_gloo_is_known_under_each_of_its_names(launch, asked):
+    def job():
+        dist.init_process_group(asked)
+        direct = p2p.GroupChannel(dist.group.WORLD).direct
+        return devices.backends()["cpu"], direct == settings.uses_nccl() == (asked is None and dist.is_nccl_available())
+
+    assert [leg.value for leg in launch(2, job)] == [("gloo", True)] * 2
+
+
+def test_nccl_is_known_where_the_script_has_named_no_backend(monkeypatch):
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_backend", lambda group=None: "undefined")
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
+    assert settings.uses_nccl() and devices.carried_directly() == {"cuda"}
 
 
 def test_a_run_on_another_thread_pins_the_compiler_there(tmp_path):

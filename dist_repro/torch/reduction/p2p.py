@@ -15,6 +15,7 @@ from dist_repro.cluster.group import Cluster
 from dist_repro.cluster.transport import absence, lost
 from dist_repro.errors import ReproError
 from dist_repro.process.deadlines import polls
+from dist_repro.torch import devices
 
 #: A peer, and flat bytes to send to it or to fill from it.
 Transfers = Sequence[tuple[int, torch.Tensor]]
@@ -60,7 +61,7 @@ class GroupChannel(Channel):
         self._group = group
         self._timeout = timeout
         self.rank, self.size = group.rank(), group.size()
-        self.direct = timeout is None and dist.get_backend(group) != "gloo"
+        self.direct = timeout is None and bool(devices.carried_directly(group))
 
     def start(self, sends: Transfers, receives: Transfers) -> Wait:
         if not self.direct or all(tensor.is_cpu for _, tensor in (*sends, *receives)):
@@ -164,7 +165,7 @@ def host_channel(cluster: Cluster) -> Channel:
 
 def device_channel(cluster: Cluster, device: torch.device) -> Channel | None:
     """The user's default group, if it can carry this device's tensors directly, as NCCL can."""
-    if device.type == "cpu" or cluster.world_size == 1 or not dist.is_initialized() or dist.get_backend() == "gloo":
+    if cluster.world_size == 1 or not dist.is_initialized() or device.type not in devices.carried_directly():
         return None
     dist.all_reduce(torch.zeros(1, device=device))  # NCCL needs every rank in a group's first call
     assert dist.group.WORLD is not None

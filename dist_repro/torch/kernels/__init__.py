@@ -1,0 +1,7 @@
+"""Deterministic forms of the CUDA kernels that torch's strict mode refuses.
+
+Each form has the signature of its `aten` op, and is built from ops that are deterministic on CUDA in strict mode. It
+makes long sums of half precision in float32. Its result has the strides that torch's would have, since `torch.compile`
+counts on those. It keeps no tensor between calls, which a CUDA graph could outlive, and uses no matrix product, which
+TF32 would round.
+"""
