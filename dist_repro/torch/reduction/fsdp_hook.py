@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from dist_repro.cluster import reduction_tree
 from dist_repro.errors import ReproError
-from dist_repro.torch import private
+from dist_repro.torch import devices, private
 from dist_repro.torch.reduction.all_reduce import postscale, prescale
+from dist_repro.torch.state.tensors import is_sharded
 
 UNEVEN = (
     "The turns of a sharded model did not all make the same backward passes through it. Run the same modules in each "
@@ -40,7 +41,7 @@ def _all_to_all(
     sizes: Sequence[list[int] | None] = (None, None),
 ) -> None:
     """gloo carries a device's tensors only through the host."""
-    if given.is_cpu or dist.get_backend(group) != "gloo":
+    if given.is_cpu or given.device.type in devices.carried_directly(group):
         dist.all_to_all_single(output, given, sizes[0], sizes[1], group)
     else:
         dist.all_to_all_single(landed := torch.empty_like(output, device="cpu"), given.cpu(), sizes[0], sizes[1], group)
@@ -58,6 +59,8 @@ class Reducer:
         self.process = self._row * self._width + (0 if shards is None else shards.rank())
         #: Whether virtual ranks tell it of each round. Otherwise each reduction is a whole one.
         self.takes_turns = False
+        #: Whether it gives FSDP the mean. Otherwise FSDP divides the sum, by a number that the script may choose.
+        self.takes_mean = False
         self.reset()
 
     def reset(self) -> None:
@@ -75,11 +78,19 @@ class Reducer:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, *_: object, **__: object) -> None:
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, *, op: object = None, **_: object
+    ) -> None:
+        if not self.takes_mean and op != dist.ReduceOp.SUM:
+            raise ReproError(
+                "set_force_sum_reduction_for_comms(False) was called on a pinned model, whose reduction only adds. "
+                "Remove that call, or pass Run(..., pin=False)."
+            )
         now, adder = self._next_tree()
         if now.idle:
             input_tensor.zero_()
-        prescale(input_tensor, now.leaves)
+        if self.takes_mean:
+            prescale(input_tensor, now.leaves)
         received = input_tensor
         if self._width > 1:
             _all_to_all(received := torch.empty_like(input_tensor), input_tensor, self._shards)
@@ -95,13 +106,17 @@ class Reducer:
             output_tensor.fill_(-0.0)
             return
         total, adder.stack = adder.stack[0][1], []
-        postscale(total, now.leaves)
+        if self.takes_mean:
+            postscale(total, now.leaves)
         if self._height > 1:
             output_tensor.fill_(-0.0)  # FSDP's own all-reduce then puts the replicas' pieces together
         pieces[self._row].copy_(total)
 
     def reduce_alone(self, gradient: torch.Tensor) -> None:
         """On one process FSDP calls no reduce-scatter, but it does call this hook."""
+        if (stream := devices.current_stream(gradient.device)) is not None:
+            # The buffer belongs to another stream, which could reuse it for the next unit while this one reads it.
+            gradient.record_stream(stream)
         self(gradient, gradient)
 
     def _next_tree(self) -> tuple[Round, reduction_tree.Adder[torch.Tensor]]:
@@ -148,32 +163,81 @@ def is_pinned(model: torch.nn.Module) -> bool:
     return bool(units) and all(unit in _reducers for unit in units)
 
 
-def _check(unit: torch.nn.Module) -> None:
+def covers_all_shards(model: torch.nn.Module) -> bool:
+    """Whether reducers make all sums of its sharded parameters. Tensor parallelism has sums of its own."""
+    processes = {
+        id(parameter): _reducers[unit].processes
+        for unit in private.fsdp_units(model)
+        if unit in _reducers
+        for parameter, _ in private.fsdp_parameters(unit)
+    }
+    shards: list[Any] = [one for one in model.parameters() if is_sharded(one)]
+    return all(processes.get(id(one)) == one.device_mesh.size() for one in shards)
+
+
+def _obstacle(unit: torch.nn.Module) -> str | None:
+    """Why a unit cannot be pinned, and the remedy."""
     if not hasattr(unit, "set_custom_reduce_scatter"):
-        raise ReproError(f"Pinning a sharded model needs torch 2.9 or later, and this is {torch.__version__}.")
+        return f"Pinning a sharded model needs torch 2.9 or later, and this is {torch.__version__}."
     shards, replicas = private.fsdp_groups(unit)
     if replicas is not None and replicas.size() > 1 and (shards is None or shards.size() == 1):
-        raise ReproError(
+        return (
             "This model is replicated and not sharded, and FSDP then reduces it in its own order. Shard it over "
             "at least 2 processes, or leave fully_shard out."
         )
-    if unit not in _reducers and private.fsdp_scales_for_itself(unit):
-        raise ReproError(
-            "This sharded model has a gradient divide factor or an all-reduce hook, and the pinned reduction takes "
-            "the mean itself. Remove that, and scale the loss instead."
-        )
+    if private.fsdp_has_several_meshes(unit):
+        return "An FSDP unit has parameters on several meshes. Call fully_shard for each mesh's modules apart."
+    if private.fsdp_has_all_reduce_hook(unit):
+        return "This sharded model has an all-reduce hook, and the pinned reduction needs that place. Remove the hook."
+    return None
+
+
+def _install(unit: Any) -> None:
+    reducer = _reducers[unit] = Reducer(*private.fsdp_groups(unit))
+    unit.set_custom_reduce_scatter(reducer)
+    unit.set_force_sum_reduction_for_comms(True)
+    if reducer.processes == 1:
+        unit.set_all_reduce_hook(reducer.reduce_alone)
 
 
 def pin(model: torch.nn.Module) -> list[Reducer]:
-    """Give each of the model's FSDP units a reducer, and return those. This is not collective."""
+    """Give each of the model's FSDP units a reducer that takes the mean, and return those. This is not collective."""
     units = private.fsdp_units(model)
-    for unit in units:
-        _check(unit)
-    for unit in (unit for unit in units if unit not in _reducers):
-        reducer = _reducers[unit] = Reducer(*private.fsdp_groups(unit))
-        unit.set_custom_reduce_scatter(reducer)
+    waiting = [unit for unit in units if unit not in _reducers or not _reducers[unit].takes_mean]
+    for unit in waiting:
+        if obstacle := _obstacle(unit):
+            raise ReproError(obstacle)
+        if private.fsdp_has_divisor(unit):
+            raise ReproError(
+                "This sharded model has a gradient divide factor, and the pinned reduction takes the mean itself. "
+                "Remove that, and scale the loss instead."
+            )
+    for unit in waiting:
+        _install(unit)
         unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
-        if reducer.processes == 1:
-            unit.set_all_reduce_hook(reducer.reduce_alone)
+        _reducers[unit].takes_mean = True
     return [_reducers[unit] for unit in units]
+
+
+def left_to_nccl(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The units whose gradients NCCL adds, in an order that depends on the hosts."""
+
+    def adds_over_nccl(unit: torch.nn.Module) -> bool:
+        kind = private.fsdp_device(unit).type
+        groups = [group for group in private.fsdp_groups(unit) if group is not None and group.size() > 1]
+        return any(devices.backends(group).get(kind) == "nccl" for group in groups)
+
+    return [unit for unit in private.fsdp_units(model) if unit not in _reducers and adds_over_nccl(unit)]
+
+
+def pin_over_nccl(model: torch.nn.Module) -> str | None:
+    """Pin what NCCL would add, and keep what the script has set up itself. Return why a unit was left out, if any."""
+    reason = None
+    for unit in left_to_nccl(model):
+        if obstacle := _obstacle(unit):
+            reason = obstacle
+        elif private.fsdp_has_custom_reduce_scatter(unit):
+            reason = "It has a reduce-scatter of its own. To replace that, call dist_repro.torch.pin_reduction(model)."
+        else:
+            _install(unit)
+    return reason

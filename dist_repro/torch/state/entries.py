@@ -13,7 +13,7 @@ from dist_repro.job import current
 from dist_repro.process.steps import Observer
 from dist_repro.state.entries import Entry, only_a_snapshot
 from dist_repro.torch import private, settings
-from dist_repro.torch.reduction import ddp_hook
+from dist_repro.torch.reduction import ddp_hook, fsdp_hook
 from dist_repro.torch.state import third_party
 from dist_repro.torch.state.gradients import Updates
 from dist_repro.torch.state.inspector import SCHEDULERS
@@ -113,21 +113,22 @@ def _parameter_names(entries: Mapping[str, Entry]) -> dict[int, str]:
 
 
 def _pin(modules: list[ModuleEntry], *, pin: bool, sharded: bool) -> None:
-    """Pin the DDP models, and warn of any sum of gradients whose order may still change."""
+    """Pin the DDP models and FSDP2 over NCCL, and warn of any sum of gradients whose order may still change."""
     wrappers = [wrapper for entry in modules for wrapper in entry.wrappers]
     for wrapper in wrappers:
         if pin and not private.has_comm_hook(wrapper):
             ddp_hook.pin(wrapper)
+    obstacles = [fsdp_hook.pin_over_nccl(entry.bare) for entry in modules] if pin else ["pin=False was passed."]
     # Two numbers have one sum, whatever the order.
     if current().world_size < 3 or any(entry.virtual_ranks for entry in modules):
         return
-    if settings.uses_nccl() and any(private.fsdp_units(entry.bare) and not entry.is_pinned() for entry in modules):
+    if any(fsdp_hook.left_to_nccl(entry.bare) for entry in modules):
         warn(
-            "NCCL adds this sharded model's gradients in an order that may change when the job moves to other hosts. "
-            "Call dist_repro.torch.pin_reduction(model) after fully_shard, in a new run: it changes the bits.",
+            "NCCL adds this sharded model's gradients in an order that may change when the job moves to other hosts, "
+            f"because it is not pinned. {next(filter(None, obstacles))}",
             suspect="NCCL's order",
         )
-    if sharded and settings.nccl_came_first():
+    if sharded and settings.nccl_came_first() and not all(fsdp_hook.covers_all_shards(one.bare) for one in modules):
         warn(
             "NCCL was started before dist_repro.init(), so it may add the sharded model's gradients in the NVLink "
             "switch, in an order that changes from run to run. Call dist_repro.init() before init_process_group(), or "
