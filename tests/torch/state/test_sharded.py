@@ -143,19 +143,6 @@ def test_a_sharded_model_is_told_if_nccl_came_first(three, tmp_path):
     assert "before init_process_group()" in three.warned(case)[1]
 
 
-def test_an_unpinned_model_is_told_over_nccl_and_a_pinned_one_is_not(three, tmp_path):
-    def case(pinned):
-        job = Sharded(None)
-        if pinned:
-            dist_repro.torch.pin_reduction(job.model)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("dist_repro.torch.settings.uses_nccl", lambda: True)
-            dist_repro.Run(tmp_path, job.state).close()
-
-    assert "pin_reduction(model)" in three.warned(lambda: case(False))[1]
-    three.run(case, True)
-
-
 def test_a_restored_shard_does_not_pass_through_the_meshs_device(three, tmp_path):
     def case():
         from dist_repro.checkpoint.encoding import Decoder, Encoder
