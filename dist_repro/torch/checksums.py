@@ -16,7 +16,7 @@ from dist_repro.torch import devices, foreach
 #: For the trace, a tensor's 64-bit words are added up in this many columns. A change that cancels in each is missed.
 COLUMNS = 256
 #: Smaller tensors are copied into one buffer and summed together, each padded to whole blocks.
-_LARGE, _BUFFER, _BLOCK = 4 << 20, 16 << 20, 32 << 10
+LARGE, BUFFER, _BLOCK = 4 << 20, 16 << 20, 32 << 10
 #: A signature has two sums for each row of so many 32-bit words, and is computed so many rows at a time.
 _ROW, _ROWS = 4096, 1024
 
@@ -51,7 +51,7 @@ def digest(sums: NDArray[np.int64], size: int) -> bytes:
 
 @functools.cache
 def _buffer(device: torch.device, stream: torch.cuda.Stream | None) -> torch.Tensor:
-    return torch.empty(_BUFFER, dtype=torch.uint8, device=device)
+    return torch.empty(BUFFER, dtype=torch.uint8, device=device)
 
 
 class _Staging:
@@ -81,12 +81,12 @@ _staging = functools.lru_cache(256)(_Staging)
 def _batches(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
     filling: dict[torch.device, tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
-        if (size := tensor.nbytes) >= _LARGE:
+        if (size := tensor.nbytes) >= LARGE:
             yield [index]
             continue
         size += -size % _BLOCK
         batch, used = filling.get(tensor.device, ([], 0))
-        if used + size > _BUFFER:
+        if used + size > BUFFER:
             yield batch
             batch, used = [], 0
         batch.append(index)

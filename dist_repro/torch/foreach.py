@@ -22,6 +22,14 @@ def _by_kind(operation: Callable[..., object], pairs: Pairs) -> None:
             operation(*zip(*group))
 
 
+def kinds(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The tensors, in lists of one dtype and one device."""
+    groups: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    return list(groups.values())
+
+
 def copy(pairs: Pairs) -> None:
     """Copy the second of each pair into the first."""
     _by_kind(private.foreach_copy, pairs)

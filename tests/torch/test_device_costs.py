@@ -1,6 +1,7 @@
 """What the paths for a GPU cost, in counts that are the same on any device."""
 
 import contextlib
+import weakref
 from collections import Counter
 
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dist_repro
 from dist_repro import Run
-from dist_repro.torch import VirtualRanks, checksums, devices
+from dist_repro.torch import VirtualRanks, checksums, clip_grad_norm_, devices
 from dist_repro.torch.reduction import all_reduce, p2p
 from dist_repro.torch.state import tensors
 from dist_repro.torch.trace import probe, tensor_fingerprints
@@ -61,6 +62,50 @@ def test_the_trace_adds_under_a_call_for_each_tensor_and_no_sync(three, tmp_path
 
     for added in three.run(case):
         assert 0 < sum(added.values()) <= 40 and not added.keys() & SYNCS, added
+
+
+@pytest.mark.parametrize(("width", "count"), [(1024, 6), (512, 40)])
+def test_the_trace_keeps_no_more_than_a_buffer_of_gradients_that_torch_has_let_go(one, tmp_path, width, count):
+    """As with an optimizer in the backward pass. The gradients have 4 MiB or 1 MiB."""
+
+    def train(name):
+        dist_repro.init(1)
+        net = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(count))).to(DEVICE)
+        freed, held = [], []
+
+        def let_go(parameter):
+            freed.append(weakref.ref(parameter.grad))
+            parameter.grad = None
+            held.append(sum(gradient().nbytes for gradient in freed if gradient() is not None))
+
+        for _ in Run(tmp_path / name, {"model": net}).steps(1):
+            for parameter in net.parameters():
+                parameter.register_post_accumulate_grad_hook(let_go)
+            net(torch.ones(1, width, device=DEVICE)).sum().backward()
+        return max(held)
+
+    def case():
+        with gpu_paths() as patch:
+            held = train("grouped")
+            patch.setattr(probe, "_left_alone_in_backward", lambda *_: set())
+            train("at once")
+        return held
+
+    assert one.run(case) == [0 if width == 1024 else 16 << 20]
+    assert diff(tmp_path / "grouped", tmp_path / "at once")["verdict"] == "identical"
+
+
+def test_clipping_makes_no_call_for_each_tensor_and_no_sync(one):
+    def count(layers):
+        parameters = list(deep()[:layers].parameters())
+        for parameter in parameters:
+            parameter.grad = torch.ones_like(parameter)
+        with gpu_paths(), Calls() as calls:
+            clip_grad_norm_(parameters, 1)
+        return calls.names
+
+    (few,), (many,) = one.run(count, 5), one.run(count, 150)
+    assert few == many and sum(many.values()) < 80 and not many.keys() & SYNCS, many
 
 
 def odd_tensors():

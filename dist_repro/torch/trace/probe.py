@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Callable
@@ -12,7 +13,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from dist_repro.job import current, started
-from dist_repro.torch import devices, hooks, private
+from dist_repro.torch import checksums, devices, hooks, private
 from dist_repro.torch.state import third_party
 from dist_repro.torch.trace.tensor_fingerprints import Group, is_plain, of_memory, part, readable
 from dist_repro.torch.virtual import trainable
@@ -31,7 +32,8 @@ class _Gradients:
     """Fingerprints the gradients of a backward pass, before anything reduces them.
 
     A hook runs for every parameter in every step, amid work that has emptied the processor's caches. So where it can,
-    it only notes the gradient, and all are fingerprinted together as the pass ends.
+    it only notes the gradient, and all are fingerprinted together as the pass ends. On a GPU they wait only until they
+    fill a buffer, since torch may free each gradient as soon as it has been used.
 
     Its hooks keep it alive, so it refers to no model, and to a recorder only during a step.
     """
@@ -39,7 +41,9 @@ class _Gradients:
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
         #: The gradients that are read as a backward pass ends, and the passes that will see to it.
-        self._group, self._on_host, self._passes = Group(), list[tuple[int, torch.Tensor]](), set[int]()
+        self._on_host, self._passes = list[tuple[int, torch.Tensor]](), set[int]()
+        #: By device and stream, because before the pass ends only a gradient's own stream may read it.
+        self._groups: defaultdict[object, Group] = defaultdict(Group)
         self._lock = threading.Lock()  # each GPU has its own thread in a backward pass
 
     def hook(self, parameter: torch.Tensor, index: int, name: str, *, can_wait: bool) -> Callable[[torch.Tensor], None]:
@@ -50,9 +54,8 @@ class _Gradients:
                 return
             waits = can_wait and devices.is_gpu(gradient) and self._expect_end_of_backward()
             # A view may lie in a bucket that is about to be reduced in place.
-            if waits and is_plain(gradient) and not private.is_view(gradient):
-                with self._lock:
-                    found: Part | None = self._group.add(gradient)
+            if waits and is_plain(gradient) and not private.is_view(gradient) and gradient.nbytes < checksums.LARGE:
+                found: Part | None = self._add_to_group(gradient)
             else:
                 found = part(gradient)
             if found is not None:
@@ -82,6 +85,13 @@ class _Gradients:
             self._read_waiting()  # of a backward pass that raised
         self.recorder = None
 
+    def _add_to_group(self, gradient: torch.Tensor) -> Part:
+        place = gradient.device, devices.current_stream(gradient.device)
+        with self._lock:
+            if self._groups[place].nbytes + gradient.nbytes > checksums.BUFFER:
+                self._groups.pop(place).close()
+            return self._groups[place].add(gradient)
+
     def _expect_end_of_backward(self) -> bool:
         """DDP puts the means in place as the innermost pass ends, in a callback that it queues later than this."""
         if (backward := private.backward_id()) != -1 and backward not in self._passes:
@@ -91,9 +101,10 @@ class _Gradients:
 
     def _read_waiting(self) -> None:
         with self._lock:
-            group, on_host = self._group, self._on_host
-            self._group, self._on_host, self._passes = Group(), [], set()
-        group.close()
+            groups, on_host = self._groups, self._on_host
+            self._groups, self._on_host, self._passes = defaultdict(Group), [], set()
+        for group in groups.values():
+            group.close()
         if on_host and (recorder := self.recorder) is not None:
             recorder.add_gradients([(index, found) for index, one in on_host if (found := of_memory(one) or part(one))])
 

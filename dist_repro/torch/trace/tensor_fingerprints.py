@@ -86,9 +86,11 @@ class Group:
         self._tensors: list[torch.Tensor] = []
         self._batches: list[tuple[list[int], _FromDevice[list[bytes]]]] = []
         self._ready = False
+        self.nbytes = 0
 
     def add(self, tensor: torch.Tensor) -> Pending:
         self._tensors.append(tensor)
+        self.nbytes += tensor.nbytes
         return _Member(self, len(self._tensors) - 1)
 
     @torch.no_grad()
