@@ -6,6 +6,7 @@ In this package's annotations, `tf.keras` stands for whichever Keras the program
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from types import ModuleType
 from typing import Any, Callable, Protocol
 
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from dist_repro import frameworks
 from dist_repro.errors import ReproError
@@ -73,6 +75,21 @@ def has_collective_server() -> bool:
 def eager_mode() -> AbstractContextManager[None]:
     mode: AbstractContextManager[None] = need(_module("tensorflow.python.eager.context"), "eager_mode")()
     return mode
+
+
+def run_on_host(op: Callable[[tf.Tensor], object], value: NDArray[Any]) -> object:
+    """Run an op without starting the runtime, so that the script can still choose its devices."""
+    if started():
+        with eager_mode(), tf.device("CPU:0"):
+            return op(tf.constant(value))
+    # The first session of a process makes the threads that ops share, so it needs the runtime's count.
+    within = tf.config.threading.get_intra_op_parallelism_threads()
+    config = tf.compat.v1.ConfigProto(
+        device_count={"GPU": 0}, intra_op_parallelism_threads=within, inter_op_parallelism_threads=-1
+    )
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        given = tf.compat.v1.placeholder(value.dtype)
+        return session.run(op(given), {given: value})
 
 
 def eager_seeds() -> tuple[int | None, Any]:
@@ -139,9 +156,23 @@ def global_generator() -> tf.random.Generator | None:
 # tf.data and strategies
 
 
-def graph_of(dataset: tf.data.Dataset) -> tf.compat.v1.GraphDef:
+def plain_variable(value: tf.Tensor) -> tf.Variable:
+    """One on the current device, which no strategy's scope distributes."""
+    return need(_module("tensorflow.python.ops.resource_variable_ops"), "ResourceVariable")(value, trainable=False)
+
+
+def wrap_dataset_ops(wrap: Callable[[Any], object]) -> None:
+    """Replace each function by which tf.data makes a stage."""
+    for family in ("gen_dataset_ops", "gen_experimental_dataset_ops"):
+        module = _module(f"tensorflow.python.ops.{family}")
+        for name, op in list(vars(module).items()):
+            if re.fullmatch(r"[a-z]\w*_dataset(_v\d)?", name):
+                setattr(module, name, wrap(op))
+
+
+def graph_of(variant: tf.Tensor) -> tf.compat.v1.GraphDef:
+    """Of the tensor that stands for a dataset."""
     stateful_ops_are_fine = 1
-    variant = tf.data.experimental.to_variant(dataset)
     data = tf.raw_ops.DatasetToGraphV2(
         input_dataset=variant, external_state_policy=stateful_ops_are_fine, strip_device_assignment=True
     )

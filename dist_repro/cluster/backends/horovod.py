@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -44,17 +45,16 @@ class HorovodTransport(CollectiveTransport):
     def is_open(self) -> bool:
         return super().is_open() and bool(self._hvd.is_initialized())
 
-    def _run(self, operation: Callable[..., object], words: Words, **options: object) -> Words:
+    def _run(self, operation: Callable[..., object], words: Words, kind: str, **options: object) -> Words:
         if self._hvd.__name__ == "horovod.torch":
-            return np.asarray(operation(sys.modules["torch"].from_numpy(words), **options))
+            return np.asarray(operation(sys.modules["torch"].from_numpy(words), name=f"dist_repro.{kind}", **options))
         from dist_repro.tensorflow import private
 
-        tf = sys.modules["tensorflow"]
-        with private.eager_mode(), tf.device("CPU:0"):
-            return np.asarray(operation(tf.constant(words), **options))
+        # An eager op goes by the name of its type, and a rank that runs it in a graph must use the same.
+        return np.asarray(private.run_on_host(functools.partial(operation, name=f"Horovod{kind}", **options), words))
 
     def _all_gather(self, words: Words) -> Words:
-        return self._run(self._hvd.allgather, words, name="dist_repro.gather")
+        return self._run(self._hvd.allgather, words, "Allgather")
 
     def _broadcast(self, words: Words, root: int) -> Words:
-        return self._run(self._hvd.broadcast, words, root_rank=root, name="dist_repro.broadcast")
+        return self._run(self._hvd.broadcast, words, "Broadcast", root_rank=root)

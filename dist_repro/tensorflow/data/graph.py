@@ -19,6 +19,7 @@ import xxhash
 from dist_repro.errors import ReproError
 from dist_repro.rng import derivations, keys
 from dist_repro.tensorflow import graphs, private, seed_variables, variables
+from dist_repro.tensorflow.data import host_copies
 
 if TYPE_CHECKING:
     from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -166,12 +167,16 @@ class Pipeline:
         labels = [np.frombuffer(keys.key("state", i), one.dtype, one.size) for i, one in enumerate(own)]
         variables.write(self._states, labels)
         try:
-            self._graph = _Graph(private.graph_of(self._dataset))
+            self._graph = _Graph(host_copies.graph_of(self._dataset, [*self._states, *self._others]))
         except tf.errors.OpError as error:
+            remedy = (
+                'Build the pipeline after dist_repro.init(), and the layers that it calls under tf.device("CPU:0").'
+                if "located in device" in error.message
+                else "If it holds arrays of over 2 GB, pass those as dist_repro.tensorflow.Batches((x, y))."
+            )
             raise ReproError(
-                f"is a pipeline that TensorFlow cannot copy ({error.message.splitlines()[0]:.300}). If it holds "
-                "arrays of over 2 GB, pass those as dist_repro.tensorflow.Batches((x, y)). Otherwise read the data in "
-                "a keras.utils.PyDataset."
+                f"is a pipeline that TensorFlow cannot copy ({error.message.splitlines()[0]:.300}). {remedy} "
+                "Otherwise read the data in a keras.utils.PyDataset."
             ) from error
         finally:
             variables.write(self._states, own)

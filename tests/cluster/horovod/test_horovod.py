@@ -193,6 +193,26 @@ def test_the_elastic_loop_at_a_fixed_size(ranks, tmp_path):
     assert ranks.run(train, tmp_path / "a", [6, 13]) == ranks.run(train, tmp_path / "b", [])
 
 
+def test_devices_can_be_chosen_after_init_also_if_one_rank_has_started_tensorflow(tmp_path):
+    code = """
+        import horovod.tensorflow as hvd
+        import tensorflow as tf
+        import dist_repro
+        hvd.init()
+        job = dist_repro.init(1)
+        assert job.backend == "horovod"
+        if job.rank == 0:
+            tf.constant(0)
+        assert dist_repro.init(2).seed == 2
+        if job.rank:
+            cpu = tf.config.list_physical_devices("CPU")[0]
+            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+            assert len(tf.config.list_logical_devices()) == 2
+        assert hvd.allreduce(tf.constant(1), op=hvd.Sum) == len(dist_repro.gather_rng_state()["ranks"]) == 2
+    """
+    Process([*mpirun(2), script(tmp_path, code)]).finish()
+
+
 def test_init_starts_horovod_itself_where_there_is_no_mpi4py(tmp_path):
     code = """
         import sys

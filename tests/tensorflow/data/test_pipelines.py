@@ -7,11 +7,12 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow import keras
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning, Run
 from dist_repro.tensorflow.data import pipelines
-from tests.tensorflow.pipelines import ENDLESS, FINITE, Dataset, Noisy, decode, records, write_files
+from tests.tensorflow.pipelines import ENDLESS, FINITE, Dataset, Noisy, decode, images, records, write_files
 from tests.tensorflow.training import digest
 
 
@@ -106,6 +107,39 @@ def test_a_safe_checkpoint_spares_the_replay(tmp_path, folder, monkeypatch, caps
     monkeypatch.setattr(pipelines, "QUIET", 0)
     assert resumed(tmp_path, lambda: ENDLESS[name](folder), 6, steps=9) == straight[6:]
     assert ("Replaying 'data'" in capsys.readouterr().err) == bool(replayed)
+
+
+def with_a_layer(folder, device):
+    with tf.device(device):
+        layer = keras.layers.RandomRotation(0.2)
+        layer(tf.zeros((1, 6, 6, 3)), training=True)
+    return images(folder).map(lambda x, y: (layer(x, training=True), y), tf.data.AUTOTUNE).prefetch(2)
+
+
+def with_a_generator_and_a_variable(folder, device):
+    with tf.device(device):
+        generator, limit = tf.random.Generator.from_seed(1), tf.Variable(12, dtype=tf.int64)
+    noisy = Dataset.range(20).filter(lambda x: x < limit).shuffle(5).map(lambda x: generator.normal(()))
+    return Dataset.zip((noisy, Dataset.range(12))).with_options(tf.data.Options()).batch(3)
+
+
+@pytest.mark.parametrize("build", [with_a_layer, with_a_generator_and_a_variable])
+@pytest.mark.parametrize("device", ["CPU:1", pytest.param("GPU:0", marks=pytest.mark.gpu)])
+def test_variables_on_another_device_give_the_same_batches_and_resume(tmp_path, folder, build, device):
+    straight = train(tmp_path / "straight", lambda: build(folder, device))
+    assert straight == train(tmp_path / "host", lambda: build(folder, "CPU:0")) and len(set(straight)) == 12
+    assert resumed(tmp_path, lambda: build(folder, device), 5) == straight[5:]
+
+
+def test_such_a_pipeline_may_be_adopted_in_a_strategys_scope_and_one_that_we_missed_is_explained(folder, mirrored):
+    data = with_a_generator_and_a_variable(folder, "CPU:1")
+    with mirrored.scope():
+        Run(None, {"data": data})
+    assert len(list(data)) == 4
+    data = with_a_generator_and_a_variable(folder, "CPU:1")
+    vars(tf.data.experimental.to_variant(data)).clear()  # as if it had been made before `init`
+    with pytest.raises(ReproError, match="Build the pipeline after"):
+        Run(None, {"data": data})
 
 
 def test_large_arrays_and_a_variable_that_changes_between_epochs(tmp_path):
