@@ -25,8 +25,10 @@ logger = logging.getLogger("dist_repro")
 
 _Callback = Callable[[int, Optional[FrameType]], object]
 
-#: The exit status after a save on a signal: EX_TEMPFAIL, which says "try again".
-STATUS = 75
+#: The usual exit status after a save on a signal: EX_TEMPFAIL, which says "try again".
+_STATUS = 75
+#: Chooses another, for a scheduler that does not take that one for a request to restart.
+_STATUS_VARIABLE = "DIST_REPRO_EXIT_STATUS"
 SIGNALS = tuple(signal.Signals[name] for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 #: Seconds that SIGTERM waits for a process which is outside any step to begin one.
 IDLE_LIMIT = 60.0
@@ -42,7 +44,16 @@ _releasing = False
 _errands: list[Callable[[], None]] = []
 
 
+def exit_status() -> int:
+    """The status with which a process ends once it has saved on a signal."""
+    text = os.environ.get(_STATUS_VARIABLE, "").strip() or str(_STATUS)
+    if not (text.isdecimal() and 0 < int(text) < 256):
+        raise ReproError(f"{_STATUS_VARIABLE} is {text!r}. Set it to a number from 1 to 255, or unset it.")
+    return int(text)
+
+
 def check_signals(given: Iterable[int]) -> tuple[signal.Signals, ...]:
+    exit_status()  # a wrong one must not wait for the signal to be found
     try:
         chosen = tuple(map(signal.Signals, given))
     except (TypeError, ValueError):
@@ -130,7 +141,7 @@ class _Exit(SystemExit):
     """Another thread can raise only a class, so this one knows its status."""
 
     def __init__(self) -> None:
-        super().__init__(STATUS)
+        super().__init__(exit_status())
 
 
 def _on_main_thread(errand: Callable[[], None], numbers: Collection[int]) -> bool:
@@ -143,7 +154,7 @@ def _on_main_thread(errand: Callable[[], None], numbers: Collection[int]) -> boo
 
 
 def _exit() -> NoReturn:
-    raise SystemExit(STATUS)
+    raise SystemExit(exit_status())
 
 
 def interrupt(thread: threading.Thread, numbers: Collection[int]) -> None:
@@ -218,7 +229,7 @@ class Listener:
             call_held_handlers()
         else:
             logger.warning("dist_repro: no step has followed SIGTERM, so the script ends here.")
-            raise SystemExit(STATUS if self.patience else 128 + signal.SIGTERM)
+            raise SystemExit(exit_status() if self.patience else 128 + signal.SIGTERM)
 
     def answer(self) -> None:
         """Note that the request has been met. A program that catches the exit may go on, and be signalled again."""
