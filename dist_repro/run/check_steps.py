@@ -31,7 +31,7 @@ def _set_status_if_running() -> None:
     for check in _running:
         if check.pid == os.getpid():
             check.watchdog.cancel()
-            set_exit_status(signals.STATUS)
+            set_exit_status(signals.exit_status())
 
 
 class CheckSteps:

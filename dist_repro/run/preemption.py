@@ -130,7 +130,7 @@ class Preemption(Observer):
     def exit(self) -> NoReturn:
         held, self._held_exit = self._held_exit, None
         os_signals.call_held_handlers()  # those of a signal that has come since
-        raise held or SystemExit(os_signals.STATUS)
+        raise held or SystemExit(os_signals.exit_status())
 
     def interrupter(self) -> Callable[[], None]:
         """A function with which another thread can make this one exit."""
