@@ -1,10 +1,13 @@
 """Runs tests and benchmarks on this host's cards, in parts that each end within 8 minutes, the most important first.
 
-It installs nothing. It needs torch, Lightning, transformers, accelerate, pytest, hypothesis, cloudpickle and the
-packages that dist_repro itself needs.
+It installs nothing. It needs torch, pytest, hypothesis, cloudpickle, safetensors and the packages that dist_repro
+itself needs. A test or benchmark is reported as not covered if it needs a newer torch, or if Lightning, transformers,
+accelerate or torchvision is missing.
 """
 
 import argparse
+import importlib.util
+import re
 import subprocess
 import sys
 import time
@@ -15,6 +18,7 @@ from tests.harness.processes import Process
 
 #: Seconds for a part, after which it is stopped and reported as it stands.
 LIMIT = 450
+_NEEDED = ["pytest", "hypothesis", "cloudpickle", "safetensors", "fsspec", "rich", "threadpoolctl", "typer", "xxhash"]
 _ABOUT = """
 import platform, torch
 cards = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
@@ -30,13 +34,26 @@ class Part(NamedTuple):
 
 PARTS = {
     "exact": Part("gpu/test_exact.py gpu/test_start.py torch/test_device_costs.py"),
+    "kernels": Part("torch/kernels/test_forms.py torch/kernels/test_registration.py gpu/test_models.py", "ops"),
     "nccl": Part("gpu/test_exact.py gpu/test_sharded.py", backend="nccl"),
     "features": Part("gpu/test_features.py gpu/test_trainers.py"),
     "costs": Part(benchmarks="checkpoint step tiny_tensors epoch kernels"),
     "scaling": Part(benchmarks="ddp virtual sharded reduction"),
 }
 #: Enough to see that a benchmark runs.
-_BRIEF = {"checkpoint": ["--megabytes", "8"], "reduction": ["--megabytes", "1"]}
+_BRIEF = {"checkpoint": ["--megabytes", "8"], "ops": ["--small"], "reduction": ["--megabytes", "1"]}
+
+
+def lacking(command, about):
+    """What this host lacks for a benchmark, if anything. Tests skip by themselves."""
+    if command[0] == "benchmarks.step" and not importlib.util.find_spec("lightning"):
+        return "Lightning"
+    if command[0] == "benchmarks.sharded":
+        if tuple(map(int, re.search(r"torch (\d+)\.(\d+)", about).groups())) < (2, 13):
+            return "torch 2.13"
+        if "cuda" in command and ", " not in about:
+            return "two cards"
+    return None
 
 
 def commands(part, device, brief):
@@ -57,7 +74,7 @@ def run(command, variables, deadline):
     finally:
         process.kill()
     verdict = {0: "passed", None: "stopped at the time limit"}.get(status, "failed")
-    return verdict + ", but not all is covered" * (" SKIPPED" in process.output), process.output
+    return verdict + ", but not all is covered" * ("SKIPPED" in process.output), process.output
 
 
 def main():
@@ -72,6 +89,8 @@ def main():
     about = subprocess.run([sys.executable, "-c", _ABOUT], stdout=subprocess.PIPE, text=True).stdout.strip()
     if not about or (args.device == "cuda" and about.startswith("no card")):
         parser.error(f"{sys.executable} has no torch that sees a CUDA device. Set PYTHON to one that has.")
+    if missing := [name for name in _NEEDED if not importlib.util.find_spec(name)]:
+        parser.error(f"{sys.executable} lacks some packages. Install them: pip install {' '.join(missing)}")
 
     verdicts = []
     for name in args.parts or PARTS:
@@ -79,13 +98,16 @@ def main():
         variables = {"TEST_DEVICE": args.device, "TEST_BACKEND": part.backend, "TEST_ENVIRONMENT": "torch"}
         for command in commands(part, args.device, args.brief):
             began = time.monotonic()
-            verdict, output = run(command, {**variables, "TEST_DEADLINE": 150}, deadline)
+            if missing := lacking(command, about):
+                verdict, output = "not covered", f"It needs {missing}."
+            else:
+                verdict, output = run(command, {**variables, "TEST_DEADLINE": 150}, deadline)
             title = f"{name}, {command[0]}: {verdict} after {time.monotonic() - began:.0f} s"
             section = f"## {title}\n\nOn {args.device}: {about}.\n\n```\n{output}\n```\n\n"
             with args.report.open("a", encoding="utf-8") as report:
                 report.write(section)
             print(section, flush=True)
-            verdicts.append((title, verdict.startswith("passed")))
+            verdicts.append((title, verdict.startswith(("passed", "not covered"))))
     print(*(title for title, _ in verdicts), f"The report is in {args.report}.", sep="\n")
     return not all(passed for _, passed in verdicts)
 

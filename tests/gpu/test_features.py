@@ -3,6 +3,7 @@
 import warnings
 from contextlib import suppress
 
+import pytest
 import torch
 from torch import nn
 
@@ -80,6 +81,7 @@ def test_virtual_ranks_average_the_gradients_of_a_graphed_model(alone):
     assert alone.run(gradients, True) == alone.run(gradients, False)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is not covered: its public form needs torch 2.6")
 def test_fsdp_resumes_exactly(group_of_one, tmp_path):
     def launch():
         from torch.distributed.tensor import _random

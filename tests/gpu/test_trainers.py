@@ -1,9 +1,14 @@
 """The trainers, which move their tensors between the host and the device as they like."""
 
+import importlib
+
 import pytest
 
 from tests.harness.device import DEVICE
-from tests.integrations import jobs
+
+for needed in ("lightning", "transformers", "accelerate"):
+    pytest.importorskip(needed, reason=f"The trainers are not covered: {needed} is not installed")
+jobs = importlib.import_module("tests.integrations.jobs")
 
 
 def test_lightning_resumes_from_a_step_and_from_a_save_after_fit(alone, tmp_path):
