@@ -83,10 +83,10 @@ def test_the_compiler_does_not_trace_a_kernel_that_runs_between_its_graphs():
 @pytest.mark.filterwarnings("ignore")
 def test_a_form_serves_under_torchs_other_ways_to_run_a_function():
     dist_repro.init(1)
-    x = torch.randn(3, 2, 8, device=DEVICE)
+    x = torch.randn(3, 2, 4, 4, device=DEVICE)
 
     def peaks(x):
-        return F.max_unpool1d(*F.max_pool1d(x, 2, return_indices=True), 2)
+        return torch.ops.aten.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), [4, 4])
 
     expected = peaks(x)
     with torch.inference_mode():
