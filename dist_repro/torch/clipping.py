@@ -63,7 +63,9 @@ def _is_on_host(tensor: torch.Tensor) -> bool:
 def _peaks(tensors: list[torch.Tensor]) -> torch.Tensor:
     """A vector that holds their largest magnitude. The tensors have one dtype and one device."""
     if _is_on_host(tensors[0]):  # where the norm is several times slower
-        return torch.stack([end for batch in _batches(tensors, _CHUNK) for end in _values(batch).aminmax()]).abs()
+        dtype = torch.float32 if tensors[0].dtype == torch.float16 else tensors[0].dtype  # for older torch
+        batches = (_values(batch).to(dtype) for batch in _batches(tensors, _CHUNK))
+        return torch.stack([end for values in batches for end in values.aminmax()]).abs()
     return torch.stack(private.foreach_norm(tensors, torch.inf))
 
 

@@ -66,6 +66,7 @@ def test_a_form_serves_only_a_call_that_torch_refuses(monkeypatch):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.only_in("torch", "newest-torch")  # in torch 2.1, compiling takes the hooks off later tests' optimizers
 def test_the_compiler_does_not_trace_a_kernel_that_runs_between_its_graphs():
     dist_repro.init(1)
     values, indices = F.max_pool2d(torch.randn(1, 1, 4, 4, device=DEVICE), 2, return_indices=True)
