@@ -43,7 +43,7 @@ class Run:
         save_every: Steps between checkpoints, or a time span such as "10m". With None, only `save` and `close`
             write them.
         keep: How many of the newest checkpoints to keep, besides tagged ones. None keeps all.
-        pin: Whether to call `pin_reduction` on DDP models.
+        pin: Whether to pin the reduction of DDP models, and of FSDP2 models over NCCL.
         per_rank: Names of models or loaders in `state` that differ between ranks on purpose.
         background: Whether periodic saves are written while training goes on, from a copy of the state.
         trace: False keeps none. A range of steps adds each module's output and gradient for those.
