@@ -106,13 +106,16 @@ def code_name(value: Any) -> list[str]:
         module, name = code_name(type(value))
         return [module, f"{name}.{value.name}"]
     if isinstance(value, functools.partial):
-        return code_name(value.func)
+        module, name = code_name(value.func)
+        return [module, f"{name} with arguments"]
     if not isinstance(value, CODE):
         return code_name(type(value))
     name, function = getattr(value, "__qualname__", ""), getattr(value, "__func__", value)
     if name.endswith("<lambda>") and type(function) is types.FunctionType:
         has_defaults = bool(function.__defaults__ or function.__kwdefaults__)  # its code alone would not make it
         name += f"[{_digest(function.__code__)}{'=' * has_defaults}]"
+    elif function is not value and not isinstance(value.__self__, type):  # type: ignore[union-attr]
+        name += " of an object"
     return [str(value.__module__).replace("__mp_main__", "__main__"), name]
 
 

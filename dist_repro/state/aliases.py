@@ -88,9 +88,11 @@ def written_into(original: Any, saved: Any, *, uses_up: bool = False) -> object:
             refill(original, saved)
             return original
     elif isinstance(original, type(saved)) and (original.shape, original.dtype) == (saved.shape, saved.dtype):
-        with suppress(ValueError, RuntimeError):  # it is read-only, so training has not changed it either
+        with suppress(ValueError, RuntimeError, TypeError):  # it is read-only, so training has not changed it either
             if uses_up and _is_one_block(saved):
                 _move(original, saved)
+            elif getattr(original, "is_sparse", False):
+                original.copy_(saved)
             else:
                 original[...] = saved
             return original

@@ -85,6 +85,12 @@ class Attributes:
         new = (one for one in found if one.field and self.heap.sorter.sort(one.value) in kept)
         return {one.path: one.value for one in new if self.heap.name_anywhere(one.value) is None}
 
+    def plain_values(self) -> Values:
+        """All numbers and flags, changed or not, for an object that a resume may have to copy from another."""
+        fields = ((name, self.heap.fields(self.heap.get(name))) for name in self.heap.first)
+        found = {f"{name}.{field}": value for name, own in fields for field, value in own.items()}
+        return {path: (value, False) for path, value in found.items() if type(value) in (bool, int, float)}
+
     def can_save(self, value: object) -> bool:
         return not _Saving(self.heap).add(Change("", "", "", value))
 

@@ -209,15 +209,16 @@ class Heap:
         return {name: found[name] for name in found if name not in self.boundary.exempt}
 
     def _held_by_code(self, code: Any) -> dict[str, object]:
-        """The generators that a function holds, and what only it changes. The rest of what it sees is the script's."""
+        """The generators that a function holds, and what it may change. The rest of what it sees is the script's."""
         found = parts_of(code, Sort.CODE, self.sorter) if not isinstance(code, type) else {}
         if type(code) is types.BuiltinMethodType:
             found = {"__self__": code.__self__}
         if type(code) is functools.partial or (type(code) is types.MethodType and not self.is_of_data):
             return found
-        is_users = type(code) is types.FunctionType and bool(found)
-        own = flow_of(code.__code__).assigned if is_users else set()
-        return {name: one for name, one in found.items() if name in own or global_generators.kind_of(one)}
+        flow = flow_of(code.__code__) if type(code) is types.FunctionType and found else None
+        own = {name for name in flow.written if type(found.get(name)) not in SCALARS} | flow.assigned if flow else ()
+        kept = (name for name, one in found.items() if name in own or global_generators.kind_of(one))
+        return {name: found[name] for name in kept if name not in self.boundary.exempt}
 
     def _as_value(self, value: object) -> object:
         """What stands for a value that never changes, and so needs no name. None for any other."""

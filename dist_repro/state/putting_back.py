@@ -11,7 +11,7 @@ from dist_repro.checkpoint import classes, leaves, unpacking
 from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.checkpoint.unpacking import Missing
 from dist_repro.process import secrets
-from dist_repro.state import aliases, iterators, open_files
+from dist_repro.state import aliases, iterators, memoized, open_files
 from dist_repro.state.inspection import INSPECTORS
 from dist_repro.state.known import Known
 from dist_repro.state.sorts import Sort, cells_of, parts_of
@@ -19,7 +19,7 @@ from dist_repro.state.variables import Change, Variables
 
 #: Stands for a variable, an attribute or an item that the script does not have.
 ABSENT: Any = object()
-_NESTED = ("items", "object", "code", "entry", "iterator", "file", "packed")
+_NESTED = ("items", "object", "code", "entry", "iterator", "file", "packed", "memoized")
 _REFILLED = (dict, list, deque, set, bytearray)
 
 
@@ -201,6 +201,11 @@ class PuttingBack:
         saved = open_files.Position(*payload)
         if open_files.is_read(present) and not open_files.move(present, saved):
             raise Missing(f"{where} was at a place in the file {saved.name!r} that it does not have now")
+        return present
+
+    def _memoized(self, where: str, present: Any, payload: Any) -> object:
+        if type(present) is memoized.WRAPPER:
+            memoized.restore(present, payload)
         return present
 
     def _iterator(self, where: str, present: Any, place: str) -> object:

@@ -26,7 +26,7 @@ from dist_repro.data.reader import PassIterator, ResumableLoader
 from dist_repro.process import counters
 from dist_repro.process.flow import flow_of
 from dist_repro.rng import global_generators
-from dist_repro.state import iterators, open_files, signatures
+from dist_repro.state import iterators, memoized, open_files, signatures
 from dist_repro.state.inspection import INSPECTORS
 
 
@@ -45,6 +45,8 @@ class Sort(enum.Enum):
     TEXT = enum.auto()
     #: It can change, and is stored as its parts, as a table of pandas is.
     LEAF = enum.auto()
+    #: A function that keeps its results.
+    MEMOIZED = enum.auto()
     ITERATOR = enum.auto()
     #: It is open for reading.
     FILE = enum.auto()
@@ -121,6 +123,8 @@ class Sorter:
             return Sort.ARRAY
         if issubclass(cls, classes.CODE):
             return Sort.CODE
+        if cls is memoized.WRAPPER:
+            return Sort.MEMOIZED
         if cls in leaves.TEXTS:
             return Sort.TEXT
         if issubclass(cls, io.IOBase):
@@ -158,11 +162,15 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
         return {}
     found = {name: item for name, item in vars(value).items() if name[-1:] != "_" and not hasattr(item, "__get__")}
     defaults = enumerate(getattr(value, "__defaults__", None) or ())
-    found |= {f"default {index}": item for index, item in defaults if type(item) in (list, dict, set)}
+    found |= {f"default {index}": item for index, item in defaults if _has_state(item)}
     for name, cell in cells_of(value).items():
         with suppress(ValueError):  # it is empty
             found[name] = cell.cell_contents
     return found
+
+
+def _has_state(default: object) -> bool:
+    return type(default) in (list, dict, set) or global_generators.kind_of(default) is not None
 
 
 def cells_of(value: object) -> dict[str, Any]:

@@ -6,8 +6,10 @@ plain values and arrays. `state/putting_back.py` applies one.
 
 from __future__ import annotations
 
+import functools
 import io
 import re
+import types
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
@@ -23,7 +25,7 @@ from dist_repro.checkpoint.encoding import Encoder, Mesh, can_store, copy_of
 from dist_repro.checkpoint.packing import NotPacked, Packer, Why
 from dist_repro.errors import ReproError
 from dist_repro.process import secrets
-from dist_repro.state import attributes, entries, iterators, open_files, signatures, sorts
+from dist_repro.state import attributes, entries, iterators, memoized, open_files, signatures, sorts
 from dist_repro.state.entries import Entry
 from dist_repro.state.known import Known
 from dist_repro.state.registry import Registry
@@ -100,7 +102,7 @@ class Search:
         self.met[id(value)] = where, seen, value
         if sort is Sort.ARRAY:
             seen.reference = weakref.ref(value)
-        elif sort in (Sort.OBJECT, Sort.CODE) or (sort is Sort.CONTAINER and len(value) <= _MAX_PARTS):
+        elif sort in (Sort.OBJECT, Sort.CODE) or (sort is Sort.CONTAINER and not _is_whole(value)):
             seen.parts = {}
             for key, item in self._parts(where, value, sort).items():
                 seen.parts[key] = self.look(_below(where, key, sort), item, quick=quick, depth=depth + 1)
@@ -114,13 +116,15 @@ class Search:
         return {name: item for name, item in found.items() if self._variables.follows(where, name, item, timed)}
 
     def _signature(self, value: Any, sort: Sort, *, quick: bool) -> object:
-        if sort in (Sort.ARRAY, Sort.LEAF) or (sort is Sort.CONTAINER and len(value) > _MAX_PARTS):
+        if sort in (Sort.ARRAY, Sort.LEAF) or (sort is Sort.CONTAINER and _is_whole(value)):
             return signatures.sign(value, _GLANCE if quick else signatures.EXACT, self._name_in_state)
         if sort is Sort.STATEFUL and (entry := self._variables.entry_for(value, self._known)):
             changed = entry.attributes.changes().values if entry.attributes else {}
             return signatures.sign([entry.state(), changed])
         if sort is Sort.CONTAINER:
             return type(value), tuple(value) if isinstance(value, dict) else len(value)
+        if sort is Sort.MEMOIZED:
+            return memoized.states(value)
         if sort is Sort.FILE:
             return open_files.position(value), open_files.size(value)
         if sort is Sort.ITERATOR:
@@ -132,7 +136,7 @@ class Search:
         return str(value) if sort is Sort.TEXT else type(value)
 
     def _name_in_state(self, value: object) -> str | None:
-        return self._known.name_of(value, None)
+        return self._known.name_of(value, Sort.ARRAY if type(value).__name__ == "Parameter" else None)
 
     def _name_so_far(self, value: object) -> str | None:
         return self.met[id(value)][0] if id(value) in self.met else self._name_in_state(value)
@@ -145,7 +149,8 @@ class Search:
         def outside(item: object) -> str | None:
             if item is not value and id(item) in self._saved:
                 return self._saved[id(item)][0]
-            if item is not value and id(item) in self._variables.identities and id(item) in self.met:
+            is_shared = id(item) in self._variables.identities and id(item) in self.met
+            if is_shared and item is not value and not isinstance(item, classes.CODE):
                 raise NotPacked(Why.CODE, item)  # another variable has it from the start, and must go on sharing it
             return self._name_in_state(item)
 
@@ -200,6 +205,8 @@ class Search:
         if sort is Sort.VALUE:
             name = _name_in(where)
             return None if type(value) is str and secrets.is_secret(name, value, secrets.known()) else ("value", value)
+        if sort is Sort.MEMOIZED:
+            return ("memoized", states) if (states := memoized.states(value)) else None
         if sort is Sort.TEXT:
             return "text", (type(value).__name__, leaves.TEXTS[type(value)].take_apart(value))
         if sort is Sort.FILE:
@@ -214,12 +221,14 @@ class Search:
             changed = entry.attributes.changes() if entry.attributes else attributes.Changes({}, [])
             if changed.refusal:
                 raise Unstorable(where + changed.refusal)
+            is_copy = (first is None or where in self._variables.changed) and entry.is_model()
+            plain = entry.attributes.plain_values() if is_copy and entry.attributes else {}
             return "entry", {
                 "class": classes.code_name(type(value)),
                 "whole": first is None,
                 "state": entry.state(),
                 "notes": entry.notes(),
-                "attributes": changed.values,
+                "attributes": {**plain, **changed.values},
             }
         if sort is Sort.STATEFUL:
             return None
@@ -235,7 +244,8 @@ class Search:
         if now.parts is None and not differs:
             return None
         self._saved[id(value)] = where, value
-        if sort is Sort.CONTAINER and len(value) > _MAX_PARTS:
+        is_bound = isinstance(value, (functools.partial, types.MethodType)) and differs
+        if is_bound or (sort is Sort.CONTAINER and _is_whole(value)):
             with suppress(NotPacked):
                 return self._packed(where, value, first)
         if sort is Sort.CONTAINER and differs and _is_flat(value) and not (isinstance(value, dict) and first):
@@ -274,6 +284,16 @@ class Search:
     def _is_new_resource(self, value: object, change: Change | None, first: Seen | None) -> bool:
         is_resource = isinstance(value, io.IOBase) or (change is None and self._sorter.sort(value) is Sort.LAUNCH)
         return is_resource and (first is None or first.sort not in (Sort.LAUNCH, Sort.FILE))
+
+
+def _is_whole(container: Any) -> bool:
+    """Whether it is judged and stored as a whole, since it is long or has objects for keys."""
+    keys = container if isinstance(container, dict) else ()
+    return len(container) > _MAX_PARTS or not all(type(key) in signatures.SCALARS or _is_plain(key) for key in keys)
+
+
+def _is_plain(key: object) -> bool:
+    return not leaves.is_array(key) and can_store(key)
 
 
 def _below(where: str, key: object, sort: Sort) -> str:

@@ -103,11 +103,12 @@ def write_into(heap: Heap, target: Any, value: Any, *, uses_up: bool = False) ->
 
 
 def _locate(heap: Heap, path: str) -> tuple[Any, str]:
-    """The owner of the attribute at a path, and its name there. A parameter's flag is an attribute of its module."""
+    """The owner of the attribute at a path, and its name there. A parameter's attributes count as its module's."""
     above, _, field = path.rpartition(".")
     if (owner := heap.get(above)) is None and "." in above:
         above, _, parameter = above.rpartition(".")
-        return heap.get(above), f"{parameter}.{field}" * (field in ("requires_grad", "<hooks>"))
+        is_parameters = above in heap.first and f"{parameter}.requires_grad" in heap.first[above].fields
+        return heap.get(above) if is_parameters else None, f"{parameter}.{field}"
     return owner, field
 
 
@@ -119,7 +120,7 @@ def value_at(heap: Heap, path: str) -> Any:
 def assign(heap: Heap, path: str, value: object) -> bool:
     """Set the attribute at a path, or delete it if the value is `...`. Returns whether its owner is there."""
     owner, field = _locate(heap, path)
-    if owner is None or not field:
+    if owner is None:
         return False
     if isinstance(member := heap.get(path), enum.Enum) and type(value) is str:  # format 2 has its name
         value = type(member).__members__.get(value, value)

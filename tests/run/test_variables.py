@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import queue
+import random
 import signal
 import sqlite3
 import time
@@ -376,6 +377,19 @@ def test_what_is_nested_deep_comes_back(tmp_path):
         return chain
 
     assert resumed(train, tmp_path / "a", 39) == train(tmp_path / "b", None)
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_generators_in_a_functions_cache_or_among_its_defaults(tmp_path, size):
+    def train(path, at):
+        run, total, named = new_run(path), 0, functools.lru_cache(size)(lambda name: random.Random(name))
+        draw = lambda generator=random.Random(1): generator.random()  # noqa: B008, E731
+        for _ in run.steps(4):
+            die(run, at)
+            total += named("one").random() + named("other").random() + draw()
+        return total
+
+    assert resumed(train, tmp_path / "a", 2) == train(tmp_path / "b", None)
 
 
 def test_a_queue_and_a_text_in_memory_go_on_where_they_stood(tmp_path):

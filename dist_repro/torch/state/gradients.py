@@ -30,6 +30,8 @@ class Updates(Observer):
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer] = ()) -> None:
         self._seen: dict[int, _AtUpdate] = {}
         self._updated = False
+        #: With several optimizers, one's backward pass may add to the gradients that another is done with.
+        self._are_several, self._added_to = len(optimizers) > 1, set[int]()
         for optimizer in optimizers:
             hook = optimizer.register_step_post_hook(weakly(self._on_update))
             weakref.finalize(self, hook.remove)
@@ -43,7 +45,11 @@ class Updates(Observer):
                     kept = before is not None and before.gradient() is gradient
                     # Optimizers that wrap each other see the same gradient twice.
                     if before is None or not kept or before.version != version(gradient):
-                        seen[id(parameter)] = _AtUpdate(weakref.ref(gradient), version(gradient), kept)
+                        is_unknown = before is None and self._are_several
+                        seen[id(parameter)] = _AtUpdate(weakref.ref(gradient), version(gradient), kept or is_unknown)
+        for key, last in seen.items() if self._are_several else ():
+            if (gradient := last.gradient()) is not None and version(gradient) != last.version:
+                self._added_to.add(key)
 
     def before_step(self, step: Step) -> None:
         self._updated = False
@@ -60,7 +66,7 @@ class Updates(Observer):
 
     def _is_spent(self, parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
         seen = self._unchanged(parameter, gradient)
-        return seen is not None and not seen.kept
+        return seen is not None and not seen.kept and id(parameter) not in self._added_to
 
     def accumulating(self, parameters: Iterable[torch.Tensor]) -> bool:
         """Whether a backward pass has left gradients that no optimizer has seen."""

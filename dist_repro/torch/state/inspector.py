@@ -105,6 +105,8 @@ def _of_module(module: torch.nn.Module, *, with_weights: bool) -> dict[str, obje
     for name, parameter in parameters.items():
         if parameter is not None:
             found |= {f"{name}.requires_grad": parameter.requires_grad, **_hooks(parameter, f"{name}.")}
+            added = vars(parameter) if type(parameter) is torch.nn.Parameter else {}
+            found |= {f"{name}.{key}": added[key] for key in added if not key.startswith("_")}
     found |= {name: bare(child) for name, child in children.items() if child is not None}
     return found | _hooks(module) | (dict(weights(module)) if with_weights else {})
 
@@ -126,13 +128,11 @@ def assign(owner: Any, name: str, value: Any) -> bool:
                 if _shapes_training(hook) and (value is ... or not any(hook is kept for kept in value)):
                     del table[key]
         return True
-    if is_array(owner):
-        setattr(owner, name, value)
-        return True
-    if not is_module(owner):
-        return False
-    tables = private.buffer_table(owner), private.submodules(owner), private.own_parameters(owner)
-    if not (isinstance(owner, torch.jit.ScriptModule) or is_module(value) or any(name in table for table in tables)):
+    if is_module(owner):
+        tables = private.buffer_table(owner), private.submodules(owner), private.own_parameters(owner)
+        if not (isinstance(owner, torch.jit.ScriptModule) or is_module(value) or any(name in one for one in tables)):
+            return False
+    elif not is_array(owner) or (value is ... and name not in vars(owner)):
         return False
     if value is ...:
         delattr(owner, name)

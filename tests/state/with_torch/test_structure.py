@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import random
 
 import numpy as np
@@ -134,6 +135,21 @@ def mask(net, x):
     return x * float(net.held.sum())
 
 
+def centring(net):
+    kept = {"mean": 0}
+
+    def centre(layer, x, y):
+        kept["mean"] = 0.5 * kept["mean"] + y.detach().mean()
+        return y - kept["mean"]
+
+    net[0].register_forward_hook(centre)
+
+
+def remember_weights(net, x):
+    net[0].bias.sum_so_far = getattr(net[0].bias, "sum_so_far", 0) + net[0].bias.detach()
+    return x + net[0].bias.sum_so_far
+
+
 def unfreeze(net, optimizer):
     optimizer.add_param_group({"params": net[0].parameters(), "lr": 0.05})
 
@@ -166,6 +182,8 @@ HABITS = {
     "a buffer that is added and grows": {"inside": gather},
     "an iterator that is made anew": {"build": holding(lambda net: iter([])), "inside": in_turn},
     "a masked array": {"build": holding(lambda net: np.ma.array([1.0, 2.0])), "inside": mask},
+    "a dict in a hook's closure": {"build": holding(centring)},
+    "an attribute of a parameter": {"inside": remember_weights},
     "an added group": {"groups": lambda net: net[2].parameters(), "top": in_epoch_1(unfreeze)},
     "a removed hook": {
         "build": holding(lambda net: net[1].register_forward_hook(clamp)),
@@ -217,6 +235,43 @@ def test_a_variable_and_an_attribute_still_share_what_training_has_made(tmp_path
                     own = net.history = []
                 own.append(step)
     assert net.history == [0, 1, 2, 3] and own is net.history
+
+
+def test_variables_with_copies_of_a_model_parameters_for_keys_and_a_sparse_tensor(tmp_path):
+    def launch(path, total):
+        dist_repro.init(1)
+        net, copies, masks = nn.Sequential(nn.Linear(2, 2), nn.Dropout()), [], {}
+        sparse, scale = torch.eye(2).to_sparse(), torch.abs
+        with Run(path, {"net": net}) as run:
+            run.resume()
+            for step in run.steps(total):
+                for parameter, mask in masks.items():
+                    parameter.data += scale(mask * copies[0](torch.sparse.mm(sparse.mul_(0.9), torch.ones(2, 2))).sum())
+                masks = {parameter: parameter > 0 for parameter in net.parameters()}
+                copies.append(copy.deepcopy(net).eval())
+                scale = functools.partial(torch.mul, other=step)
+        return bits(net)
+
+    launch(tmp_path / "a", 2), launch(tmp_path / "a", 3)
+    assert launch(tmp_path / "a", 5) == launch(tmp_path / "b", 5)
+
+
+def test_gradients_that_another_optimizers_backward_pass_adds_to_raise_no_alarm(tmp_path):
+    def launch():
+        dist_repro.init(1)
+        net = network()
+        optimizers = {"first": optim.SGD(net[0].parameters(), 0.1), "last": optim.SGD(net[2].parameters(), 0.1)}
+        run = Run(tmp_path, {"net": net, **optimizers}, save_every=3)
+        start = run.resume()
+        for _ in run.steps(5):
+            for optimizer in optimizers.values():
+                optimizer.zero_grad()
+                net(torch.randn(4)).sum().backward()
+                optimizer.step()
+        return start, bits(net)
+
+    _, first = launch()
+    assert launch() == (3, first)
 
 
 class Decoded(data.Dataset):
