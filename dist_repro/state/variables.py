@@ -150,7 +150,7 @@ class Search:
             if item is not value and id(item) in self._saved:
                 return self._saved[id(item)][0]
             is_shared = id(item) in self._variables.identities and id(item) in self.met
-            if is_shared and item is not value and not isinstance(item, classes.CODE):
+            if is_shared and item is not value and not isinstance(item, (tuple, *classes.CODE)):
                 raise NotPacked(Why.CODE, item)  # another variable has it from the start, and must go on sharing it
             return self._name_in_state(item)
 
