@@ -11,7 +11,7 @@ from dist_repro.checkpoint import classes, leaves, unpacking
 from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.checkpoint.unpacking import Missing
 from dist_repro.process import secrets
-from dist_repro.state import aliases, iterators, memoized, open_files
+from dist_repro.state import aliases, iterators, memoized, open_files, signatures
 from dist_repro.state.inspection import INSPECTORS
 from dist_repro.state.known import Known
 from dist_repro.state.sorts import Sort, cells_of, parts_of
@@ -77,7 +77,7 @@ class PuttingBack:
             return present
         saved = secrets.filled_in(saved, present)
         if tag == "contents" and self._sorter.sort(present) is Sort.ARRAY:
-            target = present.detach() if hasattr(present, "detach") else present
+            target = signatures.detached(present)
             if aliases.written_into(target, saved) is target:
                 return present
         if tag == "contents":
