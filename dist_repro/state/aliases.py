@@ -62,6 +62,8 @@ def written_into(original: Any, saved: Any) -> object:
     if type(original) is not type(saved):
         return saved
     if not _is_array(original):
+        if not hasattr(original, "clear"):  # such as a torch.device
+            return saved
         _refill(original, saved)
         return original
     if (original.shape, original.dtype) == (saved.shape, saved.dtype):
