@@ -68,6 +68,8 @@ class Step:
     #: The virtual rank whose turn it is, and what to call as each turn ends.
     virtual_rank: int | None = None
     after_turn: list[Callable[[], None]] = field(default_factory=list)
+    #: What to call when a turn is given up and taken again.
+    on_retake: list[Callable[[], None]] = field(default_factory=list)
     #: Where each of this process's virtual ranks stands in its random stream of this step.
     paused_streams: dict[int, Any] = field(default_factory=dict)
 

@@ -101,6 +101,7 @@ class Recorder:
 
     def begin(self, step: Step, *, detailed: bool, gradients: bool) -> None:
         step.after_turn.append(self.add_generators)
+        step.on_retake.append(self._forget_turn)
         self._step, self.detailed = step, detailed
         self._records = {rank: {} for rank in self._ranks}
         self._gradients = {rank: [] for rank in self._ranks} if gradients else None
@@ -109,6 +110,11 @@ class Recorder:
         """Outside a virtual rank's turn, what happens concerns all of this process's. A stand-in's concerns none."""
         rank = self._step.virtual_rank
         return self._ranks if rank is None else (rank,) if rank in self._ranks else ()
+
+    def _forget_turn(self) -> None:
+        for rank in self._turn():
+            self._records[rank] = {kind: one for kind, one in self._records[rank].items() if kind == "logged"}
+            (self._gradients or {}).get(rank, []).clear()
 
     def add(self, kind: str, name: str, value: object) -> None:
         """Put a value into the step in progress. A name that comes again is numbered."""
