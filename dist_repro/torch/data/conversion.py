@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 from torch.utils import data
 
+from dist_repro.data.reader import ResumableLoader
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
 from dist_repro.job import current
@@ -48,7 +49,7 @@ def _check(loader: object) -> None:
             f"from_loader() got a {name}. Pass a torch DataLoader, or pass a dataset to dist_repro.torch.DataLoader."
         )
     stateful = is_instance(loader, _TORCHDATA, "StatefulDataLoader") and name == "StatefulDataLoader"
-    if private.iterates_for_itself(loader) and not stateful:
+    if private.iterates_for_itself(loader) and not stateful and not isinstance(loader, ResumableLoader):
         raise ReproError(
             f"{name} iterates in its own way, which our loader would leave out. Move that code into the dataset, the "
             "sampler or collate_fn, or into your loop, and pass a plain DataLoader."

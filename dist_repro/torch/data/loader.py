@@ -19,6 +19,10 @@ from dist_repro.torch.data.iterable.reader import IterableReader
 from dist_repro.torch.data.reader import TRANSPORT, Options, TorchReader
 
 T_co = TypeVar("T_co", covariant=True)
+_SHARDS_ITSELF = (
+    "virtual_ranks= shards the data itself. Leave out shard=, rank=, and any sampler or dataset that takes a rank's "
+    "share."
+)
 _WITHOUT_WORKERS = {"prefetch_factor": None, "persistent_workers": False, "timeout": 0}
 
 
@@ -85,10 +89,7 @@ class DataLoader(ResumableLoader, data.DataLoader[T_co]):  # type: ignore[misc]
             order = Order(bool(given.get("shuffle")), given.get("batch_sampler" if by_batch else "sampler"), by_batch)
             self._reader = IndexedReader(name, share, self._options(), order, presharded=presharded)
         if share.virtual and (self._reader.presharded or not share.spans_job):
-            raise ReproError(
-                "virtual_ranks= shards the data itself. Leave out shard=, rank=, and any sampler or dataset that "
-                "takes a rank's share."
-            )
+            raise ReproError(_SHARDS_ITSELF)
 
     @classmethod
     def from_loader(cls, loader: object, **ours: object) -> DataLoader[Any]:
@@ -121,6 +122,18 @@ class DataLoader(ResumableLoader, data.DataLoader[T_co]):  # type: ignore[misc]
             self.multiprocessing_context = None
 
 
+def for_virtual_ranks(loader: object, count: int) -> DataLoader[Any]:
+    """As `converted`, for a trainer with virtual ranks. One of our own loaders is divided anew."""
+    if not isinstance(loader, DataLoader):
+        return converted(loader, virtual_ranks=count)
+    reader = reader_of(loader)
+    if reader.presharded or not reader.sharding.spans_job:
+        raise ReproError(_SHARDS_ITSELF)
+    if reader.sharding != (share := sharding.choose(virtual_ranks=count)):
+        reader.reshard(share)
+    return loader
+
+
 def converted(loader: object, cls: type[DataLoader[Any]] = DataLoader, /, **ours: object) -> DataLoader[Any]:
     """As `from_loader`, for a trainer. That compares the ranks' splits in a collective call, which stops them all."""
     loader, move = conversion.unwrap(loader)
@@ -132,6 +145,8 @@ def converted(loader: object, cls: type[DataLoader[Any]] = DataLoader, /, **ours
         ):
             sampler = arguments.pop("sampler")  # the data is to be divided in another way
             arguments.update(shuffle=sampler.shuffle)
+        if ours.get("virtual_ranks") and arguments.get("presharded") is False:
+            arguments.update(shards=1)  # on several processes, Accelerate would have dealt this stream out
         if ours.get("num_workers") == 0:
             arguments.update(_WITHOUT_WORKERS, multiprocessing_context=None)
         arguments.update(ours)

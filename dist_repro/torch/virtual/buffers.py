@@ -77,6 +77,11 @@ class Buffers:
             self._first = [buffer.detach().clone() for buffer in self.tensors]
         self._write(self._start)
 
+    def start_over(self) -> None:
+        """As `rewind`, for a turn whose changes do not count."""
+        self.settle()
+        self._write(self._start)
+
     def keep_first(self) -> None:
         self._write(self._first or [])
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Optional
 import torch
 
 from dist_repro.cluster import reduction_tree
+from dist_repro.errors import ReproError
 from dist_repro.torch import checksums, devices, foreach, private
 from dist_repro.torch.reduction import fsdp_hook
 from dist_repro.torch.reduction.all_reduce import Exchange, Pipeline, Stages, postscale, prescale
@@ -133,6 +134,17 @@ class Gradients:
         self._versions = list(map(_version, self._given))
         self._sending_early = last and self._exchange is not None and self._forecast.passes is not None
         self._passes = [0] * len(self._parameters)
+
+    def set_aside(self) -> None:
+        """Keep the coming backward passes out of the sums, until the next `begin_turn`."""
+        self._sending_early = False
+        for parameter, before, version in zip(self._parameters, self._before, self._versions):
+            if before is not None and parameter.grad is before and _version(before) != version:
+                raise ReproError(
+                    "Gradients are accumulating, and a collective call follows the backward pass, so this turn cannot "
+                    "be taken again. Make that call before the backward pass."
+                )
+            parameter.grad = None
 
     def on_backward(self, index: int) -> None:
         self._passes[index] += 1
@@ -293,6 +305,12 @@ class ShardedGradients:
         """A rank beyond the count is a stand-in."""
         for reducer in self._reducers:
             reducer.begin(fsdp_hook.Round(self._round, self._count, idle=rank >= self._count))
+
+    def set_aside(self) -> None:
+        raise ReproError(
+            "This step makes a collective call whose result needs other virtual ranks, and a sharded model cannot take "
+            "a turn twice. Start one process for each virtual rank, or leave the call out."
+        )
 
     def on_backward(self, index: int) -> None:
         """Drop a gradient from before the last round. FSDP has only been given -0.0, which is not worth its memory."""

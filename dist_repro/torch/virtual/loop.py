@@ -116,7 +116,7 @@ class Loop:
     ) -> None:
         self._cluster, self._count, self._reports = cluster, count, reports
         self.gradients = gradients
-        self._buffers = Buffers(modules, several=turns > 1)
+        self._buffers = Buffers(modules, several=count > cluster.world_size)
         self._streams = _Streams()
         #: Whose turn it is. A stand-in has a number beyond the count.
         self.rank = -1
@@ -132,6 +132,22 @@ class Loop:
             self._metrics[rank] = []
         self.gradients.begin_turn(rank)
         self._streams.enter(rank)
+
+    def rehearse(self, rank: int) -> None:
+        """Give up the first turn so far. What follows is on this rank's stream, but leaves no trace."""
+        self._buffers.start_over()
+        self.gradients.set_aside()
+        self._streams.enter(rank)
+        if step := steps.current():
+            step.virtual_rank = self._count  # as for a stand-in
+
+    def retake(self) -> None:
+        """After rehearsals, begin the first turn again."""
+        self._buffers.start_over()
+        self.gradients.begin_turn(self.rank)
+        self._streams.enter(self.rank)
+        for forget in step.on_retake if (step := steps.current()) else ():
+            forget()
 
     def end_turn(self) -> None:
         self._streams.leave(self.rank)

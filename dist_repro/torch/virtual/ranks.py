@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ class VirtualRanks:
             raise ReproError("There is a virtual rank only inside a ranks.each() loop. Read ranks.rank there.")
         return self._loop.rank if self._loop.rank < self._count else self._local[0]
 
-    def each(self, *batches: Any) -> Iterator[Any]:
+    def each(self, *batches: Any) -> Generator[Any, None, None]:
         """Collective: give each of this process's virtual ranks a turn, on its own stream.
 
         It yields that rank's part of a loader's batch, a tuple of parts for several, or its number for none.
@@ -257,3 +257,30 @@ class VirtualRanks:
             ours = set(map(id, self._parameters))
             if any(id(parameter) in ours for group in optimizer.param_groups for parameter in group["params"]):
                 self._refuse_unfinished(loop.UPDATE_INSIDE)
+
+
+class TrainerRanks(VirtualRanks):
+    """What a trainer needs besides, since it runs a step that was written for real ranks."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self._reducers)
+
+    @property
+    def turns(self) -> list[int]:
+        """This process's virtual ranks, in order. A stand-in has a number beyond the count."""
+        return [*self._local, *range(self._count + len(self._local), self._count + self._turns)]
+
+    def rehearse(self, rank: int) -> None:
+        assert self._loop is not None
+        self._loop.rehearse(rank)
+
+    def retake(self) -> None:
+        assert self._loop is not None
+        self._loop.retake()
+
+    def release(self) -> None:
+        """Leave the models as they were, so that they can be trained in another way."""
+        hooks.remove(self._hooks)
+        for module in self._modules():
+            trainable.counts.pop(module, None)
