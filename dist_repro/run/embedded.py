@@ -14,10 +14,10 @@ from dist_repro.state.remainder import Remainder
 class Embedded(Destination):
     """The base of the destinations for a script's own checkpoints and for a trainer's."""
 
-    def __init__(self, core: RunCore, theirs: Collection[str], *, attributes: bool) -> None:
-        """`theirs` names the entries that those checkpoints hold, and `attributes` says whether to follow theirs."""
+    def __init__(self, core: RunCore, theirs: Collection[str]) -> None:
+        """`theirs` names the entries that those checkpoints hold."""
         self.core = core
-        self.remainder = Remainder(core.cluster, core.registry, theirs, attributes=attributes)
+        self.remainder = Remainder(core.cluster, core.registry, theirs)
 
     def start_fresh(self, call: str) -> None:
         self.start(call, self.core.progress.steps_done)

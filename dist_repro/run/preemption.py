@@ -94,7 +94,23 @@ class Preemption(Observer):
         if not self._time_announced and self._cluster.rank == 0 and self._interval.timed_out():
             self._time_announced = True
             self._requests.meet()
-        reasons = self._requests.sync_point.reached(step.steps_done, self._reasons)
+        self._act_on(self._requests.sync_point.reached(step.steps_done, self._reasons))
+
+    def meet_now(self, call: str) -> None:
+        """Collective, between steps: learn at once what the other ranks have heard."""
+        self._act_on(self._cluster.agree(call, self._reasons, lambda by_rank: sorted(set().union(*by_rank))))
+
+    def keep_waiting(self) -> None:
+        """Have a signal wait however long the gap between steps is. A trainer hands us control at its end."""
+        self._listener.listen()
+        self._listener.busy = True
+
+    @property
+    def heard(self) -> int | None:
+        """The signal that this rank has got, if any."""
+        return self._listener.heard
+
+    def _act_on(self, reasons: list[str]) -> None:
         self.signalled |= _SIGNAL in reasons
         if _STOP in reasons or _TIME in reasons:
             self._policy.request(stop=_STOP in reasons)

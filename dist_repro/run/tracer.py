@@ -233,6 +233,11 @@ class Tracer(Observer):
         self._add_state(step, moment, digests, tags if moment is Moment.BY_HAND else ())
         self.write_all()
 
+    def expect_repeats(self, steps_done: int) -> None:
+        """A trainer has saved, so a resume may repeat the coming steps."""
+        self._weights_until = steps_done + self._check_steps
+        self.write_all()
+
     def record_end(self, steps_done: int) -> None:
         """The state as the script ends."""
         self._add_state(steps_done, Moment.BY_HAND, self._registry.digests(), ["end"])

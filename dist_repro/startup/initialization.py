@@ -23,7 +23,7 @@ from dist_repro.process import steps
 from dist_repro.rng import derivations, global_generators, keys, split_check
 from dist_repro.rng.global_generators import counters
 from dist_repro.rng.set_up_draws import set_up_draws
-from dist_repro.startup import determinism
+from dist_repro.startup import determinism, unseeded
 from dist_repro.startup.environments import environment
 
 logger = logging.getLogger("dist_repro")
@@ -31,6 +31,8 @@ logger = logging.getLogger("dist_repro")
 DEFAULT_TIMEOUT = 1800.0
 
 _cluster: Cluster | None = None
+#: Whether a trainer has called `init`, because the script had not.
+_is_implicit = False
 
 
 class _Proposal(TypedDict):
@@ -67,12 +69,14 @@ def init(
         threads: Threads for one operation. When deterministic, `OMP_NUM_THREADS` or else 1 is the default.
         timeout: Seconds that any collective call waits for the other ranks.
     """
-    global _cluster
+    global _cluster, _is_implicit
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         # A spawned child is importing its parent's script. It is no rank, and the ranks do not expect it.
         job.publish(Job(_own_seed(seed) or 0, 0, 1, 0, "single"))
         return job.current()
 
+    unseeded.note()
+    _is_implicit = False
     # Settings come first, because connecting may start TensorFlow or Horovod. A bad argument is raised
     # below, where all ranks hear of it.
     with suppress(ReproError):
@@ -119,8 +123,10 @@ def _adopt(library: str) -> None:
 
 def rejoin(default_seed: int | None) -> None:
     """Collective: join the ranks that a trainer has just set up, and renew the settings in case it changed them."""
-    if not job.started():
+    global _is_implicit
+    if not job.started() or (_is_implicit and default_seed not in (None, job.current().seed)):
         init(default_seed)
+        _is_implicit = True
         return
     options = job.init_options()
     mode, threads = options["deterministic"], options["threads"]

@@ -37,11 +37,11 @@ class _Theirs(Entry):
 
     stable = False
 
-    def __init__(self, entry: Entry, buffers: Collection[str], *, attributes: bool) -> None:
+    def __init__(self, entry: Entry, buffers: Collection[str]) -> None:
         super().__init__(entry.target)
         self._entry, self._buffers = entry, buffers
         self.kind, self.virtual_ranks = entry.kind, entry.virtual_ranks
-        self.attributes = entry.attributes if attributes else None
+        self.attributes = entry.attributes
 
     def state(self) -> object:
         return {name: value for name, value in self._entry.buffers().items() if name in self._buffers}
@@ -63,9 +63,9 @@ class _Theirs(Entry):
 
 
 class Remainder:
-    def __init__(self, cluster: Cluster, registry: Registry, theirs: Collection[str], *, attributes: bool) -> None:
-        """`theirs` names the entries that are saved elsewhere, and `attributes` says whether to follow theirs."""
-        self._cluster, self._registry, self._attributes = cluster, registry, attributes
+    def __init__(self, cluster: Cluster, registry: Registry, theirs: Collection[str]) -> None:
+        """`theirs` names the entries that are saved elsewhere."""
+        self._cluster, self._registry = cluster, registry
         self._theirs = [name for name in registry.entries if name in theirs]
         #: By entry, the parts that have been seen to differ between ranks.
         self._differing: dict[str, list[str]] = {}
@@ -95,8 +95,7 @@ class Remainder:
         rest, hashed = [], Encoder()
         if name not in self._theirs and name not in self._registry.loaders:
             rest.append(entry.state())
-        if self._attributes:
-            rest.append(entry.changed_attributes(hashed, by_hand=True).values)
+        rest.append(entry.changed_attributes(hashed, by_hand=True).values)
         return {**{key: value.result() for key, value in pending.items()}, _REST: digest_of(rest, name, hashed)}
 
     def needs_gathering(self) -> str | None:
@@ -114,8 +113,8 @@ class Remainder:
     def _view(self, theirs: Collection[str], differing: Mapping[str, list[str]]) -> Registry:
         entries = {name: entry for name, entry in self._registry.entries.items() if name in theirs}
         return self._registry.replacing(
-            {name: _Theirs(one, differing.get(name, ()), attributes=self._attributes) for name, one in entries.items()},
-            nested=self._attributes,
+            {name: _Theirs(one, differing.get(name, ())) for name, one in entries.items()},
+            nested=True,
         )
 
     def _states(self, encoder: Encoder, differing: Mapping[str, list[str]]) -> dict[str, object]:

@@ -1,5 +1,10 @@
+import importlib
+import importlib.util
+import sys
+
 import pytest
 
+from tests.harness import legs
 from tests.harness.pool import Pool
 from tests.harness.preloaded import Preloaded
 from tests.harness.processes import forking, torchrun
@@ -13,6 +18,22 @@ TRAINERS = "lightning.pytorch", "transformers.trainer"
 def three():
     yield (ranks := Pool(lambda: torchrun(3), 3, join_group, forking(*TRAINERS)))
     ranks.close()
+
+
+def import_trainers():
+    for name in (*TRAINERS, "torch._dynamo", "torch.distributed.fsdp", "tests.integrations.hooked"):
+        importlib.import_module(name)
+    if importlib.util.find_spec("trl"):
+        importlib.import_module("trl.trainer.dpo_trainer"), importlib.import_module("trl.trainer.sft_trainer")
+    return 0
+
+
+@pytest.fixture(scope="package")
+def launch():
+    """`launch(size, function, ...)` runs a function as a job of its own, and returns each rank's `Leg`."""
+    parent = Pool(lambda: [sys.executable], 1, import_trainers)
+    yield lambda *args, **kwargs: parent.run(lambda: legs.launch(*args, **kwargs))[0]
+    parent.close()
 
 
 @pytest.fixture(scope="module", params=RELEASES)

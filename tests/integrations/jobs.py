@@ -52,8 +52,6 @@ def lightning(
     stop=None,
     ckpt_path=None,
     saving=(),
-    plateau=False,
-    hooked=False,
     in_step=int,
     after_fit=id,
     **options,
@@ -77,12 +75,9 @@ def lightning(
             self.log("held_out", self.net(**batch)["loss"], sync_dist=True)
 
         def configure_optimizers(self):
-            optimizer, schedulers = torch.optim.AdamW(self.parameters(), 0.01), torch.optim.lr_scheduler
-            scheduler = schedulers.ReduceLROnPlateau(optimizer) if plateau else schedulers.StepLR(optimizer, 1, 0.7)
-            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "held_out"}}
+            optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)]
 
-    if hooked:
-        Module.on_train_epoch_end = lambda self: None
     loader = start(ours)(Data(), batch_size=4, shuffle=True, num_workers=workers)
     module = Module()
     saver = pl.callbacks.ModelCheckpoint(path, "{step}", save_top_k=-1, **dict(saving or {"every_n_train_steps": 1}))

@@ -67,7 +67,7 @@ def test_the_signature_and_what_is_refused(tmp_path):
     from dist_repro.integrations.transformers import ReproTrainer, reproducible
 
     exact = reproducible(mine := subclass())
-    assert list(inspect.signature(exact).parameters) == ["weight", "args", "trace", "exact", "options"]
+    assert list(inspect.signature(exact).parameters) == ["weight", "args", "trace", "exact", "virtual_ranks", "options"]
     assert issubclass(exact, mine) and reproducible(mine) is exact is reproducible(exact)
     assert reproducible(transformers.Trainer) is ReproTrainer
     with pytest.raises(ReproError, match="Pass a Trainer class"):

@@ -73,17 +73,13 @@ def test_lightning_says_what_it_cannot_make_exact(tmp_path):
         jobs.lightning(tmp_path / "a", ckpt_path=tmp_path / "stock" / "step=1.ckpt")
     with pytest.raises(ReproError, match="reload_dataloaders"):
         jobs.lightning(tmp_path / "a", reload_dataloaders_every_n_epochs=1)
-    jobs.lightning(tmp_path / "b", plateau=True)
-    with pytest.warns(ReproWarning, match="ReduceLROnPlateau"):
-        jobs.lightning(tmp_path / "c", plateau=True, ckpt_path=(path := tmp_path / "b" / "step=22.ckpt"))
-    with pytest.warns(ReproWarning) as said:
-        jobs.lightning(tmp_path / "e", plateau=True, hooked=True, ckpt_path=tmp_path / "b" / "step=18.ckpt")
-    assert any("without calling on_train_epoch_end" in str(warning.message) for warning in said)
+    jobs.lightning(tmp_path / "b", max_epochs=1)
+    path = tmp_path / "b" / "step=4.ckpt"
     checkpoint = torch.load(path)
     checkpoint["state_dict"]["net.layers.0.bias"][0] += 1e-6
     torch.save(checkpoint, path)
     with pytest.raises(ReproError, match=r"state\['model'\] is not what was saved"):
-        jobs.lightning(tmp_path / "d", plateau=True, ckpt_path=path)
+        jobs.lightning(tmp_path / "d", ckpt_path=path)
 
     from dist_repro.integrations.lightning import ReproCallback
 

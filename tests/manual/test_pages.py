@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from unittest import mock
 
 import pytest
 import typer.main
@@ -93,6 +94,7 @@ with dist_repro.shared("page"):
 model.compile(optimizer := hvd.DistributedOptimizer(keras.optimizers.Adam()), loss)
 train_step = model.train_on_batch
 """
+LIGHTNING_LOADER = "loader = torch.utils.data.DataLoader(dataset, batch_size=4)\n"
 HF_ARGUMENTS = "args = transformers.TrainingArguments('out', use_cpu=True, save_steps=9, max_steps=9)\n"
 
 #: For each Python block of a page: the environment, what comes before it, and what must hold after it.
@@ -139,6 +141,8 @@ BLOCKS = {
     "trainers": [
         ("peers", TORCH + TRAINERS + RECORDS, "trainer.global_step == 30"),
         ("peers", TORCH + TRAINERS + RECORDS + HF_ARGUMENTS, "os.path.exists('out/checkpoint-9/dist_repro.bin')"),
+        ("peers", TORCH + TRAINERS + RECORDS + HF_ARGUMENTS, "trainer.state.epoch == 4.5"),
+        ("peers", TORCH + TRAINERS + RECORDS + LIGHTNING_LOADER, "trainer.global_step == 30 == 10 * len(loader) / 8"),
         ("peers", TORCH + TRAINERS + "accelerator = Accelerator(cpu=True)", "net[0].bias.tolist() != untrained"),
     ],
 }
@@ -156,6 +160,18 @@ def execute(folder, before, block, holds):
         os.chdir(ROOT)
 
 
+def execute_here(*arguments):
+    """A strategy of Lightning's opens a process group and sets variables, which later tests must not find."""
+    import torch.distributed as dist
+
+    with mock.patch.dict(os.environ):
+        try:
+            return execute(*arguments)
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+
 @pytest.mark.parametrize(
     ("page", "number"),
     [
@@ -168,7 +184,7 @@ def test_a_python_block_runs(ranks, tmp_path, page, number):
     environment, before, holds = BLOCKS[page][number]
     arguments = tmp_path, before, blocks(page, "python")[number], holds
     if environment == "peers":
-        assert execute(*arguments)
+        assert execute_here(*arguments)
     else:
         assert ranks.run(execute, *arguments) == [True] * 3
 

@@ -72,9 +72,12 @@ PUBLIC = {
         fit(run, model, data, *, epochs=1, steps_per_epoch=None, callbacks=None, verbose='auto', **options)
         track(**objects)
     """,  # noqa: E501
-    "dist_repro.integrations.lightning": "ReproCallback(*, trace=True, exact=True)",
+    "dist_repro.integrations.lightning": """
+        ReproCallback(*, trace=True, exact=True)
+        VirtualRanksStrategy(count, **options)
+    """,
     "dist_repro.integrations.transformers": """
-        ReproTrainer(*arguments, trace=True, exact=True, **options)
+        ReproTrainer(*arguments, trace=True, exact=True, virtual_ranks=None, **options)
         reproducible(cls)
     """,
 }
