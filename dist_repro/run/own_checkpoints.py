@@ -34,7 +34,7 @@ class OwnCheckpoints(Embedded):
 
     def __init__(self, core: RunCore) -> None:
         theirs = [name for name, entry in core.registry.entries.items() if entry.is_saved_by_user()]
-        super().__init__(core, theirs, attributes=True)
+        super().__init__(core, theirs)
         self._once = Once()
         #: The steps that this launch has taken.
         self._taken = 0
