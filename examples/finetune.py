@@ -1,6 +1,7 @@
 """Fine-tune distilgpt2 on a text with ReproTrainer. Kill it at any time, start it again, and get the same bits.
 
 python examples/finetune.py runs/finetune
+torchrun --nproc-per-node 3 examples/finetune.py runs/finetune  # the same bits, on up to 4 processes
 """
 
 import argparse
@@ -24,6 +25,7 @@ def main(argv=None):
     parser.add_argument("--tiny", action="store_true", help="a new model of one small layer, on bytes; no download")
     parser.add_argument("--text", type=Path, help="by default, Python's help topics")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--virtual-ranks", type=int, default=4, help="the most processes that the job can use")
     args = parser.parse_args(argv)
 
     dist_repro.init(1234)
@@ -46,8 +48,9 @@ def main(argv=None):
         save_total_limit=2,
         use_cpu=not torch.cuda.is_available(),
     )
-    trainer = ReproTrainer(model, settings, train_dataset=rows[:-16], eval_dataset=rows[-16:])
-    trainer.train(resume_from_checkpoint=any(args.path.glob("checkpoint-*/trainer_state.json")))
+    data = {"train_dataset": rows[:-16], "eval_dataset": rows[-16:]}
+    trainer = ReproTrainer(model, settings, **data, virtual_ranks=args.virtual_ranks)
+    trainer.train(resume_from_checkpoint=True)
     weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
     return trainer.evaluate()["eval_loss"], hashlib.sha256(weights).hexdigest()
 

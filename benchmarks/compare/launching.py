@@ -52,7 +52,9 @@ def _module(contender):
 def preload(contenders):
     os.environ["OMP_NUM_THREADS"] = "1"
     modules = ["torch._dynamo", "benchmarks.compare.sharded", *map(_module, contenders)]
-    _SERVER.set_forkserver_preload(modules + ["transformers.trainer"] * ("hf_trainer" in contenders))
+    _SERVER.set_forkserver_preload(
+        modules + ["transformers.trainer"] * any("hf_trainer" in name for name in contenders)
+    )
 
 
 def _watch_updates(launch, report):

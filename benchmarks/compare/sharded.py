@@ -1,4 +1,6 @@
-"""The job under FSDP2, saved at epochs' ends. The trainers shard only on GPUs, so they are not here."""
+"""The job under FSDP2, saved at epochs' ends. The stock trainers shard only on GPUs, so they are not here."""
+
+import importlib
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -56,4 +58,12 @@ def virtual(path, workers, save_every):
     return ours(path, workers, save_every, 3)
 
 
-TRAINERS = {train.__name__: train for train in (plain, ours, virtual)}
+def ours_lightning(*arguments):
+    return importlib.import_module("benchmarks.compare.contenders.ours_lightning").train(*arguments, shard=fully_shard)
+
+
+def ours_hf_trainer(*arguments):
+    return importlib.import_module("benchmarks.compare.contenders.ours_hf_trainer").train(*arguments, shard=fully_shard)
+
+
+TRAINERS = {train.__name__: train for train in (plain, ours, virtual, ours_lightning, ours_hf_trainer)}

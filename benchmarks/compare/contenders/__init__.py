@@ -11,4 +11,6 @@ CONTENDERS = {
     "hf_trainer": "HF Trainer",
     "ours": "dist_repro",
     "virtual": "with virtual ranks",
+    "ours_lightning": "Lightning with dist_repro",
+    "ours_hf_trainer": "HF Trainer with dist_repro",
 }
