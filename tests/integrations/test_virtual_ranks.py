@@ -90,7 +90,7 @@ def test_any_number_of_processes_gives_the_bits_of_real_ranks(launch, tmp_path):
     assert sum(len(process["lightning"][1]["evaluated"]) for process in three) == len(one["lightning"][1]["evaluated"])
 
     real = {name: functools.partial(job, virtual=None) for name, job in AS_REAL_RANKS.items()}
-    four, control = by_process(launch, 4, real, tmp_path / "4")[0], by_process(launch, 1, real, tmp_path / "control")[0]
+    four, control = by_process(launch, 4, real, tmp_path / "4")[0], by_process(launch, 2, real, tmp_path / "control")[0]
     for name in real:
         assert four[name][0]["bits"] == one[name][0]["bits"] != control[name][0]["bits"], name
 

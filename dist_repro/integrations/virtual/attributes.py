@@ -40,7 +40,7 @@ class SharedAttributes:
         for label, part in parts.items():
             self._add(label, part.owner, part, 0)
         for name, module in model.named_modules(prefix="model"):
-            if listeners.is_users(type(module)):
+            if any(map(listeners.is_users, type(module).__mro__)):  # FSDP2 gives a module a class of torch's
                 self._add(name, module, objects.exempt_names(type(module), vars(module)), 0)
         self._snapshots = {path: Snapshot(value) for path, value in self._values().items()}
 
