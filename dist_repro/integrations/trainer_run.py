@@ -126,7 +126,7 @@ class TrainerRun(Embedded):
 
     def attributes_digest(self) -> str:
         entries = self.core.registry.entries.values()
-        return remainder.digest_of([one.changed_attributes(None, by_hand=True).values for one in entries], "trainer")
+        return remainder.digest_of([one.changed_attributes(by_hand=True).values for one in entries], "trainer")
 
     # Steps
 

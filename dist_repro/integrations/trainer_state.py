@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Callable
@@ -83,7 +82,7 @@ class _NoState:
 
     def __contains__(self, name: str) -> bool:
         value = self._values.get(name)
-        return name in self._part or isinstance(value, io.IOBase) or (value is None and name in self._unset)
+        return name in self._part or (value is None and name in self._unset)
 
 
 class TrainerEntry(Entry):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dist_repro import objects
 from dist_repro.checkpoint.encoding import can_store
 from dist_repro.checkpoint.packing import NotPacked, Packer, Why, items_of
 from dist_repro.rng import global_generators
@@ -71,7 +72,8 @@ class Attributes:
             )
             if now.fields != first.fields:
                 for field in {**first.fields, **fields}:
-                    if now.fields.get(field) != first.fields.get(field):
+                    is_exempt = field not in fields and field in objects.attributes_of(value)
+                    if now.fields.get(field) != first.fields.get(field) and not is_exempt:
                         yield Change(f"{name}.{field}", name, field, fields.get(field, ...))
             if now.contents != first.contents or name in self.changed:
                 self.changed.update([name] if is_costly else [])
@@ -94,7 +96,7 @@ class Attributes:
     def can_save(self, value: object) -> bool:
         return not _Saving(self.heap).add(Change("", "", "", value))
 
-    def changes(self, hashed: object = None) -> Changes:
+    def changes(self) -> Changes:
         """What a checkpoint must hold. Its arrays are the objects' own."""
         seen, saving, unsaved = set[str](), _Saving(self.heap), list[Unsaved]()
         found = list(self._differing(self.heap.roots, seen))

@@ -12,7 +12,7 @@ import numpy as np
 
 from dist_repro import frameworks
 from dist_repro.checkpoint import classes
-from dist_repro.checkpoint.encoding import Encoder, copy_of
+from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.data.reader import STATE_KEYS, Reader, ResumableLoader, reader_of
 from dist_repro.errors import ReproError
 from dist_repro.job import Scalar
@@ -80,9 +80,9 @@ class Entry:
         if roots := self.roots():
             self.attributes = Attributes(roots, boundary)
 
-    def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
+    def changed_attributes(self, *, by_hand: bool) -> Changes:
         """The attributes to save. `by_hand` says that the script itself has asked for the save, between two steps."""
-        return self.attributes.changes(hashed) if self.attributes else Changes({}, [])
+        return self.attributes.changes() if self.attributes else Changes({}, [])
 
     def fingerprinted(self) -> object:
         """What the steps after a save record of the object. It must hold no clock reading."""
@@ -349,11 +349,11 @@ class LoaderEntry(Entry):
             changes = self.attributes.changes()
             self._before_fetch = changes._replace(values=copy_of(changes.values))
 
-    def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
+    def changed_attributes(self, *, by_hand: bool) -> Changes:
         before, self._before_fetch = self._before_fetch, None
         if before is not None and self.reader.passes.unstepped_batches():
             return before
-        return super().changed_attributes(hashed, by_hand=by_hand)
+        return super().changed_attributes(by_hand=by_hand)
 
     def check(self, state: Any, *, exact: bool) -> None:
         if exact:

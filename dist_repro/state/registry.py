@@ -113,10 +113,10 @@ class Registry:
                 boundary.entries.add(id(nested.target))
                 self._follow(name + place, nested, boundary)
 
-    def replacing(self, others: Mapping[str, Entry], *, nested: bool) -> Registry:
+    def replacing(self, others: Mapping[str, Entry]) -> Registry:
         """A copy with other entries under some names. It compares no hyperparameters."""
         view = copy.copy(self)
-        view.entries, view.nested = {**self.entries, **others}, self.nested if nested else {}
+        view.entries = {**self.entries, **others}
         view.settings, view._devices = {name: {} for name in self.settings}, dict(self._devices)  # noqa: SLF001
         return view
 
@@ -285,7 +285,7 @@ class Registry:
             if entry.sharded:
                 encoder.sharded.update(list(encoder.blobs)[known:])
             trained.update(list(encoder.blobs)[known:] if entry.is_saved_by_user() else ())
-            changes = entry.changed_attributes(encoder, by_hand=by_hand)
+            changes = entry.changed_attributes(by_hand=by_hand)
             self._devices[name] = encoder.devices
             saved = SavedEntry(
                 kind=entry.kind,

@@ -27,9 +27,9 @@ def digest(state: object) -> str:
     return tree_diff.digest(tree_diff.on_host(state))
 
 
-def digest_of(value: object, name: str, earlier: Encoder | None = None) -> str:
-    """The digest of a value of entry `name`. Tensors that `earlier` has hashed are not hashed again."""
-    return digest(Encoder(earlier).encode(value, path(name)))
+def digest_of(value: object, name: str) -> str:
+    """The digest of a value of entry `name`."""
+    return digest(Encoder().encode_state(value, path(name)))
 
 
 class _Theirs(Entry):
@@ -49,8 +49,8 @@ class _Theirs(Entry):
     def notes(self) -> object:
         return self._entry.notes()
 
-    def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
-        return self._entry.changed_attributes(hashed, by_hand=by_hand) if self.attributes else Changes({}, [])
+    def changed_attributes(self, *, by_hand: bool) -> Changes:
+        return self._entry.changed_attributes(by_hand=by_hand)
 
     def facts(self) -> Mapping[str, Scalar]:
         return self._entry.facts()
@@ -92,11 +92,11 @@ class Remainder:
         known = self._differing.get(name, ())
         buffers = entry.buffers() if name in self._theirs else {}
         pending = {key: fingerprints.of(value) for key, value in buffers.items() if key not in known}
-        rest, hashed = [], Encoder()
+        rest = []
         if name not in self._theirs and name not in self._registry.loaders:
             rest.append(entry.state())
-        rest.append(entry.changed_attributes(hashed, by_hand=True).values)
-        return {**{key: value.result() for key, value in pending.items()}, _REST: digest_of(rest, name, hashed)}
+        rest.append(entry.changed_attributes(by_hand=True).values)
+        return {**{key: value.result() for key, value in pending.items()}, _REST: digest_of(rest, name)}
 
     def needs_gathering(self) -> str | None:
         """Why one rank's remainder would not do for the others."""
@@ -112,10 +112,7 @@ class Remainder:
 
     def _view(self, theirs: Collection[str], differing: Mapping[str, list[str]]) -> Registry:
         entries = {name: entry for name, entry in self._registry.entries.items() if name in theirs}
-        return self._registry.replacing(
-            {name: _Theirs(one, differing.get(name, ())) for name, one in entries.items()},
-            nested=True,
-        )
+        return self._registry.replacing({name: _Theirs(one, differing.get(name, ())) for name, one in entries.items()})
 
     def _states(self, encoder: Encoder, differing: Mapping[str, list[str]]) -> dict[str, object]:
         """The encoded states that we check but do not store. Shards that may come back on another mesh are left out."""
@@ -125,7 +122,7 @@ class Remainder:
             return {key: value for key, value in whole.items() if key not in stored} if stored else whole
 
         checked = [name for name in self._theirs if name not in self._registry.resharding]
-        return {name: encoder.encode(state(name), path(name)) for name in checked}
+        return {name: encoder.encode_state(state(name), path(name)) for name in checked}
 
     def _shared_digests(self, call: str, differing: Mapping[str, list[str]]) -> dict[str, str]:
         """Collective: the digests of `_states`. Only one of the ranks that have a tensor reads it from its device."""
@@ -139,6 +136,8 @@ class Remainder:
     ) -> Capture:
         view, encoder = self._view(self._theirs, self._differing), Encoder()
         tree = view.encode(encoder, by_hand=True, variables=variables)
+        if view.refusal:
+            raise ReproError(view.refusal)
         stands_for_others = rank is not None and self._cluster.world_size > 1
         for name, loader in view.loaders.items():
             if stands_for_others and loader.reader.presharded:  # the digest of its order holds only for this rank

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Callable
 
+from dist_repro import objects
 from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.checkpoint.packing import items_of
 from dist_repro.errors import ReproError
@@ -23,7 +24,7 @@ class Snapshot:
         """`may_change` is asked of each array and long container, by name. Only those are copied in depth."""
         self._heap = heap = Heap(roots, boundary, effort)
         self._objects = {name: heap.get(name) for name in heap.first}
-        self._fields = {name: heap.fields(value) for name, value in self._objects.items()}
+        self._fields = {name: objects.attributes_of(one) | heap.fields(one) for name, one in self._objects.items()}
         #: By name, what may restore each one's contents, the cheapest first.
         self._contents = {name: self._copies(name, value, may_change) for name, value in self._objects.items()}
 
@@ -43,7 +44,7 @@ class Snapshot:
         heap = self._heap
         for name, value in self._objects.items():
             then, now = self._fields[name], heap.fields(value)
-            for field in {**then, **now}:
+            for field in {**heap.first[name].fields, **now}:
                 if heap.token(now.get(field, ...)) != heap.first[name].fields.get(field):
                     writing_back.set_field(value, field, then.get(field, ...))
             for contents in self._contents[name]:

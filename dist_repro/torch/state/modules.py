@@ -9,7 +9,6 @@ from typing import Any, TypedDict
 
 import torch
 
-from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Observer, Step
 from dist_repro.rng import keras_seeds
@@ -82,12 +81,12 @@ class ModuleEntry(Entry, Observer):
     def covered(self) -> list[object]:
         return list(self.bare.modules())
 
-    def changed_attributes(self, hashed: Encoder | None, *, by_hand: bool) -> Changes:
+    def changed_attributes(self, *, by_hand: bool) -> Changes:
         """The changed attributes, without the eval mode of a model that the script saves while it evaluates.
 
         Scripts often save between `eval()` and `train()`, and the second would not run after a resume.
         """
-        changes = super().changed_attributes(hashed, by_hand=by_hand)
+        changes = super().changed_attributes(by_hand=by_hand)
         if by_hand and self._training_in_steps and not self.bare.training:
             return changes._replace(values={k: v for k, v in changes.values.items() if not k.endswith(".training")})
         return changes
