@@ -95,8 +95,11 @@ class History:
             # A library that sets a flag beside its hooks adds them again when they are needed. A dict is a cache.
             in_cache = change.field is None and isinstance(self._heap.get(change.owner), dict)
             if why is Why.CODE and not (is_librarys and flags) and not (in_cache and not self._had(change)):
-                hooks = change.value if type(change.value) is Hooks else ()
-                expected[change.path] = [", ".join(classes.code_name(hook)[1] for hook in hooks) or cause]
+                names = (
+                    [classes.code_name(hook)[1] for hook in change.value] if type(change.value) is Hooks else [cause]
+                )
+                # TRL, for one, adds the same harmless hook in every step.
+                expected[change.path] = [", ".join(dict.fromkeys(names) if is_librarys else names)]
         return Verdict(list(markers), expected, refusal)
 
     def _had(self, change: Change) -> bool:

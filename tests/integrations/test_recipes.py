@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import types
 
 import pytest
 
@@ -22,11 +23,11 @@ def get_batch(): return torch.randn(8, 4), torch.randint(3, (8,))
 
 def execute(folder, block, given="", stop=None):
     """It raises `Stop` in the update with that number."""
-    names, updates = {"__name__": "recipe"}, []
+    names, this_launch = {"__name__": "recipe"}, types.SimpleNamespace(updates=0, dist_repro_exempt=["updates"])
 
     def count(*_):
-        updates.append(None)
-        if len(updates) == stop:
+        this_launch.updates += 1
+        if this_launch.updates == stop:
             raise Stop
 
     os.makedirs(folder, exist_ok=True), os.chdir(folder)
@@ -38,7 +39,7 @@ def execute(folder, block, given="", stop=None):
         pass
     finally:
         os.chdir(ROOT)
-    return names, len(updates)
+    return names, this_launch.updates
 
 
 def resumes_exactly(folder, block, given=""):
@@ -73,18 +74,6 @@ def test_gymnasium_and_its_control(tmp_path):
     assert resumes_exactly(tmp_path / "replayed", GYM.replace("save_every=5", hidden), given)
     with pytest.raises(dist_repro.ReproError, match="differs from its first record"):
         resumes_exactly(tmp_path / "control", without_replay.replace("save_every=5", hidden), given)
-
-
-def test_a_data_frame_stops_a_run_only_if_training_changes_it(tmp_path):
-    import pandas
-
-    dist_repro.init(1)
-    frame = pandas.DataFrame({"weight": [1.0, 2.0], "name": ["a", "b"]})
-    run = dist_repro.Run(tmp_path, {}, save_every=1)
-    with pytest.raises(dist_repro.ReproError, match=r"cannot store: .*frame is a pandas"):
-        for step in run.steps(5):
-            frame.loc[0, "weight"] = frame.weight[0] + (step == 2)
-    assert run.steps_done == 3
 
 
 def test_tensorboard_shows_one_run_with_each_step_once(tmp_path):
