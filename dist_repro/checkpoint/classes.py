@@ -114,7 +114,7 @@ def code_name(value: Any) -> list[str]:
     if name.endswith("<lambda>") and type(function) is types.FunctionType:
         has_defaults = bool(function.__defaults__ or function.__kwdefaults__)  # its code alone would not make it
         name += f"[{_digest(function.__code__)}{'=' * has_defaults}]"
-    elif function is not value and not isinstance(value.__self__, type):  # type: ignore[union-attr]
+    elif isinstance(value, types.MethodType) and not isinstance(value.__self__, type):
         name += " of an object"
     return [str(value.__module__).replace("__mp_main__", "__main__"), name]
 
