@@ -15,7 +15,7 @@ from dist_repro.process.flow import Flow, flow_of
 from dist_repro.run.scopes import Scope
 from dist_repro.state.registry import Registry
 
-_IN_ORDER = frozenset({"enumerate", "fromiter", "iter", "join", "list", "pop", "tuple", "zip"})
+_IN_ORDER = frozenset({"enumerate", "fromiter", "iter", "list", "tuple", "zip"})
 
 
 def _has_lost_its_order(value: Any) -> bool:
@@ -27,13 +27,15 @@ def _has_lost_its_order(value: Any) -> bool:
 
 def _iterated(flow: Flow, values: Mapping[str, object]) -> Iterator[str]:
     sources = [flow.at(loop.span.start - 1) for loop in flow.loops if loop.targets]
-    for statement in flow.statements:
-        is_ordered = statement in sources or not _IN_ORDER.isdisjoint(statement.mentions)
-        for chain in statement.chains if is_ordered and "sorted" not in statement.mentions else ():
+    for statement in (one for one in flow.statements if "sorted" not in one.mentions):
+        for before, chain in zip([("",), *statement.chains], statement.chains):
             value, rest = objects.follow(chain, values)
-            held = [item for key, item in value.items() if key in flow.code.co_consts] if type(value) is dict else []
-            if any(map(_has_lost_its_order, [value, *held[:64]])) and rest in ((), ("pop",)):
-                yield ".".join(chain[: len(chain) - len(rest)])
+            is_looped_over = statement in sources and len(statement.chains) == 1
+            if rest == ("pop",) or (not rest and (is_looped_over or before[-1] in _IN_ORDER)):
+                items = value.items() if type(value) is dict and not rest else ()
+                held = [item for key, item in items if type(key) is str and key in flow.code.co_consts]
+                if any(map(_has_lost_its_order, [value, *held])):
+                    yield ".".join(chain[: len(chain) - len(rest)])
 
 
 def problems(registry: Registry, scopes: Sequence[Scope]) -> Iterator[str]:

@@ -15,6 +15,7 @@ import numpy as np
 from dist_repro import objects
 from dist_repro.checkpoint.encoding import can_store
 from dist_repro.checkpoint.packing import NotPacked, Packer, Why, items_of
+from dist_repro.process.counters import is_iterator
 from dist_repro.rng import global_generators
 from dist_repro.rng.global_generators import counters
 from dist_repro.state import iterators, open_files, signatures, sorts, writing_back
@@ -211,6 +212,8 @@ class _Saving:
             state = signatures.sign(value, name_of=self._refer) if not self._heap.is_of_data else None
             is_launchs = type(value) is not Hooks and self._heap.sorter.sort(value) is Sort.LAUNCH
             why = Why.RESOURCE if is_launchs else error.why
+            if why is Why.DATA and self._heap.is_of_data and not is_iterator(value):
+                why = Why.CODE  # a dataset's reader or tokenizer, which the script can make again
             return [Unsaved(change, why, str(error), state)]
         return []
 

@@ -30,12 +30,14 @@ class SavedCallback(TypedDict, total=False):
 _MetricReplicas = TypedDict("_MetricReplicas", {"metric replicas": variables.ByReplica})
 
 
-class _Resumed(TypedDict, total=False):
+class _Rare(TypedDict, total=False):
     #: Whether the state has been loaded from a checkpoint, for the next call of `fit` to go on from.
     resumed: bool
+    #: If a callback has had the step traced again, whether each layer was trainable then.
+    trainable: list[bool]
 
 
-class FitState(_MetricReplicas, _Resumed):
+class FitState(_MetricReplicas, _Rare):
     """Where a call of `fit` stands. It is stored in the model's notes."""
 
     #: The argument of that name, which tells one call of `fit` from another.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import gc
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Callable, Optional
 
 import tensorflow as tf
@@ -63,7 +64,8 @@ def fit(
         """Keras takes a ready list as it is, which lets us decide what each callback sees, and when."""
 
         def on_train_begin(self, logs: _Logs = None) -> None:
-            super().on_train_begin(logs)
+            with call.continuing_logs(self.callbacks):
+                super().on_train_begin(logs)
             call.begin_training()
 
         def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
@@ -71,6 +73,8 @@ def fit(
 
         def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
             super().on_train_batch_begin(call.begin_batch(), logs)
+            if feeder.take_over():
+                call.note_retrace()
 
         def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
             super().on_train_batch_end(call.batch - 1, logs)
@@ -101,12 +105,14 @@ def fit(
     prepare = _preparation(model, feed, options.pop("class_weight", None))
     # Keras only builds the model from this. One call serves all epochs: a second would begin and end training twice.
     example = replicas.as_they_are(strategy, feed.preview().repeat())
+    feeder = private.Feeder(model, call.fetch, feed.spec(), prepare)
     if call.prepare(driver.callbacks, history, example):
         try:
-            with private.fed_by(model, call.fetch, feed.spec(), prepare):
-                options.update(epochs=epochs, initial_epoch=call.epoch, steps_per_epoch=_NO_LIMIT, shuffle=False)
-                model.fit(example, callbacks=driver, verbose=verbose, **options)
+            feeder.take_over()
+            options.update(epochs=epochs, initial_epoch=call.epoch, steps_per_epoch=_NO_LIMIT, shuffle=False)
+            model.fit(example, callbacks=driver, verbose=verbose, **options)
         finally:
+            feeder.give_back()
             call.finish()
     return history
 
@@ -134,6 +140,8 @@ class _Fit:
         self._entry = _entry_of(self._entries, model)
         self._model, self._feed, self._epochs, self._steps = model, feed, epochs, steps
         self._step: Step | None = None
+        #: If a callback has had the step traced again, which layers were trainable then.
+        self._trainable: list[bool] = []
         saved = self._entry.fit_state()
         self._saved = saved if saved and saved.get("resumed") else None
         #: The epoch, and how many of its batches have been begun.
@@ -157,6 +165,9 @@ class _Fit:
         if self.batch >= (self._steps or self._feed.length()):
             raise ReproError(_FORCED)
         self._callbacks = CallbackState(callbacks)
+        self._trainable = saved.get("trainable", []) if saved and same_call else []
+        for layer, trainable in zip(private.layers_in(self._model), self._trainable):
+            layer.trainable = trainable
         if saved and len(saved["metrics"]) != len(self._metric_variables()):
             with isolate_rng():  # Keras makes a model's metrics when it first sees a batch
                 self._model.evaluate(example, steps=1, verbose=0)
@@ -167,8 +178,27 @@ class _Fit:
     def _metric_variables(self) -> list[private.Variable]:
         return [variable for metric in self._model.metrics for variable in metric.variables]
 
+    def note_retrace(self) -> None:
+        self._trainable = [bool(layer.trainable) for layer in private.layers_in(self._model)]
+
+    @contextmanager
+    def continuing_logs(self, callbacks: Sequence[tf.keras.callbacks.Callback]) -> Iterator[None]:
+        """Keep a resume from emptying the files of `CSVLogger`s. The rows of epochs that it repeats are dropped."""
+        logger = private.keras_of(self._model).callbacks.CSVLogger
+        is_resumed = self._saved is not None and self._saved["epochs"] == self._epochs
+        loggers = [one for one in callbacks if is_resumed and isinstance(one, logger) and not one.append]
+        for one in loggers:
+            one.append = True
+            if tf.io.gfile.exists(one.filename):
+                _drop_rows_from(one.filename, one.sep, self.epoch)
+        try:
+            yield
+        finally:
+            for one in loggers:
+                one.append = False
+
     def _capture(self) -> FitState:
-        return {
+        state: FitState = {
             "epochs": self._epochs,
             "epoch": self.epoch,
             "batch": self.batch,
@@ -178,6 +208,9 @@ class _Fit:
             "metric replicas": variables.read_replicas(self._metric_variables()),
             "callbacks": self._callbacks.capture(),
         }
+        if self._trainable:
+            state["trainable"] = self._trainable
+        return state
 
     def begin_training(self) -> None:
         self._callbacks.capture()  # notes what on_train_begin changed
@@ -251,6 +284,16 @@ class _Fit:
         if self._pass is not None:
             self._feed.passes.interrupt()  # the data stays where it is
             self._pass.close()
+
+
+def _drop_rows_from(path: str, separator: str, epoch: int) -> None:
+    with tf.io.gfile.GFile(path, "rb") as file:
+        rows = file.read().splitlines(keepends=True)
+    firsts = (row.partition(separator.encode())[0] for row in rows)
+    count = next((index for index, first in enumerate(firsts) if first.isdigit() and int(first) >= epoch), len(rows))
+    if count < len(rows):
+        with tf.io.gfile.GFile(path, "wb") as file:
+            file.write(b"".join(rows[:count]))
 
 
 # What `fit` refuses, because it could not resume it

@@ -10,7 +10,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import ModuleType
 from typing import Any, Callable, Protocol
 
@@ -425,29 +425,44 @@ def counts_in_python(optimizer: Optimizer) -> bool:
     return not _of_keras3(optimizer) and not _is_legacy(optimizer) and any(c.__name__ == "Nadam" for c in classes)
 
 
-@contextmanager
-def fed_by(
-    model: tf.keras.Model, fetch: Callable[[], object], spec: object, prepare: Callable[[object], object]
-) -> Iterator[None]:
-    """Have `model.fit` train on what `fetch` returns, after `prepare`, and leave its own iterator alone.
+class Feeder:
+    """Has `model.fit` train on what `fetch` returns, after `prepare`, and leave its own iterator alone.
 
     There is one trace for all batch sizes. Keras 3 would trace for the first size and generalise for the next, the two
     graphs can round differently, and a resume may meet the sizes in another order.
     """
-    model.make_train_function()
-    stock = need(model, "train_function")
-    keras3 = _of_keras3(model)
-    inner = stock if keras3 or model.run_eagerly else need(stock, "python_function")
 
-    def train(batch: object) -> object:
-        return inner(iter([prepare(batch)]))
+    def __init__(
+        self, model: tf.keras.Model, fetch: Callable[[], object], spec: object, prepare: Callable[[object], object]
+    ) -> None:
+        self._model, self._fetch, self._spec, self._prepare = model, fetch, spec, prepare
+        self._stock: object = None
+        self._ours: object = None
 
-    step = train if model.run_eagerly else tf.function(train, input_signature=[spec], autograph=not keras3)
-    model.train_function = lambda iterator: step(fetch())
-    try:
-        yield
-    finally:
-        model.train_function = stock
+    def take_over(self) -> bool:
+        """Call it before each step. Returns whether a callback has had Keras make its train function anew."""
+        model, was_ours = self._model, self._ours
+        if was_ours is not None and model.train_function is was_ours:
+            return False
+        model.make_train_function()
+        self._stock, keras3 = need(model, "train_function"), _of_keras3(model)
+        inner: Any = self._stock if keras3 or model.run_eagerly else need(self._stock, "python_function")
+
+        def train(batch: object) -> object:
+            return inner(iter([self._prepare(batch)]))
+
+        step = train if model.run_eagerly else tf.function(train, input_signature=[self._spec], autograph=not keras3)
+        model.train_function = self._ours = lambda iterator: step(self._fetch())
+        return was_ours is not None
+
+    def give_back(self) -> None:
+        if self._model.train_function is self._ours:
+            self._model.train_function = self._stock
+
+
+def layers_in(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
+    """The model and all its layers, each before those that it holds."""
+    return list(need(model, "_flatten_layers")())
 
 
 def class_weigher(model: tf.keras.Model, class_weight: Mapping[int, float]) -> Callable[..., object]:

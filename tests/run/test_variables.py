@@ -443,7 +443,7 @@ def test_going_through_a_restored_set_stops_the_resume_unless_it_is_sorted(tmp_p
         for step in run.steps(5):
             die(run, at)
             pool.add(80 - 8 * step)
-            seen += list(sorted(pool))  # noqa: C413
+            seen += [*sorted(pool), tuple(seen) in pool]
         return seen
 
     if order is list:

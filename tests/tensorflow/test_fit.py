@@ -1,5 +1,6 @@
 import random
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,6 +71,25 @@ def test_stock_fit_with_its_own_backup_differs(tmp_path):
         return job.result()
 
     assert stock([None]) == stock([None]) != stock([1, None])
+
+
+def test_a_callback_that_freezes_a_layer_and_retraces_and_a_csv_log(tmp_path):
+    def launch(path, stop=None):
+        job = Job(path, save_every=4, metrics=[])
+
+        def freeze(epoch, logs):
+            if epoch == 1:
+                job.model.layers[1].trainable = False
+                job.model.make_train_function(force=True)
+
+        log = keras.callbacks.CSVLogger(f"{path}.csv")
+        result = job.fit(stop, [keras.callbacks.LambdaCallback(on_epoch_begin=freeze), log], epochs=4)
+        return result, job.data.epoch, Path(log.filename).read_text().split()
+
+    straight = launch(tmp_path / "a")
+    assert straight[1] == 4 and [row[0] for row in straight[2]] == list("e0123")
+    launch(tmp_path / "b", 15)  # it goes on from step 12, in the epoch whose row it has just written
+    assert launch(tmp_path / "b") == straight
 
 
 def test_a_finished_fit_can_be_extended(tmp_path):

@@ -302,6 +302,17 @@ def test_a_cache_stays_out_unless_it_holds_draws(tmp_path, way):
     assert (size > 400_000) == (way == "draws")
 
 
+def test_a_compiled_reader_that_a_look_at_the_dataset_has_opened_stops_nothing(tmp_path):
+    for total in 1, 2:
+        dist_repro.init(1)
+        loader = DataLoader(dataset := data.Subset(range(4), range(4)))
+        with Run(tmp_path, {"loader": loader}) as run:
+            run.resume()
+            dataset.reader = np.ones(1).flags
+            seen = [int(index) for _ in run.epochs(total) for index in run.steps(loader)]
+    assert seen == [0, 1, 2, 3]
+
+
 def test_looking_for_caches_leaves_no_trace(tmp_path):
     dist_repro.init(1)
     loader = DataLoader(dataset := Decoded("a dict"), batch_size=2)
