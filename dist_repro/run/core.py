@@ -132,7 +132,7 @@ class RunCore:
             self._replaced_code,
             self.differences,
             self._destination,
-            TrialSave(self.cluster, self.registry, self.guide),
+            TrialSave(self.registry, self.guide),
         ]
         self.inbox.adopt_loaders()
         steps.set_current(None)  # an earlier run may have been given up inside a step

@@ -33,21 +33,20 @@ class StepChecks(Observer):
 
 
 class TrialSave(Observer):
-    """Finds after a launch's first steps what cannot be stored, and not hours later at a preemption."""
+    """Finds after a launch's first steps what cannot be stored, and not hours later at a preemption.
 
-    def __init__(self, cluster: Cluster, registry: Registry, guide: Guide) -> None:
-        self._cluster, self._registry, self._guide = cluster, registry, guide
-        self._taken = 0
+    Each rank looks for itself, since a step must not wait for the others.
+    """
+
+    def __init__(self, registry: Registry, guide: Guide) -> None:
+        self._registry, self._guide = registry, guide
+        #: Only a second look shows that something keeps changing.
+        self._looks_left = 2
 
     def after_step(self, step: Step) -> None:
-        if self._taken > 1 or step.outcome is not Outcome.FINISHED:
+        if not self._looks_left or step.outcome is not Outcome.FINISHED:
             return
-        self._taken += 1
-        # Only a second look shows that something keeps changing. Not all ranks are sure to take a second step.
-        if self._taken == 1 or self._cluster.world_size == 1 or self._registry.ranks_keep_step():
-            self._cluster.together("run.step()", self._try)
-
-    def _try(self) -> None:
+        self._looks_left -= 1
         self._registry.try_to_encode()
         if refusal := self._registry.refusal or Recording(self._guide.script, everything=True).by_hand().refusal:
             raise ReproError(refusal)
