@@ -198,9 +198,11 @@ class Heap:
         cls = type(owner)
         if sort is Sort.ARRAY and isinstance(owner, np.ndarray):
             return objects.attributes_of(owner)
-        if sort not in (Sort.OBJECT, Sort.STATEFUL, Sort.CONTAINER) or cls in (dict, list, tuple):
+        if sort not in (Sort.OBJECT, Sort.STATEFUL, Sort.CONTAINER, Sort.LAUNCH) or cls in (dict, list, tuple):
             return {}
-        if classes.belongs_to_launch(cls, is_users=self.sorter.is_users(cls)):
+        is_users = self.sorter.is_users(cls)
+        is_given = is_users and any(owner is root for root in self._roots.values())  # such as a dataset for Keras
+        if not is_given and (sort is Sort.LAUNCH or classes.belongs_to_launch(cls, is_users=is_users)):
             return {}
         with_weights = id(owner) not in self.boundary.covered
         of_frameworks = (inspector.fields(owner, with_weights=with_weights) for inspector in self._inspectors)
