@@ -92,18 +92,22 @@ class History:
             markers.update(dict.fromkeys(one.path for one in found))
             flags = [one for one in found if type(one.value) is bool]
             expected.update({one.path: [repr(one.value), change.path] for one in flags})
-            # A library that sets a flag beside its hooks adds them again when they are needed. A dict is a cache.
-            in_cache = change.field is None and isinstance(self._heap.get(change.owner), dict)
-            if why is Why.CODE and not (is_librarys and flags) and not (in_cache and not self._had(change)):
-                names = (
-                    [classes.code_name(hook)[1] for hook in change.value] if type(change.value) is Hooks else [cause]
-                )
-                # TRL, for one, adds the same harmless hook in every step.
-                expected[change.path] = [", ".join(dict.fromkeys(names) if is_librarys else names)]
+            # A library that sets a flag beside its hooks adds them again when they are needed.
+            if why is Why.CODE and not (is_librarys and flags):
+                expected.update(self._code_expected(change, cause, is_librarys=is_librarys))
         return Verdict(list(markers), expected, refusal)
 
-    def _had(self, change: Change) -> bool:
-        return self._heap.get(change.path) is not None
+    def _code_expected(self, change: Change, cause: str, *, is_librarys: bool) -> dict[str, list[str]]:
+        heap = self._heap
+        if type(change.value) is not Hooks:
+            is_in_cache = change.field is None and isinstance(heap.get(change.owner), dict)
+            return {} if is_in_cache and heap.get(change.path) is None else {change.path: [cause]}
+        names = [classes.code_name(hook)[1] for hook in change.value]
+        if is_librarys:  # TRL, for one, adds the same harmless hook again and again
+            first: Any = heap.first[change.owner].fields.get(change.field or "", (Hooks, ()))
+            had = {classes.code_name(heap.get(name))[1] for name in first[1]}
+            names = sorted(set(names) - had)
+        return {change.path: [", ".join(names)]} if names else {}
 
     def _holds_data(self, value: object) -> bool:
         """Whether it is more than a resource or some code, so that its changes would be lost."""
