@@ -166,8 +166,6 @@ class _Fit:
             raise ReproError(_FORCED)
         self._callbacks = CallbackState(callbacks)
         self._trainable = saved.get("trainable", []) if saved and same_call else []
-        for layer, trainable in zip(private.layers_in(self._model), self._trainable):
-            layer.trainable = trainable
         if saved and len(saved["metrics"]) != len(self._metric_variables()):
             with isolate_rng():  # Keras makes a model's metrics when it first sees a batch
                 self._model.evaluate(example, steps=1, verbose=0)
@@ -213,6 +211,9 @@ class _Fit:
         return state
 
     def begin_training(self) -> None:
+        # No sooner, since Keras 2 begins by going back to the layers as they were compiled.
+        for layer, trainable in zip(private.layers_in(self._model), self._trainable):
+            layer.trainable = trainable
         self._callbacks.capture()  # notes what on_train_begin changed
         self._entry.fit_state = self._capture
         if self._saved:
