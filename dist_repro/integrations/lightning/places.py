@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NoReturn, TypedDict
 
-from dist_repro.checkpoint.encoding import Encoder
+from dist_repro.checkpoint.encoding import can_store
 from dist_repro.errors import ReproError
 from dist_repro.integrations import listeners
 from dist_repro.integrations.lightning import private, state
@@ -44,14 +44,6 @@ def can_resume(point: str) -> bool:
     return point in (*_HOOKS, AFTER_BATCH, AFTER_VALIDATION, AFTER_EPOCH)
 
 
-def _is_storable(value: object) -> bool:
-    try:
-        Encoder().encode(value, "")
-    except ReproError:
-        return False
-    return True
-
-
 def describe(trainer: Trainer, point: str, saver: object, batch_end: Sequence[object], *, is_cut_short: bool) -> Place:
     """`saver` is the listener whose hook is running, and `batch_end` has the arguments of `on_train_batch_end`."""
     callbacks, by_label = package_of(trainer).callbacks, state.listeners_of(trainer)
@@ -62,7 +54,7 @@ def describe(trainer: Trainer, point: str, saver: object, batch_end: Sequence[ob
     arguments = {
         name: value
         for name, value in zip(_BATCH_ARGUMENTS, batch_end if point == BATCH_END else ())
-        if any(listeners.reads(by_label[label], BATCH_END, name) for label in remaining) and _is_storable(value)
+        if any(listeners.reads(by_label[label], BATCH_END, name) for label in remaining) and can_store(value)
     }
     return Place(point=point, remaining=remaining, arguments=arguments, is_cut_short=is_cut_short)
 
