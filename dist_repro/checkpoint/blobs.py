@@ -2,6 +2,11 @@
 
 The layout is written here because the safetensors library can neither hash while it writes nor take
 bfloat16 without a framework. The tests read these files with that library.
+
+Each array is named by the checksum of its bytes, so tied weights and replicas are stored once. On loading, each use
+gets its own copy, with the dtype and shape that the state file gives. The manifest's checksum of such a file covers
+only its first 8 bytes and its header, since the names in the header cover the rest. A header may have 100,000,000
+bytes, which is about a million arrays, and a larger save is refused.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""A checkpoint in memory."""
+"""A checkpoint in memory.
+
+The ranks' trees are mostly equal, so the state file stores rank 0's tree once, and then a patch for each rank. Its
+first line is `{"base": tree, "differing": {"state": names, "notes": names}}`, with the names of the entries that differ
+between ranks. Then comes one line for each rank: a list of `[path, value]` replacements that turn `base` into its tree.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""A small checkpoint as one string of bytes, to travel inside the user's or a trainer's own."""
+"""A small checkpoint as one string of bytes, to travel inside the user's or a trainer's own.
+
+The bytes are a checksum of all that follows as 32 hex digits, the sizes of the manifest and the state file as
+little-endian 64-bit numbers, and then the manifest, the state file and the tensor file. `run.state_dict()` holds them
+in base64, under the key `rank N` or `all ranks`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,30 @@
-"""Python values as JSON trees plus array bytes, with their exact types and without pickle."""
+"""Python values as JSON trees plus array bytes, with their exact types and without pickle.
+
+None, booleans, strings, lists, finite floats and integers of magnitude below 2**53 are plain JSON. Every other value
+is an object whose "$" names its type, as in `{"$": "tuple", "items": [0.9, 0.999]}`. These are its other fields:
+
+    int, float, complex            `hex`: the integer, or the big-endian IEEE 754 bytes
+    tuple, set, frozenset, deque   `items`. A deque also has `maxlen`.
+    range                          `items`: its start, stop and step
+    dict, OrderedDict, Counter     `items`, as [key, value] pairs
+    defaultdict                    `items`, and `factory`: the name of a built-in type
+    bytes, bytearray               `data`
+    path                           `text`
+    packed                         `tables`, whose value 0 is a state that holds other types, or a long container
+    rows                           `chunks`: arrays whose rows are a list of small arrays
+    secret                         None. It stands for a credential that was left out.
+    scalar                         NumPy's: `dtype` and `hex`
+    ndarray, torch.Tensor          `dtype`, `shape`, `data`, and `order`: the axes from slowest to fastest in memory.
+                                   A tensor also has `device`, the type of its device.
+    torch.sparse                   `shape`, `coalesced`, and `parts`: the indices and values of a COO tensor
+    torch.DTensor                  `shape`, `stride`, `mesh` and `placements`. `chunk` has this rank's `offsets` and
+                                   `tensor`. `whole` is a name that all chunks of one tensor share.
+    tensorflow.Tensor              `dtype`, `shape`, and `data` or `strings`
+    torch.dtype, torch.device      `name`
+    torch.Size                     `shape`
+
+`data` is the name of an array in a tensor file or a shard file.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,23 @@
 
 Each value gets a number, and each table holds the values of one form, with a column of numbers for each of their parts.
 So a million records take a few arrays, and shared references, cycles and any depth are kept. `unpacking.py` undoes it.
+
+A table has a `kind` and a `count` of values, which are numbered from 0 in the order of the tables. A column is a list,
+a range or an array. `items` is one column for all rows, which `lengths` cuts up. Each kind has keys of its own:
+
+    values    `values` or `scalars`, or `same` for one that all rows share. Values stand under the name of the
+              attribute that held them.
+    arrays    `values`, and a `role` if they are parameters or required gradients
+    record    A container or an object: its built-in `base`, its `class`, its `items` and `keys` or a dict's `columns`,
+              a column for each of its `fields`, and as `option` a `maxlen` or `default_factory`
+    objects   The `shape` and `items` of NumPy's arrays of objects
+    leaves    The `parts` of each `leaf`, such as a generator or a pandas table. `leaves.py` lists them.
+    named     The `names` of objects that the script has built itself
+    code      The `names` of functions, classes and enums' members, each with its module
+    rest      The `items` that an iterator over a sequence has left
+    method    `items`: an object and a name
+    partial   `items`: a function, its arguments and its keywords
+    view      `items`: a base, a shape, strides, an offset and a dtype
 """
 
 from __future__ import annotations
@@ -22,7 +39,6 @@ from dist_repro.checkpoint import classes, leaves
 from dist_repro.checkpoint.blobs import PIECE
 from dist_repro.process import counters, secrets
 
-#: docs/format.md lists the keys of each kind.
 Table = dict[str, Any]
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})

@@ -1,6 +1,45 @@
-"""The records of a checkpoint's state file. docs/format.md says what each key holds.
+"""The records of a checkpoint's state file.
 
 Some keys are written only where they have something to say. `upgrade` fills those in as a tree is read.
+
+A rank's tree has these keys. Version 1 has only the first three.
+
+    rng            The value of `get_rng_state()`
+    environment    That rank's `environment()`
+    entries        An entry for each object in `state`, by name
+    nested         Entries for optimizers and schedulers that were found inside another object
+    provenance     What the run was made from: `config`, `command`, `git` and `data`
+    loop           Where the script stood. See `run/loop_place.py`.
+    variables      What training has changed in the script's variables. See `state/variables.py`.
+    set-up draws   Each `shared()` block and `random_split` outside the training loop: its kind, its name or size, a
+                   digest of its outcome, the key or generator state that repeats it, and whether it is inside a loop
+
+An entry has these keys, and version 1 again only the first three.
+
+    kind           The kind of object, such as `torch.Module`
+    state          Its `state_dict()`, or its value
+    notes          What else an exact resume needs: the names of an optimizer's parameters, gradients that no optimizer
+                   has used yet, or whether DDP's next forward pass syncs buffers. For a dict or a list, null or the key
+                   paths of the arrays and containers that training has not replaced, which a resume fills in place.
+    attributes     What training has changed beyond that
+    suspects       The paths of attributes that changed but were not saved
+    expected       By path, the name of code that a resumed script must make by itself. For a flag that was left out,
+                   its value and the path of what it seemed to stand for.
+    settings       The hyperparameters that the run began with
+
+`attributes` maps a path, such as `.blocks[2].temperature`, to a pair: a value, and whether to write it into the object
+that is there. A path that ends in `[:]` stands for what that object holds. Two keys are no paths. `deleted` lists
+deleted attributes. `packed` has the `tables` of all values that are more than a number or a text, and under `paths`
+the number of each. In those, `...` stands for an item that was left out.
+
+Inside the user's or a trainer's checkpoint, the tree also has a `remainder`. Models and optimizers are saved elsewhere
+then, so their `state` holds only buffers that differ between ranks. Such a tree without `remainder` is of version 1,
+and has only the entries `loader` and `model`.
+
+A trainer's checkpoint also has the entry `trainer`, whose `attributes` are those of the trainer and its callbacks. Its
+`state` has `loop`, with the point of the trainer's loop, the sums of logged values and each virtual rank's own
+attributes, and `adopted`, with the states of the objects that hooks made as training began. Before version 3 both keys
+are absent, and under Lightning the whole entry is.
 """
 
 from __future__ import annotations

@@ -1,4 +1,15 @@
-"""The two kinds of store, which commit in different ways: a file system and an object store."""
+"""The two kinds of store, which commit in different ways: a file system and an object store.
+
+On a disk, a save writes and syncs its files in `checkpoints/.writing-*`, and then renames that folder. If the step has
+a checkpoint already, the new data files are moved in beside the old ones, and renaming the manifest switches over.
+Pruning renames a checkpoint to `.removing-*` before it deletes the files.
+
+In an object store, a save writes the marker `.unfinished` into the step's folder, then the data files, and then the
+manifest. Last, it removes the marker. Pruning does the same in reverse. So a folder without a manifest is a leftover
+if it has the marker, and is damaged if it does not.
+
+The next save removes any leftovers. Links and special files are never opened.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Reads a process's place in the job from its launcher's variables."""
+"""Reads a process's place in the job from its launcher's variables.
+
+The innermost launcher counts, so torchrun under srun is torchrun. A SLURM batch script that does not call srun is one
+process. Under srun, a missing RANK, MASTER_ADDR or MASTER_PORT is worked out from the job step.
+"""
 
 from __future__ import annotations
 

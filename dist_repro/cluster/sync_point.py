@@ -4,6 +4,9 @@ A thread on each rank polls a side channel. When a rank asks, rank 0 opens a rou
 that its rank has finished, and holds the rank at the end of the next one. The ranks then meet one step after the
 latest report. The threads answer even while their ranks wait in the user's collectives, so holding one rank cannot
 deadlock the round.
+
+The threads poll 20 times a second, or less often above 500 ranks. Horovod, TensorFlow and an MPI without
+MPI_THREAD_MULTIPLE cannot poll from a thread. There the ranks meet about once a second, and at most every other step.
 """
 
 from __future__ import annotations

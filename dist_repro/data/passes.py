@@ -2,6 +2,15 @@
 
 A script does not say why it reads a loader. It may peek, evaluate or train, and it may leave a pass by `break` or by an
 exception. So this is inferred from the steps that are taken meanwhile.
+
+A pass is one iteration over a loader. In a run, the loader:
+
+- moves to the next epoch after a pass that is trained on, also one that is left by `break`, `islice` or `zip`;
+- stays after its last finished step if an exception ends the pass;
+- does not move for a pass without steps, such as a peek, or for a pass before the `Run` is made;
+- moves to the next epoch after each pass if steps never use it, as with a validation loader.
+
+Without a run there are no steps to go by, so any pass of two or more batches counts as training.
 """
 
 from __future__ import annotations

@@ -2,6 +2,11 @@
 
 An early stop is final, but a time limit sets the same flag and is not. So a checkpoint lists the hooks that can set the
 flag, and the resume asks them again where that is possible.
+
+A run that `max_steps`, a number of epochs, `max_time` or the patience of `EarlyStoppingCallback` has ended goes on when
+that limit is raised. The user's own `on_train_batch_end`, and under the Trainer `on_step_end` and `on_epoch_end`, are
+called once more, and the run goes on if they no longer ask to stop. After any other hook, or Lightning's
+`EarlyStopping`, it goes on only when that callback is removed.
 """
 
 from __future__ import annotations

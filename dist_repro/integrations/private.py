@@ -20,7 +20,7 @@ def require_version(library: str, version: str, oldest: tuple[int, int], newest_
 def _unsupported(name: str) -> ReproError:
     return ReproError(
         f"dist_repro needs {name}, which this release of the trainer does not have. Upgrade dist_repro, or use a "
-        "version that docs/support.md lists as tested."
+        "version that docs/guarantees.md lists as tested."
     )
 
 

@@ -2,6 +2,13 @@
 
 There are two bars. A record, such as the config or a log, is only ever read by people, so `masked` hides whatever may
 be a secret. State is restored, so `is_secret` asks for more before a value is left out of a checkpoint.
+
+A text is a secret if its name says so, as `password` and `api_key` do; if it has a credential's form, such as a token
+with a well-known prefix, a `Bearer` header, a webhook, or a URL with a password or a signature; if it is a long random
+word; or if it holds a secret of the environment, the command line or the config.
+
+In a record, a random word keeps a short digest, in case it is a hash whose change a resume should notice. In state, a
+hexadecimal hash, a `pad_token` and a list of random ids are all saved.
 """
 
 from __future__ import annotations

@@ -1,6 +1,10 @@
 """Finds the generators that a dataset, sampler or transform holds for itself.
 
 A generator's key depends on the path by which it is found, so the order of the search is frozen.
+
+The search follows attributes, containers, closures and partials. It also follows the globals that the user's functions
+use, such as `helpers.rng`, wherever that code is installed. To stay fast, it skips the globals of Python itself and of
+large libraries such as torch, and the plain data that the limits below describe.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The key of every random stream. Frozen: any change here changes users' results. docs/streams.md has the table."""
+"""The key of every random stream. Frozen: any change here changes users' results."""
 
 from __future__ import annotations
 

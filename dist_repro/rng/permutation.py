@@ -1,6 +1,11 @@
 """A keyed shuffle that is read at any position in constant memory. Frozen, like the keys.
 
 Only integer arithmetic is used, because NumPy and Python may change their own shuffles.
+
+The shuffle reads 64-bit little-endian words from SHAKE128 of the key. Up to 65,536 items, it is the stable sort order
+of one word per item. Above that it is a Feistel network on the bits of `size - 1`, repeated until the value is in
+range. The low half has `bits // 2` bits. Its 8 rounds alternate, low half first, and XOR into one half the SplitMix64
+finaliser of the other half plus the round's word.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 A split or a `shared()` block that comes after `resume()` would draw from the restored streams, and so hold out other
 rows than the first launch did. So checkpoints list these draws, and the resumed script gets the same ones as it comes
 by again. Draws at the top of an epoch are not set-up: those go on with the restored streams.
+
+A checkpoint lists the last 256. On several ranks, a `random_split` before any step draws from rank 0's set-up stream,
+which only splits advance. So a script that splits before any other draw gets the same rows on any number of processes.
 """
 
 from __future__ import annotations

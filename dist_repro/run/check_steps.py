@@ -1,4 +1,11 @@
-"""The steps that a preempted run takes after its save, so that the resume has something to repeat and compare."""
+"""The steps that a preempted run takes after its save, so that the resume has something to repeat and compare.
+
+They are undone from a copy of the state in host memory. So a run takes none if it holds more than 256 MiB besides its
+models and optimizers, as in a replay buffer, and none without a trace.
+
+A loop around `with run.step():` that reads no loader of ours takes only one, since we cannot see where it will end. If
+it ends before that step, the code after it runs, and the process exits with 75 at its next `run.save()` or at its end.
+"""
 
 from __future__ import annotations
 

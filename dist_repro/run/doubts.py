@@ -1,4 +1,9 @@
-"""Decides whether training may go on from a save that is made at a moment of the script's choosing."""
+"""Decides whether training may go on from a save that is made at a moment of the script's choosing.
+
+A step that raises inside `with run.step():` is not counted, and `run.save()` then refuses. `run.steps` counts the step,
+as it does after a `break`. There `run.save()` refuses while the exception is being handled, since other ranks may have
+had none, and after it has reached a notebook's prompt.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,10 @@
 """Remembers the script as its inner loop ends, for a preemption that arrives during the evaluation that follows.
 
 Such a job cannot wait for the next step. It goes back to this point, saves, and repeats the evaluation when it resumes.
+
+It first waits 3 s for the next step, or 15 s on several ranks. It cannot go back if the code since the last step has
+changed a model or another large entry, or stands in the middle of a pass. Then, if no step begins within 60 s of
+SIGTERM, the user's own handler is called, or else `SystemExit(143)` is raised, and an extra checkpoint keeps the steps.
 """
 
 from __future__ import annotations

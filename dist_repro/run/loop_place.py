@@ -1,6 +1,23 @@
 """Where the script's loops stand, beyond the count of steps and the loaders' positions.
 
 A checkpoint records it, so that a resumed `run.steps` or `run.epochs` loop can go on there.
+
+A loop's name is its function, its targets and a count, as in `train:for x, y #1`. The record has these keys:
+
+    moment             The point at which the save was made: see `moments.py`. It is absent under a trainer or `fit`.
+    loop               The parts of the last `run.steps` loop, and its items taken
+    loops              How many loops over no loader have begun
+    epochs             The epochs that `run.epochs` has finished
+    current, began at  The present loop's names, and the step at which it began
+    finished           All loops before it
+    in epoch           Those of them that were in its epoch
+    call sites         From where the function of each of those loops was called, the present one's last. For each
+                       caller, that is its name and how many earlier statements in it name the same function.
+    left               If the script left an epoch early and then saved: the loader, the epoch and the position
+    shown epochs       For loaders that this epoch has finished, the epoch in which it read them
+    ahead              By loader, the batches that a wrapper held
+    epoch generators   The global generators as the epoch began
+    loop generators    The global generators as a loop over a generator began
 """
 
 from __future__ import annotations
@@ -23,7 +40,7 @@ class SavedLoop(TypedDict):
     ended: bool
 
 
-#: The `loop` of a checkpoint. It is empty where none was stored, as under a trainer. docs/format.md explains the keys.
+#: The `loop` of a checkpoint. It is empty where none was stored, as under a trainer. Its keys are explained above.
 SavedPlace = TypedDict(
     "SavedPlace",
     {

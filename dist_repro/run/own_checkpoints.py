@@ -1,4 +1,12 @@
-"""The destination of `Run(None, ...)`: one small value for the checkpoints that the script writes itself."""
+"""The destination of `Run(None, ...)`: one small value for the checkpoints that the script writes itself.
+
+To find values that differ between ranks, and so need `gather=True`, the ranks compare theirs after steps 1, 2, 4, 8, 16
+and 32 of each launch. If ranks may take different numbers of steps, they compare once, after the first.
+
+Draws between steps come from a stream of the seed, the step and the rank, so that a rank can find them again without
+having saved them. If the script draws after a step and then saves, and draws again after the resume before its first
+step, that takes `gather=True` too, and the resume stops without it.
+"""
 
 from __future__ import annotations
 

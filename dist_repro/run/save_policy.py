@@ -1,6 +1,10 @@
 """Decides when a run saves: the interval as users write it, and the step after which a request is met.
 
-docs/runs.md has the rules.
+A periodic save is made as the next step begins, so it includes the code between the two. Where a loop fetches that
+step's batch, the save comes just before. If no step follows, it is made when the job ends.
+
+After a micro-step with `save=False`, it waits for the next whole step. It also waits while FSDP2 is accumulating
+gradients, and while a wrapper that prefetches batches is filling or emptying its queue.
 """
 
 from __future__ import annotations

@@ -2,6 +2,24 @@
 
 Such a save may hold weights that are about to be swapped out again, or half a step. It is written all the same, but in
 doubt. What the script does next then clears the doubt, or leads to another save.
+
+These saves are in doubt, and go into `extra-step-*`:
+
+- One with other weights than the last step left, since they may be swapped out again.
+- One after a caught exception, or after a `break` before the update, since the step may be half done.
+- One after a `step(save=False)`, since gradients may be accumulating where we cannot see them.
+- One before code in the loop's body that changes something, which a resume would skip.
+- One after an exception between steps has ended the epoch, or by `close` after a `break` has. A resume would skip the
+  rest of the epoch.
+- One by `close` after going back to an older checkpoint. Looking at old steps must not set the later ones aside.
+- One made as an error stops the run, which keeps what the run had reached.
+
+If training goes on, an ordinary checkpoint is added as the next step begins. If half a step is all that a run has
+saved, `resume` raises.
+
+A save inside a step counts the step as done, and is made again when the step ends. A resume goes on from the first of
+the two only if the script leaves right after it, and then it warns. After a save that follows an epoch's last batch
+inside the inner loop, the resumed job enters that epoch and gets no batch, so the code after that loop runs once.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Chooses which of the script's variables a checkpoint holds."""
+"""Chooses which of the script's variables a checkpoint holds.
+
+The globals of the running functions' modules count, and so do those of the helper modules that these import from the
+same folder or package. A value that the script computes from a model or an optimizer after `run.resume()`, such as a
+first evaluation, is saved although training leaves it alone: a resumed script would compute it from other weights.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,14 @@
 
 Each object is noted when the `Run` is made, and compared at each save. An attribute that differs is stored under its
 path, such as `.blocks[2].temperature`. Those that never change are options, which a user may edit between launches.
+
+A resume sets and deletes the same attributes, and restores `training`, `requires_grad` and buffers that are not
+persistent. It writes into the arrays, containers, generators and iterators that training changed in place, so other
+references to them stay good. It builds the objects that training made from their classes and fields. It also repeats
+`add_param_group`, the adding or resizing of a buffer, and the removal of a hook.
+
+Each save reads all that the entries hold, including a dataset's lists and arrays. It skips a memory map, a large
+read-only array, and a tensor above 16 MiB that torch has seen no write to.
 """
 
 from __future__ import annotations

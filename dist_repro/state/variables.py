@@ -2,6 +2,26 @@
 
 Each value is looked at as training begins, and again at each save. What differs becomes a `Change`, which holds only
 plain values and arrays. `state/putting_back.py` applies one.
+
+A checkpoint keeps each change under a label: `function:name`, `module:name`, or just the name of a global of the
+script. A change is a tuple of a tag and a value:
+
+    value, contents     The value takes the variable's place, or is written into its array.
+    parameter, result   A tensor that required gradients, as a leaf or as a result
+    text                The type and text of a Decimal, Fraction, UUID, date or datetime. A timedelta's microseconds.
+    clock               A change to an attribute that holds a clock's reading. It counts only if the object lacks it.
+    file                The name of a file that is read, and an offset. If its lines are iterated over, the offset ends
+                        the chunk in memory, and a third number counts the characters taken from that.
+    items               A container's `form`, and a change for each of its `items`
+    object, code        An object's `class` or a function's `name`, the changes to its `parts`, and whether those are
+                        the `whole` of it
+    packed              The `tables` of a long container or another object, and whether to write it `in place`
+    packed with         The path of such a change, and a number in it
+    entry               The `class`, `state`, `notes` and `attributes` of an object that could be in `state`
+    memoized            Under `functools.cache`, the arguments of each call that returned a generator, and its state
+    iterator            A fingerprint of its place
+    alias, shared       The path of an earlier change to the same object. `shared`: both names held it from the start.
+    state               The name of an object that `state` holds
 """
 
 from __future__ import annotations
@@ -32,7 +52,7 @@ from dist_repro.state.registry import Registry
 from dist_repro.state.sorts import Sort, Sorter, parts_of
 from dist_repro.trace import fingerprints
 
-#: A tag, and what goes with it. docs/format.md lists them. None stands for a part that training has left alone.
+#: A tag, and what goes with it. They are listed above. None stands for a part that training has left alone.
 Change = tuple[str, Any]
 Changes = dict[Any, Optional[Change]]
 

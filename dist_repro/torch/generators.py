@@ -2,6 +2,10 @@
 
 As with `torch.manual_seed`, accelerators take the seed that the CPU generator reports. So the CPU state
 also tells which seed an accelerator that has not started yet is waiting for.
+
+CUDA is started only to restore a state that was saved from it, and no context is made on another device. A checkpoint
+holds the generator of the one device that the rank draws on. Each step seeds the device again, which also resets
+cuDNN's hidden state for RNN dropout. Saving the RNG state would miss that.
 """
 
 from __future__ import annotations

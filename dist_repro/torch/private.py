@@ -42,7 +42,7 @@ STATE_KEYS = (
 def _unsupported(name: str) -> ReproError:
     return ReproError(
         f"dist_repro needs {name}, which is not there with torch {torch.__version__}. Upgrade dist_repro, or use "
-        "versions that docs/support.md lists as tested."
+        "versions that docs/guarantees.md lists as tested."
     )
 
 

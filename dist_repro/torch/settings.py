@@ -1,4 +1,11 @@
-"""torch's deterministic switches, and what it reports about itself."""
+"""torch's deterministic switches, and what it reports about itself.
+
+- `torch.compile` builds one graph for each shape, or a shape's kernel would depend on the shapes that came before it.
+- TorchScript does not optimize graphs. It would profile a graph's first calls, and then run a version that rounds
+  differently, and a resume would profile again.
+- `fill_uninitialized_memory` is off, except under `verify`. Filling new tensors with NaN only exposes reads of
+  unwritten memory, and Megatron-LM and Ultralytics report that it makes GPU training 12 to 15% slower.
+"""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ def order(size, positions=None, name=0):
 
 
 def reference(size, position):
-    """The shuffle as docs/streams.md describes it, in Python integers."""
+    """The shuffle as the docstring of rng/permutation.py describes it, in Python integers."""
 
     def words(count):
         raw = hashlib.shake_128(key(0)).digest(8 * count)

@@ -1,4 +1,4 @@
-"""The rules under "When a periodic save is made" in docs/runs.md."""
+"""The rules in the docstring of run/save_policy.py."""
 
 import pytest
 

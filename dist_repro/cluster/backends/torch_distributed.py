@@ -1,4 +1,9 @@
-"""The torch.distributed backend: a gloo group of our own, beside whatever the user opens."""
+"""The torch.distributed backend: a gloo group of our own, beside whatever the user opens.
+
+It raises the soft limit on open files to suit the job's size. From 256 ranks on, it connects two ranks only when they
+first talk, if torch has TORCH_GLOO_LAZY_INIT. It notices a rank's exit within seconds, if the rank died of an exception
+or the job runs under torchrun.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 Batch i goes to virtual rank i mod N. After each round of N batches the processes exchange what these have returned and
 done, and each then goes through all of them in order. So nothing is padded, and no sum depends on who ran what.
+
+Each process evaluates every batch if the step changes an attribute other than by appending to a list, as in
+`self.correct += n`, or if there is an `on_validation_batch_start`. Each process reads all of an iterable dataset.
 """
 
 from __future__ import annotations

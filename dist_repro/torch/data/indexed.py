@@ -1,4 +1,12 @@
-"""Reads a map-style dataset: an epoch's order of indices is cut into batches, and workers fetch those."""
+"""Reads a map-style dataset: an epoch's order of indices is cut into batches, and workers fetch those.
+
+A sampler's whole order is drawn as the epoch begins, from a stream that all ranks share. If training changes the
+sampler in mid-epoch, the checkpoint stores that order. Otherwise a resume draws it again, and raises if it differs.
+A batch sampler's batches go to the ranks in turn, and the last ones are halved if the ranks would get unequal numbers.
+
+A sampler counts as endless once it has given a million indices, ten times the dataset's length and twice its own. From
+there it is read as needed, and a resume reads it again up to its place.
+"""
 
 from __future__ import annotations
 

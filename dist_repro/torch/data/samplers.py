@@ -1,4 +1,8 @@
-"""Recognises a dataset's split, and a sampler's order, without reading any sample."""
+"""Recognises a dataset's split, and a sampler's order, without reading any sample.
+
+A split is recognised through `Subset`, `ConcatDataset`, the rows of a `TensorDataset`, and a sampler's `indices` or
+`weights`. A sampler knows its rank if it has the attributes `rank` and either `num_replicas` or `world_size`.
+"""
 
 from __future__ import annotations
 

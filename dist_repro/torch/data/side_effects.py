@@ -1,6 +1,10 @@
 """Tells what fetching a batch changes in a dataset: a cache, which does no harm, or state that batches depend on.
 
 Both ways fetch a batch a second time and compare. That fetch is then undone.
+
+Without workers, that is done for batches 1, 2, 16 and 256, if the first fetch has changed the dataset. What only the
+first fetch changes is a cache, as long as both give the same batch and make the same random draws. A cache stays out
+of checkpoints, unless it is under 64 KiB.
 """
 
 from __future__ import annotations

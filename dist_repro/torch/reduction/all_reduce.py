@@ -3,6 +3,21 @@
 Each process collects one slice from the others, adds it up, and sends the result back. Every element is
 rounded alone, so nothing depends on slices or buckets. An `Exchange` gives this work as stages, and a `Pipeline`
 keeps several exchanges in flight while the backward pass goes on.
+
+Take P processes with L virtual ranks each, and G bytes of gradients. If L is a power of two and equal on all, each
+process sends 2G(P-1)/P bytes. For any other L, it sends G(P-1)/P more for each further partial sum that it holds.
+
+If every process talked to every other, each would send 2(P-1) messages for a bucket. So groups of 8 first add among
+themselves, and each member then talks only to its counterparts in the other groups. This is recursive halving with
+base 8, and changes neither the tree nor the bytes sent. Seven eighths of the bytes move inside the first groups, which
+on hosts with 8 GPUs means inside a host. Calculated for a 25 MiB bucket:
+
+    Processes   Groups          Messages from each   Smallest message   Rounds   Rounds of a ring
+    1,024       8, 8, 8, 2      44                   25 KiB             8        2,046
+    16,384      8, 8, 8, 8, 4   62                   1.6 KiB            10       32,766
+
+Groups need an equal, power-of-two L. An odd factor of P is not split further, so 1,000 processes form groups of 8 and
+then 125. Horovod cannot send between two processes, so there each round is one all-to-all.
 """
 
 from __future__ import annotations

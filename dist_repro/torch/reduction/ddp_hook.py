@@ -2,6 +2,9 @@
 
 DDP regroups its buckets after the first step, and an all-reduce adds in an order that depends on an
 element's place in the bucket. So on 3 or more ranks, a resumed run's first step has other bits.
+
+Gradients are added in their own dtype, and float16 is divided first, so that it cannot overflow. From the second step
+on, the hook needs at most two buckets of scratch memory. `join` works as in stock DDP. A copy of a model is not pinned.
 """
 
 from __future__ import annotations

@@ -2,6 +2,16 @@
 
 The processes' gradients arrive in rounds: in round k, process p of P has leaf k*P + p. A process keeps only sums of its
 own shard. Until the last round it hands FSDP -0.0, which changes no number that it is added to.
+
+With V virtual ranks, a process holds up to log2(V/P) + 1 partial sums of its shard if P is a power of two, and up to
+log2(V) + 1 otherwise. Under hybrid sharding, the replicas divide the adding with a second all-to-all.
+
+Calculated for one turn of one process out of 1,024, and a unit with 400 MiB of gradients: with 1,024 shards it sends
+1,023 messages of 400 KiB at once, which are the bytes of a ring. With 128 replicas of 8 shards it sends 7 of 50 MiB and
+127 of 400 KiB before FSDP's own all-reduce, so 350 + 50 + 99 MiB where stock FSDP2 sends 350 + 99.
+
+A divisor from `set_gradient_divide_factor` still holds. A model that is pinned on P processes ends on the weights of
+`VirtualRanks(P)`, unless a `Run` has pinned it and it reduces in float16.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Watches torch's gradients and module outputs."""
+"""Watches torch's gradients and module outputs.
+
+On a GPU, gradients under 4 MiB are fingerprinted together whenever 16 MiB of them have gathered, so 300 small ones add
+at most 40 torch calls to a step. Any other gradient adds 4 calls: a larger one, one that is a view of DDP's bucket, and
+each one under FSDP2, Horovod or `static_graph`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Turns the gradients of one loop's virtual ranks into their mean over all processes."""
+"""Turns the gradients of one loop's virtual ranks into their mean over all processes.
+
+With L virtual ranks, a process holds up to log2(L) + 2 more copies of the gradients than plain accumulation does: the
+partial sums, a copy to send from, and a few buckets of scratch. Gradients that are not None when the loop begins cost
+one more copy. A process whose ranks start and end inside large subtrees can hold up to 2 log2(L) partial sums, which
+never happens when L is a power of two and equal on all processes.
+"""
 
 from __future__ import annotations
 

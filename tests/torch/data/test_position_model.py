@@ -1,6 +1,6 @@
 """Random scripts read a loader, save it, and resume it. It must always give the batches of an unbroken loader.
 
-The scripts know only "What moves a loader" in docs/loops.md. Each keeps an epoch and a position by those rules, and
+The scripts know only the docstring of data/passes.py. Each keeps an epoch and a position by those rules, and
 looks up the batch that it expects in a table. They leave out what the manual does not settle, such as an evaluation
 that reads the rest of a resumed epoch.
 """
