@@ -14,7 +14,7 @@ from dist_repro.diff.causes import Cause
 from dist_repro.diff.report import Difference
 from dist_repro.process import overrides
 from dist_repro.trace.segments import histories
-from dist_repro.verify import findings, launches, stops
+from dist_repro.verify import findings, launches, saves, stops
 from dist_repro.verify.comparison import Comparison
 from dist_repro.verify.inside import entry
 from dist_repro.verify.launches import Launcher, Outcome, Undecided
@@ -174,7 +174,11 @@ class Driver:
         given = [*options.command, *options.resume_with] if resume else options.command
         words = [word.replace(DIR, plan.folder or DIR) for word in given]
         command = launches.with_ranks(words, ranks or options.ranks.before)
-        return self._launcher.launch(title, command, plan, self._variables)
+        outcome = self._launcher.launch(title, command, plan, self._variables)
+        if outcome.report.watched:
+            files = {path: file for path, file in outcome.files.items() if path.startswith(f"{self._folder}/")}
+            outcome.report.own_saves = saves.likely_checkpoints(files, outcome.report.steps_done)
+        return outcome
 
     def _run_straight(self) -> None:
         """Run the command unbroken, which gives the record for all checks and decides which of them can be made."""

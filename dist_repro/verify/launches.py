@@ -15,7 +15,7 @@ from typing import Any, Callable
 
 from dist_repro.errors import ReproError
 from dist_repro.storage.local import LocalFolder
-from dist_repro.verify import processes
+from dist_repro.verify import processes, saves
 from dist_repro.verify.inside import entry
 from dist_repro.verify.isolation import Isolation
 from dist_repro.verify.plan import Plan
@@ -51,6 +51,10 @@ class Outcome:
     @property
     def forgotten(self) -> list[str]:
         return list(dict.fromkeys(name for report in self.reports for name in report.forgotten))
+
+    @property
+    def files(self) -> dict[str, saves.File]:
+        return saves.merged([one.written for one in self.reports], [one.noticed for one in self.reports])
 
     def noted(self, name: str) -> list[Any]:
         """Return the lines of JSON that the launch's processes have added to a file in its folder."""

@@ -7,7 +7,7 @@ import os
 import signal
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Callable, TypedDict, cast
 
@@ -16,6 +16,7 @@ from dist_repro.process.shutdown import before_exit
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.trace.lines import Record
 from dist_repro.verify.plan import Plan
+from dist_repro.verify.saves import File
 
 #: Seconds after which a waiting rank kills itself. It may be on a host that verify cannot reach.
 _WAIT = 60
@@ -43,6 +44,9 @@ class Report:
     #: Where the script itself saved, and whether it has also asked for periodic saves.
     own_saves: list[int] = field(default_factory=list)
     periodic: bool = True
+    #: By path, the files that this rank has written, and those that it has only seen change.
+    written: dict[str, File] = field(default_factory=dict)
+    noticed: dict[str, File] = field(default_factory=dict)
     #: The batches in an epoch, or 0.
     epoch_length: int = 0
     #: The entries that hold arrays.
@@ -100,7 +104,7 @@ class Reporter(Observer):
 
     def send(self) -> None:
         partial = self._path.with_suffix(".partial")
-        partial.write_text(json.dumps(asdict(self.report)))
+        partial.write_text(json.dumps(vars(self.report)))
         os.replace(partial, self._path)
 
     def terminate_if_due(self, step: Step) -> None:

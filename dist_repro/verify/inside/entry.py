@@ -16,7 +16,7 @@ from typing import Any, Callable
 
 from dist_repro import frameworks
 from dist_repro.verify import plan as plans
-from dist_repro.verify.inside import redirect
+from dist_repro.verify.inside import redirect, writes
 from dist_repro.verify.inside.shadow import shadow_of, variables_for_shadow
 from dist_repro.verify.plan import View
 
@@ -74,6 +74,7 @@ def enter() -> None:
     plan = plans.current()
     if plan is not None:
         _enter_view(View(*plan.view), Path(plan.scratch))
+        writes.current()
     if plan is not None or os.environ.get(plans.TRACE):
         frameworks.after_imports(_WATCHERS, _arrived)
 

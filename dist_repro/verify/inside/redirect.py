@@ -74,7 +74,7 @@ _OF_OS: dict[str, list[Argument]] = {
 }
 _DATABASE: Argument = 0, "database", "", _by_database
 #: By module, the functions and methods that hand a path to compiled code.
-_NATIVE: dict[str, dict[str, Argument]] = {
+NATIVE: dict[str, dict[str, Argument]] = {
     "torch": {"serialization._open_zipfile_writer_file.__init__": (1, "name", "", REPLACE)},
     "safetensors": {"serialize_file": (1, "filename", "", REPLACE), "safe_open": (0, "filename", "", READ)},
     "h5py": {"File.__init__": (1, "name", "", _by_h5_mode)},
@@ -201,7 +201,7 @@ def _replace_everywhere(replacements: Mapping[int, Callable[..., object]]) -> No
 
 
 def _wrap_native(shadow: Shadow, module: str) -> None:
-    for place, argument in _NATIVE[module].items():
+    for place, argument in NATIVE[module].items():
         *path, name = place.split(".")
         with suppress(AttributeError):  # its writes are then the script's own
             owner = functools.reduce(getattr, path, sys.modules[module])
@@ -214,6 +214,6 @@ def install(shadow: Shadow) -> None:
     stock[builtins.open] = [(0, "file", "", _by_mode)]
     replacements = {id(one): _Redirecting(shadow, one, arguments) for one, arguments in stock.items()}
     _replace_everywhere({**replacements, id(os.scandir): _Listing})
-    frameworks.after_imports(_NATIVE, functools.partial(_wrap_native, shadow))
+    frameworks.after_imports(NATIVE, functools.partial(_wrap_native, shadow))
     os.chdir(os.getcwd())
     sys.dont_write_bytecode = True

@@ -8,7 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Callable
 
@@ -17,12 +17,11 @@ from dist_repro.run.stepper import Stepper
 from dist_repro.trace.lines import Header, Record
 from dist_repro.verify import plan as plans
 from dist_repro.verify import reports
+from dist_repro.verify.inside import writes
 from dist_repro.verify.reports import Report, Reporter
 
 #: In a launch's scratch folder: the trace.
 _HOME = "watched"
-#: Files with such names are logs and settings, and no sign of a checkpoint.
-_NOT_CHECKPOINTS = (".log", ".txt", ".csv", ".json", ".jsonl", ".yaml", ".yml", ".lock", ".png", ".jpg", ".wandb")
 
 
 def _place() -> tuple[int, int]:
@@ -36,15 +35,6 @@ def _place() -> tuple[int, int]:
     return (launch.rank, launch.world_size) if launch else (0, 1)
 
 
-def _checkpoint_files(folder: str) -> set[tuple[str, int]]:
-    found = set()
-    for path in Path(folder).rglob("*"):
-        with suppress(OSError):
-            if path.is_file() and not path.name.endswith(_NOT_CHECKPOINTS) and "tfevents" not in path.name:
-                found.add((str(path), path.stat().st_mtime_ns))
-    return found
-
-
 class Session:
     def __init__(self) -> None:
         self.plan = plan = plans.current()
@@ -56,7 +46,6 @@ class Session:
         self.report = Report(1, watched=True, own_checkpoints=True)
         #: What takes the watchers' hooks away again.
         self.undo: list[Callable[[], None]] = []
-        self._files: set[tuple[str, int]] | None = None
 
     @property
     def number(self) -> int | None:
@@ -98,10 +87,8 @@ class Session:
 
     def before_update(self) -> None:
         """Note any checkpoint that the script has written, and stop here if the plan says so."""
-        if self.plan and self.plan.folder:
-            before, self._files = self._files, _checkpoint_files(self.plan.folder)
-            if self.number is not None and before is not None and self._files - before:
-                self.report.own_saves.append(self.number)
+        if self.plan:
+            writes.current().seal(self.number)
         # The script may have skipped the last update, as a gradient scaler does.
         step = self._stepper.progress.step or self._stepper.begin()
         if self._reporter:
@@ -129,11 +116,18 @@ class Session:
         about = Header(seed=None, start=start, ranks=ranks, environment=environment(), watched=True)
         self._writer = Writer(LocalFolder(self.home), self.rank, 1, about, stay_open=True)
         if self.plan:
-            self._reporter = Reporter(self.plan, self.home, self.rank, self.report, settle=lambda: None)
+            files = writes.current()
+            self.report.written, self.report.noticed = files.written, files.noticed
+            self._reporter = Reporter(
+                self.plan, self.home, self.rank, self.report, settle=lambda: files.finish(self.report.steps_done)
+            )
             self._stepper.before = self._stepper.after = [self._reporter]
 
         def record_end() -> None:
             if self.active and self.number:
+                if self._reporter:
+                    writes.current().finish(self.number)
+                    self._reporter.send()
                 self._writer.add(self.number, {"saved end": final()}, is_step=False)
 
         reports.trace_the_end(self.report, record_end)

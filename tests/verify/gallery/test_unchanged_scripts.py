@@ -143,6 +143,41 @@ def test_a_sound_script_raises_no_alarm(preloaded, tmp_path, name):
     assert report["not_covered"] == ["a resume from a save on SIGTERM"] * (name != "saving on SIGTERM")
 
 
+SAVE = "torch.save(dict(saved, rng=torch.get_rng_state(), step=step), path)"
+COPIED = "copy.deepcopy(dict(saved, rng=torch.get_rng_state(), step=step))"
+#: Holds one rank before its third update until the others have made theirs, and have saved.
+LAGGING = (
+    "loss.backward()",
+    "loss.backward()\n        while (rank, step) == (SLOW, 2) and not os.listdir(args.out): time.sleep(0.01)",
+)
+ALONE = [("last-{rank}", "last"), ("manual_seed(1 + rank)", "manual_seed(1)"), ("nn.BatchNorm1d(67)", "nn.ReLU()")]
+LATE = set_up("def write(state): time.sleep(0.2); torch.save(state, path + '.new'); os.replace(path + '.new', path)")
+SAVERS = {
+    "rank 0 lags": (3, [PINNED, LAGGING, ("SLOW", "0")]),
+    "rank 2 lags": (3, [PINNED, LAGGING, ("SLOW", "2")]),
+    "rank 1 saves alone": (3, [PINNED, LAGGING, ("SLOW", "0"), *ALONE, (SAVE, f"rank == 1 and {SAVE}")]),
+    "a thread saves": (1, [(SAVE, f"__import__('threading').Thread(target=write, args=[{COPIED}]).start()"), LATE]),
+    "a pool saves": (
+        1,
+        [
+            (SAVE, f"pool.submit(write, {COPIED})"),
+            set_up("import concurrent.futures; pool = concurrent.futures.ThreadPoolExecutor(1)"),
+            LATE,
+        ],
+    ),
+    "another program saves": (1, [(SAVE, "os.fork() or os._exit(bool(" + SAVE + ")); os.wait()")]),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_a_save_is_dated_by_who_makes_it(preloaded, tmp_path, name):
+    ranks, changes = SAVERS[name]
+    options = "--resume-with=--resume", "--steps=5", *["--ranks", ranks] * (ranks > 1)
+    report = preloaded.verify(edited(tmp_path, JOB, *changes), *options, arguments=["{dir}"])
+    assert report["checks"][2]["detail"] == "killed at step 4, resumed at 3", report
+    assert report["verdict"] == "exact"
+
+
 @pytest.mark.parametrize("name", WRONG)
 def test_what_repeats_but_is_wrong_is_reported(preloaded, tmp_path, name):
     report = check(preloaded, tmp_path, *WRONG[name], folder="out")
