@@ -1,33 +1,51 @@
-"""Says by how much two arrays differ."""
+"""Says whether two arrays differ, and by how much, in constant memory."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, Callable, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dist_repro.process.memory import Data
+#: The elements that are compared at a time.
+_PIECE = 1 << 17
+#: Overlapping views can make any number of elements of a few bytes. This many take minutes.
+_MAX_ELEMENTS = 1 << 38
 
 
-def elements(data: Data, dtype: str) -> NDArray[np.generic] | None:
-    """The values as a flat array, or None for a type that NumPy lacks."""
+def numbers(raw: NDArray[Any], dtype: str) -> NDArray[Any] | None:
+    """The values of raw elements, or None for a type that NumPy lacks or that is no number."""
     if dtype == "bfloat16":
-        return np.frombuffer(np.frombuffer(data, "<u2").astype("<u4") << 16, "<f4")
-    try:
-        return np.frombuffer(data, dtype)
-    except TypeError:
+        return (raw.view("<u2").astype("<u4") << 16).view("<f4")
+    return raw.view(dtype) if dtype in np.sctypeDict and np.dtype(dtype).kind in "biufc" else None
+
+
+def pieces(*arrays: NDArray[Any], order: Literal["C", "K"] = "K") -> Iterator[Any]:
+    """Flat pieces of arrays of one shape. With "K" they come in the order that suits the memory."""
+    if arrays[0].size > _MAX_ELEMENTS:
+        raise ValueError(f"a tensor has {arrays[0].size:,} elements")
+    quick = [array.view(f"u{array.itemsize}") if array.itemsize in (1, 2, 4, 8) else array for array in arrays]
+    return np.nditer(quick, ["external_loop", "buffered", "zerosize_ok"], order=order, buffersize=_PIECE)
+
+
+def difference(
+    left: NDArray[Any], right: NDArray[Any], dtype: str, advance: Callable[[int], None] = lambda size: None
+) -> str | None:
+    """Describe how the raw elements of two arrays of one shape differ. `advance` is told the bytes done."""
+    total, expanded = left.size, [not any(strides) for strides in zip(left.strides, right.strides)]
+    once = (*(slice(1) if is_expanded else slice(None) for is_expanded in expanded), ...)
+    repeats = math.prod(size for size, is_expanded in zip(left.shape, expanded) if is_expanded)
+    count, largest = 0, None
+    for ours, theirs in pieces(left[once], right[once]) if left.itemsize else ():
+        if (unequal := ours != theirs).any():
+            count += repeats * int(np.count_nonzero(unequal))
+            a, b = numbers(ours[unequal], dtype), numbers(theirs[unequal], dtype)
+            if a is not None and b is not None and dtype != "bool":
+                with np.errstate(all="ignore"):
+                    largest = np.maximum(largest or 0.0, np.abs(a.astype(np.result_type(a, float)) - b).max())
+        advance(ours.nbytes)
+    if not count:
         return None
-
-
-def difference(left: NDArray[np.generic] | None, right: NDArray[np.generic] | None) -> str:
-    """Describe how two results of `elements` differ, given that their stored bytes do."""
-    if left is None or right is None:
-        return "other bytes"
-    raw = f"V{left.dtype.itemsize}"
-    unequal = left.view(raw) != right.view(raw)
-    if not unequal.any():
-        return "equal values in another memory layout or on another kind of device"
-    text = f"{int(unequal.sum()):,} of {left.size:,} elements"
-    if left.dtype.kind not in "iuf":
-        return text
-    with np.errstate(all="ignore"):
-        return f"{text}, by at most {np.abs(left[unequal].astype(float) - right[unequal]).max():.3g}"
+    return f"{count:,} of {total:,} elements" + ("" if largest is None else f", by at most {largest:.3g}")

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dist_repro.checkpoint import tree_diff
 from dist_repro.checkpoint.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.encoding import Node, chunked_nodes, inverse
+from dist_repro.checkpoint.encoding import MAPPING_TAGS, Node, chunked_nodes, inverse
 from dist_repro.checkpoint.records import RankState
 from dist_repro.diff import arrays, causes
 from dist_repro.diff.report import Difference, Report, Value
@@ -18,11 +20,14 @@ from dist_repro.errors import ReproError
 from dist_repro.startup import environments, provenance
 from dist_repro.state.registry import path
 
+#: Tags of the changes that a checkpoint holds for the script's variables.
+_PLAIN_CHANGES, _OF_THE_LAUNCH = ("value", "contents", "parameter", "result"), ("clock", "file")
 
-def _elements(checkpoint: Checkpoint, node: Node) -> NDArray[np.generic] | None:
-    """An array of the values, or None for a type that NumPy lacks."""
-    if (flat := arrays.elements(checkpoint.blobs[node["data"]].read(), node["dtype"])) is None:
-        return None
+
+def _elements(checkpoint: Checkpoint, node: Node) -> NDArray[Any]:
+    """An array of the values' raw bytes."""
+    data = np.frombuffer(checkpoint.blobs[node["data"]].read(), np.uint8)
+    flat = data.view(f"V{len(data) // math.prod(node['shape'])}") if len(data) else np.empty(0, "V1")
     order = node.get("order", range(len(node["shape"])))
     return flat.reshape([node["shape"][axis] for axis in order]).transpose(inverse(order))
 
@@ -41,13 +46,75 @@ def _detail(a: Checkpoint, ours: Any, b: Checkpoint, theirs: Any) -> str:
     forms = [f"{name} {tuple(node['shape'])}" for name, node in zip(names, (ours, theirs))]
     if forms[0] != forms[1]:
         return " against ".join(forms)
-    return f"{forms[0]}, {arrays.difference(_elements(a, ours), _elements(b, theirs))}"
+    detail = arrays.difference(_elements(a, ours), _elements(b, theirs), names[0])
+    return f"{forms[0]}, {detail or 'equal values in another memory layout or on another kind of device'}"
 
 
-def _differences(ours: RankState, theirs: RankState, *, generators: bool) -> Iterator[tuple[str, str, object, object]]:
+def _plain(node: object) -> object:
+    """A change to a variable, without the tags of plain values and without what is the launch's."""
+    if isinstance(node, list):
+        return [_plain(item) for item in node]
+    if not isinstance(node, dict) or "items" not in node:
+        return node
+    items = node["items"]
+    if node["$"] == "tuple" and len(items) == 2 and items[0] in (*_PLAIN_CHANGES, *_OF_THE_LAUNCH):
+        return items[1] if items[0] in _PLAIN_CHANGES else None
+    if node["$"] in MAPPING_TAGS:
+        return {**node, "items": [[key, _plain(item)] for key, item in items]}
+    return _plain(items) if node["$"] == "tuple" else node
+
+
+def _beyond_state(tree: RankState) -> dict[str, object]:
+    """By path, what training has changed besides the entries' own state."""
+    found = {f"the variable {label}": _plain(change) for label, change in tree["variables"].items()}
+    for name, entry in tree["nested"].items():
+        found[f"the nested {name}"] = entry["state"]
+    for name, entry in {**tree["entries"], **tree["nested"]}.items():
+        attributes: Any = entry["attributes"]
+        for where, change in attributes["items"]:
+            if where in ("deleted", "packed"):
+                found[f"the {where} attributes of {path(name)}"] = change
+            else:
+                found[f"{path(name)}{where}"] = change["items"][0]
+    return found
+
+
+def _differences_beyond_state(ours: RankState, theirs: RankState) -> Iterator[tuple[str, object, object]]:
+    left, right = _beyond_state(ours), _beyond_state(theirs)
+    for where in {**left, **right}:
+        yield from tree_diff.differences(left.get(where, ...), right.get(where, ...), where)
+
+
+def hold_alike(a: Checkpoint, b: Checkpoint) -> bool:
+    """Whether both have the same processes, and are of formats that hold the same things."""
+    forms = [(one.manifest.world_size, one.manifest.virtual_ranks, bool(one.tree(0)["loop"])) for one in (a, b)]
+    return forms[0] == forms[1]
+
+
+def _sort(ours: object, theirs: object) -> Literal["array", "packed", "plain"]:
+    if _is_array(ours) and _is_array(theirs):
+        return "array"
+    return "packed" if all('"data":' in json.dumps(node, default=str) for node in (ours, theirs)) else "plain"
+
+
+def differing_beyond_state(a: Checkpoint, b: Checkpoint) -> dict[str, str]:
+    """The variables and attributes that differ. Each is an "array", is "packed" with arrays, or is "plain"."""
+    with well_formed(f"{a.where} or {b.where}"):
+        return {
+            where: _sort(ours, theirs)
+            for rank in range(a.manifest.world_size)
+            for where, ours, theirs in _differences_beyond_state(a.tree(rank), b.tree(rank))
+        }
+
+
+def _differences(
+    ours: RankState, theirs: RankState, *, generators: bool, variables: bool
+) -> Iterator[tuple[str, str, object, object]]:
     for name in {**ours["entries"], **theirs["entries"]}:
         states = (side["entries"][name]["state"] if name in side["entries"] else ... for side in (ours, theirs))
         yield from ((name, *found) for found in tree_diff.differences(next(states), next(states), path(name)))
+    if variables:
+        yield from ((found[0], *found) for found in _differences_beyond_state(ours, theirs))
     if not generators:
         return
     left, right = ours["rng"]["libraries"], theirs["rng"]["libraries"]
@@ -73,13 +140,16 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint) -> Report:
     report.seeds = str(then.seed), str(now.seed)
     report.environment = environments.changes(then.environment, now.environment)
     if not same_layout:
-        report.notes.append("They were saved by different sets of processes, so only rank 0's state is compared.")
+        report.notes.append("They were saved by different sets of processes, so only rank 0's `state` is compared.")
+    if not (variables := hold_alike(a, b)) and same_layout:
+        report.notes.append("One is from a release that saved no variables, so only `state` is compared.")
     values: dict[str, Value] = {}
     names: dict[str, None] = {}
     with well_formed(f"{a.where} or {b.where}"):
         report.provenance = provenance.changes(*(side.tree(0)["provenance"] for side in (a, b)))
         for rank in report.ranks:
-            for name, where, ours, theirs in _differences(a.tree(rank), b.tree(rank), generators=same_layout):
+            found = _differences(a.tree(rank), b.tree(rank), generators=same_layout, variables=variables)
+            for name, where, ours, theirs in found:
                 names[name] = None
                 if where not in values:
                     values[where] = Value(where, [], _detail(a, ours, b, theirs))

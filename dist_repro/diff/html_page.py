@@ -180,10 +180,9 @@ def render(report: Report) -> str:
     title = f"The {'runs' if report.by_rank else 'checkpoints'} " + (
         f"differ at step {first.step:,}" if first else "are identical"
     )
-    if report.compared == "files":
-        title = f"The files {'differ' if first else 'are identical'}"
-    scope = f"{report.steps:,} shared steps" if report.by_rank else "the state"
-    facts = [("A", report.a), ("B", report.b), ("Compared", f"{scope} on {name_ranks(report.ranks)}")]
+    if not report.has_steps:
+        title = f"The {report.compared} {'differ' if first else 'are identical'}"
+    facts = [("A", report.a), ("B", report.b), ("Compared", report.scope())]
     if first:
         facts += [
             ("Began on", name_ranks(first.ranks)),

@@ -1,216 +1,179 @@
-"""Compares two files from `torch.save` or in the safetensors format, tensor by tensor.
-
-It needs no torch, and runs nothing that a file names.
-"""
+"""Compares files that other programs have written, and folders of them, value by value."""
 
 from __future__ import annotations
 
 import json
-import math
-import pickle
-import re
-import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Callable, ClassVar, NamedTuple
+from typing import Callable, NamedTuple, Optional
 
-import numpy as np
-import xxhash
-
-from dist_repro.checkpoint.blobs import SAFETENSORS_TYPES
 from dist_repro.diff import arrays
+from dist_repro.diff.files import distributed, formats, values
+from dist_repro.diff.files.comparison import Comparison
+from dist_repro.diff.files.spans import Span
 from dist_repro.diff.report import Difference, Report, Value
 from dist_repro.errors import ReproError
 
-#: Limits for a file's values, the length of its header, and the elements of a tensor that shares its few.
-_MAX_VALUES, _MAX_HEADER, _MAX_EXPANDED = 2_000_000, 100 << 20, 1 << 26
-_DAMAGE = (ArithmeticError, AttributeError, EOFError, LookupError, RecursionError, TypeError, ValueError, MemoryError)
-_STORAGES = {
-    "Float": "float32",
-    "Double": "float64",
-    "Half": "float16",
-    "BFloat16": "bfloat16",
-    "Bool": "bool",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "Char": "int8",
-    "Byte": "uint8",
-    "ComplexFloat": "complex64",
-    "ComplexDouble": "complex128",
-    "Untyped": "uint8",
-}
+#: Is told what is being compared, how many of its bytes are done, and how many it has.
+Progress = Callable[[str, int, int], None]
+#: Compares two folders if they are runs or checkpoints of ours, and returns None if they are not.
+CompareRuns = Callable[[Path, Path], Optional[Report]]
+
+_PIECE = 1 << 22
 
 
-class Tensor(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    #: Its elements' bytes, in row-major order.
-    read: Callable[[], bytes]
+def _quiet(title: str, done: int, total: int) -> None:
+    pass
 
 
-class Call:
-    """Stands for every class and function of a pickle. It only remembers what it is given."""
-
-    name: ClassVar[str] = ""
-    parts: dict[str, Any]
-
-    def __new__(cls, *args: object, **kwargs: object) -> Call:
-        call = super().__new__(cls)
-        call.parts = {"arguments": [*args, *kwargs.values()]}
-        return call
-
-    def __setstate__(self, state: object) -> None:
-        self.parts["state"] = state
-
-    def __setitem__(self, key: object, value: object) -> None:
-        self.parts.setdefault("items", {})[key] = value
-
-    def append(self, item: object) -> None:
-        self.parts.setdefault("elements", []).append(item)
+@contextmanager
+def _reading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except formats.UnknownFormat:
+        raise ReproError(
+            f"{what} is not from torch.save, torch.distributed.checkpoint, safetensors, NumPy or pickle, or it is "
+            "cut short. Pass one of those, or its folder, in which other files are compared by their bytes."
+        ) from None
+    except ReproError:
+        raise
+    except formats.DAMAGE as error:
+        raise ReproError(f"{what} is damaged, or cannot be read ({error!s:.200}). Copy or write it again.") from None
 
 
-class Storage(NamedTuple):
-    archive: zipfile.ZipFile
-    member: str
-    dtype: str
-
-    def read(self) -> bytes:
-        return self.archive.read(self.member)
-
-
-class _Reader(pickle.Unpickler):
-    def __init__(self, archive: zipfile.ZipFile, member: str) -> None:
-        super().__init__(archive.open(member), encoding="utf-8")
-        self._archive, self._folder = archive, member.removesuffix("data.pkl")
-
-    def find_class(self, module: str, name: str) -> type:
-        return type("Call", (Call,), {"name": f"{module}.{name}"})
-
-    def persistent_load(self, identifier: Any) -> Storage:
-        _, kind, key, *_ = identifier
-        name = kind.name.rpartition(".")[2].removesuffix("Storage")
-        return Storage(self._archive, f"{self._folder}data/{key}", _STORAGES.get(name, name))
+def _read(path: Path, other: Path) -> object:
+    """The values of a file or of a distributed checkpoint, in the form that suits a comparison with the other."""
+    with _reading(path):
+        if path.is_dir():
+            return distributed.Checkpoint(path).values()
+        if path.suffix == other.suffix == ".distcp":
+            named = distributed.is_checkpoint(path.parent) and distributed.is_checkpoint(other.parent)
+            return distributed.read_shard(path, named=named)
+        return formats.read(Span.of(path))
 
 
-def _unpickle(path: Path) -> object:
-    archive = zipfile.ZipFile(path)
-    member = next((name for name in archive.namelist() if name.endswith("/data.pkl")), None)
-    if member is None:
-        raise ReproError(f"{path} is a zip file that torch.save has not written. Pass a .pt or .safetensors file.")
-    return _Reader(archive, member).load()
+def _files_of(path: Path) -> set[Path]:
+    """The files that hold the values of a file or of a distributed checkpoint."""
+    with _reading(path):
+        return {path / name for name in distributed.Checkpoint(path).files()} if path.is_dir() else {path}
 
 
-def _width(dtype: str) -> int:
-    bits = re.search(r"[0-9]+", dtype)
-    return max(1, int(bits[0]) // 8) if bits else 1
+class _Work(NamedTuple):
+    report: Report
+    progress: Progress
+    compare_runs: CompareRuns
 
+    def add(self, where: str, path: str, detail: str) -> None:
+        self.report.values.append(Value(": ".join(filter(None, [where, path])) or "the value", [0], detail))
 
-def _tensor(storage: Storage, offset: int, shape: Sequence[int], strides: Sequence[int], *rest: object) -> Tensor:
-    named = [one.name for one in rest if isinstance(one, type) and issubclass(one, Call)]
-    dtype = named[0].removeprefix("torch.") if named else storage.dtype
-    width = _width(dtype)
+    def advancer(self, title: str, total: int) -> Callable[[int], None]:
+        done = 0
 
-    def read() -> bytes:
-        data = storage.read()
-        if math.prod(shape) > max(len(data), _MAX_EXPANDED):
-            raise ValueError("a tensor is far larger than its storage")
-        steps = [stride * width for stride in strides]
-        return np.ndarray(shape, f"V{width}", data, offset * width, steps).tobytes() if all(shape) else b""
+        def advance(size: int) -> None:
+            nonlocal done
+            done += size
+            self.progress(title, min(done, total), total)
 
-    return Tensor(dtype, tuple(shape), read)
+        advance(0)
+        return advance
 
-
-def _leaves(value: object, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, Tensor | str]]:
-    """Each tensor or plain value, with its path. A state_dict's tensors keep their names, as in a safetensors file."""
-    children: Iterable[tuple[object, object]] | None = None
-    if id(value) in above:
-        value = "a reference to what holds it"
-    elif isinstance(value, Call):
-        arguments, rest = value.parts["arguments"], {k: v for k, v in value.parts.items() if k != "arguments"}
-        if value.name in ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"):
-            value = _tensor(*arguments)
-        elif value.name.startswith("torch._utils._rebuild_parameter"):
-            children = [("", arguments[0])]
-        elif value.name == "collections.OrderedDict":
-            children = rest.get("items", {}).items()
-        else:
-            children = [("type", value.name), *enumerate(arguments), *(("", part) for part in rest.values())]
-    elif isinstance(value, Storage):
-        value = Tensor("uint8", (value.archive.getinfo(value.member).file_size,), value.read)
-    elif isinstance(value, dict) and value:
-        children = value.items()
-    elif isinstance(value, (list, tuple)) and value:
-        children = enumerate(value)
-    if children is None:
-        yield path, value if isinstance(value, Tensor) else _text(value)
-    for key, child in children or ():
-        yield from _leaves(child, ".".join(filter(None, [path, _key(key)])), (*above, id(value)))
-
-
-def _key(key: object) -> str:
-    return key if isinstance(key, str) else _text(key)
-
-
-def _text(value: object) -> str:
-    if isinstance(value, (type, Call)):
-        return str(getattr(value, "name", ""))
-    text = repr(sorted(map(_text, value)) if isinstance(value, (set, frozenset)) else value)
-    return text if len(text) <= 60 else f"{text[:30]}... (hash {xxhash.xxh3_64_hexdigest(ascii(text).encode())})"
-
-
-def _safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        if size > _MAX_HEADER or not (header := file.read(size)).startswith(b"{"):
-            raise ReproError(
-                f"{path} is neither a safetensors file nor from torch.save since torch 1.6. Pass one of those."
+    def values(self, a: Path, b: Path, where: str, read: Callable[[Path, Path], object] = _read) -> None:
+        size = sum(file.stat().st_size for file in _files_of(a))
+        comparison = Comparison(self.advancer(where or a.name, size))
+        with _reading(f"{a} or {b}"):
+            comparison.run(read(a, b), read(b, a))
+        for path, detail in comparison.found:
+            self.add(where, path, detail)
+        if comparison.left_out:
+            self.report.notes.append(
+                f"Only one of {a} and {b} has the metadata {', '.join(comparison.left_out)}, which is not compared."
             )
 
-    def reader(start: int, end: int) -> Callable[[], bytes]:
-        if not 0 <= start <= end <= path.stat().st_size - 8 - size:
-            raise ValueError("it is cut short")
-        return lambda: np.fromfile(path, np.uint8, end - start, offset=8 + size + start).tobytes()
+    def same_bytes(self, a: Path, b: Path, where: str) -> bool:
+        if (size := a.stat().st_size) != b.stat().st_size:
+            return False
+        advance = self.advancer(where, size)
+        with a.open("rb") as ours, b.open("rb") as theirs:
+            while (piece := ours.read(_PIECE)) == theirs.read(_PIECE):
+                if not piece:
+                    return True
+                advance(len(piece))
+        return False
 
-    names = {code: name for name, code in SAFETENSORS_TYPES.items()}
-    for name, about in json.loads(header).items():
-        if name != "__metadata__":
-            dtype = names.get(about["dtype"], about["dtype"])
-            yield name, Tensor(dtype, tuple(about["shape"]), reader(*about["data_offsets"]))
+    def files(self, a: Path, b: Path, where: str) -> None:
+        """Two files in a folder, which may be of any format."""
+        if self.same_bytes(a, b, where):
+            return
+        with suppress(ReproError):
+            return self.values(a, b, where, _json if a.suffix == ".json" else _read)
+        ours, theirs = (values.raw_bytes(Span.of(path)) for path in (a, b))
+        if ours.shape != theirs.shape:
+            return self.add(where, "", f"{ours.shape[0]:,} bytes against {theirs.shape[0]:,}")
+        detail = arrays.difference(ours.read(), theirs.read(), "bytes") or "other elements"
+        return self.add(where, "", detail.replace("elements", "bytes"))
+
+    def folders(self, a: Path, b: Path, where: str, above: frozenset[tuple[Path, Path]]) -> None:
+        if (real := (a.resolve(), b.resolve())) in above:  # links that lead back to a folder that is being compared
+            return
+        done: set[Path] = set()
+        if distributed.is_checkpoint(a) and distributed.is_checkpoint(b):
+            self.values(a, b, where)
+            done = _files_of(a) | _files_of(b)
+        left, right = ({path.name for path in folder.iterdir() if path not in done} for folder in (a, b))
+        for name in sorted(left | right):
+            ours, theirs, inner = a / name, b / name, f"{where}/{name}" if where else name
+            if name not in left or name not in right:
+                self.add(inner, "", f"only in {'A' if name in left else 'B'}")
+            elif ours.is_file() and theirs.is_file():
+                self.files(ours, theirs, inner)
+            elif not (ours.is_dir() and theirs.is_dir()):
+                self.others(ours, theirs, inner)
+            elif report := self.compare_runs(ours, theirs):
+                self.runs(report, inner)
+            else:
+                self.folders(ours, theirs, inner, above | {real})
+
+    def others(self, a: Path, b: Path, where: str) -> None:
+        if (ours := _kind(a)) != (theirs := _kind(b)):
+            self.add(where, "", f"{ours} against {theirs}")
+        else:
+            self.report.notes.append(f"{where} is {ours} in both, so it has no contents to compare.")
+
+    def runs(self, report: Report, where: str) -> None:
+        if first := report.first_difference:
+            self.add(where, "", f"{first.description}, at step {first.step}")
+        self.report.notes.append(f"Of {where}, only this was compared: {report.scope()}.")
+
+    def conclude(self) -> Report:
+        if names := [value.path for value in self.report.values]:
+            advice = "Files do not show where two runs parted. Trace both with `dist-repro run --trace` to see that."
+            self.report.first_difference = Difference(0, [0], "state", names, names[0], "earlier step", advice)
+        return self.report
 
 
-def _values(path: Path) -> dict[str, Tensor | str]:
-    with path.open("rb") as file:
-        zipped = file.read(4) == b"PK\x03\x04"
-    found: dict[str, Tensor | str] = {}
-    for count, (name, value) in enumerate(_leaves(_unpickle(path), "", ()) if zipped else _safetensors(path)):
-        if count > _MAX_VALUES:
-            raise ReproError(f"{path} holds more than {_MAX_VALUES:,} values. Keep long lists as tensors.")
-        found[f"{name} #{count}" if name in found else name] = value
-    return found
+def _json(path: Path, other: Path) -> object:
+    return json.loads(path.read_bytes())
 
 
-def _detail(ours: Tensor | str | None, theirs: Tensor | str | None) -> str | None:
-    if ours is None or theirs is None:
-        return f"only in {'B' if ours is None else 'A'}"
-    forms = [f"{one.dtype} {one.shape}" if isinstance(one, Tensor) else one for one in (ours, theirs)]
-    if forms[0] != forms[1]:
-        return " against ".join(forms)
-    if isinstance(ours, str) or isinstance(theirs, str) or (left := ours.read()) == (right := theirs.read()):
-        return None
-    return f"{forms[0]}, {arrays.difference(arrays.elements(left, ours.dtype), arrays.elements(right, ours.dtype))}"
+def _kind(path: Path) -> str:
+    if not path.exists():
+        return f"a broken link to {os.readlink(path)}"
+    return "a file" if path.is_file() else "a folder" if path.is_dir() else "a pipe, socket or device"
 
 
-def compare_files(a: Path, b: Path) -> Report:
-    report = Report(str(a), str(b), "files", [0])
-    try:
-        left, right = _values(a), _values(b)
-        details = {name: _detail(left.get(name), right.get(name)) for name in {**left, **right}}
-    except (*_DAMAGE, pickle.UnpicklingError, zipfile.BadZipFile) as error:
-        raise ReproError(f"{a} or {b} is damaged ({error!s:.200}). Copy or write it again.") from None
-    report.values = [Value(name or "the value", [0], detail) for name, detail in details.items() if detail]
-    if report.values:
-        names = [value.path for value in report.values]
-        explanation = "Files do not show where two runs parted. Trace both with `dist-repro run --trace` to see that."
-        report.first_difference = Difference(0, [0], "state", names, names[0], "earlier step", explanation)
-    return report
+def compare_files(a: Path, b: Path, progress: Progress = _quiet) -> Report:
+    """Either may also be a folder from `torch.distributed.checkpoint`. Raises if a format is not known."""
+    work = _Work(Report(str(a), str(b), "files", [0]), progress, lambda a, b: None)
+    work.values(a, b, "")
+    return work.conclude()
+
+
+def compare_folders(
+    a: Path, b: Path, progress: Progress = _quiet, compare_runs: CompareRuns = lambda a, b: None
+) -> Report:
+    """Compare every file: by its values if its format is known, and otherwise by its bytes."""
+    work = _Work(Report(str(a), str(b), "folders", [0]), progress, compare_runs)
+    work.folders(a, b, "", frozenset())
+    return work.conclude()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 
+from dist_repro.errors import name_ranks
 from dist_repro.startup import environments
 from dist_repro.startup import provenance as provenances
 from dist_repro.trace.compare import Mismatch, RankOutcome
@@ -35,7 +36,7 @@ class Value:
 class Report:
     a: str
     b: str
-    #: "traces", "checkpoints" or "files".
+    #: "traces", "checkpoints", "files" or "folders".
     compared: str
     ranks: list[int]
     steps: int = 0
@@ -48,10 +49,27 @@ class Report:
     notes: list[str] = field(default_factory=list)
     by_rank: dict[int, RankOutcome] = field(default_factory=dict)
     mismatch: Mismatch | None = None
+    #: The steps that each run has done, as far as its trace shows.
+    lengths: tuple[int, int] | None = None
 
     @property
     def verdict(self) -> str:
         return "different" if self.first_difference else "identical"
+
+    @property
+    def has_steps(self) -> bool:
+        return self.compared in ("traces", "checkpoints")
+
+    def scope(self) -> str:
+        """What was compared."""
+        if not self.has_steps:
+            return f"the {self.compared}' values"
+        if self.compared == "checkpoints":
+            return f"the checkpoints' state on {name_ranks(self.ranks)}"
+        scope = f"{self.steps:,} shared steps on {name_ranks(self.ranks)}"
+        if self.lengths and set(self.lengths) != {self.steps}:
+            return f"{scope}, of {self.lengths[0]:,} steps in A and {self.lengths[1]:,} in B"
+        return scope
 
     def settings(self) -> dict[str, tuple[object, object]]:
         """All that differs in seed, config, data, code and environment."""

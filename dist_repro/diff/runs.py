@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Callable, NamedTuple
 
@@ -14,7 +15,7 @@ from dist_repro.startup import environments, provenance
 from dist_repro.state import agreement
 from dist_repro.storage.folders import Folder
 from dist_repro.trace import compare
-from dist_repro.trace.segments import History, histories
+from dist_repro.trace.segments import Follower, History, histories
 
 
 def compare_traces(
@@ -91,6 +92,47 @@ def compare_traces(
             "trace folders into one."
         )
     return report
+
+
+def states(history: History, start: int = 0) -> Iterator[tuple[int, str, Mapping[str, object]]]:
+    """Each record of the state from a step on: the steps done by then, the kind of record, and each entry's hash."""
+    for step, record in history.events(start):
+        for kind, entries in record.items():
+            if (moment := kind.partition(" ")[0]) in ("saved", "before", "after") and entries:
+                yield step + (moment == "after"), kind, entries
+
+
+def shared_states(left: History, right: History, start: int = 0) -> Iterator[tuple[int, str, set[str]]]:
+    """As `states`, for the entries that both traces record at the same moment. Only those are compared."""
+    theirs = Follower(right.events(start))
+    for done, kind, entries in states(left, start):
+        record = theirs.at(done - kind.startswith("after")) or {}
+        if names := entries.keys() & record.get(kind, {}).keys():
+            yield done, kind, names
+
+
+def _length(history: History) -> int:
+    for segment in reversed(history.segments):
+        if last := deque(history.steps(segment.first), maxlen=1):
+            return last[0][0] + 1
+    return 0
+
+
+def add_coverage(report: Report, a: Folder, b: Folder) -> None:
+    """Add both runs' lengths to the report on their traces, and say which steps' results those do not show."""
+    rank = report.ranks[0]
+    left, right = History(a, rank), History(b, rank)
+    report.lengths = _length(left), _length(right)
+    start, end = report.by_rank[rank].shared[0][0], report.by_rank[rank].shared[-1][1]
+    if report.first_difference:
+        return
+    seen = max((done for done, _, _ in shared_states(left, right, start)), default=start)
+    if seen < end:
+        report.notes.append(
+            f"From step {seen} on, the traces share no record of the weights, so only the batches, generators, "
+            "gradients and logged values that both hold were compared. To compare the state too, save both runs "
+            "after the same step."
+        )
 
 
 def _notes(side: Mapping[int, History], step: int) -> dict[str, str]:

@@ -61,7 +61,7 @@ def test_whole_checkpoints_are_compared_without_running_their_code(tmp_path):
     assert diff(tmp_path / "a", tmp_path / "b")["verdict"] == "identical"
     values = diff(tmp_path / "a", tmp_path / "c")["values"]
     assert (values[0]["path"], values[0]["detail"]) == ("args.rate", "0.1 against 0.2")
-    assert len(values) == 2 and values[1]["path"].startswith("rng")
+    assert [value["path"] for value in values[1:]] == ["rng"]
     assert not (tmp_path / "ran").exists()
 
 
