@@ -1,4 +1,4 @@
-"""The blocks of docs/recipes.md. Those that resume are cut short, started again, and compared with an unbroken run."""
+"""The manual's advice for other tools. A script that resumes is cut short, run again, and compared with a whole run."""
 
 import os
 import sys
@@ -10,11 +10,99 @@ import pytest
 import dist_repro
 from tests.harness.processes import ROOT, python
 from tests.integrations.test_trainer_subclasses import language_model, table  # noqa: F401
-from tests.manual.pages import blocks
 from tests.manual.test_pages import TORCH
 from tests.torch.training import Stop, bits
 
-TRL, FABRIC, SPAWN, GYM, HYDRA, TRACKER = blocks("recipes", "python")
+TRL = """
+from peft import LoraConfig
+from trl import SFTConfig, SFTTrainer
+from dist_repro.integrations.transformers import reproducible
+
+dist_repro.init(1234)
+args = SFTConfig("out", max_steps=4, save_steps=2, bf16=False)
+trainer = reproducible(SFTTrainer)(model_name, args, train_dataset=texts, peft_config=LoraConfig(lora_dropout=0.1))
+trainer.train(resume_from_checkpoint=True)  # starts afresh in a new directory
+"""
+FABRIC = """
+fabric.launch()
+dist_repro.init(1234)
+model, optimizer = fabric.setup(model, optimizer)
+loader = DataLoader.from_loader(fabric.setup_dataloaders(stock_loader))
+with dist_repro.Run("runs/a", dict(model=model, optimizer=optimizer, loader=loader), save_every=100) as run:
+    run.resume()
+    for epoch in run.epochs(3):
+        for x, y in run.steps(loader):
+            optimizer.zero_grad()
+            fabric.backward(loss_fn(model(x), y))
+            optimizer.step()
+"""
+SPAWN = """
+def main(rank, world_size):
+    torch.distributed.init_process_group("gloo", rank=rank, world_size=world_size)
+    dist_repro.init(1234)
+    with dist_repro.shared("setup"):
+        model = DistributedDataParallel(Net())
+    with dist_repro.Run("runs/a", dict(model=model), save_every=2) as run:
+        run.resume()
+        for step in run.steps(4):
+            model(torch.randn(8, 4)).sum().backward()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, args=(3,), nprocs=3)
+"""
+GYM = """
+episode = {"number": 0, "actions": []}
+run = dist_repro.Run("runs/a", dict(model=model, optimizer=optimizer, episode=episode), save_every=5)
+run.resume()
+
+
+def restart():
+    observation, _ = env.reset(seed=dist_repro.derive_seed("episode", dist_repro.current().rank, episode["number"]))
+    for action in episode["actions"]:
+        observation, *_ = env.step(action)
+    return observation
+
+
+observation = restart()
+for step in run.steps(42):
+    policy = torch.distributions.Categorical(logits=model(torch.tensor(observation))[:2])
+    action = policy.sample()
+    observation, reward, ended, cut, _ = env.step(action.item())
+    episode["actions"].append(action.item())
+    optimizer.zero_grad()
+    (-policy.log_prob(action) * reward).backward()
+    optimizer.step()
+    if ended or cut:
+        episode.update(number=episode["number"] + 1, actions=[])
+        observation = restart()
+"""
+HYDRA = """
+@hydra.main(config_path=".", config_name="config", version_base=None)
+def main(cfg):
+    dist_repro.init(cfg.seed)
+    model = Net()
+    with dist_repro.Run(hydra.utils.to_absolute_path(cfg.run), dict(model=model), save_every=2, config=cfg) as run:
+        run.resume()
+        for step in run.steps(cfg.steps):
+            model(torch.randn(8, 4)).sum().backward()
+"""
+TRACKER = """
+tracking = {"id": uuid.uuid4().hex}  # a resume puts the first launch's back
+run = dist_repro.Run("runs/a", dict(model=model, optimizer=optimizer, tracking=tracking), save_every=5)
+if not run.resume():
+    run.save()  # so that the id outlives an early death
+tracks = dist_repro.current().rank == 0 and not os.environ.get("DIST_REPRO_VERIFY")
+writer = tracks and SummaryWriter(f"logs/{tracking['id']}", purge_step=run.steps_done)
+for step in run.steps(12):
+    x, y = get_batch()
+    optimizer.zero_grad()
+    (loss := loss_fn(model(x), y)).backward()
+    optimizer.step()
+    if writer:
+        writer.add_scalar("loss", loss.item(), step)
+"""
 GIVEN = """
 import os, uuid
 def get_batch(): return torch.randn(8, 4), torch.randint(3, (8,))

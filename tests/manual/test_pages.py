@@ -36,7 +36,6 @@ run.save(tag="best")
 SCHEDULED = """
 model, loader = DistributedDataParallel(net), DataLoader(dataset, batch_size=4)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-run = dist_repro.Run("runs/a", dict(model=model, scheduler=scheduler, loader=loader), save_every=5)
 """
 FILES = """
 import pathlib
@@ -56,13 +55,6 @@ def equal(value):
     torch.distributed.all_gather_object(found := [None] * 3, value)
     return found == [value] * 3
 """
-OWN = """
-import argparse
-
-rank, model = torch.distributed.get_rank(), DistributedDataParallel(net)
-args = argparse.Namespace(resume=None)
-def make_loader(args): return torch.utils.data.DataLoader(dataset, 8, shuffle=True)
-"""
 TRAINERS = """
 import transformers
 from lightning.pytorch import LightningModule, Trainer
@@ -76,7 +68,7 @@ class Module(LightningModule):
     def training_step(self, batch): return self(**batch)["loss"]
     def configure_optimizers(self): return torch.optim.AdamW(self.parameters())
 
-module, scheduler = Module(), torch.optim.lr_scheduler.StepLR(optimizer, 5)
+module = Module()
 """
 RECORDS = "model, dataset = module, [{'x': x, 'labels': y} for x, y in dataset]\n"
 KERAS = """
@@ -95,55 +87,44 @@ model.compile(optimizer := hvd.DistributedOptimizer(keras.optimizers.Adam()), lo
 train_step = model.train_on_batch
 """
 LIGHTNING_LOADER = "loader = torch.utils.data.DataLoader(dataset, batch_size=4)\n"
+ACCELERATOR = "accelerator, stock_loader = Accelerator(cpu=True), torch.utils.data.DataLoader(dataset, 32)\n"
 HF_ARGUMENTS = "args = transformers.TrainingArguments('out', use_cpu=True, save_steps=9, max_steps=9)\n"
 
 #: For each Python block of a page: the environment, what comes before it, and what must hold after it.
+#: None stands for a whole script, which test_scripts.py runs.
 BLOCKS = {
-    "README": [
-        (
-            "torch",
-            TORCH + OWN + "loader, checkpoint = make_loader(args), {}",
-            "checkpoint['run'] and run.steps_done == 4",
-        ),
-        ("torch", TORCH, "dist_repro.load('runs/a')['loader']['epoch'] == 10 == run.steps_done"),
-    ],
-    "iterables": [("torch", TORCH + FILES, SHARDED_LINES)],
-    "loops": [("torch", TORCH + SCHEDULED, "run.steps_done == 24 and scheduler.last_epoch == 3 and seen == 96")],
-    "migrating": [
-        ("torch", TORCH, "len(list(loader)) == 3 and job.world_size == 3"),
-        ("torch", TORCH, "dist_repro.gather_rng_state() == checkpoint['rng']"),
-    ],
-    "own-checkpoints": [("torch", TORCH + OWN, "run.steps_done == 40 and (rank or os.path.exists('last.pt'))")],
-    "pytorch": [("torch", TORCH, "sizes == [8, 8, 8, 8, 1 if dist_repro.current().rank else 2]")],
-    "runs": [
-        (
-            "torch",
-            TORCH + "model = DistributedDataParallel(net)",
-            "samples == 320 and run.steps_done == 40",
-        ),
-        ("torch", TORCH + A_RUN, "run.steps_done == 10_004"),
-        ("torch", TORCH + A_RUN + "net[0].bias.data += 1", "net[0].bias.tolist() == untrained"),
-    ],
-    "sharding": [("torch", TORCH + "from torch.distributed.fsdp import fully_shard", "run.steps_done == 3")],
-    "streams": [
+    "README": [None, None, None],
+    "start": [
+        None,
+        None,
         (
             "torch",
             TORCH + EQUAL,
             "[equal(noise.tolist()), equal([train.indices, fold_seed]), torch.randn(4).equal(preview)] == [0, 1, 1]",
         ),
-        ("torch", TORCH, "getattr(FixedNoise, dist_repro.objects.EXEMPT) == ('rng',)"),
     ],
-    "virtual-ranks": [("torch", TORCH, "mean_loss > 0 and net[0].bias.tolist() != untrained")],
+    "runs": [
+        ("torch", TORCH + SCHEDULED, "run.steps_done == 24 and scheduler.last_epoch == 3 and seen == 96"),
+        ("torch", TORCH + A_RUN, "run.steps_done == 10_004"),
+        ("torch", TORCH + A_RUN + "net[0].bias.data += 1", "net[0].bias.tolist() == untrained"),
+    ],
+    "pytorch": [
+        ("torch", TORCH, "sizes == [8, 8, 8, 8, 1 if dist_repro.current().rank else 2]"),
+        ("torch", TORCH + FILES, SHARDED_LINES),
+    ],
+    "scaling": [
+        ("torch", TORCH, "mean_loss > 0 and net[0].bias.tolist() != untrained"),
+        ("torch", TORCH + "from torch.distributed.fsdp import fully_shard", "run.steps_done == 3"),
+    ],
     "tensorflow": [
         ("horovod", KERAS, "dist_repro.load('runs/a')['data']['epoch'] == 10 == run.steps_done"),
         ("horovod", KERAS + COMPILED, "data.epoch == 10 == run.steps_done"),
     ],
     "trainers": [
         ("peers", TORCH + TRAINERS + RECORDS, "trainer.global_step == 30"),
-        ("peers", TORCH + TRAINERS + RECORDS + HF_ARGUMENTS, "os.path.exists('out/checkpoint-9/dist_repro.bin')"),
         ("peers", TORCH + TRAINERS + RECORDS + HF_ARGUMENTS, "trainer.state.epoch == 4.5"),
         ("peers", TORCH + TRAINERS + RECORDS + LIGHTNING_LOADER, "trainer.global_step == 30 == 10 * len(loader) / 8"),
-        ("peers", TORCH + TRAINERS + "accelerator = Accelerator(cpu=True)", "net[0].bias.tolist() != untrained"),
+        ("peers", TORCH + TRAINERS + ACCELERATOR, "run.steps_done == 30 and net[0].bias.tolist() != untrained"),
     ],
 }
 
@@ -175,9 +156,10 @@ def execute_here(*arguments):
 @pytest.mark.parametrize(
     ("page", "number"),
     [
-        pytest.param(page, number, marks=pytest.mark.only_in(environment))
+        pytest.param(page, number, marks=pytest.mark.only_in(case[0]))
         for page, cases in BLOCKS.items()
-        for number, (environment, _, _) in enumerate(cases)
+        for number, case in enumerate(cases)
+        if case
     ],
 )
 def test_a_python_block_runs(ranks, tmp_path, page, number):
@@ -191,10 +173,8 @@ def test_a_python_block_runs(ranks, tmp_path, page, number):
 
 @in_one_environment
 def test_no_python_block_is_left_out():
-    """tests/integrations/test_recipes.py and tests/verify/gallery/test_tutorial.py have those of their pages."""
-    assert {
-        page: len(found) for page in PAGES if page not in ("recipes", "tutorial") and (found := blocks(page, "python"))
-    } == {page: len(cases) for page, cases in BLOCKS.items()}
+    found = {page: len(blocks(page, "python")) for page in PAGES}
+    assert found == {page: len(BLOCKS.get(page, [])) for page in PAGES}
 
 
 @in_one_environment
@@ -228,8 +208,8 @@ def test_links_lead_somewhere(page):
 
 
 @in_one_environment
-def test_troubleshooting_quotes_real_messages():
-    source = "".join(path.read_text() for path in (ROOT / "dist_repro").rglob("*.py"))
-    source = re.sub(r'"\s*\n\s*f?"', "", source)  # joins the lines of a message
-    quoted = re.findall(r"^\| `([^`]+)` \|", PAGES["troubleshooting"].read_text(), re.MULTILINE)
-    assert quoted and [text for text in quoted if text not in source] == []
+def test_the_pages_that_the_code_names_exist():
+    folders = "dist_repro", "examples", "benchmarks"
+    source = "".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    named = set(re.findall(r"docs/([\w-]+)\.md", source))
+    assert named and named <= PAGES.keys()

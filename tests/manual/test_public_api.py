@@ -1,4 +1,4 @@
-"""What programs are written against. These lists may grow, but nothing in them may go or change."""
+"""What programs are written against. A name here goes or changes only with an upgrade step in the changelog."""
 
 import importlib
 import inspect
@@ -131,7 +131,7 @@ def test_the_names_and_signatures(name):
     module = importlib.import_module(name)
     found = sorted(line for public in module.__all__ for line in describe(public, getattr(module, public)))
     assert found == [line.strip() for line in PUBLIC[name].strip().splitlines()]
-    page = PAGES["api"].read_text()
+    page = PAGES["reference"].read_text()
     assert [line for line in found if f"`{line}`" not in page] == []
 
 
