@@ -14,12 +14,13 @@ from dist_repro.tensorflow import Batches, fit
 
 
 def main(path):
-    job = dist_repro.init(1234)  # first, so that it can turn tensor fusion off
+    job = dist_repro.init(1234)  # first, so that timing does not decide which tensors Horovod fuses
     hvd.init()
     with dist_repro.shared("setup"):  # equal weights everywhere, so nothing needs a broadcast
         train, held_out = split_digits()
         model = build_model()
-    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(5e-3)), "sparse_categorical_crossentropy")
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(5e-3), groups=2)  # each group travels in one buffer
+    model.compile(optimizer, "sparse_categorical_crossentropy")
     data = Batches(train, batch_size=16, shuffle=True, map=add_noise)
 
     run = dist_repro.Run(path, {"model": model, "optimizer": model.optimizer, "data": data}, save_every=35)

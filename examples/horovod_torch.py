@@ -14,12 +14,13 @@ from dist_repro.torch import DataLoader
 
 
 def main(path):
-    job = dist_repro.init(1234)  # first, so that it can turn tensor fusion off
+    job = dist_repro.init(1234)  # first, so that timing does not decide which tensors Horovod fuses
     hvd.init()
     with dist_repro.shared("setup"):  # equal weights everywhere, so nothing needs a broadcast
         train, held_out = split_digits()
         model = build_model()
-    optimizer = hvd.DistributedOptimizer(torch.optim.AdamW(model.parameters(), lr=5e-3), model.named_parameters())
+    adam = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    optimizer = hvd.DistributedOptimizer(adam, model.named_parameters(), groups=2)  # each group travels in one buffer
     loader = DataLoader(Augmented(train), batch_size=16, shuffle=True)
 
     run = dist_repro.Run(path, {"model": model, "optimizer": optimizer, "loader": loader}, save_every=25)

@@ -1,4 +1,5 @@
 #!/usr/bin/env bash
 # RANKS=3 launch/horovodrun.sh train.py ARGS...
-# Turning fusion off here also covers scripts that call hvd.init() before dist_repro.init().
-exec horovodrun -np "${RANKS:?}" --fusion-threshold-mb 0 python "$@"
+# Fusing only fixed groups here also covers scripts that call hvd.init() before dist_repro.init().
+export HOROVOD_DISABLE_GROUP_FUSION=1
+exec horovodrun -np "${RANKS:?}" --fusion-threshold-mb 128 python "$@"

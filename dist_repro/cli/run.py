@@ -9,6 +9,7 @@ import typer
 from dist_repro.cli import output
 from dist_repro.errors import ReproError
 from dist_repro.process import overrides
+from dist_repro.startup import fusion
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES
 from dist_repro.trace import lines
 from dist_repro.verify import plan
@@ -17,7 +18,6 @@ from dist_repro.verify.inside import entry
 #: What Python or a library may read before `init` has had its turn.
 _VARIABLES = {
     "CUBLAS_WORKSPACE_CONFIG": CUBLAS_WORKSPACES[0],
-    "HOROVOD_FUSION_THRESHOLD": "0",
     "TF_CUDNN_DETERMINISTIC": "1",
     "TF_DETERMINISTIC_OPS": "1",
 }
@@ -35,12 +35,12 @@ def run(
     """Start a command with the environment variables that determinism needs.
 
     It sets PYTHONHASHSEED=0, and the deterministic values of CUBLAS_WORKSPACE_CONFIG, HOROVOD_FUSION_THRESHOLD,
-    TF_CUDNN_DETERMINISTIC and TF_DETERMINISTIC_OPS. Values that you have set are kept, except for
-    PYTHONHASHSEED=random.
+    HOROVOD_DISABLE_GROUP_FUSION, TF_CUDNN_DETERMINISTIC and TF_DETERMINISTIC_OPS. Values that you have set are kept,
+    except for PYTHONHASHSEED=random.
 
     Example: `dist-repro run -- python train.py`
     """
-    variables = {**_VARIABLES, **os.environ}
+    variables = {**_VARIABLES, **fusion.variables(), **os.environ}
     if overrides.users_hash_seed() in (None, "", "random"):
         variables["PYTHONHASHSEED"] = "0"
     if trace is not None:

@@ -13,6 +13,7 @@ from dist_repro import frameworks, job
 from dist_repro.cluster.backends import horovod
 from dist_repro.errors import ReproError, check_integer, warn
 from dist_repro.job import Mode, Scalar
+from dist_repro.startup import fusion
 
 #: The values of CUBLAS_WORKSPACE_CONFIG with which cuBLAS is deterministic. We set the first.
 CUBLAS_WORKSPACES = (":4096:8", ":16:8")
@@ -94,7 +95,7 @@ def configure(enabled: Mode, threads: int | None) -> None:
     if threads is not None:
         _undo.enter_context(threadpoolctl.threadpool_limits(threads, user_api="blas"))
     if enabled:
-        _turn_fusion_off()
+        _fix_fusion()
     frameworks.on_import("settings", _configure_framework)
     for name in frameworks.imported():
         _configure_framework(name)
@@ -131,18 +132,15 @@ def _export(name: str, value: str, *, still_read: Callable[[], bool] = lambda: T
     _undo.callback(undo)
 
 
-def _turn_fusion_off() -> None:
-    """Turn Horovod's tensor fusion off.
-
-    Horovod packs whichever gradients are ready into one buffer, so timing decides the order of their sums.
-    """
+def _fix_fusion() -> None:
     if (running := horovod.live()) is None:
-        # Once Horovod has read it, the variable stays as the record of what it read.
-        _export("HOROVOD_FUSION_THRESHOLD", "0", still_read=lambda: horovod.live() is None)
-    elif os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0" and running.size() > 2:  # two numbers have one sum
+        for name, value in fusion.variables().items():
+            # Once Horovod has read it, the variable stays as the record of what it read.
+            _export(name, value, still_read=lambda: horovod.live() is None)
+    elif fusion.follows_timing(os.environ) and running.size() > 2:  # two numbers have one sum
         too_late.append(
             "hvd.init() has already run with tensor fusion on, so the order in which gradients are added depends on "
-            "timing. Call dist_repro.init() before hvd.init(), or export HOROVOD_FUSION_THRESHOLD=0."
+            "timing. Call dist_repro.init() before hvd.init(), or start the job with `dist-repro run -- COMMAND`."
         )
 
 

@@ -13,7 +13,7 @@ from dist_repro.checkpoint import blobs
 from dist_repro.cluster.group import ranks_by_value
 from dist_repro.job import Scalar
 from dist_repro.rng import global_generators
-from dist_repro.startup import environments
+from dist_repro.startup import environments, fusion
 from dist_repro.startup.determinism import CUBLAS_WORKSPACES
 from dist_repro.startup.environments import Environment
 
@@ -72,10 +72,8 @@ def _findings(variables: Mapping[str, str]) -> Iterator[Finding]:
         yield bad(
             "CUBLAS_WORKSPACE_CONFIG", "cuBLAS may not be deterministic", f"Unset it, or use {CUBLAS_WORKSPACES[0]}."
         )
-    if variables.get("HOROVOD_FUSION_THRESHOLD", "0") != "0":
-        yield bad(
-            "HOROVOD_FUSION_THRESHOLD", "timing orders the gradients' sums if hvd.init() comes first", "Set it to 0."
-        )
+    if fusion.THRESHOLD in variables and fusion.follows_timing(variables):
+        yield bad(fusion.THRESHOLD, "timing orders the gradients' sums if hvd.init() comes first")
     for name in ("TF_DETERMINISTIC_OPS", "TF_CUDNN_DETERMINISTIC"):
         if variables.get(name, "1").lower() not in ("1", "true"):
             yield bad(name, "TensorFlow is not deterministic if it runs an op before init()")
@@ -116,7 +114,8 @@ def _gpus() -> Environment:
 
 def examine(variables: Mapping[str, str]) -> RankReport:
     """This rank's report. `variables` are those from before `init`."""
-    given = {name: variables.get(name) for name in (*_THREADS, *environments.VARIABLES) if name in variables}
+    names = (*_THREADS, *environments.VARIABLES, fusion.THRESHOLD, fusion.GROUPS_ONLY)
+    given = {name: variables.get(name) for name in names if name in variables}
     return {
         "host": socket.gethostname(),
         "environment": {**environments.environment(), **given, **_packages(), **_gpus()},

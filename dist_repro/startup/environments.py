@@ -13,7 +13,7 @@ import numpy as np
 
 from dist_repro.job import Scalar
 from dist_repro.process.overrides import users_hash_seed
-from dist_repro.startup import determinism
+from dist_repro.startup import determinism, fusion
 from dist_repro.version import __version__
 
 #: Its names depend on the frameworks that are imported, and on the release that has recorded it.
@@ -25,7 +25,6 @@ VARIABLES = (
     "ATEN_CPU_CAPABILITY",
     "CUBLASLT_WORKSPACE_SIZE",
     "CUBLAS_WORKSPACE_CONFIG",
-    "HOROVOD_FUSION_THRESHOLD",
     "MKL_CBWR",
     "MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM",
     "NCCL_ALGO",
@@ -70,6 +69,7 @@ def environment() -> Environment:
         "processor": _processor(),
         "deterministic": determinism.mode(),
         **{name: os.environ.get(name) for name in VARIABLES},
+        **fusion.environment(),
         "PYTHONHASHSEED": users_hash_seed(),
     }
     for name in ("horovod", "jax", "keras"):

@@ -19,6 +19,7 @@ from dist_repro.job import current
 from dist_repro.rng import keras_seeds
 from dist_repro.rng.portable import get_rng_state
 from dist_repro.rng.set_up_draws import set_up_draws
+from dist_repro.startup import fusion
 from dist_repro.startup.environments import Environment, environment
 from dist_repro.startup.provenance import Provenance
 from dist_repro.state import aliases, entries
@@ -231,7 +232,8 @@ class Registry:
     def environment(self) -> Environment:
         found = environment()
         for name, entry in self.entries.items():
-            found.update({f"{path(name)} {fact}": value for fact, value in entry.facts().items()})
+            facts = {**entry.facts(), **fusion.facts(entry.target)}
+            found.update({f"{path(name)} {fact}": value for fact, value in facts.items()})
         return found
 
     def weights(self, earlier: Encoder | None = None, only: Collection[str] | None = None) -> dict[str, dict[str, str]]:

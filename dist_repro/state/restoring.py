@@ -19,7 +19,7 @@ from dist_repro.job import current
 from dist_repro.process import secrets
 from dist_repro.rng.portable import set_rng_state
 from dist_repro.rng.set_up_draws import set_up_draws, splits_in
-from dist_repro.startup import environments, provenance
+from dist_repro.startup import environments, fusion, provenance
 from dist_repro.state import hyperparameters, joining
 from dist_repro.state.entries import GeneratorEntry
 from dist_repro.state.registry import Registry, path
@@ -271,6 +271,8 @@ class _Restoring:
         self._decoded.clear()
 
     def _compare_environment(self) -> None:
+        if self._exact:
+            fusion.keep_off(self.tree["environment"])
         changed = environments.changes(self.tree["environment"], self._registry.environment())
         if releases := changed.pop("dist_repro", None):  # a new release keeps the bits, so it is only a suspect
             self._registry.lost.append("dist_repro was {} and is {}".format(*releases))

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dist_repro.checkpoint import tree_diff
 from dist_repro.checkpoint.encoding import Encoder
 from dist_repro.process.steps import Observer, Step
+from dist_repro.startup import fusion
 from dist_repro.startup.initialization import cluster
 from dist_repro.state import agreement
 from dist_repro.state.entries import Entry
@@ -39,6 +40,21 @@ class _Broadcast(Observer):
     def _claims(self) -> list[agreement.Claim]:
         digests = {name: tree_diff.digest(Encoder().encode(e.weights(), name)) for name, e in self._models.items()}
         return [claim for name, digest in digests.items() for claim in agreement.about_weights(name, {"": digest})]
+
+
+def take_groups_apart() -> bool:
+    """Have each tensor of a group reduced by itself from now on. It is too late once a group has been traced."""
+    nodes = (node for name in private.function_names() for node in private.function_nodes(name))
+    if any(node.op == "HorovodGroupedAllreduce" for node in nodes):
+        return False
+    hvd = sys.modules["horovod.tensorflow"]
+    reduce = fusion.need(hvd, "_allreduce")
+
+    def reduce_each(tensors: Sequence[object], name: str | None = None, **options: object) -> list[object]:
+        return [reduce(tensor, name and f"{name}_{index}", **options) for index, tensor in enumerate(tensors)]
+
+    fusion.replace(hvd, "_grouped_allreduce", reduce_each)
+    return True
 
 
 def observers(models: Mapping[str, Entry], optimizers: Sequence[private.Optimizer]) -> list[Observer]:
