@@ -8,7 +8,7 @@ from typing import Annotated, Optional
 import typer
 from rich.progress import Progress
 
-from dist_repro.checkpoint import finding
+from dist_repro.checkpoint import finding, manifest
 from dist_repro.checkpoint.reading import open_checkpoint
 from dist_repro.checkpoint.store_kinds import store_in
 from dist_repro.cli import output
@@ -28,7 +28,8 @@ _VALUES_SHOWN = 20
 
 
 def _is_ours(home: Folder) -> bool:
-    return finding.is_checkpoint(home) or bool(histories(home) or store_in(home).steps())
+    """Other programs write a manifest.json too, so that does not count."""
+    return any(map(manifest.DATA_FILE.fullmatch, home.names())) or bool(histories(home) or store_in(home).steps())
 
 
 def _compare_ours(a: Folder, b: Folder, shown: Progress) -> Report:

@@ -18,7 +18,7 @@ _MAX_ELEMENTS = 1 << 38
 def numbers(raw: NDArray[Any], dtype: str) -> NDArray[Any] | None:
     """The values of raw elements, or None for a type that NumPy lacks or that is no number."""
     if dtype == "bfloat16":
-        return (raw.view("<u2").astype("<u4") << 16).view("<f4")
+        return np.frombuffer(raw.view("<u2").astype("<u4") << 16, "<f4")
     return raw.view(dtype) if dtype in np.sctypeDict and np.dtype(dtype).kind in "biufc" else None
 
 
@@ -28,6 +28,13 @@ def pieces(*arrays: NDArray[Any], order: Literal["C", "K"] = "K") -> Iterator[An
         raise ValueError(f"a tensor has {arrays[0].size:,} elements")
     quick = [array.view(f"u{array.itemsize}") if array.itemsize in (1, 2, 4, 8) else array for array in arrays]
     return np.nditer(quick, ["external_loop", "buffered", "zerosize_ok"], order=order, buffersize=_PIECE)
+
+
+def _distance(a: NDArray[Any], b: NDArray[Any]) -> Any:
+    if a.dtype.kind in "iu":  # a float would round the largest ones
+        return (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}")
+    with np.errstate(all="ignore"):
+        return np.abs(a.astype(np.result_type(a, float)) - b)
 
 
 def difference(
@@ -43,8 +50,7 @@ def difference(
             count += repeats * int(np.count_nonzero(unequal))
             a, b = numbers(ours[unequal], dtype), numbers(theirs[unequal], dtype)
             if a is not None and b is not None and dtype != "bool":
-                with np.errstate(all="ignore"):
-                    largest = np.maximum(largest or 0.0, np.abs(a.astype(np.result_type(a, float)) - b).max())
+                largest = np.maximum(largest or 0.0, _distance(a, b).max())
         advance(ours.nbytes)
     if not count:
         return None

@@ -86,9 +86,13 @@ def _differences_beyond_state(ours: RankState, theirs: RankState) -> Iterator[tu
 
 
 def hold_alike(a: Checkpoint, b: Checkpoint) -> bool:
-    """Whether both have the same processes, and are of formats that hold the same things."""
-    forms = [(one.manifest.world_size, one.manifest.virtual_ranks, bool(one.tree(0)["loop"])) for one in (a, b)]
-    return forms[0] == forms[1]
+    """Whether both have the same processes and the same parts. Older formats lack the loop and the variables."""
+
+    def form(checkpoint: Checkpoint) -> tuple[object, ...]:
+        manifest, tree = checkpoint.manifest, checkpoint.tree(0)
+        return manifest.world_size, manifest.virtual_ranks, bool(tree["loop"]), bool(tree["variables"])
+
+    return form(a) == form(b)
 
 
 def _sort(ours: object, theirs: object) -> Literal["array", "packed", "plain"]:
@@ -142,7 +146,7 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint) -> Report:
     if not same_layout:
         report.notes.append("They were saved by different sets of processes, so only rank 0's `state` is compared.")
     if not (variables := hold_alike(a, b)) and same_layout:
-        report.notes.append("One is from a release that saved no variables, so only `state` is compared.")
+        report.notes.append("Only one holds the script's loop and variables, so only `state` is compared.")
     values: dict[str, Value] = {}
     names: dict[str, None] = {}
     with well_formed(f"{a.where} or {b.where}"):

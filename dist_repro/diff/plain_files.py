@@ -9,12 +9,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional
 
+from dist_repro.checkpoint import finding
 from dist_repro.diff import arrays
 from dist_repro.diff.files import distributed, formats, values
 from dist_repro.diff.files.comparison import Comparison
 from dist_repro.diff.files.spans import Span
 from dist_repro.diff.report import Difference, Report, Value
 from dist_repro.errors import ReproError
+from dist_repro.storage.local import LocalFolder
+from dist_repro.trace import lines
 
 #: Is told what is being compared, how many of its bytes are done, and how many it has.
 Progress = Callable[[str, int, int], None]
@@ -22,6 +25,8 @@ Progress = Callable[[str, int, int], None]
 CompareRuns = Callable[[Path, Path], Optional[Report]]
 
 _PIECE = 1 << 22
+#: In a run's directory, what is not compared as files.
+_OF_A_RUN = (lines.FOLDER, "lock")
 
 
 def _quiet(title: str, done: int, total: int) -> None:
@@ -121,6 +126,11 @@ class _Work(NamedTuple):
         if distributed.is_checkpoint(a) and distributed.is_checkpoint(b):
             self.values(a, b, where)
             done = _files_of(a) | _files_of(b)
+        elif where and (report := self.compare_runs(a, b)):
+            self.runs(report, where)
+            if finding.is_checkpoint(LocalFolder(a)):
+                return
+            done = {folder / name for folder in (a, b) for name in _OF_A_RUN}
         left, right = ({path.name for path in folder.iterdir() if path not in done} for folder in (a, b))
         for name in sorted(left | right):
             ours, theirs, inner = a / name, b / name, f"{where}/{name}" if where else name
@@ -130,8 +140,6 @@ class _Work(NamedTuple):
                 self.files(ours, theirs, inner)
             elif not (ours.is_dir() and theirs.is_dir()):
                 self.others(ours, theirs, inner)
-            elif report := self.compare_runs(ours, theirs):
-                self.runs(report, inner)
             else:
                 self.folders(ours, theirs, inner, above | {real})
 
@@ -144,7 +152,9 @@ class _Work(NamedTuple):
     def runs(self, report: Report, where: str) -> None:
         if first := report.first_difference:
             self.add(where, "", f"{first.description}, at step {first.step}")
-        self.report.notes.append(f"Of {where}, only this was compared: {report.scope()}.")
+        elif report.lengths and report.lengths[0] != report.lengths[1]:
+            self.add(where, "", "{:,} steps against {:,}".format(*report.lengths))
+        self.report.notes.extend(f"{where}: {note}" for note in report.notes)
 
     def conclude(self) -> Report:
         if names := [value.path for value in self.report.values]:

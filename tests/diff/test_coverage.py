@@ -74,9 +74,12 @@ def test_checkpoints_differ_in_what_is_outside_the_state(run, tmp_path):
 
 
 def test_runs_inside_folders_are_compared_as_runs(run, tmp_path):
-    for name in "ab":
-        shutil.copytree(run, tmp_path / name / "same")
+    shutil.copytree(run, tmp_path / "a/same")
+    (tmp_path / "b").mkdir()
+    train(tmp_path).rename(tmp_path / "b/same")
+    (tmp_path / "b/same/model.pt").touch()
     shutil.copytree(run, tmp_path / "a/odd")
     train(tmp_path, LATE_RATE).rename(tmp_path / "b/odd")
-    (value,) = diff(tmp_path / "a", tmp_path / "b")["values"]
-    assert (value["path"], value["detail"]) == ("odd", "state['weights'] after the step, at step 19")
+    found = {value["path"]: value["detail"] for value in diff(tmp_path / "a", tmp_path / "b")["values"]}
+    assert found["odd"] == "state['weights'] after the step, at step 19"
+    assert [path for path in found if not path.startswith("odd")] == ["same/model.pt"]

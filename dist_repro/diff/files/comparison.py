@@ -22,6 +22,8 @@ _MISSING = object()
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, bytearray, type})
 #: How far into a key or a set's member we look to find its partner. Partners are then compared in full.
 _KEY_DEPTH = 12
+#: How often one container is flattened. Any limit ends a cycle.
+_REPEATS = 16
 _SHOWN = 60
 
 
@@ -58,12 +60,12 @@ def _join(path: str, key: object) -> str:
 def _flattened(value: object) -> dict[str, object] | None:
     """Name the values in nested dicts and lists as a flat format would. None if that takes two for one."""
     found: dict[str, object] = {}
-    waiting, seen = [("", value)], set()
+    waiting, seen = [("", value)], Counter[int]()
     while waiting:
         path, held = waiting.pop()
         inner = rebuild(held)
-        if inner and (isinstance(inner, dict) or type(inner) is list) and id(held) not in seen:
-            seen.add(id(held))
+        if inner and (isinstance(inner, dict) or type(inner) is list) and seen[id(held)] < _REPEATS:
+            seen[id(held)] += 1
             children = inner.items() if isinstance(inner, dict) else enumerate(inner)
             waiting += reversed([(_join(path, key), child) for key, child in children])
         elif path in found:

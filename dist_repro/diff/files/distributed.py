@@ -48,7 +48,9 @@ class Checkpoint:
             self._chunks[key.state["fqn"]].append(chunk)
 
     def files(self) -> set[str]:
-        return {METADATA, *(chunk.file for chunks in self._chunks.values() for chunk in chunks)}
+        """A rank that had nothing to save has left an empty one."""
+        empty = (path.name for path in self._folder.glob("*.distcp") if not path.stat().st_size)
+        return {METADATA, *empty, *(chunk.file for chunks in self._chunks.values() for chunk in chunks)}
 
     def names_in(self, file: str) -> dict[int, str]:
         """By its offset, the name of each value in one shard."""

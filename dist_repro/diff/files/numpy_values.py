@@ -32,7 +32,7 @@ def _dtype(call: Call) -> np.dtype[Any] | None:
         if any(one is None for one in formats):
             return None
         offsets = [fields[name][1] for name in names]
-        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})  # type: ignore[call-overload,no-any-return]
+        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
     if subarray is not None:
         return None if (base := _dtype(subarray[0])) is None else np.dtype((base, subarray[1]))
     if code[0] in "mM":

@@ -56,7 +56,7 @@ class Call:
 
 
 def attributes(state: object) -> dict[Any, Any] | None:
-    parts = state if type(state) is tuple and len(state) == 2 else (state,)
+    parts: Any = state if type(state) is tuple and len(state) == 2 else (state,)
     if not all(part is None or type(part) is dict for part in parts):
         return None
     merged = {name: value for part in parts for name, value in (part or {}).items()}

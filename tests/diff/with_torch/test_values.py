@@ -132,6 +132,8 @@ def cases():
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # some of these kinds of tensor are prototypes, and others deprecated
     CASES = cases()
+if torch.__version__ < "2.4":  # it cannot save these
+    del CASES["float8"], CASES["nested"]
 
 WRITERS = [
     torch.save,
@@ -224,6 +226,9 @@ def test_folders_are_compared_file_by_file(tmp_path):
         torch.save({"w": torch.ones(2, 3) if name == "a" else torch.ones(3, 2).T}, folder / "model.bin")
         (folder / "config.json").write_text(json.dumps({"rate": 1, "depth": 2}, sort_keys=name == "a"))
         (folder / "log").write_text("abc")
+        for taken in ("manifest.json", "trace"):  # names that a run has too
+            (folder.parent / taken).write_text("{}")
+        (folder / "checkpoints").touch()
         (folder / "loop").symlink_to(folder.parent)
         os.mkfifo(folder / "pipe")
     a, b = tmp_path / "a", tmp_path / "b"
