@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -22,6 +23,7 @@ from dist_repro.state.registry import path
 
 #: Tags of the changes that a checkpoint holds for the script's variables.
 _PLAIN_CHANGES, _OF_THE_LAUNCH = ("value", "contents", "parameter", "result"), ("clock", "file")
+_VARIABLE = "the variable "
 
 
 def _elements(checkpoint: Checkpoint, node: Node) -> NDArray[Any]:
@@ -66,7 +68,7 @@ def _plain(node: object) -> object:
 
 def _beyond_state(tree: RankState) -> dict[str, object]:
     """By path, what training has changed besides the entries' own state."""
-    found = {f"the variable {label}": _plain(change) for label, change in tree["variables"].items()}
+    found = {f"{_VARIABLE}{label}": _plain(change) for label, change in tree["variables"].items()}
     for name, entry in tree["nested"].items():
         found[f"the nested {name}"] = entry["state"]
     for name, entry in {**tree["entries"], **tree["nested"]}.items():
@@ -83,6 +85,12 @@ def _differences_beyond_state(ours: RankState, theirs: RankState) -> Iterator[tu
     left, right = _beyond_state(ours), _beyond_state(theirs)
     for where in {**left, **right}:
         yield from tree_diff.differences(left.get(where, ...), right.get(where, ...), where)
+
+
+def listed(paths: Iterable[str]) -> str:
+    """The first few of the variables and attributes that these paths lead into."""
+    names = list(dict.fromkeys(re.sub(r"(\[[^]]*\])+$", "", where) for where in paths))
+    return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
 
 
 def hold_alike(a: Checkpoint, b: Checkpoint) -> bool:
@@ -149,16 +157,24 @@ def compare_checkpoints(a: Checkpoint, b: Checkpoint) -> Report:
         report.notes.append("Only one holds the script's loop and variables, so only `state` is compared.")
     values: dict[str, Value] = {}
     names: dict[str, None] = {}
+    timings = []
     with well_formed(f"{a.where} or {b.where}"):
         report.provenance = provenance.changes(*(side.tree(0)["provenance"] for side in (a, b)))
         for rank in report.ranks:
             found = _differences(a.tree(rank), b.tree(rank), generators=same_layout, variables=variables)
             for name, where, ours, theirs in found:
+                if where.startswith(_VARIABLE) and type(ours) is type(theirs) is float:
+                    timings.append(where)
+                    continue
                 names[name] = None
                 if where not in values:
                     values[where] = Value(where, [], _detail(a, ours, b, theirs))
                 values[where].ranks.append(rank)
     report.values = list(values.values())
+    if timings:
+        report.notes.append(
+            f"Floats outside `state` may be timings, so the verdict leaves out that these differ: {listed(timings)}."
+        )
     if values or then.step != now.step or then.seed != now.seed:
         counts = then.logical_ranks, now.logical_ranks
         evidence = causes.Evidence("after", then.step, report.seeds, counts, report.environment)

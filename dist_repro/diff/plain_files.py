@@ -16,6 +16,7 @@ from dist_repro.diff.files.comparison import Comparison
 from dist_repro.diff.files.spans import Span
 from dist_repro.diff.report import Difference, Report, Value
 from dist_repro.errors import ReproError
+from dist_repro.storage import locks
 from dist_repro.storage.local import LocalFolder
 from dist_repro.trace import lines
 
@@ -26,7 +27,7 @@ CompareRuns = Callable[[Path, Path], Optional[Report]]
 
 _PIECE = 1 << 22
 #: In a run's directory, what is not compared as files.
-_OF_A_RUN = (lines.FOLDER, "lock")
+_OF_A_RUN = (lines.FOLDER, locks.NAME)
 
 
 def _quiet(title: str, done: int, total: int) -> None:

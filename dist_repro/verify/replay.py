@@ -78,7 +78,7 @@ def _judge_results(result: Result, home: Folder, copy: Folder, rank: int, steps:
             "end before one of the run's saves, and give the command the run's arguments."
         )
         return
-    done = max(done for done, _, _ in shared)
+    done = min(done for done, kind, _ in shared if kind != _WEIGHTS or not has_state)
     check.verdict = EXACT
     result.covered.append(f"the {'state' if has_state else 'weights'} after {done} steps")
     if unseen:
@@ -104,7 +104,9 @@ def _judge_variables(result: Result, home: Folder, copy: Folder, done: int) -> N
             "name it in Run(..., exempt=...) if it holds timings."
         )
     elif differing:
-        result.not_covered.append(f"{', '.join(list(differing)[:8])}, outside `state`, which differ as timings would")
+        result.not_covered.append(
+            f"what differs outside `state`, and may be a timing or a path: {checkpoints.listed(differing)}"
+        )
 
 
 def replay(home: Folder, steps: range, command: Sequence[str], ranks: int | None, launcher: Launcher) -> Result:

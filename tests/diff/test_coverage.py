@@ -10,7 +10,7 @@ from tests.harness.cli import cli, diff, edited, here
 from tests.harness.processes import Process
 
 JOB = """
-import sys, time
+import os, sys
 import numpy as np
 import dist_repro
 
@@ -21,6 +21,7 @@ run.resume()
 for step in run.steps(36):
     weights -= 0.1 * (weights - np.random.rand(3))
     average += 0.5 * (weights - average)
+    spent += os.getpid() / 7
     if step == 35:
         raise SystemExit
 print(average, spent)
@@ -58,6 +59,16 @@ def test_replay_goes_on_until_it_has_seen_the_results(run, tmp_path, steps, chan
     assert json.loads(done.stdout)["verdict"] == verdict and named in done.stdout
 
 
+@pytest.mark.slow
+def test_replay_meets_a_save_that_is_made_as_the_next_step_begins(tmp_path):
+    block = ("run.steps(36):\n", "range(run.steps_done, 36):\n    with run.step():\n    ")
+    run = train(tmp_path, block)
+    for changes, verdict in [([], "exact"), ([LATE_DECAY], "not exact")]:
+        script = edited(tmp_path, JOB, block, *changes)
+        done = cli("replay", run, "--json", "--steps=14:18", "--", sys.executable, script, run)
+        assert json.loads(done.stdout)["verdict"] == verdict
+
+
 def test_diff_gives_both_lengths_and_the_steps_whose_results_it_has_not_seen(run, tmp_path):
     short = train(tmp_path, ("step == 35", "step == 17"))
     report = diff(run, short)
@@ -69,7 +80,7 @@ def test_diff_gives_both_lengths_and_the_steps_whose_results_it_has_not_seen(run
 def test_checkpoints_differ_in_what_is_outside_the_state(run, tmp_path):
     other = train(tmp_path / "other", LATE_DECAY)
     first, second = (diff(*(sorted(one.glob("checkpoints/*"))[index] for one in (run, other))) for index in (0, 1))
-    assert first["verdict"] == "identical"
+    assert first["verdict"] == "identical" and "these differ: the variable spent." in first["notes"][0]
     assert [value["path"] for value in second["values"]] == ["the variable average"]
 
 
