@@ -14,7 +14,7 @@ import tensorflow as tf
 from dist_repro.errors import ReproError
 from dist_repro.rng import derivations, generator_types, keys
 from dist_repro.rng.global_generators import HOST, Devices
-from dist_repro.tensorflow import private, seed_variables
+from dist_repro.tensorflow import graphs, private, seed_variables
 from dist_repro.tensorflow.data import overlap
 
 NAME = "tensorflow"
@@ -95,6 +95,7 @@ def rekey(key: bytes, devices: Devices) -> None:
     private.set_eager_seeds(seed, _OpSeeds(key))
     tf.compat.v1.get_default_graph().seed = seed
     private.forget_keras2_seed()
+    graphs.drawing_calls = 0
     if devices is not HOST:  # TensorFlow cannot run ops in a forked loader worker
         seed_variables.rekey(key)
         overlap.watch_shuffles(key)
@@ -114,10 +115,12 @@ def restore(snapshot: tuple[Snapshot, seed_variables.Snapshot | None]) -> None:
 def position(devices: Devices) -> bytes:
     """Return where the eager ops' seeds stand.
 
-    The seed variables are left out: reading them takes a call into TensorFlow, and traced code draws alike.
+    The seed variables are left out: reading them takes a call into TensorFlow, and traced code draws alike. The
+    host's position also tells whether a loader's Python code has called a traced function that draws.
     """
     source = private.eager_seeds()[1]
-    return b"%s %d" % (source.key, source.count) if isinstance(source, _OpSeeds) else repr(_capture_eager()).encode()
+    eager = b"%s %d" % (source.key, source.count) if isinstance(source, _OpSeeds) else repr(_capture_eager()).encode()
+    return b"%s %d" % (eager, graphs.drawing_calls) if devices is HOST and graphs.drawing_calls else eager
 
 
 class _Exported(TypedDict):
@@ -127,7 +130,7 @@ class _Exported(TypedDict):
 
 
 def export() -> _Exported:
-    key, values = seed_variables.capture()
+    key, values = seed_variables.export()
     return {
         "eager": list(_capture_eager()),
         "key": key.hex() if key else None,

@@ -1,26 +1,44 @@
-"""Finds randomness in a step that a resume could not restore."""
+"""Finds randomness in a step that a resume could not restore. `traced_ops` leaves little of it."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from dist_repro.errors import warn
+from dist_repro.errors import ReproError, warn
+from dist_repro.process import steps
 from dist_repro.process.steps import Observer, Step
-from dist_repro.tensorflow import private, seed_variables, variables
+from dist_repro.rng.global_generators import counters
+from dist_repro.startup import determinism
+from dist_repro.tensorflow import private, private_tracing, seed_variables, traced_ops, variables
 from dist_repro.tensorflow.data import overlap
 
-#: Ops that keep a counter inside their kernel.
+#: Ops that keep a counter inside their kernel, or a seed from the step at which they were traced.
 _STATEFUL = re.compile(
     r"Random(Uniform|UniformInt|StandardNormal|Shuffle|Gamma|Poisson|PoissonV2|Crop)|(Parameterized)?TruncatedNormal"
-    r"|Multinomial|SampleDistortedBoundingBox(V2)?|\w+CandidateSampler"
+    r"|Multinomial|SampleDistortedBoundingBox(V2)?|\w*(Uniform|Unigram)CandidateSampler|RandomShuffleQueue(V2)?"
+    r"|(Shuffle|ShuffleAndRepeat|GlobalShuffle|Random|Sampling)Dataset(V\d)?"
 )
+#: Those that have run since the last step.
+_between_steps: set[str] = set()
+#: How often Python has called a traced function that draws, since a stream was keyed.
+drawing_calls = 0
+
+
+def _is_stateful(node: tf.compat.v1.NodeDef) -> bool:
+    if node.op in ("FractionalAvgPool", "FractionalMaxPool"):
+        return "deterministic" not in node.attr or not node.attr["deterministic"].b
+    if node.op in ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"):
+        return "dropout" in node.attr and bool(node.attr["dropout"].f)
+    return bool(_STATEFUL.fullmatch(node.op))
 
 
 def stateful_random_ops(nodes: Iterable[tf.compat.v1.NodeDef]) -> set[str]:
-    return {f"{node.op} ({node.name})" for node in nodes if _STATEFUL.fullmatch(node.op)}
+    return {f"{node.op} ({node.name})" for node in nodes if _is_stateful(node)}
 
 
 def callees(nodes: Iterable[tf.compat.v1.NodeDef]) -> Iterator[str]:
@@ -29,63 +47,71 @@ def callees(nodes: Iterable[tf.compat.v1.NodeDef]) -> Iterator[str]:
             yield from filter(None, (function.name for function in (attribute.func, *attribute.list.func)))
 
 
+class _Contents(NamedTuple):
+    stateful_ops: set[str]
+    #: Whether it has ops that `traced_ops` has rewritten.
+    draws: bool
+
+
+@functools.cache
+def _contents(function: str) -> _Contents:
+    """Of a traced function and all that it calls. No two functions of a process have the same name."""
+    try:
+        nodes = private.function_nodes(function)
+    except tf.errors.NotFoundError:  # an attribute may also name an op
+        nodes = []
+    inner = [_contents(callee) for callee in callees(nodes)]
+    return _Contents(
+        stateful_random_ops(nodes).union(*(one.stateful_ops for one in inner)),
+        any(node.name.endswith(traced_ops.COUNTING) for node in nodes) or any(one.draws for one in inner),
+    )
+
+
+def _stop(ops: set[str], when: str) -> None:
+    message = (
+        f"A traced function runs the stateful random op {', '.join(sorted(ops)[:5])} {when}, so a resume would differ. "
+        "Trace it after dist_repro.init(), and build a model from its code or a .keras file, since a SavedModel keeps "
+        "its ops. Build tf.data pipelines outside any tf.function. For any other op, use tf.random.stateless_*."
+    )
+    if determinism.mode() is True:
+        raise ReproError(message)
+    warn(message, suspect="stateful op")
+
+
+def _check_call(function: str) -> None:
+    global drawing_calls
+    ops, draws = _contents(function)
+    drawing_calls += draws
+    if ops and counters.step >= 0:
+        if steps.current() is None:
+            _between_steps.update(ops)  # harmless if no step follows
+        else:
+            _stop(ops, "in a step")
+
+
+@functools.cache
+def install() -> None:
+    private_tracing.before_calls(_check_call)
+
+
 class StepWatcher(Observer):
-    """Names stateful ops in the traced functions that steps call, and generators that no step keys."""
+    """Stops after a stateful op that ran between steps, and names generators that no step keys."""
 
     def __init__(self) -> None:
-        self._ops: dict[str, set[str]] = {}
-        self._names: set[str] = set()
-        self._suspects: set[str] = set()
-        self._reported: set[str] = set()
-        self._called: set[str] = set()
-        self._watching = False
         self._steps = 0
         self._untracked: list[tuple[private.Generator, list[int]]] = []
 
-    def _ops_of(self, function: str) -> set[str]:
-        if function not in self._ops:
-            found: set[str] = set()
-            self._ops[function] = found
-            # TensorFlow wraps single eager ops in functions too. Those take their seeds from us.
-            if not function.startswith("__wrapped__"):
-                try:
-                    nodes = private.function_nodes(function)
-                except tf.errors.NotFoundError:  # collected in the meantime
-                    return found
-                found.update(stateful_random_ops(nodes), *map(self._ops_of, callees(nodes)))
-        return self._ops[function]
-
-    def _note_call(self, name: str | bytes, *args: object, **kwargs: object) -> None:
-        self._called.add(name.decode() if isinstance(name, bytes) else name)
-
     def before_step(self, step: Step) -> None:
         self._steps += 1
-        names = private.function_names()
-        if names != self._names:
-            new, self._names = names - self._names, names
-            self._suspects = (self._suspects & names) | {name for name in new if self._ops_of(name) - self._reported}
-        # Watching slows eager ops, so it is done only while there may be something to find.
-        self._watching = self._steps == 1 or bool(self._suspects)
-        if self._watching:
-            private.watch_calls(self._note_call, on=True)
+        ops = _between_steps.copy()
+        _between_steps.clear()
+        if ops and self._steps > 1:
+            _stop(ops, "between steps")
         if self._steps == 2:  # the first step has made whatever is made lazily
             overlap.stop_watching()
             self._untracked = [(generator, _state(generator)) for generator in _untracked_generators()]
 
     def after_step(self, step: Step) -> None:
-        if self._watching:
-            self._watching = False
-            private.watch_calls(self._note_call, on=False)
-            called, self._called = self._called & private.function_names(), set()
-            if ops := set().union(*map(self._ops_of, called)) - self._reported:
-                self._reported |= ops
-                self._suspects = {name for name in self._suspects if self._ops[name] - self._reported}
-                warn(
-                    f"A traced step runs the stateful random op {', '.join(sorted(ops)[:5])}, whose counter cannot "
-                    "be saved, so a resume will differ. Draw from tf.random.get_global_generator(), from a "
-                    "generator in `state`, or with tf.random.stateless_*. Build Keras 2 layers after init().",
-                    suspect="stateful op",
-                )
         untracked, self._untracked = self._untracked, []
         if any(_state(generator) != before for generator, before in untracked):
             warn(

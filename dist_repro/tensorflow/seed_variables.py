@@ -1,4 +1,4 @@
-"""The variables that hold TensorFlow's restorable randomness: generators, and the seeds of Keras layers.
+"""The variables that hold TensorFlow's restorable randomness: generators, layers' seeds and traced ops' counters.
 
 A traced function reads them when it runs, so assigning to them keys it without a retrace.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import gc
 import hashlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Optional
 
 import numpy as np
@@ -67,7 +67,7 @@ def all_generators() -> list[Generator]:
     """Every generator on the heap that has a TensorFlow variable. Keras 3 also keeps generators of other backends."""
     kinds = (tf.random.Generator, *(k.random.SeedGenerator for k in private.keras_modules() if private.is_keras3(k)))
     found = (value for value in gc.get_objects() if issubclass(type(value), kinds) and "pending" not in vars(value))
-    return [value for value in found if isinstance(variables.first_copy(value.state), tf.Variable)]
+    return [*(one for one in found if isinstance(variables.first_copy(one.state), tf.Variable)), *_op_counters.values()]
 
 
 class _Waiting(tf.random.Generator):  # type: ignore[misc]
@@ -96,9 +96,57 @@ def _bytes(key: bytes, name: str, words: int) -> bytes:
     return hashlib.shake_128(key + name.encode()).digest(8 * words)
 
 
+class _OpCounter:
+    """Counts the calls of random ops in traced functions. See `traced_ops`."""
+
+    def __init__(self, state: tf.Variable) -> None:
+        self.state = state
+
+
+#: A counter's name is `_OP`, its stream, `_PLACE` and its place. Those of one stream start alike.
+_OP, _PLACE = "traced op ", " @ "
+#: Stands for the key in the counters of traced ops, after the script has called `tf.random.set_seed`.
+_OWN_KEY = f"{_OP}key"
+#: By name. Traced functions hold them, so they outlive a job.
+_op_counters: dict[str, Generator] = {}
+#: The words of `_OWN_KEY`, and of restored counters whose ops have yet to be traced in this process.
+_unclaimed: dict[str, np.ndarray] = {}
+
+
+def _start(key: bytes, name: str, words: int) -> bytes:
+    """Where a generator starts on a stream."""
+    if name.startswith(_OP):
+        key, name = _unclaimed[_OWN_KEY].tobytes() if _OWN_KEY in _unclaimed else key, name.partition(_PLACE)[0]
+    return _bytes(key, name, words)
+
+
+def op_counter(stream: str, place: str, device: str) -> tf.Variable:
+    """Return a counter. A new one stands where it would if it had been there all along."""
+    name = f"{_OP}{stream}{_PLACE}{place}"
+    if name not in _op_counters:
+        words = _unclaimed.pop(name, np.frombuffer(_start(_key or b"", name, 3), "<i8"))
+        with tf.init_scope(), tf.device(device):
+            _op_counters[name] = _OpCounter(private.plain_variable(tf.constant(words)))
+        _search_again()
+    return _op_counters[name].state
+
+
+def op_counters_among(held: Iterable[tf.Variable]) -> dict[str, tf.Variable]:
+    known = {id(counter.state) for counter in _op_counters.values()}
+    return {f"op_counter_{index}": variable for index, variable in enumerate(held) if id(variable) in known}
+
+
+def restart_ops(key: bytes) -> None:
+    """Put the counters of traced ops, and nothing else, on another stream."""
+    _unclaimed.clear()
+    _unclaimed[_OWN_KEY] = np.frombuffer(key, "<i8")
+    for name, counter in _op_counters.items():
+        variables.write([counter.state], [np.frombuffer(_start(key, name, 3), "<i8")])
+
+
 def owners(*, create: bool) -> dict[str, list[Generator]]:
     """The generators that exist, by name. With `create`, the global ones are made if TensorFlow has started."""
-    found: dict[str, list[Generator]] = {}
+    found = {name: [counter] for name, counter in _op_counters.items()}
     generator = private.global_generator()
     if create and private.started() and isinstance(generator, _Waiting):
         generator.wake()
@@ -144,7 +192,7 @@ class _Bank:
         return dict(zip(self.sizes, np.split(words, np.cumsum(list(self.sizes.values()))[:-1])))
 
     def fresh(self, key: bytes) -> bytes:
-        return b"".join([_bytes(key, name, size) for name, size in self.sizes.items()])
+        return b"".join([_start(key, name, size) for name, size in self.sizes.items()])
 
     def read(self) -> np.ndarray:
         return np.asarray(self._read().numpy())
@@ -187,18 +235,33 @@ def _set_key(key: bytes | None) -> None:
 
 def rekey(key: bytes) -> None:
     _set_key(key)
+    _unclaimed.clear()
     if bank := _current_bank(create=True):
         bank.write(bank.fresh(key))
 
 
 def capture() -> Snapshot:
     bank = _current_bank(create=False)
-    return _key, bank.by_name(bank.read()) if bank else {}
+    return _key, {**_unclaimed, **(bank.by_name(bank.read()) if bank else {})}
+
+
+def export() -> Snapshot:
+    """Like `capture`, less the counters that have not moved. Which of those exist depends on what has been traced."""
+    key, values = capture()
+    unmoved = {
+        name for name in _op_counters if name in values and values[name].tobytes() == _start(key or b"", name, 3)
+    }
+    moved = sorted(name for name in values.keys() - unmoved if name.startswith(_OP))
+    return key, {name: values[name] for name in [*(one for one in values if not one.startswith(_OP)), *moved]}
 
 
 def restore(key: bytes | None, values: Mapping[str, np.ndarray | list[int]]) -> None:
     """Put back what `capture` returned. A generator that was made since starts where `rekey` would have put it."""
     _set_key(key)
+    _unclaimed.clear()
+    for name in values.keys() - _op_counters.keys():
+        if name.startswith(_OP):
+            _unclaimed[name] = np.asarray(values[name], "<i8")
     if bank := _current_bank(create=False):
         fitting = {name: words for name, words in values.items() if len(words) == bank.sizes.get(name)}
         if fitting.keys() != bank.sizes.keys():

@@ -124,28 +124,6 @@ def test_load_gives_what_set_weights_takes(tmp_path):
         Run(tmp_path, {"model": keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])}).resume()
 
 
-@pytest.mark.parametrize("first_call", [-1, 0, 3])
-def test_a_stateful_op_in_a_traced_step_is_named(tmp_path, first_call):
-    inner = tf.function(lambda: tf.random.normal([2], name="jitter"))
-    outer = tf.function(lambda: inner() + 1)
-    if first_call < 0:
-        outer()
-    with pytest.warns(ReproWarning, match=r"RandomStandardNormal \(jitter.*stateless") as caught:
-        for step in Run(tmp_path, {}).steps(7):
-            if step >= first_call:
-                outer()
-    assert len(caught) == 1
-
-
-def test_a_stateful_op_between_steps_is_no_alarm(tmp_path):
-    sample, run = tf.function(lambda: tf.random.normal([2])), Run(tmp_path, {})
-    for _ in range(3):
-        sample()
-        with run.step():
-            tf.random.normal([2])
-    assert run.steps_done == 3
-
-
 def test_a_random_layer_outside_state_is_named(tmp_path):
     forgotten = keras.layers.Dropout(0.5)
     with pytest.warns(ReproWarning, match="not in `state`"):

@@ -29,10 +29,9 @@ for _ in run.steps(12):
 
 
 @pytest.mark.only_in("tensorflow")
-def test_verify_names_a_stateful_op(tmp_path):
+def test_verify_finds_a_traced_random_op_exact(tmp_path):
     report = verify("--", sys.executable, edited(tmp_path, JOB), tmp_path / "run")
-    assert found(report) == (8, [0], "state", "stateful op")
-    assert "RandomStandardNormal" in report["first_difference"]["explanation"]
+    assert {check["verdict"] for check in report["checks"]} == {"exact"}
 
 
 def test_a_loop_traces_batches_and_logged_tensors(tmp_path):

@@ -40,13 +40,18 @@ def test_masks_differ_by_step_and_rank_and_resume(three, tmp_path):
         with dist_repro.shared("setup"):
             model = network()
         strategy = tf.distribute.get_strategy()
-        forward = tf.function(lambda: strategy.run(lambda: model.layers[3](tf.ones((4, 67)), training=True)))
+        sources = [
+            lambda: model.layers[3](tf.ones((4, 67)), training=True),
+            lambda: tf.random.normal([4]),
+            lambda: tf.random.normal([4], seed=1),
+        ]
+        forward = tf.function(lambda: [strategy.run(source) for source in sources])
         run = dist_repro.Run(tmp_path, {"model": model}, save_every=2)
         run.resume()
-        return [digest([forward()]) for _ in run.steps(3)]
+        return [[digest([drawn]) for drawn in forward()] for _ in run.steps(3)]
 
     straight = three.run(case)
-    assert len({mask for masks in straight for mask in masks}) == 9
+    assert len(set(tf.nest.flatten(straight))) == 27
     assert three.run(case) == [masks[2:] for masks in straight]
 
 

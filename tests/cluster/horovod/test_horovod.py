@@ -1,16 +1,25 @@
 """Horovod on 3 ranks. MPICH's default algorithm hides fusion's effect, so these force the ring."""
 
 import importlib
+import os
 import random
+import sys
 import time
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 
 import dist_repro
+from tests.cluster.horovod import training
 from tests.harness.pool import Pool
 from tests.harness.processes import Process, mpirun, script
 
-RING = {"MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": "ring", "HOROVOD_FUSION_THRESHOLD": None}
+RING = {
+    "MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": "ring",
+    "HOROVOD_FUSION_THRESHOLD": None,
+    "HOROVOD_DISABLE_GROUP_FUSION": None,
+}
 
 
 def pool(framework, *, fused=False):
@@ -41,7 +50,8 @@ def fused():
     yield from pool("torch", fused=True)
 
 
-def five_runs_of_many_small_tensors():
+def five_runs_of_many_small_tensors(grouped=()):
+    """How many results they had. `grouped` has the indices at which a group of four is sent, in place of a tensor."""
     import horovod.torch as hvd
     import torch
 
@@ -50,19 +60,25 @@ def five_runs_of_many_small_tensors():
         generator, handles = torch.Generator().manual_seed(hvd.rank()), []
         for index in range(60):
             time.sleep(delays.choice([0, 0, 0.002]))
-            handles.append(hvd.allreduce_async(torch.randn(101, generator=generator), name=str(index)))
-        results.add(b"".join(hvd.synchronize(handle).numpy().tobytes() for handle in handles))
+            if index in grouped:
+                handles.append(
+                    hvd.grouped_allreduce_async(list(torch.randn(4, 101, generator=generator)), name=f"g{index}")
+                )
+            else:
+                handles.append(hvd.allreduce_async(torch.randn(101, generator=generator), name=str(index)))
+        results.add(b"".join(part.numpy().tobytes() for handle in handles for part in hvd.synchronize(handle)))
     return len(results)
 
 
 @with_torch
-def test_uneven_delays_change_no_sum(ranks):
-    assert ranks.run(five_runs_of_many_small_tensors) == [1] * 3
+@pytest.mark.parametrize("grouped", [(), range(0, 60, 2), range(60)], ids=["no groups", "half", "all"])
+def test_uneven_delays_change_no_sum(ranks, grouped):
+    assert ranks.run(five_runs_of_many_small_tensors, grouped) == [1] * 3
 
 
 def test_with_fusion_they_do_and_init_refuses(fused):
     assert min(fused.run(five_runs_of_many_small_tensors)) > 1
-    assert "before hvd.init(), or export HOROVOD_FUSION_THRESHOLD=0" in fused.refusal(lambda: dist_repro.init(0))
+    assert "before hvd.init(), or start the job with `dist-repro run" in fused.refusal(lambda: dist_repro.init(0))
 
 
 def check(ranks, tmp_path, train):
@@ -80,12 +96,44 @@ def test_torchs_distributed_optimizer(ranks, tmp_path):
         from tests.torch.training import Job
 
         def wrap(optimizer, model):
-            return hvd.DistributedOptimizer(optimizer, model.named_parameters())
+            return hvd.DistributedOptimizer(optimizer, model.named_parameters(), groups=2)
 
         job = Job(path, save_every=8, wrap_optimizer=wrap, workers=1)
         return job.run.resume(), job.train()
 
     check(ranks, tmp_path, train)
+
+
+@pytest.mark.parametrize("ranks", ["torch", "tensorflow"], indirect=True)
+def test_groups_are_fused_and_recorded_unless_the_saved_run_had_no_fusion(ranks, tmp_path, request):
+    framework = request.node.callspec.params["ranks"]
+
+    def train(name, *options, variables=(), traced=True):
+        """What a resume changes in the process is undone, for the next test."""
+        with mock.patch.dict(os.environ, variables), ExitStack() as undo:
+            undo.enter_context(mock.patch("dist_repro.startup.fusion.replace", patcher(undo)))
+            if not traced and "horovod.tensorflow" in sys.modules:
+                undo.enter_context(mock.patch("dist_repro.tensorflow.private.function_names", set))
+            return training.train(framework, tmp_path / name, *options)
+
+    def patcher(undo):
+        return lambda *change: undo.enter_context(mock.patch.object(*change))
+
+    def result(*options, **named):
+        (agreed,) = set(ranks.run(lambda: train(*options, **named)))
+        return agreed
+
+    (_, unfused), (_, fused) = result("default", None), result("fused", "lists")
+    assert fused != unfused
+    result("parts", "lists", 3)
+    assert "state['optimizer'] groups: 2 lists" in ranks.refusal(lambda: train("parts", 3))
+    assert result("parts", "lists") == (3, fused)
+
+    result("old", None, 2, variables={"HOROVOD_FUSION_THRESHOLD": "0"})  # as release 58d009a saved every run
+    if framework == "tensorflow":
+        assert "HOROVOD_FUSION_THRESHOLD: 0 -> 134217728" in ranks.refusal(lambda: train("old", 1))
+    assert result("old", 1, 4, traced=False)[0] == 2
+    assert result("old", 1, traced=False) == (4, unfused)
 
 
 @with_tensorflow
@@ -96,11 +144,26 @@ def test_the_distributed_gradient_tape(ranks, tmp_path):
 
         from tests.tensorflow.training import Job
 
-        job = Job(path, save_every=8)
-        update = tf.function(lambda x, y: job.update(x, y, hvd.DistributedGradientTape))
-        return job.start, job.loop(update)
+        job, noise = Job(path, save_every=8), tf.function(lambda: tf.random.normal([]))
+        update = tf.function(lambda x, y: job.update(x, y, lambda tape: hvd.DistributedGradientTape(tape, groups=2)))
+        return job.start, job.loop(lambda x, y: update(x + noise(), y))
 
     check(ranks, tmp_path, train)
+
+
+@with_tensorflow
+def test_traced_ops_draw_alike_on_the_ranks_only_when_shared(ranks, tmp_path):
+    def draw():
+        import tensorflow as tf
+
+        dist_repro.init(1)
+        noise = tf.function(lambda: [tf.random.normal([]), tf.random.normal([], seed=1)])
+        with dist_repro.Run(tmp_path, {}).step(), dist_repro.shared("noise"):
+            common = tuple(map(float, noise()))
+        return common, *map(float, noise())
+
+    drawn = ranks.run(draw)
+    assert len({one[0] for one in drawn}) == 1 and len({own for one in drawn for own in one[1:]}) == 6
 
 
 @with_tensorflow

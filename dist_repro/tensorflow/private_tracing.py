@@ -1,0 +1,131 @@
+"""The private attributes of TensorFlow by which we follow the tracing and the calls of a `tf.function`.
+
+The rest are in `private`. Here too, a missing one is a clear error.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from dist_repro.tensorflow.private import need
+
+Function = Callable[..., Any]
+
+
+@functools.cache
+def _find(path: str) -> Any:
+    """Return what a path such as "eager.context:Context" names under `tensorflow.python`."""
+    module, _, name = path.partition(":")
+    try:
+        found = importlib.import_module(f"tensorflow.python.{module}")
+    except ImportError:
+        found = need(tf, f"python.{module}")
+    return need(found, name) if name else found
+
+
+def _replace(owner: object, name: str, new: Function) -> None:
+    """Put `new` in a function's place. Its first argument is that function."""
+    stock = need(owner, name)
+
+    @functools.wraps(stock)
+    def call(*arguments: object, **options: object) -> object:
+        return new(stock, *arguments, **options)
+
+    setattr(owner, name, call)
+
+
+def replace_op(op: str, function: str, new: Function) -> None:
+    """Replace an op under both its names: `tf.raw_ops.OP`, and the "module.function" that TensorFlow itself calls."""
+    module, _, name = function.partition(".")
+    _replace(_find(f"ops.{module}"), name, new)
+    _replace(tf.raw_ops, op, new)
+
+
+def around_traces(block: Callable[[tf.Graph, bool], AbstractContextManager[None]]) -> None:
+    """Trace each function in `block(graph, is_stage)`. A stage is a function of a tf.data pipeline."""
+
+    def trace(stock: Function, function_type: object, types: object, graph: tf.Graph, options: object) -> object:
+        with block(graph, bool((need(options, "attributes") or {}).get("_tf_data_function"))):
+            return stock(function_type, types, graph, options)
+
+    _replace(_find("eager.polymorphic_function.tracing_compilation"), "_create_concrete_function", trace)
+
+
+def keep_traces_apart(is_apart: Callable[[], bool]) -> None:
+    """A function that is called both where this is true and where it is not gets a trace for each."""
+
+    def make(stock: Function, *arguments: object) -> object:
+        found = stock(*arguments)
+        return found._replace(context=(found.context, "apart")) if is_apart() else found
+
+    _replace(_find("eager.polymorphic_function.function_context"), "make_function_context", make)
+
+
+def enclosing_graphs() -> Iterator[tf.Graph]:
+    """Yield the graph that is being traced and those around it, innermost first."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        yield graph
+        graph = need(graph, "outer_graph")
+
+
+def is_exporting() -> bool:
+    """Whether a SavedModel is being written."""
+    return bool(_find("saved_model.save_context:in_save_context")())
+
+
+def export_loose_variables(choose: Callable[[list[tf.Variable]], Mapping[str, tf.Variable]]) -> None:
+    """A SavedModel refuses a signature that reads a variable which no object holds. Let its root hold those chosen."""
+
+    def set_signature(stock: Function, view: object, signatures: Mapping[str, Any], *arguments: object) -> None:
+        stock(view, signatures, *arguments)
+        read = [variable for function in signatures.values() for variable in function.variables]
+        need(view, "_children_cache")[need(view, "root")].update(choose(read))
+
+    _replace(_find("saved_model.save:_AugmentedGraphView"), "set_signature", set_signature)
+
+
+def mark_op_seeds(mark: Callable[[int], int]) -> None:
+    """Of a traced op's two seeds, pass those that the script did not give it through `mark`."""
+
+    def get_seed(stock: Function, op_seed: object) -> object:
+        seed, own = stock(op_seed)
+        if seed is None or tf.executing_eagerly():
+            return seed, own
+        return mark(seed), mark(own) if op_seed is None else own
+
+    _replace(_find("framework.random_seed"), "get_seed", get_seed)
+
+
+def after_set_seed(callback: Callable[[object], None]) -> None:
+    def set_seed(stock: Function, context: object, seed: object) -> None:
+        stock(context, seed)
+        callback(seed)
+
+    _replace(_find("eager.context:Context"), "_set_global_seed", set_seed)
+
+
+def before_calls(callback: Callable[[str], None]) -> None:
+    """The callback gets the name of each traced function that Python is about to run."""
+
+    def call(stock: Function, context: object, name: str | bytes, *arguments: object, **options: object) -> object:
+        callback(tf.compat.as_str(name))
+        return stock(context, name, *arguments, **options)
+
+    _replace(_find("eager.context:Context"), "call_function", call)
+
+
+def note_use(variable: tf.Variable) -> None:
+    """List a variable among those of the function that is being traced, which reaches it by its handle."""
+    _find("ops.resource_variable_ops:variable_accessed")(variable)
+
+
+def replica() -> int:
+    """The index of the replica that is being traced, among this process's."""
+    return int(getattr(tf.distribute.get_replica_context(), "_replica_id", None) or 0)
