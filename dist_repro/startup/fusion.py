@@ -14,16 +14,18 @@ import re
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Callable
 
 from dist_repro.cluster.backends import horovod
 from dist_repro.errors import ReproError
-from dist_repro.frameworks import PrivateNames, packages_of
+from dist_repro.frameworks import PrivateNames, Slot, packages_of
 from dist_repro.job import Scalar
 
 THRESHOLD, GROUPS_ONLY = "HOROVOD_FUSION_THRESHOLD", "HOROVOD_DISABLE_GROUP_FUSION"
 #: Horovod's own default. Setting it keeps the autotuner from changing it.
 _BUFFER_BYTES = 128 << 20
+#: Has a framework's Horovod reduce each tensor of a group by itself, and returns whether it could.
+TAKE_APART = Slot[Callable[[], bool]]()
 
 need = PrivateNames(lambda name: ReproError(f"dist_repro needs Horovod's {name}. Use Horovod 0.28.1.")).need
 
@@ -81,11 +83,8 @@ def keep_off(saved: Mapping[str, Scalar]) -> None:
     if saved.get(THRESHOLD) != "0" or environment().get(THRESHOLD, "0") == "0" or follows_timing(os.environ):
         return
     if horovod.live() is not None:
-        if "horovod.tensorflow" in sys.modules:
-            from dist_repro.tensorflow.horovod import take_groups_apart
-
-            if not take_groups_apart():
-                return
+        if "horovod.tensorflow" in sys.modules and not TAKE_APART.of("tensorflow")():
+            return
         if operations := sys.modules.get("horovod.torch.mpi_ops"):
             _take_torchs_groups_apart(operations)
     os.environ[THRESHOLD] = "0"

@@ -30,8 +30,8 @@ def _shuffle(seed: tf.Tensor, value: object) -> tf.Tensor:
 
 def _for_each(shape: object, parameter: tf.Tensor) -> tf.Tensor:
     """The shape that stateless ops ask for, where stateful ones draw `shape` samples for each parameter."""
-    shape = tf.convert_to_tensor(shape, dtype_hint=tf.int32)
-    return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
+    samples = tf.convert_to_tensor(shape, dtype_hint=tf.int32)
+    return tf.concat([samples, tf.shape(parameter, samples.dtype)], 0)
 
 
 def _gamma(seed: tf.Tensor, shape: object, alpha: tf.Tensor) -> tf.Tensor:

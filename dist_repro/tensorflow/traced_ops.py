@@ -20,11 +20,11 @@ import tensorflow as tf
 
 from dist_repro.job import current
 from dist_repro.rng import host_generators, keys
-from dist_repro.rng.global_generators import HOST, counters
+from dist_repro.rng.global_generators import HOST, Library, counters
 from dist_repro.tensorflow import private_tracing, seed_variables, stateless_ops
 from dist_repro.tensorflow.private_tracing import Function
 
-_HOST_GENERATORS = (host_generators.NUMPY, host_generators.PYTHON)
+_HOST_GENERATORS: tuple[Library, ...] = (host_generators.NUMPY, host_generators.PYTHON)
 #: The attribute of a function's graph that holds its `_Trace`.
 _TRACE = "_dist_repro_trace"
 #: The name of the node that advances an op's counter.
