@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import signal
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Callable, NoReturn
 
 from dist_repro.checkpoint import embedded, upgrade
@@ -77,6 +77,8 @@ class TrainerRun(Embedded):
         self._check = CheckSteps(core.cluster, core.registry, core.options.check_steps if core.tracer.enabled else 0)
         #: Whether it has saved on a signal, and so is on its way out.
         self.is_leaving = False
+        #: Keeps what the virtual ranks hold, which is no part of the core's state.
+        self.around_undoing: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def on_any_rank(self, holds: bool) -> bool:
         """Collective. Ranks may have different callbacks, and must still make the same collective calls."""
@@ -119,10 +121,11 @@ class TrainerRun(Embedded):
         """Collective: undo what hooks do to the state, for a launch that has to call them a second time."""
         with shadowed(self.core.registry.entries["trainer"], comparable=True):  # others are not undone
             undo = Undo(self.core.cluster, self.core.registry, None) if self.on_any_rank(is_needed) else None
-        with isolate_rng():
-            yield
-        if undo:
-            undo.apply(_CALL)
+        with self.around_undoing() if undo else nullcontext():
+            with isolate_rng():
+                yield
+            if undo:
+                undo.apply(_CALL)
 
     def attributes_digest(self) -> str:
         entries = self.core.registry.entries.values()

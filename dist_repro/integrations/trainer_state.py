@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Callable
 
+from torch.nn import Module
+
 from dist_repro import objects
 from dist_repro.errors import ReproError
 from dist_repro.integrations import listeners
 from dist_repro.integrations.shadows import Shadow
 from dist_repro.integrations.trainer_run import TrainerRun
+from dist_repro.integrations.user_code import VARIABLES, UserCode, variables_of
 from dist_repro.state import signatures
 from dist_repro.state.attributes import Attributes, Boundary
 from dist_repro.state.entries import Entry
@@ -91,20 +94,31 @@ class TrainerEntry(Entry):
     comparable = stable = False
 
     def __init__(
-        self, trainer: object, kind: str, parts: Mapping[str, Part], machinery: Iterable[object], whole: Collection[str]
+        self,
+        trainer: object,
+        kind: str,
+        model: Module,
+        parts: Mapping[str, Part],
+        machinery: Iterable[object],
+        whole: Collection[str],
     ) -> None:
         """`whole` names attributes of the trainer that are saved as they are."""
         super().__init__(trainer)
         self.kind, self.parts, self._whole = kind, parts, whole
-        self._machinery = [*machinery, *(part.owner for part in parts.values())]
+        self._code = UserCode(model, [part.owner for part in parts.values()])
+        self._machinery = [model, *machinery, *(part.owner for part in parts.values())]
         #: Where the trainer's loop stands. Its driver sets this before a save, and reads it after a resume.
         self.loop: Any = None
         self._first = {id(value): value for part in parts.values() for value in vars(part.owner).values()}
 
+    def owners(self) -> Mapping[str, object]:
+        return {label: part.owner for label, part in self.parts.items()}
+
     def follow_attributes(self, boundary: Boundary) -> None:
         boundary.entries.update(id(part) for part in self._machinery if part is not None)
         self._boundary = boundary
-        self.attributes = Attributes({label: part.view() for label, part in self.parts.items()}, boundary)
+        views = {label: part.view() for label, part in self.parts.items()}
+        self.attributes = Attributes({**views, VARIABLES: variables_of(self._code)}, boundary)
 
     def adopt_new_objects(self) -> None:
         """Save the models and the like that hooks have made as training began. They make them in every launch."""

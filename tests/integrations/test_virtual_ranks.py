@@ -59,7 +59,7 @@ def contrastive(module, found):
     """The second call depends on the first, and the loss on both."""
     logits = module.all_gather(found["logits"], sync_grads=True)
     spread = (found["logits"] - logits.mean()).square().mean().detach()
-    dist.all_reduce(spread, dist.ReduceOp.MAX)
+    all_reduce(spread, dist.ReduceOp.MAX)
     return found["loss"] + logits[module.global_rank - 1].mean().detach() * found["logits"].mean() / (1 + spread)
 
 
@@ -104,9 +104,9 @@ OTHERS = {
         data=STREAMS,
         module={"reads_batches": True, "in_validation": counts},
     ),
-    "lightning, sharded": functools.partial(lightning, module={"sharded": True}),
+    "lightning, sharded": functools.partial(lightning, module={"sharded": True, "in_step": contrastive}),
     "hugging_face, in bf16 from a stream": functools.partial(hugging_face, bf16=True, data=STREAMS, max_steps=5),
-    "hugging_face, sharded": functools.partial(hugging_face, sharded=True),
+    "hugging_face, sharded": functools.partial(hugging_face, sharded=True, cls=Gathering),
 }
 
 
@@ -122,9 +122,9 @@ def trl_job(kind, model, path, source=None, virtual=4):
     options = {"max_steps": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "save_steps": 1}
     options.update(use_cpu=True, bf16=False, report_to=[], disable_tqdm=True, learning_rate=0.01, logging_steps=2)
     options.update(ddp_backend="gloo" if hooked.processes() > 1 else None, include_num_input_tokens_seen="all")
-    options.update(dataloader_drop_last=True)  # real ranks cannot gather from batches of different sizes
     with dist_repro.shared("setup"):
         cls, arguments, keywords = kind(model, str(path), options)
+        keywords["train_dataset"] = keywords["train_dataset"].select(range(21))  # so that the last batches differ
         keywords["eval_dataset"] = keywords["train_dataset"].select(range(19))
         trainer = hooked.reproducible(cls)(*arguments, **keywords, virtual_ranks=virtual)
     assert cls in (trl.SFTTrainer, trl.DPOTrainer)
@@ -157,8 +157,8 @@ def fails_on_rank_3(module, found):
     return found["loss"]
 
 
-def calls_by_name(module, found):
-    all_reduce(found["loss"].detach())
+def calls_by_name(module, found, kept=all_reduce):
+    kept(found["loss"].detach())
     return found["loss"]
 
 
@@ -175,6 +175,16 @@ def errors(folder):
 def test_an_error_in_a_turn_reaches_every_process(three, tmp_path):
     for failed, by_name in three.run(errors, tmp_path):
         assert "a bad batch" in failed and "torch.distributed.all_reduce(...)" in by_name
+
+
+def gathers_from_uneven_batches(folder):
+    with pytest.raises(ReproError, match=r"2, 1, 1 rows.*drop_last=True"):
+        lightning(folder, virtual=None, data=(hooked.Rows(10), hooked.Rows(3)), module={"in_step": contrastive})
+
+
+@pytest.mark.only_in("peers")
+def test_real_ranks_stop_at_a_gather_that_cannot_be_stacked(three, tmp_path):
+    three.run(gathers_from_uneven_batches, tmp_path)
 
 
 @pytest.mark.only_in("peers")

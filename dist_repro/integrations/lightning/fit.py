@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, TypedDict
 
 import torch
 
-from dist_repro.integrations import early_stops, listeners, trainer_state
+from dist_repro.integrations import early_stops, listeners, trainer_state, uneven
 from dist_repro.integrations.lightning import places, private, saves, state
 from dist_repro.integrations.lightning.loaders import TrainingLoaders
 from dist_repro.integrations.lightning.packages import package_of
@@ -86,6 +86,8 @@ class Fit:
                 stack.enter_context(private.wrap_callback_hooks(trainer, self._call_hooks))
                 stack.enter_context(wrapped(loop, on_advance_end=self._end_epoch))
                 stack.enter_context(wrapped(loop.epoch_loop, on_advance_end=self._after_batch))
+                if not self._turns and trainer.world_size > 1:
+                    stack.enter_context(wrapped(trainer.strategy, all_gather=uneven.stacked))
                 if self._loaded is None:
                     self._start(sanity_check)
                 else:
@@ -150,6 +152,7 @@ class Fit:
             vars(by_label[label]).update(saved["schedules"][label])
         if self._turns:
             self._turns.load(saved["virtual"])
+            self.run.around_undoing = self._turns.keeping
         if self.run.on_any_rank(saved["stopped_by"] is not None):
             arguments = places.batch_end_arguments(trainer, saved["place"]["arguments"])
 

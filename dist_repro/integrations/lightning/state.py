@@ -43,5 +43,5 @@ def exempt_machinery(trainer: Trainer) -> None:
 
 def entry_of(trainer: Trainer) -> TrainerEntry:
     parts = {"": Part(trainer, _of_trainer), **parts_of(trainer)}
-    machinery = [trainer.strategy, trainer.profiler, trainer.lightning_module, *trainer.loggers, *trainer.callbacks]
-    return TrainerEntry(trainer, "lightning.Trainer", parts, machinery, ())
+    machinery = [trainer.strategy, trainer.profiler, *trainer.loggers, *trainer.callbacks]
+    return TrainerEntry(trainer, "lightning.Trainer", trainer.lightning_module, parts, machinery, ())

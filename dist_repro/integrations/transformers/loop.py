@@ -11,7 +11,7 @@ import functools
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, TypedDict
 
@@ -20,7 +20,7 @@ import transformers
 
 from dist_repro.data.reader import reader_of
 from dist_repro.errors import ReproError
-from dist_repro.integrations import early_stops, listeners, trainer_state
+from dist_repro.integrations import early_stops, listeners, trainer_state, uneven
 from dist_repro.integrations.shadows import shadowed, wrapped
 from dist_repro.integrations.trainer_run import TrainerRun, trainer_run, unpack
 from dist_repro.integrations.transformers import loaders, private, state
@@ -214,6 +214,7 @@ class Loop:
             trainer.model.train(place["is_training"])
         if self._virtual:
             self._virtual.turns.load(place["virtual"])
+            run.around_undoing = self._virtual.turns.keeping
         vars(trainer.control).update(place["control"])
         if run.on_any_rank(place["control"][_STOP]):
             present = early_stops.setters(state.callbacks_of(trainer), _STOP)
@@ -288,7 +289,9 @@ class Loop:
         return ([], None) if self._is_idle else stock(*arguments)
 
     def _training_step(self, stock: Stock, *arguments: object, **options: object) -> object:
-        loss, carried, self._carried = stock(*arguments, **options), self._carried, None
+        is_among_real_ranks = not self._virtual and self._trainer.accelerator.num_processes > 1
+        with wrapped(self._trainer.accelerator, gather=uneven.joined) if is_among_real_ranks else nullcontext():
+            loss, carried, self._carried = stock(*arguments, **options), self._carried, None
         if carried is None:
             return loss
         private.set_sums(self._trainer, self._sums)

@@ -65,6 +65,8 @@ def entry_of(trainer: transformers.Trainer) -> TrainerEntry:
         if not vars(module).keys().isdisjoint(private.MODULE_MACHINERY):
             exempt(module, private.MODULE_MACHINERY)
     parts = {**parts_of(trainer), ".args": Part(trainer.args, _of_arguments)}
-    machinery = [trainer.state, trainer.control, trainer.accelerator, trainer.callback_handler, trainer.model]
+    machinery = [trainer.state, trainer.control, trainer.accelerator, trainer.callback_handler]
     machinery += [trainer.optimizer, trainer.processing_class]
-    return TrainerEntry(trainer, "transformers.Trainer", parts, machinery, private.generation_buffers(trainer))
+    return TrainerEntry(
+        trainer, "transformers.Trainer", trainer.model, parts, machinery, private.generation_buffers(trainer)
+    )

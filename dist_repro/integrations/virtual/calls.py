@@ -4,7 +4,7 @@ A turn cannot wait for a later one, so there are two ways to answer it:
 
 - A call whose result is only logged gets a makeshift in a process's earlier turns. Its last turn gets the true result,
   since all other ranks have passed their values by then, and that turn's log is the one that is kept.
-- Any other call ends the turn. All ranks then rehearse, with makeshifts and then with the results of the rehearsal
+- Any other call spoils the turn. All ranks then rehearse, with makeshifts and then with the results of the rehearsal
   before, until the results are true. The turns that count are given those.
 """
 
@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Callable
 
 from dist_repro.errors import ReproError
@@ -29,18 +29,24 @@ _UNEQUAL = "The virtual ranks have made different collective calls in a step. Ma
 class Calls:
     """Those of one round of turns."""
 
-    def __init__(self, exchange: Exchange, count: int, turns: Sequence[int]) -> None:
+    def __init__(self, exchange: Exchange, count: int, turns: Sequence[int], *, finishes: bool = False) -> None:
+        """With `finishes`, a spoilt turn runs to its end, since FSDP cannot be left in the middle of a pass."""
         self._exchange, self._count, self._turns = exchange, count, turns
+        self._finishes, self._is_spoilt = finishes, False
         #: By rank, the name and the packed value of each call so far, and of each in the last rehearsal.
         self._given: dict[int, list[tuple[str, bytes]]] = {}
         self._known: dict[int, list[tuple[str, bytes]]] | None = None
         #: So many of the first calls have their true results in `_known`.
         self._true = 0
 
-    def turn(self, rank: int) -> AbstractContextManager[None]:
+    @contextmanager
+    def turn(self, rank: int) -> Iterator[None]:
         """A stand-in, whose number is beyond the count, poses as its process's first rank."""
-        self._rank, self._given[rank] = rank, []
-        return collectives.as_rank(rank if rank < self._count else self._turns[0], self._count, self._gather)
+        self._rank, self._given[rank], self._is_spoilt = rank, [], False
+        with collectives.as_rank(rank if rank < self._count else self._turns[0], self._count, self._gather):
+            yield
+        if self._is_spoilt:
+            self._exchange.merged(REHEARSE, {})
 
     def _own(self, index: int | slice) -> dict[int, Any]:
         return {rank: calls[index] for rank, calls in self._given.items() if rank < self._count}
@@ -60,7 +66,9 @@ class Calls:
         elif self._count > current().world_size and collectives.asked_by() not in _ONLY_LOG:
             if self._rank != self._turns[0]:
                 raise ReproError(_UNEQUAL)
-            self._exchange.merged(REHEARSE, {})
+            self._is_spoilt = True
+            if not self._finishes:
+                self._exchange.merged(REHEARSE, {})
         elif self._rank == self._turns[-1]:
             calls = list(self._exchange.merged(f"call {index + 1} ({name})", self._own(index)).values())
         return [pickle.loads(data) for _, data in calls]

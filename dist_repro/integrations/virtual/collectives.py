@@ -11,7 +11,7 @@ import operator
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, Callable
 
 import torch
@@ -162,13 +162,13 @@ def _answer(name: str, stock: Callable[..., object], /, *arguments: object, **op
 
 
 def _refuse_real_call(stock: Callable[..., object], group: object) -> object:
-    """Each of torch's functions comes by here, also one that was imported by its name. That one could hang."""
+    """Each of torch's functions comes by here, also one that an object holds. That one could hang."""
     frame, name = sys._getframe(1), ""
     while frame.f_back and _module_of(frame).endswith((".distributed_c10d", ".c10d_logger")):
         frame, name = frame.f_back, frame.f_code.co_name if frame.f_code.co_name in _STAND_INS else name
     if name and not _is_for_real_processes(frame):
         raise ReproError(
-            f"{_module_of(frame)} has imported {name} by its name, so virtual ranks cannot answer its call in a step. "
+            f"{_module_of(frame)} has kept its own reference to {name}, so virtual ranks cannot answer its call. "
             f"Call it as torch.distributed.{name}(...)."
         )
     return stock(group)
@@ -180,6 +180,21 @@ _STAND_INS = {
     for name in (*_REFUSED, *(name for name in vars(Rank) if not name.startswith("_")))
     if hasattr(dist, name)
 }
+
+
+_BY_STOCK = {id(stand_in.args[1]): stand_in for stand_in in _STAND_INS.values()}
+
+
+@functools.lru_cache(1)
+def _importers(count: int) -> list[tuple[ModuleType, dict[str, Any]]]:
+    """The modules that have imported one of those by its name, while there are so many modules."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and objects.package_of(name) not in ("torch", "dist_repro"):
+            values = vars(module)
+            if not _BY_STOCK.keys().isdisjoint(map(id, values.values())):
+                found.append((module, {key: _BY_STOCK[id(one)] for key, one in values.items() if id(one) in _BY_STOCK}))
+    return found
 
 
 @contextmanager
@@ -205,7 +220,10 @@ def as_rank(rank: int, count: int, gather: Gather) -> Iterator[None]:
     outer, current = current, Rank(rank, count, gather)
     try:
         guard = wrapped(dist.distributed_c10d, _rank_not_in_group=_refuse_real_call)
-        with accelerate_sees(count, process_index=rank), shadowed(dist, **_STAND_INS), guard:
+        with accelerate_sees(count, process_index=rank), guard, ExitStack() as stack:
+            stack.enter_context(shadowed(dist, **_STAND_INS))
+            for module, stand_ins in _importers(len(sys.modules)):
+                stack.enter_context(shadowed(module, **stand_ins))
             yield
     finally:
         current = outer

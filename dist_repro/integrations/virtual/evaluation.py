@@ -22,6 +22,7 @@ from dist_repro.data import sharding
 from dist_repro.data.reader import reader_of
 from dist_repro.errors import ReproError
 from dist_repro.integrations.virtual import collectives
+from dist_repro.integrations.virtual.attributes import only_appends
 from dist_repro.integrations.virtual.exchange import Exchange
 from dist_repro.integrations.virtual.turns import Effects, Surroundings
 from dist_repro.job import current
@@ -161,8 +162,8 @@ class _Evaluation:
     def _apart(self, surroundings: Surroundings, compute: Compute, batch: object, number: int) -> Effects:
         with surroundings.metrics.recording() as metrics:
             result = self._compute(compute, copy.deepcopy(batch), number)
-        surroundings.attributes.undo(changes := surroundings.attributes.changes())
-        return Effects(result, changes, metrics)
+        attributes = surroundings.attributes
+        return Effects(result, attributes.to_changes(attributes.end_turn(0)), metrics)
 
     def _share(self, surroundings: Surroundings, now: _Round, compute: Compute) -> None:
         surroundings.attributes.settle()
@@ -171,8 +172,7 @@ class _Evaluation:
             for _ in range(len(own), self._passes):
                 self._apart(surroundings, compute, now.spare, now.numbers[0])
             self._effects = self._exchange.merged("an evaluation", own)
-        changes = (change for effects in self._effects.values() for change in effects.changes.values())
-        self._is_sequential = not all(change.only_adds() for change in changes)
+        self._is_sequential = not all(only_appends(effects.changes) for effects in self._effects.values())
 
     def result(self, now: _Round, number: int, compute: Compute, *, on_all: bool) -> Any:
         surroundings = self._surroundings = self._surroundings or self._find_surroundings()
@@ -181,7 +181,8 @@ class _Evaluation:
         if on_all or self._is_sequential:
             return self._compute(compute, self.batch(now, number), number)
         result, changes, metrics = self._effects[number]
-        surroundings.attributes.apply(changes)
+        surroundings.attributes.settle()  # a hook may have replaced a list since
+        surroundings.attributes.apply([changes])
         surroundings.metrics.replay(metrics)
         return result
 

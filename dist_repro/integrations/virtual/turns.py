@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, Callable, NamedTuple, TypeVar
 
 import torch
 
 from dist_repro.errors import ReproError
 from dist_repro.integrations.trainer_state import Part
-from dist_repro.integrations.virtual.attributes import Changes, SharedAttributes
+from dist_repro.integrations.virtual.attributes import Changes, SharedAttributes, name_of
 from dist_repro.integrations.virtual.calls import Calls
 from dist_repro.integrations.virtual.exchange import Exchange, Rehearse
 from dist_repro.integrations.virtual.metrics import Call, Metrics
-from dist_repro.integrations.virtual.snapshots import Change
+from dist_repro.integrations.virtual.reach import Place
 from dist_repro.job import current
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.torch.virtual.loop import VirtualBatch
@@ -38,28 +38,23 @@ class Effects(NamedTuple):
 class Surroundings:
     """The objects besides the weights that a turn may change."""
 
-    def __init__(self, model: torch.nn.Module, parts: Mapping[str, Part]) -> None:
-        self.attributes = SharedAttributes(model, parts)
+    def __init__(self, model: torch.nn.Module, parts: Mapping[str, Part], ranks: Collection[int] = ()) -> None:
+        self.attributes = SharedAttributes(model, parts, ranks)
         self.metrics = Metrics([model, *(value for part in parts.values() for value in part.followed().values())])
 
 
 class Turns:
     def __init__(self, count: int, model: torch.nn.Module, gathered: Collection[str] = ()) -> None:
         """Collective. `gathered` are the paths of the attributes that log what has been gathered from all ranks."""
-        self.ranks, self._model, self._gathered = TrainerRanks(count, model), model, gathered
+        self.ranks, self._model, self._gathered = TrainerRanks(count, model), model, tuple(gathered)
         self._exchange = Exchange()
         self._surroundings: Surroundings | None = None
-        #: For each of this process's ranks, the attributes in which it differs from rank 0.
-        self._own: dict[int, Changes] = {rank: {} for rank in self.ranks.turns}
         self.find_parts: Callable[[], Mapping[str, Part]] = dict
 
     def _settled(self) -> Surroundings:
-        """What code between steps has done to an attribute, it has done for all ranks."""
         if self._surroundings is None:
-            self._surroundings = Surroundings(self._model, self.find_parts())
-        for path in self._surroundings.attributes.settle():
-            for own in self._own.values():
-                own.pop(path, None)
+            self._surroundings = Surroundings(self._model, self.find_parts(), self.ranks.turns)
+        self._surroundings.attributes.settle()
         return self._surroundings
 
     def _parts(self, rank: int, batches: Sequence[VirtualBatch]) -> list[Any]:
@@ -87,22 +82,23 @@ class Turns:
     def train(self, batches: Sequence[VirtualBatch], body: Body[T]) -> list[T]:
         """Collective: every rank's result. The gradients are then their mean, and the attributes are rank 0's."""
         ranks, surroundings, turns = self.ranks, self._settled(), self.ranks.turns
-        calls, found, everyone = Calls(self._exchange, ranks.count, turns), {}, {}
+        calls, found, everyone = Calls(self._exchange, ranks.count, turns, finishes=ranks.is_sharded), {}, {}
         can_repeat = ranks.count > current().world_size
 
         def take(rank: int, *, counts: bool, may_come_again: bool) -> Effects:
             attributes, parts = surroundings.attributes, self._parts(rank, batches)
-            attributes.apply(self._own[rank])
+            attributes.begin_turn(rank)
             try:
                 with surroundings.metrics.recording() as metrics, calls.turn(rank):
                     result = body(rank, copy.deepcopy(parts) if may_come_again else parts)
             finally:
-                changes = attributes.changes()
-                own = {path: attributes.as_it_is(path) for path in changes if rank and path not in self._gathered}
-                attributes.undo(changes)
+                contents = attributes.end_turn(rank)
+            shown = attributes.to_changes(
+                {place: one for place, one in contents.items() if self._leader(place) == rank}
+            )
             if counts:
-                self._own[rank] = own
-            return Effects(result, {path: one for path, one in changes.items() if self._leader(path) == rank}, metrics)
+                attributes.keep(rank, {place: one for place, one in contents.items() if not self._is_gathered(place)})
+            return Effects(result, shown, metrics)
 
         def rehearse(rank: int) -> None:
             ranks.rehearse(rank)
@@ -123,39 +119,41 @@ class Turns:
                     if rank == turns[-1]:  # before the gradients are added, so that an error reaches all processes
                         own = {one: effects for one, effects in found.items() if one < ranks.count}
                         everyone = self._exchange.merged("the step's end", own)
-        self._keep(surroundings, everyone)
+        surroundings.attributes.apply((effects.changes for effects in everyone.values()), self._is_gathered)
+        for effects in everyone.values():
+            surroundings.metrics.replay(effects.metrics)
         return [effects.result for effects in everyone.values()]
 
-    def _leader(self, path: str) -> int:
-        """The rank whose value code between steps sees. The last one has always had true results of a gather."""
-        return self.ranks.count - 1 if path in self._gathered else 0
+    def _is_gathered(self, place: Place) -> bool:
+        return name_of(place).partition("[")[0] in self._gathered
 
-    def _keep(self, surroundings: Surroundings, everyone: Mapping[int, Effects]) -> None:
-        attributes = surroundings.attributes
-        for path in everyone[0].changes.keys() - set(self._gathered):
-            for rank, own in self._own.items():
-                if rank and path not in own:
-                    own[path] = attributes.as_it_is(path)
-        for effects in everyone.values():
-            attributes.apply(effects.changes)
-            surroundings.metrics.replay(effects.metrics)
-        attributes.settle()
+    def _leader(self, place: Place) -> int:
+        """The rank whose value code between steps sees. The last one has always had true results of a gather."""
+        return self.ranks.count - 1 if self._is_gathered(place) else 0
 
     def from_rank_0(self, value: Callable[[], T]) -> T:
         """Collective: what the function returns on the process that has virtual rank 0."""
         with self._exchange.reporting():
-            first: T = self._exchange.merged("a batch", {0: value()} if 0 in self._own else {})[0]
+            first: T = self._exchange.merged("a batch", {0: value()} if 0 in self.ranks.turns else {})[0]
         return first
 
-    def export(self) -> dict[int, dict[str, list[object]]]:
+    def export(self) -> dict[int, Changes]:
         """Collective: each rank's own attributes, for a checkpoint."""
-        self._settled()
-        own = {rank: {path: list(one) for path, one in sorted(changes.items())} for rank, changes in self._own.items()}
         with self._exchange.reporting():
-            return self._exchange.merged("a save", {rank: one for rank, one in own.items() if rank < self.ranks.count})
+            attributes = self._settled().attributes
+            own = {rank: attributes.export(rank) for rank in self.ranks.turns if rank < self.ranks.count}
+            return self._exchange.merged("a save", own)
 
     def load(self, saved: Any) -> None:
         """Call it when rank 0's attributes have been restored."""
-        self._settled()
-        for rank in self._own:
-            self._own[rank] = {path: Change(*one) for path, one in (saved or {}).get(rank, {}).items()}
+        attributes = self._settled().attributes
+        for rank, changes in (saved or {}).items():
+            attributes.load(rank, changes)
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """For code that leaves rank 0's attributes as they are, but may build them anew."""
+        attributes = self._settled().attributes
+        own = {rank: attributes.export(rank) for rank in self.ranks.turns}
+        yield
+        self.load(own)

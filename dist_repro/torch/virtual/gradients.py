@@ -309,14 +309,14 @@ class ShardedGradients:
 
     def begin_turn(self, rank: int) -> None:
         """A rank beyond the count is a stand-in."""
+        if not self._round:
+            self.discard()
         for reducer in self._reducers:
             reducer.begin(fsdp_hook.Round(self._round, self._count, idle=rank >= self._count))
 
     def set_aside(self) -> None:
-        raise ReproError(
-            "This step makes a collective call whose result needs other virtual ranks, and a sharded model cannot take "
-            "a turn twice. Start one process for each virtual rank, or leave the call out."
-        )
+        """Forget the first round so far. It is not the last, so FSDP has been given nothing of it."""
+        self.begin_turn(self._count)
 
     def on_backward(self, index: int) -> None:
         """Drop a gradient from before the last round. FSDP has only been given -0.0, which is not worth its memory."""
