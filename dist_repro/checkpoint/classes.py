@@ -24,9 +24,13 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 #: A library's object with one of these methods holds a resource.
 _OF_RESOURCES = ("write", "flush", "close", "finish", "shutdown", "__exit__", "add_scalar", "log", "debug")
-#: The objects of these packages belong to the launch, and so do those of the user's subclasses. TensorFlow's keep their
-#: state in variables of their own, which only `state` saves.
-_OF_THE_LAUNCH = frozenset({"_io", "keras", "logging", "multiprocessing", "tensorflow", "tf_keras", "threading"})
+TENSORFLOW = frozenset({"keras", "tensorflow", "tf_keras"})
+#: The objects of these packages belong to the launch, and so do those of the user's subclasses.
+_OF_THE_LAUNCH = TENSORFLOW | {"_io", "logging", "multiprocessing", "threading"}
+#: The exceptions among TensorFlow's classes: those whose own code must make their variables, and plain ones.
+_WITH_VARIABLES = frozenset({"BaseOptimizer", "Layer", "Metric", "Module", "OptimizerV2", "_BaseOptimizer"})
+_PLAIN = frozenset({"Callback", "Constraint", "LearningRateSchedule", "Loss", "Regularizer"})
+_REPORTING_CALLBACKS = frozenset({"ProgbarLogger", "TensorBoard"})
 #: Libraries that only show or report things.
 REPORTING = frozenset({"matplotlib", "mlflow", "tensorboard", "tensorboardX", "wandb"})
 #: Models, datasets and queues, whatever methods they have.
@@ -43,11 +47,32 @@ _OF_DATA = (
 
 
 @objects.remembered
+def _tensorflow_bases(cls: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in cls.__mro__ if objects.package_of(base.__module__) in TENSORFLOW)
+
+
+def is_traced(cls: type) -> bool:
+    """Whether its objects are `tf.function`s."""
+    return "Function" in _tensorflow_bases(cls)
+
+
+def traced_code(value: object) -> object:
+    """The function inside a `tf.function`. Any other value is returned as it is."""
+    return vars(value).get("__wrapped__") if is_traced(type(value)) else value
+
+
+def is_keras_dataset(cls: type) -> bool:
+    return not _tensorflow_bases(cls).isdisjoint(("PyDataset", "Sequence"))
+
+
+@objects.remembered
 def belongs_to_launch(cls: type, *, is_users: bool) -> bool:
     """Whether its objects are files, loggers, progress bars or the like, and not something that training shapes."""
     names = [f"{base.__module__}.{base.__name__}" for base in cls.__mro__]
     if any(name.startswith(_TRAINED) for name in names):
         return False
+    if (bases := _tensorflow_bases(cls)) & (_WITH_VARIABLES | _PLAIN):
+        return bool(bases & _REPORTING_CALLBACKS) or objects.package_of(cls.__module__) in {*REPORTING, "tqdm"}
     if not _OF_THE_LAUNCH.isdisjoint(map(objects.package_of, names)):
         return True
     if is_users or (hasattr(cls, "step") and hasattr(cls, "reset")):  # an environment can be closed, and is training's
@@ -79,8 +104,9 @@ def base_of(cls: type) -> Any:
 
 def can_build(cls: type) -> bool:
     """Whether a checkpoint may ask for such an object. No code of its class must run, not even when it is dropped."""
-    launch = belongs_to_launch(cls, is_users=is_users(cls))
-    return base_of(cls) is not None and not launch and (is_users(cls) or not hasattr(cls, "__del__"))
+    if belongs_to_launch(cls, is_users=is_users(cls)) or _tensorflow_bases(cls) & _WITH_VARIABLES:
+        return False
+    return base_of(cls) is not None and (is_users(cls) or not hasattr(cls, "__del__"))
 
 
 def functions_in(namespace: Mapping[str, Any]) -> Iterator[types.FunctionType]:
@@ -90,7 +116,7 @@ def functions_in(namespace: Mapping[str, Any]) -> Iterator[types.FunctionType]:
             yield from functions_in(vars(value))
         value = value.fget if type(value) is property else value
         value = value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
-        while type(value) is types.FunctionType:
+        while type(value := traced_code(value)) is types.FunctionType:
             yield value
             value = vars(value).get("__wrapped__")
 

@@ -15,12 +15,13 @@ import sys
 import threading
 import types
 import uuid
-from typing import Any, Callable, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Callable, NamedTuple, Protocol
 
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.frameworks import is_instance
+from dist_repro.frameworks import Slot, is_instance
 from dist_repro.rng import global_generators
 
 
@@ -30,6 +31,20 @@ class Leaf(NamedTuple):
     build: Callable[[Any], object]
     #: Gives the first object the state of the second. None if such objects never change.
     write: Callable[[Any, Any], object] | None = None
+    #: Whether traced code may hold on to such an object, so that it is written into rather than replaced.
+    is_captured: bool = False
+
+
+class Leaves(Protocol):
+    """A framework's own."""
+
+    @property
+    def ALL(self) -> Sequence[Leaf]: ...
+
+    def leaf_of(self, cls: type) -> Leaf | None: ...
+
+
+LEAVES = Slot[Leaves]()
 
 
 def _as_text(cls: type, build: Callable[[str], object]) -> Leaf:
@@ -155,7 +170,13 @@ _BY_CLASS: dict[type, Leaf] = {
         lambda target, source: np.random.SeedSequence.__init__(target, **source.state),
     ),
 }
-BY_NAME = {leaf.name: leaf for leaf in (*_BY_CLASS.values(), GENERATOR, RECORDS, _BITS, _DTYPE, *_TABLES)}
+_BY_NAME = {leaf.name: leaf for leaf in (*_BY_CLASS.values(), GENERATOR, RECORDS, _BITS, _DTYPE, *_TABLES)}
+
+
+def named(name: str) -> Leaf:
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    return {leaf.name: leaf for leaf in LEAVES.of("tensorflow").ALL}[name]
 
 
 def leaf_of(value: object) -> Leaf | None:
@@ -173,7 +194,7 @@ def _of_class(cls: type) -> Leaf | None:
         return next((leaf for leaf in _TABLES if leaf.name == cls.__name__), None)
     if issubclass(cls, (np.random.BitGenerator, np.dtype)):
         return _DTYPE if issubclass(cls, np.dtype) else _BITS
-    return _BY_CLASS.get(cls)
+    return _BY_CLASS.get(cls) or next(filter(None, (one.leaf_of(cls) for one in LEAVES.active())), None)
 
 
 def is_array(value: object) -> bool:

@@ -205,7 +205,7 @@ class Packer:
         return {"names": list(map(classes.code_name, rows))}
 
     def _leaves(self, rows: Sequence[object], name: str, leaf: str) -> Table:
-        parts = list(map(leaves.BY_NAME[leaf].take_apart, rows))
+        parts = list(map(leaves.named(leaf).take_apart, rows))
         if not self._can_store(parts):
             raise NotPacked(Why.DATA, rows[0])
         return {"leaf": leaf, "parts": parts}

@@ -114,7 +114,7 @@ class _Unpacking:
         if kind == "code":
             return list(map(self._find, table["names"]))
         if kind == "leaves":
-            return list(map(leaves.BY_NAME[table["leaf"]].build, table["parts"]))
+            return list(map(leaves.named(table["leaf"]).build, table["parts"]))
         if kind == "arrays":
             return [_with_role(one, table["role"]) for one in table["values"]] if table["role"] else table["values"]
         if kind == "objects":

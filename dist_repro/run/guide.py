@@ -13,6 +13,7 @@ from dist_repro.process import counters, steps
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.rng.portable import get_rng_state
 from dist_repro.run import moments, outer_counts, wrappers
+from dist_repro.run.calls import Calls, without_calls
 from dist_repro.run.differences import Differences
 from dist_repro.run.loop_place import Loop, LoopPlace, SavedPlace
 from dist_repro.run.moments import BATCH, OUTER, ScriptState
@@ -39,6 +40,7 @@ class Guide(Observer):
     ) -> None:
         self._registry, self._inbox, self._place, self._differences = registry, inbox, place, differences
         self.script = Script(registry, exempt)
+        self.calls = Calls(self.script, place, differences)
         #: From a resume to the end of its first step.
         self.way_back: WayBack | None = None
         #: The function that has last called `run.step`, and the one before it.
@@ -48,8 +50,9 @@ class Guide(Observer):
     def restart(self, place: SavedPlace, changes: dict[str, Change], undo: Undo | None) -> None:
         """Expect the script to come back to the point at which it was saved."""
         self.way_back = self._last_caller = None
+        self.calls.restart(place, changes, undo, done := self._inbox.progress.steps_done)
         if moment := place.get("moment"):
-            reentry = Reentry(self.script, moment, changes, undo, self._inbox.progress.steps_done)
+            reentry = Reentry(self.script, moment, without_calls(changes), undo, done)
             self.way_back = WayBack(self.script, reentry, self._place, place, self._differences)
             self.way_back.prepare_loaders()
 
@@ -59,7 +62,7 @@ class Guide(Observer):
 
     @property
     def runs_twice(self) -> bool:
-        return self.way_back is not None and self.way_back.runs_twice
+        return self.calls.is_on_the_way or (self.way_back is not None and self.way_back.runs_twice)
 
     # Loops
 
@@ -160,6 +163,7 @@ class Guide(Observer):
             self.way_back = None
             self.script.forget()
             return
+        self.calls.script_steps()
         if self.way_back:
             self.way_back.step_begins(in_steps_loop=step.in_steps_loop)
         if step.in_steps_loop:
@@ -207,6 +211,13 @@ class Guide(Observer):
 
         `is_last` is for a save that counts only if the script leaves its loop right after it.
         """
+        if (state := self.calls.state()) is None:
+            return self.calls.add_to(*self._of_loops(moment, everything=everything, is_last=is_last), is_own=False)
+        if is_last and state.moment:
+            state.moment["skipped"] = []
+        return self.calls.add_to(self._place.record(in_epoch=False), state, is_own=True)
+
+    def _of_loops(self, moment: Moment, *, everything: bool, is_last: bool) -> tuple[SavedPlace, ScriptState]:
         script, place, progress = self.script, self._place, self._inbox.progress
         if self.way_back and self.carries_on():
             return self.way_back.saved, ScriptState(self.way_back.reentry.moment, self.way_back.reentry.changes)

@@ -40,6 +40,21 @@ class SavedLoop(TypedDict):
     ended: bool
 
 
+class SavedCall(TypedDict, total=False):
+    """A call of a library's training loop. See `run/calls.py`."""
+
+    #: The epoch that it trains up to.
+    total: int
+    #: What tells it from others: the targets of the loops around it, and the epoch of `run.epochs`.
+    targets: list[dict[str, object]]
+    epoch: int
+    #: If a loop is around it, the epoch of each loader as it began.
+    loaders: dict[str, int]
+    ended: bool
+    #: The global generators as it ended.
+    generators: dict[str, Any] | None
+
+
 #: The `loop` of a checkpoint. It is empty where none was stored, as under a trainer. Its keys are explained above.
 SavedPlace = TypedDict(
     "SavedPlace",
@@ -47,6 +62,8 @@ SavedPlace = TypedDict(
         "loop": Optional[SavedLoop],
         "loops": int,
         "moment": SavedMoment,
+        "calls": list[SavedCall],
+        "call moment": SavedMoment,
         "epochs": int,
         "current": list[str],
         "finished": list[str],

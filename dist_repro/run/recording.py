@@ -33,6 +33,13 @@ class Recording:
         scopes = self._script.stack.scopes()
         return self._state(STEP, innermost_loop(scopes), [(one, one.flow.live(one.offset)) for one in scopes])
 
+    def in_call(self, scopes: Sequence[Scope]) -> ScriptState:
+        """The script while a library's loop runs, which these functions have called. A callback may be running too."""
+        inner = self._script.stack.scopes()[len(scopes) :]
+        skipped = [name for one in inner for name in self._rest_of_round(one, None, ())]
+        wanted = [(one, one.flow.live(one.offset)) for one in scopes]
+        return self._state(STEP, innermost_loop(scopes), wanted, skipped)
+
     def at_head(self, *, goes_on: bool, is_fresh: bool) -> ScriptState:
         """The script as the loop around the steps asks for an item. `goes_on` says that there will be one."""
         wanted, sort = [], self._variables.sorter.sort

@@ -184,11 +184,12 @@ class Reentry:
             prefix: (module.values, module.values.update) for prefix, module in script.selection.modules.items()
         }
         places |= {scope.prefix: (scope.read(), scope.write) for scope in scopes if not scope.is_module}
-        sources = {SOURCE.format(index): source for index, source in enumerate(script.selection.sources)}
-        places[SOURCE] = sources, sources.update
+        sources, given = script.selection.unnamed(), script.selection.given
+        places[SOURCE] = sources, lambda new: given.update({label: new[label] for label in new if label in given})
         functions = {scope.prefix: scope.flow.variables for scope in scopes if not scope.is_module}
         borrowers = self._called_since(scopes)
-        present = [value for prefix in places.keys() - borrowers for value in places[prefix][0].values()]
+        present = [value for prefix in places.keys() - {*borrowers, SOURCE} for value in places[prefix][0].values()]
+        present += script.selection.sources
         putting = PuttingBack(script.variables, self.steps_done, present)
         putting.skipped, putting.is_early = skipped, self.moment["level"] == OUTER
         for label, change in changes.items():  # a variable that is meant to hold another's object may share it

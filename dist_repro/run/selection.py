@@ -7,7 +7,7 @@ first evaluation, is saved although training leaves it alone: a resumed script w
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dist_repro import objects
@@ -39,6 +39,9 @@ class Selection:
         self.modules: dict[str, Globals] = {}
         #: What the present `run.steps` loop takes its items from, where we cannot look inside.
         self.sources: list[object] = []
+        #: By label, the listeners of a library's loop that is running. By id, the data that its driver sees to.
+        self.given: dict[str, object] = {}
+        self._data: dict[int, object] = {}
         #: The functions whose variables' first values are known.
         self._seen: set[str] = set()
         #: The variables that were computed from a model or an optimizer, after `resume` may have loaded it.
@@ -75,6 +78,30 @@ class Selection:
             search, {one.label: search.look(one.label, one.value, quick=not one.written) for one in unseen}
         )
         self._seen.update(scope.prefix for scope in scopes)
+
+    def note_call(
+        self, scopes: Sequence[Scope], listeners: Mapping[str, object], data: Sequence[object], *, is_first: bool
+    ) -> None:
+        """A library's loop begins. What the script has made since its first is saved whole, where that can be done."""
+        variables, self.given = self._variables, dict(listeners)
+        self._data = {key: one for key, one in self._data.items() if counters.is_iterator(one)}
+        self._data.update({id(one): one for one in data if type(one) not in signatures.SCALARS})
+        self.note_first(scopes)
+        for label in () if is_first else listeners:
+            variables.first.pop(label, None)
+        for one in () if is_first else list(self._named([(scope, scope.flow.live(scope.offset)) for scope in scopes])):
+            search = Search(variables)
+            try:
+                search.change(one.label, one.value, variables.first.get(one.label))
+            except Unstorable:
+                variables.add_first(search := Search(variables), {one.label: search.look(one.label, one.value)})
+
+    def unnamed(self) -> dict[str, object]:
+        """By label, what is followed although no variable need hold it."""
+        found = {SOURCE.format(index): source for index, source in enumerate(self.sources)}
+        for name, entry in self._variables.registry.entries.items():
+            found |= {f"the {role} of {name}": part for role, part in entry.replaceable().items()}
+        return found | self.given
 
     def _changed_at_top(self, scopes: Sequence[Scope]) -> Iterator[str]:
         in_loop = False
@@ -116,9 +143,10 @@ class Selection:
                 named.pop(scope.prefix + name, None)
         for label, one in named.items():
             name = label.rpartition(":")[2]
-            if not name.startswith("__") and self._variables.follows("", name, one.value, self._variables.timed):
+            is_hidden = name.startswith("__") or id(one.value) in self._data
+            if not is_hidden and self._variables.follows("", name, one.value, self._variables.timed):
                 yield one
-        yield from (_Variable(SOURCE.format(index), source) for index, source in enumerate(self.sources))
+        yield from (_Variable(label, value) for label, value in self.unnamed().items())
 
     def _without_flags(self, scope: Scope, names: Collection[str]) -> list[str]:
         """Leave out flags such as `warmed_up`, which guard a block that changes nothing else."""

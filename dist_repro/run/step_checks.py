@@ -48,5 +48,6 @@ class TrialSave(Observer):
             return
         self._looks_left -= 1
         self._registry.try_to_encode()
-        if refusal := self._registry.refusal or Recording(self._guide.script, everything=True).by_hand().refusal:
+        script = self._guide.calls.state() or Recording(self._guide.script, everything=True).by_hand()
+        if refusal := self._registry.refusal or script.refusal:
             raise ReproError(refusal)

@@ -102,6 +102,16 @@ class Attributes:
         found = {f"{name}.{field}": value for name, own in fields for field, value in own.items()}
         return {path: (value, False) for path, value in found.items() if type(value) in (bool, int, float)}
 
+    def changed_numbers(self) -> Values:
+        """The numbers, flags and texts that have changed."""
+        found = self._differing(self.heap.roots, set(), contents=False)
+        return {one.path: (one.value, False) for one in found if one.field and type(one.value) in SCALARS}
+
+    def set_numbers(self, values: Values) -> None:
+        """Go back to what `changed_numbers` has returned."""
+        self.reset_others(values)
+        writing_back.write(self.heap, values, uses_up=False)
+
     def can_save(self, value: object) -> bool:
         return not _Saving(self.heap).add(Change("", "", "", value))
 

@@ -72,9 +72,17 @@ class Entry:
         """The objects whose attributes training may change, each under the start of their paths."""
         return {"": self.target} if type(self) is Entry else {}
 
+    def owners(self) -> Mapping[str, object]:
+        """By path, the objects whose attributes are followed through a stand-in."""
+        return {}
+
     def covered(self) -> Sequence[object]:
         """The objects whose weights are part of `state`."""
         return []
+
+    def replaceable(self) -> Mapping[str, object]:
+        """By role, its parts that the script may replace between two loops. They are followed like variables."""
+        return {}
 
     def follow_attributes(self, boundary: Boundary) -> None:
         if roots := self.roots():

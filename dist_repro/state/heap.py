@@ -154,7 +154,10 @@ class Heap:
                 self.whole.add(path)
 
     def _is_elsewhere(self, value: object) -> bool:
-        return id(value) in self.boundary.entries or (id(value) in self._elsewhere and leaves.is_array(value))
+        return id(value) in self.boundary.entries or (id(value) in self._elsewhere and self._is_weight(value))
+
+    def _is_weight(self, value: object) -> bool:
+        return leaves.is_array(value) or self.sorter.sort(value) is Sort.LEAF
 
     def get(self, path: str) -> Any:
         """The object that was found at a path, or None."""
@@ -201,7 +204,8 @@ class Heap:
         if sort not in (Sort.OBJECT, Sort.STATEFUL, Sort.CONTAINER, Sort.LAUNCH) or cls in (dict, list, tuple):
             return {}
         is_users = self.sorter.is_users(cls)
-        is_given = is_users and any(owner is root for root in self._roots.values())  # such as a dataset for Keras
+        is_root = any(owner is root for root in self._roots.values())
+        is_given = is_root and (is_users or classes.is_keras_dataset(cls))
         if not is_given and (sort is Sort.LAUNCH or classes.belongs_to_launch(cls, is_users=is_users)):
             return {}
         with_weights = id(owner) not in self.boundary.covered
@@ -215,7 +219,8 @@ class Heap:
         found = parts_of(code, Sort.CODE, self.sorter) if not isinstance(code, type) else {}
         if type(code) is types.BuiltinMethodType:
             found = {"__self__": code.__self__}
-        if type(code) is functools.partial or (type(code) is types.MethodType and not self.is_of_data):
+        is_wrapper = type(code) is functools.partial or classes.is_traced(type(code))
+        if is_wrapper or (type(code) is types.MethodType and not self.is_of_data):
             return found
         flow = flow_of(code.__code__) if type(code) is types.FunctionType and found else None
         own = {name for name in flow.written if type(found.get(name)) not in SCALARS} | flow.assigned if flow else ()

@@ -73,7 +73,7 @@ class Known:
         if sort in _BUILT and id(value) in self._in_attributes and id(value) not in self._names:
             place, attributes = self._in_attributes.pop(id(value))
             self._names.update({id(value): place} if attributes.can_save(value) else {})
-        if sort is Sort.ARRAY and id(value) not in self._names:
+        if sort in (Sort.ARRAY, Sort.LEAF) and id(value) not in self._names:
             name = self._by_memory.get(_memory(value))
             return name and (name if getattr(value, "requires_grad", False) else name + _DETACHED)
         return self._names.get(id(value))

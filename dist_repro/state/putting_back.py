@@ -62,7 +62,7 @@ class PuttingBack:
         elif tag == "clock":
             found = self.value(where, present, payload) if present is ABSENT else present
         elif tag == "text":
-            found = leaves.BY_NAME[payload[0]].build(payload[1])
+            found = leaves.named(payload[0]).build(payload[1])
         else:
             found = getattr(self, f"_{tag}")(where, present, payload) if tag in _NESTED else present
         self._made[where] = found
@@ -96,9 +96,11 @@ class PuttingBack:
         self._unpacked[where], saved = values, values[0]
         if secrets.holds_withheld(payload["tables"]):
             saved = secrets.filled_in(saved, present)
-        is_own = payload["in place"] or (isinstance(present, _REFILLED) and self._may_refill(present))
-        if is_own and type(present) is type(saved):
-            if (leaf := leaves.leaf_of(present)) and leaf.write and self._sorter.sort(present) is Sort.LEAF:
+        leaf = leaves.leaf_of(present)
+        is_refillable = isinstance(present, _REFILLED) or bool(leaf and leaf.is_captured)
+        is_own = payload["in place"] or (is_refillable and self._may_refill(present))
+        if is_own and (leaf is leaves.leaf_of(saved) if leaf else type(present) is type(saved)):
+            if leaf and leaf.write and self._sorter.sort(present) is Sort.LEAF:
                 leaf.write(present, saved)
                 saved = present
             elif self._sorter.sort(present) in (Sort.ARRAY, Sort.CONTAINER):

@@ -92,7 +92,7 @@ def _contents(value: Any, effort: Effort) -> object:
         return [np.asarray(value), objects.attributes_of(value)]
     if isinstance(value, np.generic):
         return value.tobytes()
-    if isinstance(value, CONTAINERS):
+    if isinstance(value, CONTAINERS) and not leaves.leaf_of(value):
         return _sampled(value, effort)
     if kind := global_generators.kind_of(value):
         return [kind.get(value)]

@@ -121,7 +121,7 @@ class Sorter:
             return Sort.LAUNCH
         if issubclass(cls, np.ndarray) or any(inspector.is_array(value) for inspector in inspectors):
             return Sort.ARRAY
-        if issubclass(cls, classes.CODE):
+        if issubclass(cls, classes.CODE) or classes.is_traced(cls):
             return Sort.CODE
         if cls is memoized.WRAPPER:
             return Sort.MEMOIZED
@@ -130,6 +130,8 @@ class Sorter:
         if issubclass(cls, io.IOBase):
             return Sort.FILE
         if global_generators.kind_of(value) or (hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")):
+            return Sort.STATEFUL
+        if any(inspector.is_module(value) or inspector.saves_itself(value) for inspector in inspectors):
             return Sort.STATEFUL
         if getattr(leaves.leaf_of(value), "write", None):
             return Sort.LEAF
@@ -154,6 +156,8 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
         if any(inspector.is_part(value) for inspector in INSPECTORS.active()):  # a dataset's containers hold data
             return {name: item for name, item in found.items() if sorter.sort(item) in (Sort.VALUE, Sort.STATEFUL)}
         return found
+    if classes.is_traced(type(value)):
+        return {"__wrapped__": classes.traced_code(value)}
     if isinstance(value, types.MethodType):
         return {"__self__": value.__self__}
     if isinstance(value, functools.partial):

@@ -87,6 +87,10 @@ class Undo:
     def _uncopied(self) -> list[str]:
         return [*(name for name in self._entries if name not in self._copies), *self._partial]
 
+    def is_due(self) -> bool:
+        """Whether anything has changed that `apply` would put back."""
+        return bool(self._changed()) or any(map(self._differs, self._signatures))
+
     def has_all_copies(self) -> bool:
         """Whether nothing would have to be read again."""
         return set(self._uncopied()).isdisjoint(self._changed())

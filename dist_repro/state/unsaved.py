@@ -18,7 +18,7 @@ from dist_repro.state.inspection import INSPECTORS, Hooks
 from dist_repro.state.sorts import Sort
 
 #: These are the framework's own flags, and stand for nothing else.
-_SWITCHES = ("training", "requires_grad")
+_SWITCHES = ("training", "requires_grad", "trainable")
 
 
 class Change(NamedTuple):

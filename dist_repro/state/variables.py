@@ -60,6 +60,8 @@ Changes = dict[Any, Optional[Change]]
 _MAX_PARTS = 256
 #: Of what is nested deeper, we only see whether it is replaced.
 _MAX_DEPTH = 16
+#: How the names of the classes of weights end.
+_WEIGHTS = ("Parameter", "Variable")
 #: What the script never writes to is only sampled.
 _GLANCE = signatures.Effort(1 << 20, is_glance=True)
 
@@ -156,7 +158,7 @@ class Search:
         return str(value) if sort is Sort.TEXT else type(value)
 
     def _name_in_state(self, value: object) -> str | None:
-        return self._known.name_of(value, Sort.ARRAY if type(value).__name__ == "Parameter" else None)
+        return self._known.name_of(value, Sort.ARRAY if type(value).__name__.endswith(_WEIGHTS) else None)
 
     def _name_so_far(self, value: object) -> str | None:
         return self.met[id(value)][0] if id(value) in self.met else self._name_in_state(value)
@@ -287,7 +289,7 @@ class Search:
         # A flag such as `opened` must not come back without its file.
         changed = {key: one for key, one in changes.items() if one and not (opened and one[1] is True)}
         if sort is Sort.CODE:
-            return "code", {"name": now.signature, "parts": changed, "whole": not is_alike}
+            return "code", {"name": now.signature, "parts": changed, "whole": not (is_alike or classes.is_traced(cls))}
         if not is_alike:
             changed |= self._clock_readings(value)
         return "object", {"class": classes.code_name(cls), "parts": changed, "whole": not is_alike and not opened}

@@ -88,7 +88,7 @@ def write_into(heap: Heap, target: Any, value: Any, *, uses_up: bool = False) ->
             if not hasattr(target, "detach"):
                 return False
             target.data = value  # it has been resized
-    elif (leaf := leaves.leaf_of(target)) and leaf.write and type(value) is type(target):
+    elif (leaf := leaves.leaf_of(target)) and leaf.write and leaves.leaf_of(value) is leaf:
         leaf.write(target, value)
     elif isinstance(target, dict) and isinstance(value, dict):
         kept = {key: target.get(key, ...) if item is ... else item for key, item in value.items()}

@@ -1,17 +1,41 @@
 """What TensorFlow provides to the core. It has no probe: gradients never leave a traced function."""
 
 from dist_repro.checkpoint.encoding import CODECS
+from dist_repro.checkpoint.leaves import LEAVES
 from dist_repro.rng.global_generators import LIBRARIES, PATCHES
 from dist_repro.startup.determinism import SWITCHES
+from dist_repro.startup.fusion import TAKE_APART
 from dist_repro.state.entries import ADAPTERS, FINDERS
-from dist_repro.tensorflow import generators, settings, state, tensors, untracked
+from dist_repro.state.inspection import INSPECTORS
+from dist_repro.tensorflow import (
+    generators,
+    graphs,
+    horovod,
+    inspector,
+    leaves,
+    settings,
+    state,
+    tensors,
+    traced_ops,
+    untracked,
+)
 from dist_repro.tensorflow.data import host_copies
 from dist_repro.trace.fingerprints import FINGERPRINTERS
 
+
+def _patch() -> None:
+    host_copies.install()
+    traced_ops.install()
+    graphs.install()
+
+
 LIBRARIES.fill("tensorflow", generators)
-PATCHES.fill("tensorflow", host_copies.install)
+PATCHES.fill("tensorflow", _patch)
 SWITCHES.fill("tensorflow", settings)
+TAKE_APART.fill("tensorflow", horovod.take_groups_apart)
 ADAPTERS.fill("tensorflow", state)
+INSPECTORS.fill("tensorflow", inspector)
+LEAVES.fill("tensorflow", leaves)
 FINDERS.fill("tensorflow", untracked)
 CODECS.fill("tensorflow", tensors)
 FINGERPRINTERS.fill("tensorflow", tensors)

@@ -14,7 +14,7 @@ from dist_repro.process import steps
 from dist_repro.process.steps import Observer, Step
 from dist_repro.rng.global_generators import counters
 from dist_repro.startup import determinism
-from dist_repro.tensorflow import private, private_tracing, seed_variables, traced_ops, variables
+from dist_repro.tensorflow import leaves, private, private_tracing, seed_variables, traced_ops, variables
 from dist_repro.tensorflow.data import overlap
 
 #: Ops that keep a counter inside their kernel, or a seed from the step at which they were traced.
@@ -95,7 +95,7 @@ def install() -> None:
 
 
 class StepWatcher(Observer):
-    """Stops after a stateful op that ran between steps, and names generators that no step keys."""
+    """Stops after a stateful op that ran between steps, or a draw from a generator that no checkpoint holds."""
 
     def __init__(self) -> None:
         self._steps = 0
@@ -113,11 +113,10 @@ class StepWatcher(Observer):
 
     def after_step(self, step: Step) -> None:
         untracked, self._untracked = self._untracked, []
-        if any(_state(generator) != before for generator, before in untracked):
-            warn(
-                "A step draws from a Keras layer or a generator that is not in `state`, so a resume will differ. "
-                "Add every model, augmentation layer and generator to `state`, after building it.",
-                suspect="forgotten state",
+        if any(one not in leaves.followed and _state(one) != before for one, before in untracked):
+            raise ReproError(
+                "A step draws from a Keras layer or a generator that neither `state` nor the script's variables lead "
+                "to, so a resume would differ. Add it to `state`, after building it."
             )
 
 

@@ -17,7 +17,8 @@ from typing import Any, Callable, Protocol
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dist_repro import frameworks
+from dist_repro import objects
+from dist_repro.checkpoint import classes
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import PrivateNames
 from dist_repro.tensorflow import replicas
@@ -156,9 +157,9 @@ def global_generator() -> tf.random.Generator | None:
 # tf.data and strategies
 
 
-def plain_variable(value: tf.Tensor) -> tf.Variable:
+def plain_variable(value: tf.Tensor, *, trainable: bool = False) -> tf.Variable:
     """One on the current device, which no strategy's scope distributes."""
-    return need(_module("tensorflow.python.ops.resource_variable_ops"), "ResourceVariable")(value, trainable=False)
+    return need(_module("tensorflow.python.ops.resource_variable_ops"), "ResourceVariable")(value, trainable=trainable)
 
 
 def wrap_dataset_ops(wrap: Callable[[Any], object]) -> None:
@@ -213,6 +214,18 @@ def variables_read_by(dataset: tf.data.Dataset) -> Iterator[tf.Variable]:
         yield from variables_read_by(source)
 
 
+def stages_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    yield dataset
+    for source in need(dataset, "_inputs")():
+        yield from stages_of(source)
+
+
+def has_stateful_function(stage: tf.data.Dataset) -> bool:
+    """Whether a function of this one stage draws, runs Python or reads a variable."""
+    graphs = (need(function, "function.graph") for function in need(stage, "_functions")())
+    return any(need(op, "_is_stateful") for graph in graphs for op in graph.get_operations())
+
+
 def undistributed(
     data: tf.data.Dataset | tf.distribute.DistributedDataset,
 ) -> tuple[tf.data.Dataset, Callable[[tf.data.Dataset], tf.distribute.DistributedDataset] | None, bool]:
@@ -263,9 +276,20 @@ def is_keras3(keras: ModuleType) -> bool:
     return keras.__name__ == "keras" and not keras.__version__.startswith("2.")
 
 
+def is_frameworks(cls: type) -> bool:
+    """Whether TensorFlow or Keras has defined a class."""
+    return objects.package_of(cls.__module__) in classes.TENSORFLOW
+
+
+@objects.remembered
+def _keras_of_class(cls: type) -> ModuleType | None:
+    packages = {objects.package_of(base.__module__) for base in cls.__mro__}
+    found = (keras for keras in keras_modules() if keras.__name__ in packages)
+    return next((keras for keras in found if not is_keras3(keras) or keras.backend.backend() == "tensorflow"), None)
+
+
 def _find_keras(value: object) -> ModuleType | None:
-    packages = frameworks.packages_of(value)
-    return next((keras for keras in keras_modules() if keras.__name__ in packages), None)
+    return _keras_of_class(type(value))
 
 
 def keras_of(value: object) -> ModuleType:
@@ -279,21 +303,21 @@ def _of_keras3(value: object) -> bool:
     return (keras := _find_keras(value)) is not None and is_keras3(keras)
 
 
-def _is_instance(value: object, name: str) -> bool:
+def is_instance(value: object, name: str) -> bool:
     """Whether the value is of the class that has this name in its own Keras."""
     return (keras := _find_keras(value)) is not None and isinstance(value, need(keras, name))
 
 
 def is_layer(value: object) -> bool:
-    return _is_instance(value, "layers.Layer") and not is_metric(value)
+    return is_instance(value, "layers.Layer") and not is_metric(value)
 
 
 def is_metric(value: object) -> bool:
-    return _is_instance(value, "metrics.Metric")
+    return is_instance(value, "metrics.Metric")
 
 
 def is_py_dataset(value: object) -> bool:
-    return _is_instance(value, "utils.Sequence")
+    return is_instance(value, "utils.Sequence")
 
 
 def is_optimizer(value: object) -> bool:
@@ -301,11 +325,11 @@ def is_optimizer(value: object) -> bool:
 
 
 def is_variable(value: object) -> bool:
-    return isinstance(value, tf.Variable) or (_find_keras(value) is not None and hasattr(value, "assign_sub"))
+    return isinstance(value, tf.Variable) or (_of_keras3(value) and is_instance(value, "Variable"))
 
 
 def is_generator(value: object) -> bool:
-    return isinstance(value, tf.random.Generator) or (_of_keras3(value) and _is_instance(value, "random.SeedGenerator"))
+    return isinstance(value, tf.random.Generator) or (_of_keras3(value) and is_instance(value, "random.SeedGenerator"))
 
 
 def keras_global_seeds(*, create: bool) -> Any:
@@ -366,6 +390,52 @@ def layer_generators(layer: tf.keras.layers.Layer) -> Iterator[Generator]:
             yield generator
 
 
+def made_generators(layer: tf.keras.layers.Layer) -> list[Generator]:
+    """The generators that Keras has made for one layer so far."""
+    if _of_keras3(layer):
+        return list(need(layer, "_seed_generators"))
+    return list(layer_generators(layer))
+
+
+def sublayers(layer: tf.keras.layers.Layer) -> list[tf.keras.layers.Layer]:
+    return list(need(layer, "_flatten_layers")(include_self=False, recursive=False))
+
+
+def own_weights(owner: object) -> list[Variable]:
+    """Of a layer or a metric, without those of its parts."""
+    names = ["_trainable_weights", "_non_trainable_weights"]
+    if _of_keras3(owner):
+        names = ["_variables"] if is_metric(owner) else ["_trainable_variables", "_non_trainable_variables"]
+    return [weight for name in names for weight in need(owner, name) if is_variable(weight)]
+
+
+def own_trainable(layer: tf.keras.layers.Layer) -> bool:
+    return bool(need(layer, "_trainable"))
+
+
+def set_own_trainable(layer: tf.keras.layers.Layer, trainable: bool) -> None:
+    """The public setter also changes the layers inside."""
+    vars(layer)["_trainable"] = trainable
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether it is one of Keras's private attributes that users' code is known to read."""
+    return name.startswith(("_self_", "_compile", "_loss", "_metrics", "_layers", "_trainable", "_tracke", "_built"))
+
+
+def unwrapped(value: Any) -> object:
+    """The list, dict or tuple inside a container that TensorFlow has wrapped to track it."""
+    if type(value).__name__ == "ListWrapper":
+        return need(value, "_storage")
+    return value.__wrapped__ if type(value).__name__ in ("_DictWrapper", "_TupleWrapper") else value
+
+
+def schedule_of(optimizer: object) -> dict[str, object]:
+    """By the name of its attribute, an optimizer's learning rate, unless that is a variable."""
+    rate = vars(optimizer).get("_learning_rate")
+    return {} if rate is None or is_variable(rate) else {"_learning_rate": rate}
+
+
 def _inner(optimizer: Optimizer) -> Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)  # under a LossScaleOptimizer
 
@@ -387,6 +457,14 @@ def optimizer_variables(optimizer: Any) -> list[Variable]:
     else:
         others = [part for part in tf.train.TrackableView(optimizer).descendants() if isinstance(part, tf.Variable)]
     return list({id(variable): variable for variable in listed + others}.values())
+
+
+def optimizer_settings(optimizer: Optimizer) -> list[Variable]:
+    """Its count of updates, and its learning rate if that is a variable."""
+    inner = _inner(optimizer)
+    count = vars(inner).get("_iterations")
+    rate = need(inner, "_hyper").get("learning_rate") if _is_legacy(optimizer) else vars(inner).get("_learning_rate")
+    return [one for one in (count, rate) if is_variable(one)]
 
 
 def backing_variable(variable: Variable) -> tf.Variable:
@@ -419,50 +497,86 @@ def build_optimizer(optimizer: Optimizer, variables: list[Variable]) -> None:
         need(optimizer, "_create_all_weights" if _is_legacy(optimizer) else "build")(variables)
 
 
+def after_build(optimizer: Optimizer, callback: Callable[[], None]) -> None:
+    """Call back once, when its first update has made its slots. That may be while a function is being traced."""
+    owner: Any = optimizer if _of_keras3(optimizer) else _inner(optimizer)
+    name = "_create_all_weights" if _is_legacy(optimizer) else "build"
+    stock = need(owner, name)
+
+    def build(variables: object) -> None:
+        vars(owner)[name] = stock
+        with tf.init_scope():
+            stock(variables)
+            callback()
+
+    vars(owner)[name] = build
+
+
 def counts_in_python(optimizer: Optimizer) -> bool:
     """Keras 2's Nadam has a counter that advances while tracing, so its updates depend on when that was."""
-    classes = type(_inner(optimizer)).__mro__
-    return not _of_keras3(optimizer) and not _is_legacy(optimizer) and any(c.__name__ == "Nadam" for c in classes)
+    bases = type(_inner(optimizer)).__mro__
+    return not _of_keras3(optimizer) and not _is_legacy(optimizer) and any(c.__name__ == "Nadam" for c in bases)
+
+
+class _Fed:
+    """Stands in for one of Keras's functions."""
+
+    def __init__(self, stock: object, step: Any, fetch: Callable[[], object]) -> None:
+        self.stock, self.step, self._fetch = stock, step, fetch
+
+    def __call__(self, iterator: object) -> object:
+        return self.step(self._fetch())
+
+
+def stock_function(model: tf.keras.Model, name: str) -> object:
+    """Keras's own "train_function" or "test_function"."""
+    if need(model, name) is None:
+        need(model, f"make_{name}")()
+    found = getattr(model, name)
+    return found.stock if isinstance(found, _Fed) else found
 
 
 class Feeder:
-    """Has `model.fit` train on what `fetch` returns, after `prepare`, and leave its own iterator alone.
+    """Has one of the model's functions run on what `fetch` returns, after `prepare`, and leave Keras's iterator alone.
 
     There is one trace for all batch sizes. Keras 3 would trace for the first size and generalise for the next, the two
     graphs can round differently, and a resume may meet the sizes in another order.
     """
 
     def __init__(
-        self, model: tf.keras.Model, fetch: Callable[[], object], spec: object, prepare: Callable[[object], object]
+        self,
+        model: tf.keras.Model,
+        name: str,
+        fetch: Callable[[], object],
+        spec: object,
+        prepare: Callable[[object], object],
     ) -> None:
-        self._model, self._fetch, self._spec, self._prepare = model, fetch, spec, prepare
-        self._stock: object = None
-        self._ours: object = None
+        self._model, self._name, self._fetch, self._spec, self._prepare = model, name, fetch, spec, prepare
+        self._ours: _Fed | None = None
 
-    def take_over(self) -> bool:
-        """Call it before each step. Returns whether a callback has had Keras make its train function anew."""
-        model, was_ours = self._model, self._ours
-        if was_ours is not None and model.train_function is was_ours:
-            return False
-        model.make_train_function()
-        self._stock, keras3 = need(model, "train_function"), _of_keras3(model)
-        inner: Any = self._stock if keras3 or model.run_eagerly else need(self._stock, "python_function")
+    def take_over(self) -> _Fed:
+        """Call it before each step, since a callback may have had Keras make its function anew."""
+        model = self._model
+        stock: Any = stock_function(model, self._name)
+        if self._ours is None or self._ours.stock is not stock:
+            keras3 = _of_keras3(model)
+            inner = stock if keras3 or model.run_eagerly else need(stock, "python_function")
 
-        def train(batch: object) -> object:
-            return inner(iter([self._prepare(batch)]))
+            def run(batch: object) -> object:
+                return inner(iter([self._prepare(batch)]))
 
-        step = train if model.run_eagerly else tf.function(train, input_signature=[self._spec], autograph=not keras3)
-        model.train_function = self._ours = lambda iterator: step(self._fetch())
-        return was_ours is not None
+            step = run if model.run_eagerly else tf.function(run, input_signature=[self._spec], autograph=not keras3)
+            self._ours = _Fed(stock, step, self._fetch)
+        vars(model)[self._name] = self._ours
+        return self._ours
+
+    def trace(self) -> None:
+        if not self._model.run_eagerly:
+            self.take_over().step.get_concrete_function()
 
     def give_back(self) -> None:
-        if self._model.train_function is self._ours:
-            self._model.train_function = self._stock
-
-
-def layers_in(model: tf.keras.Model) -> list[tf.keras.layers.Layer]:
-    """The model and all its layers, each before those that it holds."""
-    return list(need(model, "_flatten_layers")())
+        if self._ours is not None and getattr(self._model, self._name) is self._ours:
+            vars(self._model)[self._name] = self._ours.stock
 
 
 def class_weigher(model: tf.keras.Model, class_weight: Mapping[int, float]) -> Callable[..., object]:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Callable, TypedDict, cast
+from typing import Any, TypedDict
 
 import tensorflow as tf
 
 from dist_repro.data.reader import ResumableLoader
 from dist_repro.errors import ReproError, warn
 from dist_repro.process.steps import Observer, Step
+from dist_repro.state.attributes import Boundary
 from dist_repro.state.entries import Entry, LoaderEntry, check_shapes
-from dist_repro.tensorflow import horovod, private, seed_variables, variables
+from dist_repro.state.registry import path
+from dist_repro.tensorflow import horovod, inspector, private, seed_variables, variables
 from dist_repro.tensorflow.data import pipelines
 from dist_repro.tensorflow.data.iterators import PASS_THE_DATASET, IteratorEntry
 from dist_repro.tensorflow.data.overlap import OverlapCheck, Source
 from dist_repro.tensorflow.data.py_datasets import PyDatasetLoader, PyDatasetReader
-from dist_repro.tensorflow.fit_state import FitState
 from dist_repro.tensorflow.graphs import StepWatcher
 from dist_repro.tensorflow.private import Variable
+from dist_repro.tensorflow.variables import Value
 
-_DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
+
+def _is_in_state(entry: Entry, boundary: Boundary) -> bool:
+    """If not, it was found in one of the script's variables."""
+    return id(entry.target) in boundary.entries
 
 
 class _Variables(Entry):
@@ -39,8 +44,28 @@ class _Variables(Entry):
         distinct = {id(variables.first_copy(variable)): variable for variable in reached}
         return [variable for key, variable in distinct.items() if key not in seeds]
 
+    def roots(self) -> Mapping[str, object]:
+        return {} if private.is_variable(self.target) else {"": self.target}
+
+    def covered(self) -> Sequence[object]:
+        if private.is_layer(self.target):
+            return private.layers_of(self.target)
+        is_module = isinstance(self.target, tf.Module) and not private.is_metric(self.target)
+        parts = tf.train.TrackableView(self.target).descendants() if is_module else [self.target]
+        return list(filter(inspector.is_module, parts))
+
+    def follow_attributes(self, boundary: Boundary) -> None:
+        """The generators of an object in `state` are part of the RNG state. Any other's count as its attributes."""
+        held: dict[str, object] = {f"variable {index}": one for index, one in enumerate(self.variables())}
+        if _is_in_state(self, boundary) and self.replicated and self.roots():
+            boundary.entries.update(map(id, seed_variables.generators_of(self.target)))
+        super().follow_attributes(boundary._replace(names={**held, **boundary.names}))
+
     def state(self) -> Any:
         return variables.read(self.variables())
+
+    def fingerprinted(self) -> object:
+        return self.variables()
 
     def check(self, state: Any, *, exact: bool) -> None:
         check_shapes(
@@ -91,31 +116,34 @@ class ModelEntry(_Module):
 
     def __init__(self, target: tf.keras.layers.Layer) -> None:
         super().__init__(target)
-        if not private.is_built(target):
-            raise ReproError(
-                "is not built. Give it an Input, or call it on one batch, inside dist_repro.shared('setup')."
-            )
-        #: What `fit` needs to go on: returned by this function while it runs, and kept here in between.
-        self.fit_state: Callable[[], FitState | None] = lambda: None
+        #: For `fit`, by name: each of Keras's functions, with the values that it was traced with. See `fit_traces.py`.
+        self.traced: dict[str, tuple[object, Any]] = {}
+        #: Whether those traces are an earlier launch's.
+        self.must_trace = False
+        #: What release 58d009a had saved of `fit`, until a call goes on from it.
+        self.released_fit: dict[str, Any] | None = None
 
     def variables(self) -> list[Variable]:
-        return private.weights_of(self.target)
+        return private.weights_of(self.target) if private.is_built(self.target) else []
+
+    def replaceable(self) -> Mapping[str, object]:
+        optimizer = vars(self.target).get("optimizer")
+        return {"optimizer": optimizer} if private.is_optimizer(optimizer) else {}
 
     def notes(self) -> Mapping[str, object] | None:
-        of_fit: Mapping[str, object] = self.fit_state() or {}
-        return {**of_fit, **(super().notes() or {})} or None
+        return {**(self.released_fit or {}), **(super().notes() or {})} or None
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         super().load(state, notes, exact=exact)
-        of_fit = {name: value for name, value in (notes or {}).items() if name != "replicas"}
-        resumed = cast(FitState, {**of_fit, "resumed": True}) if of_fit else None
-        self.fit_state = lambda: resumed
+        self.released_fit = {name: value for name, value in (notes or {}).items() if name != "replicas"} or None
 
 
-class _OptimizerState(TypedDict):
+class _OptimizerState(TypedDict, total=False):
     #: For each variable that it has slots for, the name of the entry that holds it and its index there.
     trains: list[Any]
-    variables: list[variables.Value]
+    variables: list[Value]
+    #: If some of those are in no entry, its count of updates and its learning rate, which it has before its slots.
+    settings: list[Value]
 
 
 class _Optimizer(_Variables):
@@ -133,24 +161,52 @@ class _Optimizer(_Variables):
             )
         self.kind = f"keras optimizer {type(target).__name__}"
         self.owners: Mapping[str, _Variables] = {}
+        self._is_in_state = False
+        #: The state and the notes to load once it has its slots.
+        self._waiting: tuple[_OptimizerState, object] | None = None
 
     def variables(self) -> list[Variable]:
         return private.optimizer_variables(self.target)
 
+    def covered(self) -> Sequence[object]:
+        return []
+
+    def follow_attributes(self, boundary: Boundary) -> None:
+        """`prepare` names the owners for an optimizer in `state`."""
+        held = {name: one for name, one in boundary.names.items() if name.endswith(("']", "] itself"))}
+        wanted = {name: one for name, one in held.items() if inspector.is_module(one) or private.is_variable(one)}
+        self.owners = {name: ModelEntry(one) if private.is_layer(one) else _Module(one) for name, one in wanted.items()}
+        self._is_in_state = any(one is self.target for one in held.values())
+        Entry.follow_attributes(self, boundary)
+
+    def fingerprinted(self) -> object:
+        return Entry.fingerprinted(self)
+
     def state(self) -> _OptimizerState:
+        if self._waiting:
+            return self._waiting[0]
         places = {
             private.variable_key(variable): [name, index]
             for name, owner in self.owners.items()
             for index, variable in enumerate(owner.variables())
         }
         trained = [places.get(key) for key in private.optimized_keys(self.target)]
-        if None in trained:
+        if None in trained and self._is_in_state:
             raise ReproError(
                 f"A {self.kind} updates variables that are not in `state`. Add every model and variable it trains."
             )
-        return {"trains": trained, "variables": super().state()}
+        found = _OptimizerState(trains=trained, variables=super().state())
+        if None in trained:
+            found["settings"] = variables.read(private.optimizer_settings(self.target))
+        return found
+
+    def _must_wait(self, state: _OptimizerState) -> bool:
+        """Only its first update shows which variables outside `state` it trains."""
+        return None in state["trains"] and not private.optimized_keys(self.target)
 
     def check(self, state: _OptimizerState, *, exact: bool) -> None:
+        if self._must_wait(state):
+            return
         if state["trains"] and not private.optimized_keys(self.target):
             held = {name: owner.variables() for name, owner in self.owners.items()}
             private.build_optimizer(self.target, [held[name][index] for name, index in state["trains"]])
@@ -160,7 +216,25 @@ class _Optimizer(_Variables):
         check_shapes(*(dict(enumerate(side["variables"])) for side in (state, now)))
 
     def load(self, state: _OptimizerState, notes: object, *, exact: bool) -> None:
-        super().load(state["variables"], notes, exact=exact)
+        if not self._must_wait(state):
+            super().load(state["variables"], notes, exact=exact)
+            return
+        if not self._waiting:
+            private.after_build(self.target, self._load_waiting)
+        self._waiting = state, notes
+        variables.write(private.optimizer_settings(self.target), state["settings"])
+
+    def _load_waiting(self) -> None:
+        assert self._waiting is not None
+        (state, notes), self._waiting = self._waiting, None
+        kept = private.optimizer_settings(self.target)
+        values = variables.read(kept)  # the script may have set the learning rate since
+        try:
+            self.check(state, exact=True)
+        except ReproError as error:
+            raise ReproError(f"A {self.kind} cannot go on: {error} Put it and its models into `state`.") from None
+        self.load(state, notes, exact=True)
+        variables.write(kept, values)
 
 
 class _Generator(Entry):
@@ -186,7 +260,7 @@ def adapt(target: Any) -> Entry | None:
         return IteratorEntry(target)
     if isinstance(target, tf.distribute.DistributedIterator):
         raise ReproError(f"is the iterator of a distributed dataset, which cannot be saved. {PASS_THE_DATASET}")
-    if isinstance(target, _DATASETS):
+    if isinstance(target, pipelines.DATASETS):
         return LoaderEntry(pipelines.adopt(target))
     if private.is_py_dataset(target):
         return LoaderEntry(PyDatasetLoader(target))
@@ -200,7 +274,7 @@ def adapt(target: Any) -> Entry | None:
 def check_iterable(iterable: object) -> None:
     if isinstance(iterable, ResumableLoader):
         return
-    if isinstance(iterable, (*_DATASETS, tf.data.Iterator)) or private.is_py_dataset(iterable):
+    if isinstance(iterable, (*pipelines.DATASETS, tf.data.Iterator)) or private.is_py_dataset(iterable):
         warn(
             f"run.steps() was given a {type(iterable).__name__.lstrip('_')} that is not in `state`, so a resume starts "
             "it again. Put the finished tf.data.Dataset or PyDataset into `state`, and pass that very object."
@@ -211,6 +285,11 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     owners = {name: entry for name, entry in entries.items() if isinstance(entry, _Module)}
     sources: dict[str, Source] = {}
     for name, entry in entries.items():
+        if isinstance(entry, ModelEntry) and not private.is_built(entry.target):
+            raise ReproError(
+                f"{path(name)} is not built. Give it an Input, or call it on one batch, inside "
+                "dist_repro.shared('setup')."
+            )
         if isinstance(entry, _Optimizer):
             entry.owners = owners
         elif isinstance(entry, (_Module, _Generator)) and not private.is_variable(entry.target):

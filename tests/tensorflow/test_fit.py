@@ -2,7 +2,6 @@ import random
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import pytest
 from tensorflow import keras
 
@@ -133,9 +132,13 @@ def test_a_callbacks_save_on_an_epochs_last_batch(tmp_path):
 def test_bad_calls(tmp_path):
     job = Job(tmp_path, metrics=[])
     for arguments, options, message in [
-        ((job.run, job.model, np.ones(3)), {}, "needs a dist_repro.tensorflow.Batches"),
+        ((job.run, job.model, map(abs, ())), {}, "is a map, which cannot be resumed"),
+        ((job.run, job.model, job.data, job.arrays[1]), {}, "go only with arrays"),
+        ((job.run, job.model, *job.arrays), {"validation_split": 0.999}, "leaves no rows"),
+        ((job.run, job.model, *job.arrays), {"initial_epoch": 1}, "nothing to do"),
+        ((job.run, job.model, (one for one in [job.arrays])), {"epochs": 2}, "can be read only once"),
         ((job.run, job.model, job.data), {"shuffle": True}, "does not take shuffle"),
-        ((Run(tmp_path, {"model": job.model, "data": job.data}), job.model, job.data), {}, "model.optimizer is not in"),
+        ((Run(tmp_path, {"data": job.data}), job.model, job.data), {}, "model is not in"),
     ]:
         with pytest.raises(ReproError, match=message):
             fit(*arguments, **options)

@@ -1,12 +1,15 @@
 """Custom traced loops."""
 
+import threading
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow import keras
 
 import dist_repro
-from dist_repro import ReproError, ReproWarning, Run
+from dist_repro import ReproError, Run
 from tests.tensorflow.training import Job, digest, network
 
 
@@ -105,7 +108,7 @@ def test_a_block_that_has_thawed_gets_each_weight_back_in_its_place(tmp_path):
         block.trainable = False
         run = Run(tmp_path, {"model": model}, save_every=3)
         start = run.resume()
-        assert not block.trainable and not model.trainable_weights
+        assert block.trainable == bool(model.trainable_weights) == bool(start)
         for step in run.steps(5):
             block.trainable = step >= 1
             model(tf.random.normal((4, 3)), training=True)
@@ -124,11 +127,24 @@ def test_load_gives_what_set_weights_takes(tmp_path):
         Run(tmp_path, {"model": keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])}).resume()
 
 
-def test_a_random_layer_outside_state_is_named(tmp_path):
-    forgotten = keras.layers.Dropout(0.5)
-    with pytest.warns(ReproWarning, match="not in `state`"):
-        for _ in Run(tmp_path, {}).steps(3):
-            forgotten(np.ones((2, 2)), training=True)
+def test_a_random_layer_outside_state_comes_back_unless_it_is_out_of_reach(tmp_path):
+    def train(path, hold):
+        dist_repro.init(1)
+        run, holder = Run(path, {}, save_every=2), hold(layer=keras.layers.Dropout(0.5, seed=1))
+        start = run.resume()
+        for _ in run.steps(3):
+            mask = holder.layer(np.ones((9, 9)), training=True)
+        return start, digest([mask])
+
+    def hidden(layer):
+        holder = threading.local()
+        holder.layer = layer
+        return holder
+
+    _, straight = train(tmp_path / "a", SimpleNamespace)
+    assert train(tmp_path / "a", SimpleNamespace) == (2, straight)
+    with pytest.raises(ReproError, match="Add it to `state`"):
+        train(tmp_path / "b", hidden)
 
 
 def test_what_cannot_be_resumed_is_refused(tmp_path):

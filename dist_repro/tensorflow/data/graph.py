@@ -128,9 +128,12 @@ class _Graph:
 
 
 class Pipeline:
-    def __init__(self, dataset: tf.data.Dataset, *, sharded_later: bool) -> None:
-        """With `sharded_later`, a strategy divides its elements among the workers."""
-        self._dataset, self._sharded_later = dataset, sharded_later
+    def __init__(self, dataset: tf.data.Dataset, *, sharded_later: bool, own_seeds: bool = True) -> None:
+        """With `sharded_later`, a strategy divides its elements among the workers.
+
+        Without `own_seeds`, only the order of its seeds counts, since it may have been built after a resume.
+        """
+        self._dataset, self._sharded_later, self._own_seeds = dataset, sharded_later, own_seeds
         held = {id(variable): variable for variable in private.variables_read_by(dataset)}
         states = {id(variables.first_copy(one.state)) for one in seed_variables.all_generators()} if held else set()
         self._states = [variable for key, variable in held.items() if key in states]
@@ -239,6 +242,8 @@ class Pipeline:
         def renewed(old: tuple[int, ...], *, is_shared: bool, of_rank: int) -> list[int]:
             if is_shared:
                 return _seeds(derivations.tf_data_op_before_shard(epoch, seed, numbers.setdefault(old, len(numbers))))
+            if not self._own_seeds:
+                old, of_rank = (seed, numbers.setdefault(old, len(numbers))), rank
             return _seeds(derivations.tf_data_op(epoch, old, of_rank))
 
         for node in self._reseeded_orders(graph):
@@ -281,11 +286,13 @@ class Pipeline:
     def stages(self) -> str:
         """Its ops, with their sizes and seeds."""
         graph, found = self._graph, xxhash.xxh3_64()
+        renewed = [] if self._own_seeds else [one for node in self._reseeded_orders(graph) for one in graph.seeds(node)]
         for node in graph.upstream([graph.last]).values():
             if "Dataset" in node.op and node.op not in _TUNING:
                 found.update(node.op.removeprefix("Parallel").partition("Dataset")[0].encode())
                 if node.op.startswith(_COUNTING):
-                    found.update(b"".join(_content(one) for one in graph.inputs(node) if one.op == "Const"))
+                    constants = (one for one in graph.inputs(node) if one.op == "Const" and one not in renewed)
+                    found.update(b"".join(map(_content, constants)))
         return found.hexdigest()
 
     def sources(self) -> str:

@@ -5,15 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import rich.console
-import rich.markup
-import rich.progress
 import tensorflow as tf
 
 from dist_repro.data import reader, sharding
@@ -24,15 +20,14 @@ from dist_repro.job import current
 from dist_repro.rng import dataset_generators, global_generators
 from dist_repro.tensorflow import private
 from dist_repro.tensorflow.data import iterators
-from dist_repro.tensorflow.data.feed import UNKNOWN, Feed
+from dist_repro.tensorflow.data.feed import UNKNOWN, Feed, replay
 from dist_repro.tensorflow.data.graph import Pipeline
 from dist_repro.tensorflow.data.overlap import Reading
 from dist_repro.trace import fingerprints
 
 #: A larger checkpoint of an iterator, which holds its shuffle buffer, is not kept.
 MAX_CHECKPOINT = 256 << 20
-#: Seconds of replay after which a progress bar appears.
-QUIET = 2.0
+DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 
 
@@ -44,9 +39,9 @@ class _Spot(NamedTuple):
 
 
 class PipelineReader(Feed):
-    def __init__(self, given: tf.data.Dataset | tf.distribute.DistributedDataset) -> None:
+    def __init__(self, given: tf.data.Dataset | tf.distribute.DistributedDataset, *, own_seeds: bool = True) -> None:
         dataset, self._distribute, sharded_later = private.undistributed(given)
-        self._pipeline = Pipeline(dataset, sharded_later=sharded_later)
+        self._pipeline = Pipeline(dataset, sharded_later=sharded_later, own_seeds=own_seeds)
         super().__init__("data", sharding.choose(shard=False), shuffled=False)
         self._spec, self.endless = given.element_spec, self._pipeline.endless
         self.distributed = self._distribute is not None
@@ -87,6 +82,12 @@ class PipelineReader(Feed):
 
     def preview(self) -> tf.data.Dataset:
         return self._pipeline.build(0, 0, 0, 0).take(1)
+
+    def copy_for(self, epoch: int) -> tf.data.Dataset | tf.distribute.DistributedDataset:
+        """One pass, for Keras to read by itself. Reading it moves nothing."""
+        dataset = self._pipeline.build(self.seed, current().rank, epoch, 0)
+        dataset = dataset.repeat() if self._pipeline.repeats else dataset
+        return self._distribute(dataset) if self._distribute else dataset
 
     def reading(self, ranks: int) -> Reading:
         batch = fingerprints.of(self._latest[-1][1]).result() if self._latest else None
@@ -134,7 +135,7 @@ class PipelineReader(Feed):
             with suppress(tf.errors.OpError):  # as from another release of TensorFlow
                 iterators.restore(restored := iter(dataset), saved)
                 iterator, count = restored, count - done
-        last = _replay(iterator, count, f"Replaying {self.name!r} up to the checkpoint")
+        last = replay(iterator, count, f"Replaying {self.name!r} up to the checkpoint")
         expected = self._notes.get("last")
         if count and expected and expected[0] == place and fingerprints.of(last).result() != expected[1]:
             warn(
@@ -173,20 +174,13 @@ class PipelineReader(Feed):
         self._latest.clear()
 
 
-def _replay(iterator: Iterator[object], count: int, title: str) -> object:
-    """Read so many elements, and return the last."""
-    last, began = None, time.monotonic()
-    bar = rich.progress.Progress(console=rich.console.Console(stderr=True), redirect_stdout=False)
-    task = bar.add_task(rich.markup.escape(title), total=count)
-    try:
-        for last in itertools.islice(iterator, count):  # noqa: B007
-            bar.advance(task)
-            if not bar.live.is_started and time.monotonic() - began > QUIET and current().rank == 0:
-                bar.start()
-    finally:
-        if bar.live.is_started:
-            bar.stop()
-    return last
+def draws(data: tf.data.Dataset | tf.distribute.DistributedDataset) -> bool:
+    """Whether two passes over it may differ."""
+    stages = list(private.stages_of(private.undistributed(data)[0]))
+    names = (base.__name__ for stage in stages for base in type(stage).__mro__)
+    return any("Shuffle" in name or "Random" in name for name in names) or any(
+        map(private.has_stateful_function, stages)
+    )
 
 
 def _is_for_the_framework() -> bool:

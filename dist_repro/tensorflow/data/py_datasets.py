@@ -13,13 +13,18 @@ from dist_repro.data import reader, sharding
 from dist_repro.data.passes import Pass
 from dist_repro.data.position import Position
 from dist_repro.data.reader import ResumableLoader
-from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.rng import dataset_generators, derivations, keys
 from dist_repro.rng.permutation import Permutation
-from dist_repro.tensorflow.data.feed import UNKNOWN, Feed
+from dist_repro.state import signatures
+from dist_repro.state.heap import OF_DATA, Boundary
+from dist_repro.state.snapshots import Snapshot
+from dist_repro.tensorflow.data.feed import UNKNOWN, PythonFeed
 from dist_repro.tensorflow.data.overlap import Reading
 from dist_repro.trace import fingerprints
+
+#: The bytes up to which an array of the dataset's, such as its order, is put back after a look at its batches.
+_COPIED = 16 << 20
 
 
 class PyDatasetLoader(ResumableLoader):
@@ -30,9 +35,7 @@ class PyDatasetLoader(ResumableLoader):
         return self._reader
 
 
-class PyDatasetReader(Feed):
-    draws_here = True
-
+class PyDatasetReader(PythonFeed):
     def __init__(self, dataset: tf.keras.utils.Sequence) -> None:
         super().__init__("data", sharding.choose(shard=False), shuffled=False)
         self._dataset = dataset
@@ -66,7 +69,7 @@ class PyDatasetReader(Feed):
 
     def open(self) -> tuple[Pass, reader.Batches]:
         current_pass = self.passes.open(self.length(), "shuffled" if self.shuffles_batches else None)
-        return current_pass, self._batches(current_pass.start, current_pass.length)
+        return current_pass, self.batches(current_pass.start, current_pass.length)
 
     def _keyed(self, stream: bytes, call: Callable[[], object], held: list[Any] | None = None) -> object:
         held = dataset_generators.find(dataset=self._dataset) if held is None else held
@@ -74,7 +77,7 @@ class PyDatasetReader(Feed):
             dataset_generators.rekey(held, stream)
             return call()
 
-    def _batches(self, start: Position, length: int) -> reader.Batches:
+    def batches(self, start: Position, length: int) -> reader.Batches:
         """The hooks draw alike on all ranks, since a dataset may shuffle all samples there and then take its share."""
         dataset, common = self._dataset, derivations.order(self.seed, self.name, start.epoch)
         own = derivations.batches(self.seed, self.name, start.epoch, current().rank)
@@ -91,46 +94,24 @@ class PyDatasetReader(Feed):
             yield self._fingerprinted(batch)
         self._keyed(derivations.py_dataset(common, "end"), dataset.on_epoch_end)
 
-    def _sample(self, index: int) -> object:
-        return self._keyed(keys.key("sample"), lambda: self._dataset[index])
+    def _sampled(self, indices: list[int]) -> list[object]:
+        """Some batches, all under one stream. What fetching them changes in the dataset, such as a count, is undone."""
+
+        def is_small(_: str, value: object) -> bool:
+            return signatures.is_within(value, _COPIED)
+
+        before = Snapshot(self.user_objects(), Boundary(set(), set()), OF_DATA, is_small)
+        fetches = (functools.partial(self._dataset.__getitem__, index) for index in indices)
+        found = [self.as_tensors(self._keyed(keys.key("sample"), fetch)) for fetch in fetches]
+        before.undo_changes()
+        return found
 
     def reading(self, ranks: int) -> Reading:
         """Fetched again under one stream, so that augmentation hides nothing."""
         if self._latest is None or self.shuffles_batches:
             return Reading()
-        return Reading(batch=fingerprints.of(self._sample(self._latest)).result())
+        return Reading(batch=fingerprints.of(self._sampled([self._latest])).result())
 
-    def as_tensors(self, batch: object) -> object:
-        if isinstance(batch, dict):
-            return {name: self.as_tensors(item) for name, item in batch.items()}
-        if isinstance(batch, (list, tuple)) and not all(map(np.isscalar, batch)):
-            return tuple(self.as_tensors(item) for item in batch if item is not None)
-        return batch if tf.is_tensor(batch) else tf.convert_to_tensor(batch)
-
-    @functools.cached_property
-    def _samples(self) -> list[object]:
-        if not self.length():
-            raise ReproError(f"state[{self.name!r}] has no batches. Check its __len__.")
+    def _look(self) -> list[object]:
         last = 1 if self.endless else self.length() - 1
-        return [self.as_tensors(self._sample(index)) for index in sorted({0, min(1, last), last})]
-
-    def spec(self) -> object:
-        """As in Keras, a size is taken to be fixed if it is the same in the batches that were looked at."""
-
-        def common(*tensors: tf.Tensor) -> tf.TensorSpec:
-            sizes = [set(along) for along in zip(*(tensor.shape for tensor in tensors))]
-            shape = [along.pop() if len(along) == 1 and axis else None for axis, along in enumerate(sizes)]
-            return tf.TensorSpec(shape, tensors[0].dtype)
-
-        return tf.nest.map_structure(common, *self._samples)
-
-    def preview(self) -> tf.data.Dataset:
-        def relaxed(*_: object) -> object:
-            return tf.nest.map_structure(
-                lambda tensor, spec: tf.compat.v1.placeholder_with_default(tensor, spec.shape),
-                self._samples[0],
-                self.spec(),
-            )
-
-        self.spec()  # fetches outside the graph
-        return tf.data.Dataset.range(1).map(relaxed)
+        return self._sampled(sorted({0, min(1, last), last})) if last >= 0 else []

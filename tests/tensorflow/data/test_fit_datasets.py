@@ -98,7 +98,7 @@ def test_the_trace_sees_the_batches(tmp_path):
 def test_what_fit_could_not_resume_is_refused(tmp_path):
     with pytest.raises(ReproError, match="Pass steps_per_epoch"):
         train(tmp_path / "a", lambda: samples().repeat())
-    with pytest.raises(ReproError, match="pass a dataset in place of its iterator"):
+    with pytest.raises(ReproError, match="in place of its iterator"):
         train(tmp_path / "b", lambda: iter(Dataset.range(3)))
     with pytest.raises(ReproError, match="BackupAndRestore would load its own weights"):
         train(tmp_path / "c", samples, callbacks=[keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))])
@@ -121,16 +121,14 @@ class Pair(keras.Model):
         return {"loss": loss}
 
 
-def test_a_gan_needs_the_optimizers_that_train_it(tmp_path):
-    def launch(path, *names):
+def test_a_gans_optimizers_come_back_without_being_in_state(tmp_path):
+    def launch():
         dist_repro.init(5)
         model, data = Pair(), samples()
-        run = Run(path, {"model": model, "data": data, **{name: getattr(model, name) for name in names}}, save_every=5)
+        run = Run(tmp_path, {"model": model, "data": data}, save_every=5)
         start = run.resume()
         fit(run, model, data, epochs=2, verbose=0)
         return start, digest(model.get_weights())
 
-    _, straight = launch(tmp_path / "a", "first", "second")
-    assert launch(tmp_path / "a", "first", "second") == (5, straight)
-    with pytest.raises(ReproError, match=r"model\.first is not in"):
-        launch(tmp_path / "b", "optimizer")
+    _, straight = launch()
+    assert launch() == (5, straight)

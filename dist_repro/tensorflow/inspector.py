@@ -1,0 +1,114 @@
+"""Shows `state.heap` where the objects of TensorFlow and Keras keep what training may change.
+
+Their variables and generators are in `leaves.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from dist_repro import objects
+from dist_repro.checkpoint import classes
+from dist_repro.state.signatures import SCALARS
+from dist_repro.tensorflow import leaves, private
+
+#: The public attributes in which Keras keeps its own machinery. All its private ones are that, too.
+_MACHINERY = frozenset(
+    """build built call compiled compiled_loss compiled_metrics history input_names inputs name optimizer output_names
+    outputs predict_function result steps_per_execution stop_evaluating stop_predicting stop_training supports_jit
+    test_function train_function train_tf_function update_state""".split()  # noqa: SIM905
+)
+_TRAINABLE = "trainable"
+
+
+def is_tensor(value: object) -> bool:
+    """A tensor never changes, and so counts as a plain value."""
+    return False
+
+
+def is_array(value: object) -> bool:
+    return False
+
+
+def version(array: object) -> None:
+    return None
+
+
+def with_gradient(tensor: Any, lost: str | None) -> Any:
+    return tensor
+
+
+def is_part(value: object) -> bool:
+    return is_module(value) or saves_itself(value)
+
+
+def saves_itself(value: object) -> bool:
+    return private.is_optimizer(value)
+
+
+def is_module(value: object) -> bool:
+    if issubclass(type(value), tf.Module):
+        return not saves_itself(value)
+    return private.is_layer(value) or private.is_metric(value)
+
+
+def is_layer_with_weights(owner: object, value: Any) -> bool:
+    return private.is_layer(value) and private.is_built(value) and bool(value.weights)
+
+
+@objects.remembered
+def _users_names(cls: type) -> frozenset[str]:
+    """The names that the user's own methods mention."""
+    methods = (one for base in cls.__mro__ if classes.is_users(base) for one in classes.functions_in(vars(base)))
+    return frozenset(name for method in methods for name in method.__code__.co_names)
+
+
+def _attributes(owner: object) -> dict[str, object]:
+    own = _users_names(type(owner))
+    return {
+        name: private.unwrapped(value)
+        for name, value in objects.followed_attributes(owner).items()
+        if name not in _MACHINERY and (name[0] != "_" or (name in own and not private.is_bookkeeping(name)))
+    }
+
+
+def fields(owner: object, *, with_weights: bool) -> dict[str, object] | None:
+    if saves_itself(owner):  # its entry has its variables
+        found = {name: value for name, value in _attributes(owner).items() if type(value) in SCALARS}
+        return found | private.schedule_of(owner)
+    if not is_module(owner):
+        return None
+    own = dict(weights(owner))
+    held = set(map(id, own.values()))
+    found = {name: value for name, value in _attributes(owner).items() if id(value) not in held}
+    if private.is_layer(owner):
+        found[_TRAINABLE] = private.own_trainable(owner)
+        found |= {f"{name} {_TRAINABLE}": bool(weight.trainable) for name, weight in own.items()}
+        found |= {f"layer {index}": layer for index, layer in enumerate(private.sublayers(owner))}
+        found |= {f"seeds {index}": one for index, one in enumerate(private.made_generators(owner))}
+    return found | (own if with_weights else {})
+
+
+def weights(owner: object) -> Iterator[tuple[str, Any]]:
+    if private.is_layer(owner) or private.is_metric(owner):
+        yield from ((f"weight {index}", weight) for index, weight in enumerate(private.own_weights(owner)))
+
+
+def assign(owner: Any, name: str, value: Any) -> bool:
+    if not is_module(owner):
+        return False
+    present = vars(owner).get(name)
+    if name == _TRAINABLE and private.is_layer(owner):
+        private.set_own_trainable(owner, value)
+    elif name.endswith(f" {_TRAINABLE}"):
+        weight = dict(weights(owner)).get(name.rpartition(" ")[0])
+        if weight is not None and not isinstance(weight, tf.Variable):  # TensorFlow's own flag is fixed
+            weight.trainable = value
+    elif private.is_variable(present) and private.is_variable(value) and present.shape == value.shape:
+        leaves.VARIABLE.write(present, value)  # type: ignore[misc]  # a traced function may have captured it
+    else:
+        return " " in name  # the layer's own code makes its layers and weights
+    return True

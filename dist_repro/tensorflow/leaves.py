@@ -1,0 +1,108 @@
+"""TensorFlow's objects that keep their state out of sight: variables, generators and tracked containers."""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dist_repro import objects
+from dist_repro.checkpoint.leaves import Leaf
+from dist_repro.tensorflow import private, variables
+
+#: A variable that was built from a checkpoint has, under this name, the value of each replica.
+_REPLICAS = "_dist_repro_replicas"
+#: The generators that the search for changed state has come to. A checkpoint holds them once they change.
+followed: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _of_variable(variable: Any) -> object:
+    return [variables.read(variables.copies(variable)), bool(variable.trainable), not isinstance(variable, tf.Variable)]
+
+
+def _variable(parts: Any) -> object:
+    values, trainable, is_keras = parts
+    if is_keras:
+        made = importlib.import_module("keras").Variable(values[0], dtype=values[0].dtype.name, trainable=trainable)
+    else:
+        made = private.plain_variable(values[0], trainable=trainable)
+    if len(values) > 1:
+        vars(made)[_REPLICAS] = values
+    return made
+
+
+def _assign(target: Any, source: Any) -> None:
+    variables.write([target], variables.read([source]))
+    variables.write(variables.copies(target), vars(source).get(_REPLICAS, ()))
+
+
+def _of_generator(generator: Any) -> object:
+    followed.add(generator)
+    algorithm = tf.random.Algorithm(generator.algorithm).value if isinstance(generator, tf.random.Generator) else None
+    return [variables.read([generator.state])[0], algorithm]
+
+
+def _generator(parts: Any) -> object:
+    state, algorithm = parts
+    if algorithm is not None:
+        return tf.random.Generator.from_state(state, tf.random.Algorithm(algorithm))
+    made = importlib.import_module("keras").random.SeedGenerator(0)
+    made.state.assign(state)
+    return made
+
+
+def _of_tensor(tensor: tf.Tensor) -> object:
+    """NumPy lacks some types, so the numbers are stored as bytes."""
+    if tensor.dtype in (tf.resource, tf.variant):
+        return id(tensor), object()  # no checkpoint takes this
+    flat = np.asarray(tensor).reshape(-1)
+    return [tensor.dtype.name, tensor.shape.as_list(), flat.tolist() if flat.dtype.hasobject else flat.view(np.uint8)]
+
+
+def _tensor(parts: Any) -> object:
+    dtype, shape, data = tf.as_dtype(parts[0]), parts[1], parts[2]
+    return tf.constant(data if dtype == tf.string else data.view(dtype.as_numpy_dtype), dtype, shape)
+
+
+def _plain(value: Any) -> Any:
+    """The value with built-in containers in place of those that track what is put into them."""
+    if leaf_of(type(value)) not in (_KERAS_CONTAINER, _WRAPPER):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return next(cls for cls in (list, set, tuple) if isinstance(value, cls))(map(_plain, value))
+
+
+def _refill(target: Any, source: Any) -> None:
+    if not isinstance(target, tuple):
+        target.clear()
+        (target.update if isinstance(target, Mapping) else target.extend)(source)
+
+
+VARIABLE = Leaf("tensorflow.Variable", _of_variable, _variable, _assign, is_captured=True)
+_GENERATOR = Leaf(
+    "tensorflow.Generator", _of_generator, _generator, lambda to, of: _assign(to.state, of.state), is_captured=True
+)
+_TENSOR = Leaf("tensorflow.Tensor", _of_tensor, _tensor)
+#: Keras 3's containers are subclasses of the built-in ones. TensorFlow's, which Keras 2 uses too, wrap one.
+_KERAS_CONTAINER = Leaf("keras container", _plain, lambda plain: plain)
+_WRAPPER = Leaf("tensorflow container", _plain, tf.__internal__.tracking.wrap, _refill)
+ALL = (VARIABLE, _GENERATOR, _TENSOR, _KERAS_CONTAINER, _WRAPPER)
+
+_BY_CLASS_NAME = {
+    **dict.fromkeys(["Variable", "KerasVariable"], VARIABLE),
+    **dict.fromkeys(["Generator", "SeedGenerator"], _GENERATOR),
+    **dict.fromkeys(["TrackedList", "TrackedDict", "TrackedOrderedDict", "TrackedSet"], _KERAS_CONTAINER),
+    **dict.fromkeys(["ListWrapper", "_DictWrapper", "_TupleWrapper"], _WRAPPER),
+    "EagerTensor": _TENSOR,
+}
+
+
+@objects.remembered
+def leaf_of(cls: type) -> Leaf | None:
+    names = (base.__name__ for base in cls.__mro__ if private.is_frameworks(base))
+    return next(filter(None, map(_BY_CLASS_NAME.get, names)), None)
