@@ -25,6 +25,8 @@ DAMAGE = (
 )
 
 _ZIP, _ZIP_END, _ZIP_END_SIZE, _ZIP_HEADER_SIZE = b"PK\x03\x04", b"PK\x05\x06", 22, 30
+#: The signatures of the two records before the end record, and the first one's offset in its archive.
+_ZIP64_END = struct.Struct("<4s52x4s4xQ26x")
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 #: The members of torch's archives that describe the archive itself.
 _BOOKKEEPING = (
@@ -60,17 +62,27 @@ def archives(span: Span) -> list[tuple[int, object]]:
     """The start and value of each of the zip archives that lie end to end. Only an archive's end tells its start."""
     found = []
     while span.size:
-        with zipfile.ZipFile(span.open()) as archive:
+        last = _last_archive(span)
+        with zipfile.ZipFile(last.open()) as archive:
             end_size = _ZIP_END_SIZE + len(archive.comment)
             if span.part(span.size - end_size, end_size).head(4) != _ZIP_END:
                 raise ValueError("it has bytes that belong to no archive")
-            start = min(member.header_offset for member in archive.infolist())
-            members = dict(_members(archive, span))
+            start = span.size - last.size + min(member.header_offset for member in archive.infolist())
+            members = dict(_members(archive, last))
             if len(members) != sum(not member.is_dir() for member in archive.infolist()):
                 raise ValueError("two members of an archive have one name")
         found.append((start, _archive(members)))
         span = span.part(0, start)
     return found[::-1]
+
+
+def _last_archive(span: Span) -> Span:
+    """Cut off what comes before a zip64 archive, as torch's are. zipfile may take another's end record for its own."""
+    if span.size < _ZIP64_END.size:
+        return span
+    record, locator, offset = _ZIP64_END.unpack(span.part(span.size - _ZIP64_END.size, _ZIP64_END.size).view())
+    size = offset + _ZIP64_END.size
+    return span.part(span.size - size, size) if (record, locator) == (b"PK\x06\x06", b"PK\x06\x07") else span
 
 
 def _members(archive: zipfile.ZipFile, span: Span) -> Iterator[tuple[str, Span]]:
