@@ -96,9 +96,9 @@ def _contents(value: Any, effort: Effort) -> object:
         return _sampled(value, effort)
     if kind := global_generators.kind_of(value):
         return [kind.get(value)]
-    if effort.is_glance and getattr(leaves.leaf_of(value), "write", None):
-        return id(value)
-    return [leaf.take_apart(value)] if (leaf := leaves.leaf_of(value)) else None
+    if (leaf := leaves.leaf_of(value)) is None:
+        return None
+    return id(value) if effort.is_glance and leaf.write and not leaf.is_captured else [leaf.take_apart(value)]
 
 
 def _sampled(container: Any, effort: Effort) -> object:

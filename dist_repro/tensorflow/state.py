@@ -160,7 +160,7 @@ class _Optimizer(_Variables):
                 "keras.optimizers.legacy.Nadam."
             )
         self.kind = f"keras optimizer {type(target).__name__}"
-        self.owners: Mapping[str, _Variables] = {}
+        self.holders: Mapping[str, _Variables] = {}
         self._is_in_state = False
         #: The state and the notes to load once it has its slots.
         self._waiting: tuple[_OptimizerState, object] | None = None
@@ -172,10 +172,10 @@ class _Optimizer(_Variables):
         return []
 
     def follow_attributes(self, boundary: Boundary) -> None:
-        """`prepare` names the owners for an optimizer in `state`."""
+        """`prepare` names the holders for an optimizer in `state`."""
         held = {name: one for name, one in boundary.names.items() if name.endswith(("']", "] itself"))}
         wanted = {name: one for name, one in held.items() if inspector.is_module(one) or private.is_variable(one)}
-        self.owners = {name: ModelEntry(one) if private.is_layer(one) else _Module(one) for name, one in wanted.items()}
+        self.holders = {name: ModelEntry(one) if private.is_layer(one) else _Module(one) for name, one in wanted.items()}
         self._is_in_state = any(one is self.target for one in held.values())
         Entry.follow_attributes(self, boundary)
 
@@ -187,7 +187,7 @@ class _Optimizer(_Variables):
             return self._waiting[0]
         places = {
             private.variable_key(variable): [name, index]
-            for name, owner in self.owners.items()
+            for name, owner in self.holders.items()
             for index, variable in enumerate(owner.variables())
         }
         trained = [places.get(key) for key in private.optimized_keys(self.target)]
@@ -208,7 +208,7 @@ class _Optimizer(_Variables):
         if self._must_wait(state):
             return
         if state["trains"] and not private.optimized_keys(self.target):
-            held = {name: owner.variables() for name, owner in self.owners.items()}
+            held = {name: owner.variables() for name, owner in self.holders.items()}
             private.build_optimizer(self.target, [held[name][index] for name, index in state["trains"]])
         now = self.state()
         if state["trains"] != now["trains"]:
@@ -291,7 +291,7 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
                 "dist_repro.shared('setup')."
             )
         if isinstance(entry, _Optimizer):
-            entry.owners = owners
+            entry.holders = owners
         elif isinstance(entry, (_Module, _Generator)) and not private.is_variable(entry.target):
             seed_variables.track(**{name: entry.target})
         elif isinstance(entry, IteratorEntry):
