@@ -140,6 +140,12 @@ def _of_records(records: Any) -> object:
     return [np.lib.format.dtype_to_descr(records.dtype), list(records.shape), flat.view(np.uint8)]
 
 
+def _of_ufunc(function: Any) -> object:
+    """Only NumPy's own can be found again. No checkpoint takes the parts of any other."""
+    return function.__name__ if _UFUNCS.get(function.__name__) is function else [function.__name__, object()]
+
+
+_UFUNCS = {one.__name__: one for one in vars(np).values() if type(one) is np.ufunc}
 GENERATOR = Leaf("generator", _of_generator, _generator)
 RECORDS = Leaf("records", _of_records, lambda p: p[2].view(np.lib.format.descr_to_dtype(p[0])).reshape(p[1]), _fill)
 _BITS = Leaf("BitGenerator", lambda bits: bits.state, _bit_generator, lambda to, of: setattr(to, "state", of.state))
@@ -160,6 +166,7 @@ _BY_CLASS: dict[type, Leaf] = {
     slice: Leaf("slice", lambda one: [one.start, one.stop, one.step], lambda parts: slice(*parts)),
     re.Pattern: Leaf("pattern", lambda one: [one.pattern, one.flags], lambda parts: re.compile(*parts)),
     types.ModuleType: Leaf("module", lambda one: one.__name__, sys.modules.__getitem__),
+    np.ufunc: Leaf("ufunc", _of_ufunc, lambda name: _UFUNCS[name]),
     logging.Logger: Leaf("logger", lambda one: one.name, logging.getLogger),
     type(threading.Lock()): Leaf("lock", lambda _: None, lambda _: threading.Lock()),
     array.array: Leaf("array", lambda one: [one.typecode, one.tobytes()], lambda parts: array.array(*parts), _fill),

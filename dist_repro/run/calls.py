@@ -92,11 +92,21 @@ class Calls:
 
     # The way back
 
+    def epoch_begins(self) -> None:
+        """`run.epochs` skips the calls of earlier epochs, so the script needs what those have left."""
+        last = self._expected[-1].saved if self._expected and self._reentry else None
+        if last and last["epoch"] == self._place.epochs_done and (generators := last["epoch_generators"]):
+            assert self._reentry is not None
+            if last["epoch"]:
+                self._reentry.on_the_way(self._script.stack.scopes())
+            set_rng_state(generators)
+
     def open(self, total: int) -> tuple[Call, bool]:
         """Return the record of a call that is to train up to `total`, and whether it comes from the checkpoint."""
         scopes = self._script.stack.scopes()
         targets = [moments.targets_of(one, loop, (), only_numbers=True) for one in scopes for loop in one.loops]
         now = SavedCall(total=total, targets=targets, epoch=self._place.epochs_done, ended=False, generators=None)
+        now["epoch_generators"] = self._place.epoch_generators
         now["loaders"] = {passes.name: passes.shown_epoch for passes in self._place.loaders if targets}
         for passes in self._place.loaders:
             passes.finished_epoch = None
@@ -181,6 +191,7 @@ class Calls:
         """Follow the listeners and the script's variables from here on. The driver sees to the `data`."""
         scopes, selection = self._script.stack.scopes(), self._script.selection
         selection.note_call(scopes, listeners, data, is_first=self.made[0] is call)
+        self._differences.add(self._reentry.stale_on_the_stack(scopes) if self._reentry else ())
         search = Search(self._script.variables)
         first = {label: search.look(label, one) for label, one in listeners.items()}
         self._running, self._left = _Running(call, scopes, capture, first), None
@@ -239,7 +250,7 @@ class Calls:
                     del call.listeners[label]
                 later.add(id(listener))
             if age > 1 and call.saved["targets"]:
-                call.saved["generators"] = None
+                call.saved["generators"] = call.saved["epoch_generators"] = None
 
     def passed_over(self, call: Call) -> None:
         """The code after it draws what it drew the first time."""

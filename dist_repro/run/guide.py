@@ -85,6 +85,7 @@ class Guide(Observer):
 
     def open_epoch(self, *, is_last: bool) -> bool:
         """`run.epochs` is asked for an epoch. Returns whether it has one."""
+        self.calls.epoch_begins()
         if self.way_back:
             self.way_back.epoch_begins(self.script.stack.scopes(), is_last=is_last)
         if is_last:

@@ -51,7 +51,8 @@ class SavedCall(TypedDict, total=False):
     #: If a loop is around it, the epoch of each loader as it began.
     loaders: dict[str, int]
     ended: bool
-    #: The global generators as it ended.
+    #: The global generators as that epoch began, and as the call ended.
+    epoch_generators: dict[str, Any] | None
     generators: dict[str, Any] | None
 
 

@@ -97,7 +97,7 @@ class Reentry:
         else:
             if any(tag == "iterator" for tag, _ in self.changes.values()):  # running one on may change the rest
                 self._put_back(scopes, self.changes)
-            differing += self._stale_on_the_stack(scopes)
+            differing += self.stale_on_the_stack(scopes[:-1])
             undone = self.undo.apply(call) if self.undo else []
             self.missing = self._put_back(scopes, self.changes)
             if self.undo:
@@ -110,9 +110,9 @@ class Reentry:
             )
         self._tell(undone)
 
-    def _stale_on_the_stack(self, scopes: Sequence[Scope]) -> Iterator[str]:
+    def stale_on_the_stack(self, scopes: Sequence[Scope]) -> Iterator[str]:
         """In `total += train()`, Python has read `total` before the call, and putting it back now would be too late."""
-        for scope in scopes[:-1]:
+        for scope in scopes:
             statement = scope.flow.at(scope.offset)
             name = statement.chains[0][0] if statement.chains else ""
             tag, saved = self.changes.get(scope.prefix + name, ("", None))

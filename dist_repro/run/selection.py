@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dist_repro import objects
+from dist_repro.checkpoint.encoding import can_store
 from dist_repro.process import counters
 from dist_repro.run.effects import Effects
 from dist_repro.run.moments import ScriptState
@@ -82,19 +83,17 @@ class Selection:
     def note_call(
         self, scopes: Sequence[Scope], listeners: Mapping[str, object], data: Sequence[object], *, is_first: bool
     ) -> None:
-        """A library's loop begins. What the script has made since its first is saved whole, where that can be done."""
+        """A library's loop begins. What the script has made since the first such loop may hold its results."""
         variables, self.given = self._variables, dict(listeners)
         self._data = {key: one for key, one in self._data.items() if counters.is_iterator(one)}
         self._data.update({id(one): one for one in data if type(one) not in signatures.SCALARS})
         self.note_first(scopes)
-        for label in () if is_first else listeners:
-            variables.first.pop(label, None)
-        for one in () if is_first else list(self._named([(scope, scope.flow.live(scope.offset)) for scope in scopes])):
-            search = Search(variables)
-            try:
-                search.change(one.label, one.value, variables.first.get(one.label))
-            except Unstorable:
-                variables.add_first(search := Search(variables), {one.label: search.look(one.label, one.value)})
+        search = Search(variables)
+        for one in () if is_first else self._named([(scope, scope.flow.live(scope.offset)) for scope in scopes]):
+            first = variables.first.get(one.label)
+            if (first is None or first.identity != id(one.value)) and not can_store(one.value):
+                variables.add_first(search, {one.label: search.look(one.label, one.value)})
+                variables.note_results(one.label, variables.first[one.label])
 
     def unnamed(self) -> dict[str, object]:
         """By label, what is followed although no variable need hold it."""

@@ -92,6 +92,10 @@ class Entry:
         """The attributes to save. `by_hand` says that the script itself has asked for the save, between two steps."""
         return self.attributes.changes() if self.attributes else Changes({}, [])
 
+    def problems_of_first_step(self) -> Sequence[str]:
+        """What a resume's first step has shown to be otherwise than in the saved run."""
+        return ()
+
     def fingerprinted(self) -> object:
         """What the steps after a save record of the object. It must hold no clock reading."""
         return list(_arrays_in(self.state())) if self.comparable else None

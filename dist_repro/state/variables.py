@@ -393,6 +393,14 @@ class Variables:
         self.first.update(found)
         self.identities.update(search.met)
 
+    def note_results(self, where: str, seen: Seen) -> None:
+        """Have the arrays and floats in a value saved, even if they never change. Its other parts are options."""
+        is_float = seen.sort is Sort.VALUE and issubclass(cast(Any, seen.signature)[0], (float, np.floating))
+        if is_float or seen.sort in (Sort.ARRAY, Sort.LEAF, Sort.STATEFUL):
+            self.changed.setdefault(where, False)
+        for key, part in (seen.parts or {}).items() if seen.alias is None else ():
+            self.note_results(_below(where, key, seen.sort), part)
+
     def forget_all_but(self, search: Search) -> None:
         """Let go of the objects that the script no longer holds."""
         self._entries = {key: entry for key, entry in self._entries.items() if key in search.met}

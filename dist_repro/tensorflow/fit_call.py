@@ -26,6 +26,7 @@ class FitCall:
         """`arguments` has the objects that hold the data."""
         self._loop, self._inputs, self._arguments = loop, inputs, arguments
         self._core, self._model, self._calls = loop.core, loop.model, loop.core.guide.calls
+        self._trainable = private.trainable_flags(self._model)
         #: What a checkpoint of release 58d009a has of the call, and what puts its state and generators back.
         self._released: tuple[Any, Undo, dict[str, Any]] | None = None
 
@@ -68,6 +69,7 @@ class FitCall:
         self._core.differences.meet("fit()")
         self._calls.begin(call, self._loop.callbacks, self._arguments, self._capture)
         self._inputs.join_run()
+        self._loop.entry.may_have_thawed = True
         finished = False
         try:
             self._loop.run()
@@ -91,6 +93,7 @@ class FitCall:
             metric_replicas=variables.read_replicas(self._metrics()),
             logs=loop.logs and {name: value for name, value in loop.logs.items() if can_store(value)},
             untold=list(loop.untold),
+            trainable=self._trainable,
             data=self._inputs.capture(),
             traces=loop.traces.capture(),
             log_sizes=csv_logs.sizes(loop.callbacks),
@@ -119,7 +122,8 @@ class FitCall:
 
     def _take_up(self, saved: FitState) -> None:
         loop, plan = self._loop, self._loop.plan
-        self._saved, loop.resume = saved, self
+        self._saved, self._trainable, loop.resume = saved, saved["trainable"], self
+        private.set_trainable_flags(self._model, self._trainable)
         self._core.differences.add(self._inputs.load(copy.deepcopy(saved["data"])))
         loop.epoch, loop.in_epoch, loop.stopped = saved["epoch"], saved["in_epoch"], saved["stopped"]
         loop.batch = saved["batch"] if plan.steps else plan.feed.passes.next_start().batches

@@ -24,6 +24,8 @@ class FitState(TypedDict):
     #: The logs of the last epoch, and the callbacks that have yet to be told of its end.
     logs: dict[str, object] | None
     untold: list[str]
+    #: See `private.trainable_flags`. They are from the start of the call.
+    trainable: list[list[bool]]
     #: See `Inputs.capture`, `Traces.capture` and `csv_logs.sizes`.
     data: dict[str, Any]
     traces: dict[str, Any]
@@ -53,6 +55,7 @@ def from_notes(notes: Mapping[str, Any]) -> FitState:
         metric_replicas=notes["metric replicas"],
         logs=None,
         untold=[],
+        trainable=[],
         data={},
         traces={},
         log_sizes={},

@@ -12,6 +12,7 @@ from dist_repro.tensorflow import (
     graphs,
     horovod,
     inspector,
+    kept_values,
     leaves,
     settings,
     state,
@@ -27,6 +28,7 @@ def _patch() -> None:
     host_copies.install()
     traced_ops.install()
     graphs.install()
+    kept_values.install()
 
 
 LIBRARIES.fill("tensorflow", generators)

@@ -418,6 +418,19 @@ def set_own_trainable(layer: tf.keras.layers.Layer, trainable: bool) -> None:
     vars(layer)["_trainable"] = trainable
 
 
+def trainable_flags(model: tf.keras.Model) -> list[list[bool]]:
+    """Each layer's flag now, and as it was compiled. Where they differ, Keras 2's `fit` swaps them while it runs."""
+    compiled = getattr(model, "_compiled_trainable_state", {})
+    return [[own_trainable(one), bool(compiled.get(one, own_trainable(one)))] for one in layers_of(model)]
+
+
+def set_trainable_flags(model: tf.keras.Model, flags: Sequence[Sequence[bool]]) -> None:
+    compiled = getattr(model, "_compiled_trainable_state", {})
+    for layer, (now, then) in zip(layers_of(model), flags):
+        set_own_trainable(layer, now)
+        compiled[layer] = then
+
+
 def is_bookkeeping(name: str) -> bool:
     """Whether it is one of Keras's private attributes that users' code is known to read."""
     return name.startswith(("_self_", "_compile", "_loss", "_metrics", "_layers", "_trainable", "_tracke", "_built"))

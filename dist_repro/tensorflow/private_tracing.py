@@ -57,6 +57,16 @@ def around_traces(block: Callable[[tf.Graph, bool], AbstractContextManager[None]
     _replace(_find("eager.polymorphic_function.tracing_compilation"), "_create_concrete_function", trace)
 
 
+def after_traces(callback: Callable[[Any], None]) -> None:
+    """The callback gets each concrete function as it is made."""
+
+    def trace(stock: Function, *arguments: object) -> object:
+        callback(made := stock(*arguments))
+        return made
+
+    _replace(_find("eager.polymorphic_function.tracing_compilation"), "_create_concrete_function", trace)
+
+
 def keep_traces_apart(is_apart: Callable[[], bool]) -> None:
     """A function that is called both where this is true and where it is not gets a trace for each."""
 

@@ -13,7 +13,7 @@ from dist_repro.process.steps import Observer, Step
 from dist_repro.state.attributes import Boundary
 from dist_repro.state.entries import Entry, LoaderEntry, check_shapes
 from dist_repro.state.registry import path
-from dist_repro.tensorflow import horovod, inspector, private, seed_variables, variables
+from dist_repro.tensorflow import horovod, inspector, kept_values, private, seed_variables, variables
 from dist_repro.tensorflow.data import pipelines
 from dist_repro.tensorflow.data.iterators import PASS_THE_DATASET, IteratorEntry
 from dist_repro.tensorflow.data.overlap import OverlapCheck, Source
@@ -84,14 +84,33 @@ class _Variables(Entry):
 class _Module(_Variables):
     replicated = True
     _sampled: list[tf.Variable] | None = None
+    may_have_thawed = False
+    #: The first model of a run saves this with its notes.
+    kept: kept_values.KeptValues | None = None
+
+    def notes(self) -> Mapping[str, object] | None:
+        traces = self.kept and self.kept.capture()
+        return {**(super().notes() or {}), **({"traces": traces} if traces else {})} or None
+
+    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
+        super().load(state, notes, exact=exact)
+        if self.kept:
+            self.kept.load((notes or {}).get("traces"))
+
+    def problems_of_first_step(self) -> Sequence[str]:
+        return self.kept.problems if self.kept else ()
 
     def _trainable(self) -> list[tf.Variable]:
         return [variables.first_copy(one) for one in self.variables() if one.trainable]
 
     def sample(self, *, anew: bool = False) -> list[tf.Tensor]:
-        """Return its two smallest trainable variables, since TensorFlow takes long over each eager op."""
-        if anew or self._sampled is None:
+        """Return its two smallest trainable variables, since TensorFlow takes long over each eager op.
+
+        A reading `anew` is compared with the one before, so others are chosen only after it.
+        """
+        if self._sampled is None or (self.may_have_thawed and not anew):
             self._sampled = sorted(self._trainable(), key=lambda one: one.shape.num_elements() or 0)[:2]
+        self.may_have_thawed = anew
         return [variable.read_value() for variable in self._sampled]
 
     def count_non_finite(self) -> int:
@@ -135,7 +154,7 @@ class ModelEntry(_Module):
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         super().load(state, notes, exact=exact)
-        self.released_fit = {name: value for name, value in (notes or {}).items() if name != "replicas"} or None
+        self.released_fit = dict(notes) if notes and "epochs" in notes else None
 
 
 class _OptimizerState(TypedDict, total=False):
@@ -175,7 +194,9 @@ class _Optimizer(_Variables):
         """`prepare` names the holders for an optimizer in `state`."""
         held = {name: one for name, one in boundary.names.items() if name.endswith(("']", "] itself"))}
         wanted = {name: one for name, one in held.items() if inspector.is_module(one) or private.is_variable(one)}
-        self.holders = {name: ModelEntry(one) if private.is_layer(one) else _Module(one) for name, one in wanted.items()}
+        self.holders = {
+            name: ModelEntry(one) if private.is_layer(one) else _Module(one) for name, one in wanted.items()
+        }
         self._is_in_state = any(one is self.target for one in held.values())
         Entry.follow_attributes(self, boundary)
 
@@ -304,6 +325,9 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     shared = {name: source for name, source in sources.items() if not entries[name].per_rank}
     observers: list[Observer] = [OverlapCheck(shared)]
     observers += [entry for entry in entries.values() if isinstance(entry, IteratorEntry)]
+    for first in list(owners.values())[:1]:
+        first.kept = kept_values.KeptValues()
+        observers.append(first.kept)
     optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
     return [*observers, _UnreadCheck(entries, sources), *horovod.observers(owners, optimizers), StepWatcher()]
 

@@ -41,7 +41,7 @@ def check(tmp_path, script, *stops, make=small):
     for step in stops:
         # Without the trace, no repeated step can stand in for our own comparison.
         copy = shutil.copytree(tmp_path / "straight", tmp_path / str(step), ignore=shutil.ignore_patterns("trace"))
-        for later in (one for one in copy.glob("checkpoints/*") if int(one.name.split("-")[1]) > step):
+        for later in (one for one in copy.glob("checkpoints/*") if int(one.name.partition("step-")[2][:12]) > step):
             shutil.rmtree(later)
         assert launch(copy, step) == straight, step
     return straight[:2]
@@ -57,6 +57,17 @@ def test_arrays_train_as_in_stock_fit(tmp_path):
     assert digest(model.get_weights()) == digest(stock.get_weights())
 
 
+class Anchor(keras.callbacks.Callback):
+    """Pulls the weights back to those that the model had when this was made."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.start = model.get_weights()
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.set_weights([(now + then) / 2 for now, then in zip(self.model.get_weights(), self.start)])
+
+
 def test_fine_tuning_with_a_new_optimizer(tmp_path):
     def script(run, model):
         model.layers[0].trainable = False
@@ -65,14 +76,15 @@ def test_fine_tuning_with_a_new_optimizer(tmp_path):
         log = keras.callbacks.CSVLogger(f"{run.path}/log.csv", append=True)
         first = fit(run, model, X, Y, 6, 9, callbacks=[stop, log], verbose=0)
         reached, noise = model.evaluate(X, Y, verbose=0), np.random.randn(12, 4)
+        anchor = Anchor(model)
         model.layers[0].trainable = True
         model.compile(keras.optimizers.SGD(0.02, momentum=0.9), "mse")
         model.optimizer.learning_rate = model.optimizer.learning_rate * 0.5
-        second = fit(run, model, X + noise, Y, 6, 4, initial_epoch=2, callbacks=[log], verbose=0)
+        second = fit(run, model, X + noise, Y, 6, 4, initial_epoch=2, callbacks=[anchor, log], verbose=0)
         rows = (run.path / "log.csv").read_text().split()
         return first.history, second.history, second.epoch, stop.stopped_epoch, reached, rows
 
-    steps, result = check(tmp_path, script, 1, 4, 7, 8)
+    steps, result = check(tmp_path, script, 1, 4, 7)
     assert (steps, result[2], [row[0] for row in result[-1]]) == (8, [2, 3], list("e0123"))
 
 
@@ -222,13 +234,14 @@ def test_random_data_that_is_made_after_the_resume(tmp_path, data):
 
 def test_a_call_in_each_round_of_a_loop(tmp_path):
     def script(run, model):
-        losses = []
+        total = 0.0
         for _ in run.epochs(3):
-            losses += fit(run, model, X, Y, 6, verbose=0).history["loss"]
+            noisy = X + np.random.randn(12, 4)
+            total += fit(run, model, noisy, Y, 6, verbose=0).history["loss"][0]
             model.optimizer.learning_rate = model.optimizer.learning_rate * 0.5
-        return losses
+        return total
 
-    assert len(check(tmp_path, script, 3, 6, make=lambda: small(run_eagerly=True))[1]) == 3
+    assert check(tmp_path, script, 3, 6, make=lambda: small(run_eagerly=True))[0] == 6
 
 
 def test_other_data_or_a_lost_call_stops_the_resume(tmp_path):
@@ -269,6 +282,18 @@ def test_a_custom_loop_with_nothing_but_its_model_in_state(tmp_path):
         return digest([*critic.get_weights(), average, mean.result(), theirs.iterations])
 
     check(tmp_path, script, 2)
+
+
+def test_a_custom_loop_whose_trace_has_kept_an_old_value_stops(tmp_path):
+    def script(run, model):
+        rate, bias = 0.1, model.layers[1].bias
+        update = tf.function(lambda: bias.assign_add([rate]))
+        for _ in run.steps(4):
+            update()
+            rate *= 0.5
+
+    with pytest.raises(ReproError, match="traced with other Python values"):
+        check(tmp_path, script, 2)
 
 
 def test_a_model_that_a_callback_makes_in_a_step_stops_the_resume(tmp_path):

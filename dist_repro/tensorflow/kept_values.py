@@ -1,0 +1,110 @@
+"""Notices a resumed loop whose `tf.function` is traced with other Python values than the saved run's had kept.
+
+A trace keeps a number or a flag as it was then. A script that changes one afterwards trains on with the old value,
+and a resume, which puts the new one back, would trace with that.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+import xxhash
+
+from dist_repro.job import current
+from dist_repro.process import steps
+from dist_repro.process.steps import Observer, Step
+from dist_repro.tensorflow import graphs, private, private_tracing
+
+#: By the name under which it runs, each trace that is alive.
+_traces: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+#: The names of those that the step in progress has called.
+_called: set[str] = set()
+
+
+def _note_call(name: str) -> None:
+    if steps.current() is not None:
+        _called.add(name)
+
+
+@functools.cache
+def install() -> None:
+    private_tracing.after_traces(lambda trace: _traces.__setitem__(tf.compat.as_str(trace.name), trace))
+    private_tracing.before_calls(_note_call)
+
+
+def _label(trace: Any) -> str:
+    """The function's name, and the arguments that it was traced for."""
+    arguments = tf.nest.flatten(trace.structured_input_signature)
+    shown = [one if isinstance(one, (int, float, str)) else str(getattr(one, "shape", "")) for one in arguments]
+    return f"{trace.graph.name} {xxhash.xxh3_64_hexdigest(repr(shown).encode())}"
+
+
+def _parts(name: str) -> Iterator[bytes]:
+    """Its ops and its numbers. Names count the layers and functions that the process has made."""
+    nodes = private.function_nodes(name)
+    for node in nodes:
+        if node.op != "Const":
+            yield b"" if node.op in ("Identity", "NoOp") else node.op.encode()
+        elif (tensor := node.attr["value"].tensor).dtype not in (tf.string, tf.resource, tf.variant):
+            yield xxhash.xxh3_64_digest(tensor.SerializeToString())
+    for callee in graphs.callees(nodes):
+        yield from _parts(callee)
+
+
+@dataclass
+class _Use:
+    label: str
+    digest: str
+    #: How many steps have called it, and how many passes had ended at the first of them.
+    steps: int
+    passes: int
+
+
+class KeptValues(Observer):
+    def __init__(self) -> None:
+        self._uses: dict[str, _Use] = {}
+        self._last: list[_Use] = []
+        self._passes, self._ends_pass = 0, False
+        #: What a checkpoint has of the last step before it, until the next has ended, and how that one has differed.
+        self._saved: Mapping[str, Any] | None = None
+        self.problems: list[str] = []
+
+    def before_step(self, step: Step) -> None:
+        _called.clear()
+
+    def after_step(self, step: Step) -> None:
+        for name in _called - self._uses.keys() if step.of_script else ():
+            self._uses = {old: use for old, use in self._uses.items() if old in _traces}
+            if (trace := _traces.get(name)) is not None:
+                digest = xxhash.xxh3_64_hexdigest(b"".join(sorted(_parts(name))))
+                self._uses[name] = _Use(_label(trace), digest, 0, self._passes)
+        self._last = [self._uses[name] for name in _called if name in self._uses]
+        for use in self._last:
+            use.steps += 1
+        self._passes, self._ends_pass = self._passes + step.ends_pass, step.ends_pass
+        saved, self._saved = self._saved, None
+        if saved and saved["rank"] == current().rank:
+            self.problems = [
+                f"The tf.function {use.label.partition(' ')[0]} has been traced with other Python values than in the "
+                "saved run, where a change to one had had no effect on it. Keep such a value in a tf.Variable."
+                for use in self._last
+                if use.digest not in saved["traces"].get(use.label, [use.digest])
+            ]
+
+    def capture(self) -> Mapping[str, Any] | None:
+        """It leaves out a function that the script may be making anew for each step or each pass."""
+        if self._saved:
+            return self._saved
+        found: dict[str, list[str]] = {}
+        for use in sorted(self._last, key=lambda use: (use.label, use.digest)):
+            if use.steps > 1 and not (self._ends_pass and use.passes + 1 == self._passes):
+                found.setdefault(use.label, []).append(use.digest)
+        return {"rank": current().rank, "traces": found} if found else None
+
+    def load(self, saved: Mapping[str, Any] | None) -> None:
+        self._saved, self._last, self.problems = saved, [], []
