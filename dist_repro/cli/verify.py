@@ -1,8 +1,10 @@
 """`dist-repro verify` and `dist-repro replay`, which share their options and their report."""
 
 import functools
+import itertools
 import re
 import shlex
+import time
 from pathlib import Path
 from typing import Annotated, Callable, NoReturn, Optional
 
@@ -18,6 +20,8 @@ from dist_repro.verify.isolation import Method, isolated
 from dist_repro.verify.launches import Launcher
 
 _MAX_COUNT = 1024
+#: Seconds between two lines of progress, where there is no terminal.
+_PAUSE = 10
 _STYLES = {driver.EXACT: "green", driver.NOT_EXACT: "red", driver.UNDECIDED: "yellow", driver.NOT_RUN: "dim"}
 _STATUS = {driver.EXACT: output.GOOD, driver.NOT_EXACT: output.BAD, driver.UNDECIDED: output.UNUSABLE}
 
@@ -50,6 +54,20 @@ IsolationMethod = Annotated[
 ]
 
 
+def _lines(title: str, steps: int) -> Callable[[int], None]:
+    """Show a launch's progress in a way that suits a log."""
+    output.say(f"{title} ...", stderr=True)
+    last = time.monotonic()
+
+    def advance(done: int) -> None:
+        nonlocal last
+        if done and time.monotonic() - last >= _PAUSE:
+            last = time.monotonic()
+            output.say(f"  {done} of at most {steps} steps", stderr=True)
+
+    return advance
+
+
 def _check(
     command: list[str], method: Method, scratch: Optional[Path], timeout: float, work: Callable[[Launcher], Result]
 ) -> Result:
@@ -57,13 +75,12 @@ def _check(
     with isolated(command, method, scratch) as isolation:
         output.say(isolation.notice, stderr=True)
         with output.progress() as shown:
-            task = shown.add_task("")
+            task, numbers = shown.add_task(""), itertools.count(1)
 
             def announce(title: str, steps: int) -> Callable[[int], None]:
+                title = f"Launch {next(numbers)}: {title[0].lower()}{title[1:]}"
                 shown.reset(task, description=title, total=steps)
-                if shown.disable:
-                    output.say(f"{title} ...", stderr=True)
-                return lambda done: shown.update(task, completed=done)
+                return _lines(title, steps) if shown.disable else lambda done: shown.update(task, completed=done)
 
             result = work(Launcher(isolation, timeout, announce))
     if scratch is not None:
@@ -81,12 +98,14 @@ def _show(result: Result) -> None:
             output.say(f"\nNot in `state`: {', '.join(result.forgotten)}")
     for label, items in (("Covered", result.covered), ("Not covered", result.not_covered)):
         if items and result.verdict == driver.EXACT:
-            output.say(f"\n{label}: {'; '.join(items).rstrip('.')}.")
+            output.say(f"\n{label}:" + "".join(f"\n  {item}" for item in items))
     for finding in result.findings:
         output.say(f"\nWarning: {finding.explanation}", "bold yellow")
     for note in result.notes:
         output.say(f"\nNote: {note}", "yellow")
     summary = f"{result.verdict.capitalize()}{f': {result.reason}' if result.reason else '.'}"
+    if result.verdict == driver.EXACT and result.checks[-1].name == "rerun":
+        summary = "Exact when it is run again. No resume was checked."
     output.say(f"\n{summary}", f"bold {_STYLES[result.verdict]}")
 
 
@@ -127,8 +146,8 @@ def verify(
         typer.Option(
             metavar="N",
             min=2,
-            help=f"Stop each run after N steps. Default: {stops.STEPS}, or up to {stops.MAX_STEPS} to get past an "
-            "epoch's end or a first checkpoint.",
+            help=f"Stop each run after N steps. Default: {stops.STEPS}, or up to {stops.MAX_STEPS} to get past epochs' "
+            "ends and checkpoints.",
         ),
     ] = None,
     resume_with: Annotated[

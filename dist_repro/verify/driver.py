@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Callable, NamedTuple
@@ -14,12 +15,13 @@ from dist_repro.diff.causes import Cause
 from dist_repro.diff.report import Difference
 from dist_repro.process import overrides
 from dist_repro.trace.segments import histories
-from dist_repro.verify import findings, launches, saves, stops
+from dist_repro.verify import findings, launches, products, saves, stops
 from dist_repro.verify.comparison import Comparison
 from dist_repro.verify.inside import entry
 from dist_repro.verify.launches import Launcher, Outcome, Undecided
 from dist_repro.verify.plan import Plan
-from dist_repro.verify.stops import Stop
+from dist_repro.verify.products import Products
+from dist_repro.verify.stops import Job, Resume, Stop
 
 EXACT, NOT_EXACT, UNDECIDED, NOT_RUN = "exact", "not exact", "could not tell", "not run"
 
@@ -42,6 +44,19 @@ def _wiping(folder: Path) -> Cause:
         f"The script deletes {folder} as it starts, and its checkpoints with it, so it can never resume. Do that only "
         "when it is asked to start afresh.",
     )
+
+
+def _names(paths: Iterable[str]) -> str:
+    names = sorted({os.path.basename(path) for path in paths})
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more files" if len(names) > 5 else "")
+
+
+class _NotResumed(Undecided):
+    """The script did not go on from the files that it had written by its first kill."""
+
+    def __init__(self, reason: object, step: int) -> None:
+        super().__init__(str(reason))
+        self.step = step
 
 
 class Counts(NamedTuple):
@@ -114,8 +129,11 @@ class Driver:
         # A script that calls init() without a seed would draw another one in each launch.
         self._variables = {"DIST_REPRO_SEED": os.environ.get("DIST_REPRO_SEED", "0")}
         self._steps = options.steps or max(stops.STEPS, (options.kill_at or 0) + 10)
-        self._folder = scratch / "dir" if any(DIR in word for word in options.command) else None
+        self._folder = scratch / "dir" if DIR in " ".join([*options.command, *options.resume_with]) else None
+        self._kept, self._numbers, self._warm_up = scratch / "kept", itertools.count(1), 0
         ranks, workers = options.ranks, options.workers
+        #: Otherwise a script with checkpoints of its own is resumed on trial, and need not be able to.
+        self._must_resume = bool(self._folder or options.resume_with or options.kill_at)
         self._checks: list[tuple[Check, Callable[[Check], None]]] = [
             (Check("replicas", "Replicas stay equal"), self._replicas),
             (Check("rerun", "Run again"), self._rerun),
@@ -135,12 +153,18 @@ class Driver:
             self._run_straight()
             for check, perform in self._checks:
                 perform(check)
+                if check not in result.checks:
+                    break
                 check.verdict = NOT_EXACT if check.first_difference else EXACT
                 if check.first_difference:
                     break
             result.notes += dict.fromkeys(self._comparison.notes)
         except Undecided as reason:
             check.verdict, result.reason = UNDECIDED, str(reason)
+        finally:
+            shutil.rmtree(self._kept, ignore_errors=True)
+        if result.verdict == EXACT and self._straight.report.waiting:
+            result.not_covered.append(f"what the script does after step {self._steps - 1} (--steps goes further)")
         if result.verdict == EXACT and result.forgotten:
             result.notes.append(
                 f"Training changes what is not in `state`: {', '.join(result.forgotten)}. That made no difference in "
@@ -156,10 +180,11 @@ class Driver:
             workers=self._options.workers.before,
             hash_seed=_HASH_SEEDS[0] if self._free_hashing else None,
             folder=str(self._folder) if self._folder else None,
+            warm_up=self._warm_up,
         )
         if stop is None:
             return plan
-        if stop.what == stops.SIGTERM:
+        if stop.by_sigterm:
             return plan._replace(terminate_at=stop.step)
         return plan._replace(stop_at=stop.step, save_at=stop.save_at)
 
@@ -174,36 +199,60 @@ class Driver:
         given = [*options.command, *options.resume_with] if resume else options.command
         words = [word.replace(DIR, plan.folder or DIR) for word in given]
         command = launches.with_ranks(words, ranks or options.ranks.before)
-        outcome = self._launcher.launch(title, command, plan, self._variables)
-        if outcome.report.watched:
-            files = {path: file for path, file in outcome.files.items() if path.startswith(f"{self._folder}/")}
-            outcome.report.own_saves = saves.likely_checkpoints(files, outcome.report.steps_done)
-        return outcome
+        (kept := self._kept / str(next(self._numbers))).mkdir(parents=True)
+        return self._launcher.launch(title, command, plan._replace(kept=str(kept)), self._variables)
+
+    def _find_saves(self, straight: Outcome, after: int = 0) -> None:
+        """Decide which of a script's files are its checkpoints."""
+        files = {path: file for path, file in straight.files.items() if path.startswith(str(self._folder or ""))}
+        self._checkpoints = saves.likely_checkpoints(files, straight.report.steps_done, after)
+        if straight.report.watched:
+            counts = list(self._checkpoints.values())
+        else:
+            counts = [report.own_saves for report in straight.reports]
+        straight.report.own_saves = sorted({count for some in counts for count in some})
+
+    def _launch_straight(self, title: str) -> Outcome:
+        straight = self._launch(title, self._plan("straight"))
+        self._find_saves(straight)
+        return straight
 
     def _run_straight(self) -> None:
         """Run the command unbroken, which gives the record for all checks and decides which of them can be made."""
         result, options = self._result, self._options
-        straight = self._launch("The straight run", self._plan("straight"))
+        straight = self._launch_straight("The straight run")
+        if straight.report.warm_up:
+            self._warm_up = straight.report.warm_up
+            straight = self._launch_straight("The straight run, without its warm-up")
         report = straight.report
         if report.waiting and report.steps_done >= self._steps and options.steps is None and options.kill_at is None:
-            wanted = stops.steps_wanted(report, needs_checkpoint=report.own_checkpoints and self._folder is not None)
+            wanted = stops.steps_wanted(report, needs_checkpoint=report.own_checkpoints and self._must_resume)
             if wanted > self._steps:
                 self._steps = wanted
-                straight = self._launch("The straight run, for longer", self._plan("straight"))
+                straight = self._launch_straight("The straight run, for longer")
         self._straight, self._comparison, result.forgotten = straight, Comparison(straight), straight.forgotten
         if straight.error:
             result.notes.append(f"An error in dist_repro itself stopped its search for unsaved state: {straight.error}")
-        if not report.own_checkpoints:
-            stops.choose(straight.report, options.kill_at)  # refuses a run that is too short, before any further launch
-            return
         if report.watched:
             result.findings = [Finding(*cause) for cause in findings.of(straight)]
-            if len(self._checks) > _BASIC_CHECKS or options.workers.before is not None:
-                raise Undecided("--workers and --ranks N:M need a script with a dist_repro.Run. Leave them out.")
-        if self._folder is None:
-            del self._checks[2:], result.checks[2:]
-            result.not_covered.append(
-                f"The resume was not checked. Put {DIR} into the command, where it names the folder for checkpoints."
+        self._refuse_idle_options()
+        if not report.own_checkpoints:
+            stops.choose(straight.report, options.kill_at)  # refuses a run that is too short, before any further launch
+
+    def _refuse_idle_options(self) -> None:
+        report, has_workers = self._straight.report, self._options.workers.before is not None
+        resumes_otherwise = len(self._checks) > _BASIC_CHECKS
+        if report.watched and (resumes_otherwise or has_workers):
+            raise Undecided("--workers and --ranks N:M need a script with a dist_repro.Run. Leave them out.")
+        if has_workers and not report.has_workers:
+            raise Undecided(
+                "--workers sets the number of workers of a dist_repro.torch.DataLoader, and `state` holds none. Leave "
+                "it out."
+            )
+        if resumes_otherwise and report.own_checkpoints and not self._folder:
+            raise Undecided(
+                f"--workers N:M and --ranks N:M resume from a copy of the checkpoints. Put {DIR} into the command, "
+                "where it names their folder."
             )
 
     def _compare(self, check: Check, other: Outcome, *, resumed: bool = False, whole: bool = True) -> None:
@@ -236,43 +285,117 @@ class Driver:
         self._result.covered.append(f"two runs of {self._straight.report.steps_done} steps")
 
     def _resume(self, check: Check) -> None:
-        """Stop one job at each point in turn, resume it, and compare each launch as far as it gets."""
-        straight = self._straight.report
-        due = stops.choose(straight, self._options.kill_at)
-        last = self._launch("The run to be killed", self._plan("killed", due[0]))
-        if not last.report.waiting:
-            raise Undecided(
-                f"The run to be killed ended before the kill point, step {due[0].step}. Make sure that the command "
-                "takes the same number of steps each time, or pass a lower --kill-at."
+        """Resume from the likeliest checkpoints. If the script does not go on from those, try files that come later."""
+        straight, reason = self._straight.report, None
+        while straight.own_saves or (reason is None and (self._must_resume or not straight.own_checkpoints)):
+            try:
+                return self._resume_jobs(check, stops.choose(straight, self._options.kill_at))
+            except _NotResumed as error:
+                reason = reason or error
+                if not straight.watched or self._options.kill_at:
+                    break
+                self._find_saves(self._straight, after=error.step)
+                if straight.own_saves:
+                    check.detail = ""
+            except Undecided:
+                if self._must_resume or not straight.own_checkpoints:
+                    raise
+                break
+        if reason and (self._must_resume or not straight.own_checkpoints):
+            raise reason
+        self._result.checks.remove(check)
+        if reason:
+            self._result.notes.append(str(reason))
+        self._result.not_covered.append(
+            f"The resume was not checked, as the script {'did not go on from its files' if reason else 'did not save'}"
+            f". Put {DIR} into the command where it names the folder for checkpoints, and pass any --resume-with."
+        )
+
+    def _resume_jobs(self, check: Check, jobs: list[Job]) -> None:
+        straight, result, again = self._straight.report, self._result, self._comparison.again
+        assert again is not None
+        files = products.Files(products.of(self._straight), products.of(again), set(self._checkpoints))
+        made, lost = list[Resume](), dict[str, None]()
+        for job in jobs:
+            last, saved = self._stop_and_resume(check, job, made, files.early)
+            if not check.first_difference:
+                found = files.difference(saved, on_schedule=not any(stop.by_sigterm for stop in job))
+                if found:
+                    found.explanation += self._comparison.variables(last, found)
+                check.first_difference = found
+            if check.first_difference:
+                break
+            if straight.watched and straight.waiting:
+                lost.update({f"`{one.name}`": None for one in self._comparison.still_lost(last)})
+        result.covered += stops.covered(straight, made)
+        if check.first_difference:
+            return
+        result.not_covered += stops.not_covered(straight, made)
+        if files.compared:
+            result.covered.append(f"the values in {_names(files.compared)}")
+        if left_out := files.not_compared - files.compared - files.logs:
+            result.not_covered.append(f"the values in {_names(left_out)}")
+        if files.logs:
+            result.notes.append(f"{_names(files.logs)} differs after a resume, and is taken for a log.")
+        if lost:
+            self._run_on(check, jobs[0][0], list(lost))
+
+    def _run_on(self, check: Check, stop: Stop, lost: list[str]) -> None:
+        """See whether variables that a resume loses matter later. A correct script may count a launch's steps."""
+        if self._options.steps is None and self._steps < stops.MAX_STEPS:
+            self._steps = stops.MAX_STEPS
+            self._straight = self._launch_straight(f"The straight run, for longer, since {lost[0]} is not restored")
+            self._comparison.straight = self._straight
+            made = list[Resume]()
+            self._stop_and_resume(check, [stop], made, {})
+            self._result.covered += stops.covered(self._straight.report, made)
+        if self._straight.report.waiting and not check.first_difference:
+            self._result.notes.append(
+                f"A resume does not restore {', '.join(lost[:8])}. That made no difference in {self._steps} steps."
             )
 
-        made: list[Stop] = []
+    def _stop_and_resume(self, check: Check, job: Job, made: list[Resume], early: Products) -> tuple[Outcome, Products]:
+        """Stop one job at each point in turn, resume it, and compare each launch as far as it gets.
+
+        Returns the last launch, and the job's newest files. `early` gets the first that it has of each series.
+        """
+        last = self._launch("The run to be killed", self._plan("killed", job[0]))
+        if not last.report.waiting and not last.report.terminated:
+            raise Undecided(
+                f"The run to be killed ended before the kill point, step {job[0].step}. Make sure that the command "
+                "takes the same number of steps each time, or pass a lower --kill-at."
+            )
+        files = products.of(last)
+        early.update({**files, **early})
         saved: int | None = None
-        for stop, following in zip(due, [*due[1:], None]):
+        for stop, following in zip(job, [*job[1:], None]):
             if last.report.saved is not None:
                 saved = last.report.saved
             if stop.main and len(self._checks) > _BASIC_CHECKS:
                 self._keep_for_later_checks(stop, saved)
-            made.append(stop)
-            last = self._go_on(check, stop, saved, last, self._plan("killed", following))
+            try:
+                last = self._go_on(check, stop, saved, last, self._plan("killed", following))
+            except Undecided as reason:
+                raise reason if made else _NotResumed(reason, stop.step) from None
+            made.append(Resume(stop, last.report.start or 0, last.report.steps_done, is_second=stop is not job[0]))
             if check.first_difference:
                 break
+            products.supersede(files, products.of(last), spared=early)
             steps_left = self._has_steps_left(last, following)
             stopped_by_us = steps_left and (last.report.waiting or last.report.terminated)
             self._compare(check, last, resumed=True, whole=not stopped_by_us)
+            if last.report.watched and not check.first_difference:
+                check.first_difference = self._comparison.lost_average(last)
             if check.first_difference or not steps_left:
                 break
-
-        self._result.covered += [f"a resume from a save {stop.what} (stopped at step {stop.step})" for stop in made]
-        if not check.first_difference:
-            self._result.not_covered += stops.not_covered(straight, made)
+        return last, files
 
     def _has_steps_left(self, launch: Outcome, stop: Stop | None) -> bool:
         """Whether a launch that was to stop at `stop` has left steps for another resume."""
         report, total = launch.report, self._straight.report.steps_done
         if stop is None:
             return False
-        if stop.what == stops.SIGTERM:
+        if stop.by_sigterm:
             return report.terminated and (report.saved or report.steps_done) < total
         return report.steps_done < total
 
@@ -289,9 +412,10 @@ class Driver:
         watched, killed_at = last.report.watched, last.report.steps_done
         if watched:  # each launch has a trace of its own, whose first step the weights decide
             scratch = self._scratch / f"resumed at {stop.step}"
+            shutil.rmtree(scratch, ignore_errors=True)
             plan = plan._replace(scratch=str(scratch), straight=str(self._straight.path), killed_at=killed_at)
         resumed = self._launch("The resumed run", plan, resume=True, ranks=ranks)
-        start, how = resumed.report.start, "stopped by SIGTERM" if stop.what == stops.SIGTERM else "killed"
+        start, how = resumed.report.start, "stopped by SIGTERM" if stop.by_sigterm else "killed"
         detail = f"{how} at step {stop.step}, resumed at {max(0, start or 0)}"
         check.detail = f"{check.detail}; {detail}" if check.detail else detail
         if wiped := self._wiped(resumed):
@@ -333,11 +457,6 @@ class Driver:
             self._compare(check, resumed, resumed=True)
 
     def _on_workers(self, check: Check) -> None:
-        if not self._straight.report.has_workers:
-            raise Undecided(
-                "--workers sets the number of workers of a dist_repro.torch.DataLoader, and `state` holds none. Leave "
-                "it out."
-            )
         self._resume_otherwise(check, self._options.workers.after, self._options.ranks.before)
 
     def _on_ranks(self, check: Check) -> None:

@@ -9,7 +9,7 @@ import shutil
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable
 
@@ -39,6 +39,8 @@ class Outcome:
     reports: list[Report]
     #: The last line of an error in our own diagnostics.
     error: str | None = None
+    #: The folder with copies of the files that it has saved.
+    kept: str = ""
 
     @property
     def report(self) -> Report:
@@ -135,7 +137,7 @@ class Launcher:
                         f"hosts, --scratch must name a directory that they share. Its output:{_excerpt(log)}"
                     )
                 time.sleep(0.05)
-        return _outcome(title, scratch, runs, None if waiting else status)
+        return replace(_outcome(title, scratch, runs, None if waiting else status), kept=plan.kept or "")
 
 
 def _outcome(title: str, scratch: Path, runs: Mapping[Path, list[Report]], status: int | None) -> Outcome:

@@ -42,6 +42,10 @@ class Plan(NamedTuple):
     straight: str | None = None
     #: The steps done before the kill that this launch resumes from.
     killed_at: int = 0
+    #: How many updates at a launch's start only warm up, and are undone.
+    warm_up: int = 0
+    #: Where the ranks copy the newest files that they have saved, as the launch ends.
+    kept: str | None = None
     #: The fields of a `View`.
     view: Sequence[str] = ()
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import enum
+import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TypedDict
 
 
@@ -33,6 +36,11 @@ def series_of(path: str) -> str:
     return re.sub(r"[0-9]+", "0", path)
 
 
+def copy_of(path: str, count: int, kept: str) -> Path:
+    """Where a file's writer puts a copy of it."""
+    return Path(kept, f"{hashlib.sha256(os.fsencode(path)).hexdigest()[:24]}-{count}")
+
+
 def merged(written: Sequence[Files], noticed: Sequence[Files]) -> dict[str, File]:
     """The files of a whole job, from what each rank has written and has seen change.
 
@@ -55,14 +63,11 @@ def by_series(files: Files) -> dict[str, File]:
     return {name: merged(members, [])[name] for name, members in series.items()}
 
 
-def likely_checkpoints(files: Files, done: int, after: int = 0) -> list[int]:
-    """The steps done at each save of the files that look most like checkpoints.
+def likely_checkpoints(files: Files, done: int, after: int = 0) -> dict[str, list[int]]:
+    """The series of files that look most like checkpoints, each with the steps done at its saves.
 
     It leaves out what was first written by step `after`, since a restart did not go on from that.
     """
-    series = [one for one in by_series(files).values() if after < one["counts"][0] < done]
-    if not series:
-        return []
-    kind, size = max((one["kind"], one["size"]) for one in series)
-    likely = [one for one in series if one["kind"] == kind and 2 * one["size"] >= size]
-    return sorted({count for one in likely for count in one["counts"]})
+    series = {name: one for name, one in by_series(files).items() if after < one["counts"][0] < done}
+    kind, size = max(((one["kind"], one["size"]) for one in series.values()), default=(0, 0))
+    return {name: one["counts"] for name, one in series.items() if one["kind"] == kind and 2 * one["size"] >= size}

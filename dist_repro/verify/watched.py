@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
+
 from dist_repro.diff import causes
 from dist_repro.diff.causes import Cause
 from dist_repro.diff.report import Difference, Report
 from dist_repro.trace import compare
 from dist_repro.trace.segments import Follower, History
-from dist_repro.verify.reports import Evidence, evidence_in
+from dist_repro.verify.reports import SCHEDULE, Draw, Evidence, evidence_in
 
 _SEEDING = {"torch": "torch.manual_seed", "numpy": "np.random.seed", "python": "random.seed"}
 
@@ -22,14 +25,30 @@ _SCHEDULER = Cause(
 )
 _POSITION = Cause(
     "data position",
-    "The resume reads other samples. Save the epoch and the position in it, skip that many batches of the same order, "
-    "and call sampler.set_epoch(epoch). dist_repro.torch.DataLoader and dist_repro.Run do all that.",
+    "The resume reads other samples. Save the epoch and the position in it, begin at that epoch, and skip that many of "
+    "its batches.",
 )
-_GENERATORS = Cause(
-    "generators",
-    "The random generators are not restored{}. Save dist_repro.gather_rng_state() and call "
-    "dist_repro.restore_rng_state() last when resuming, or do so with torch.get_rng_state() and its like on each rank. "
-    "In mid-epoch, a new loader iterator draws too and its workers start afresh: that needs dist_repro.Run.",
+_ORDER = Cause(
+    "data position",
+    "The resume reads the epoch in another order. Begin at the saved epoch, and make the order depend on its number "
+    "alone: call sampler.set_epoch(epoch), or loader.generator.manual_seed(epoch), before each epoch's loop.",
+)
+_SHUFFLE = Cause(
+    "shuffle",
+    "The loader draws from torch's global generator as an epoch begins, and a resume in mid-epoch draws again. Give it "
+    "generator=torch.Generator(), and call loader.generator.manual_seed(epoch) before each epoch's loop.",
+)
+_AUGMENTATION = Cause(
+    "augmentation",
+    "The dataset draws random numbers, and gets others after the resume. Call dist_repro.init(0), wrap the loader with "
+    "dist_repro.torch.DataLoader.from_loader(loader), and make run = dist_repro.Run(None, dict(model=model, "
+    "optimizer=optimizer, loader=loader)). Loop over run.epochs(total) and run.steps(loader), skip nothing, and save "
+    "and load run.state_dict() with the rest.",
+)
+_IN_KERAS = (
+    "Keras's own checkpoints hold neither its generators nor the position in an epoch. Make run = dist_repro.Run("
+    "folder, dict(model=model)) after dist_repro.init(0), and call dist_repro.tensorflow.fit(run, model, ...) in place "
+    "of model.fit(...)."
 )
 _SUMS = Cause(
     "order of sums",
@@ -44,27 +63,86 @@ _FORGOTTEN = Cause(
 )
 
 
+def _lines(draws: Sequence[Draw], name: str) -> Counter[str]:
+    """The lines that have moved a library's generators after the first of these draws."""
+    pairs = zip(draws, draws[1:])
+    return Counter(now["line"] for then, now in pairs if then["positions"][name] != now["positions"][name])
+
+
+def _stray_lines(ours: Evidence, theirs: Evidence, name: str) -> list[str] | None:
+    """The lines whose draws differ since the resume restored a library's generators. None if it has not."""
+    straight, resumed = ([one for one in side.get("draws", []) if name in one["positions"]] for side in (ours, theirs))
+    positions = [one["positions"][name] for one in straight]
+    for index, draw in enumerate(resumed):
+        if (position := draw["positions"][name]) in positions:
+            then, now = _lines(straight[positions.index(position) :], name), _lines(resumed[index:], name)
+            if draw["line"] not in then:  # or it has got there from the seed, by repeating the first epoch's draws
+                return list((then - now) + (now - then) or then)
+    return None
+
+
+def _of_the_generators(ours: Evidence, theirs: Evidence, apart: list[str]) -> Cause:
+    stray = {name: _stray_lines(ours, theirs, name) for name in apart}
+    if not stray or None in stray.values():
+        lost = ", ".join(name for name, lines in stray.items() if lines is None)
+        return Cause(
+            "generators",
+            f"The random generators are not restored{f' ({lost})' if lost else ''}. Save "
+            "dist_repro.gather_rng_state(), and pass it to dist_repro.restore_rng_state() last when resuming. "
+            "Every rank must call both, and dist_repro.init(0) at the top of the script.",
+        )
+    loader = theirs.get("loader") or {}
+    if loader.get("position") and loader.get("samples_draw"):
+        return _AUGMENTATION
+    if loader.get("position") and loader.get("order_draws"):
+        return _SHUFFLE
+    places = " and ".join(dict.fromkeys(line for lines in stray.values() for line in lines or ()))
+    return Cause(
+        "stray draws",
+        f"The random generators are restored, but between the save and the next step only one of the runs draws at "
+        f"{places}. A DataLoader draws as each loop over it begins. Put each such statement inside "
+        "`with dist_repro.isolate_rng():`, which undoes its draws.",
+    )
+
+
+def _of_the_batch(ours: Evidence, theirs: Evidence, apart: list[str]) -> Cause:
+    then, now = ours.get("loader") or {}, theirs.get("loader") or {}
+    if then.get("indices") is not None and then["indices"] == now.get("indices"):
+        return _of_the_generators(ours, theirs, apart) if apart else _AUGMENTATION if _draws(ours) else _FORGOTTEN
+    if then.get("position") != now.get("position"):
+        return _POSITION
+    if then.get("position") and then.get("order_draws"):
+        return _SHUFFLE
+    if apart and (not then or then.get("order_draws") or then.get("samples_draw")):
+        return _of_the_generators(ours, theirs, apart)
+    if not then and (ahead := ours.get("ahead")):
+        return Cause(
+            "batch drawn ahead",
+            f"`{ahead[0]}` holds the next step's batch when the script saves, and the resume fetches another. Save it "
+            "and what is fetched with it, and assign them just before the loop when resuming.",
+        )
+    return _ORDER if then else _POSITION
+
+
+def _draws(evidence: Evidence) -> bool:
+    loader = evidence.get("loader") or {}
+    return bool(loader.get("samples_draw") or loader.get("has_workers"))
+
+
 def _of_a_resume(found: compare.Mismatch, ours: Evidence, theirs: Evidence, apart: list[str]) -> Cause:
     names = found.values.keys()
-    generators = Cause(_GENERATORS.name, _GENERATORS.explanation.format(f" ({', '.join(apart)})" if apart else ""))
-    then, now = ours.get("loader") or {}, theirs.get("loader") or {}
-    restarted = then.get("position") != now.get("position") and (
-        then.get("indices") is None or then["indices"] != now.get("indices")
-    )
+    if any(name.startswith(SCHEDULE) for name in names):
+        return _SCHEDULER
     if found.kind == "before":
         if "optimizer" in names:
             return _OPTIMIZER
         return _FORGOTTEN if "weights" in names else _SCHEDULER
+    if "generators" not in ours and (found.kind == "generators" or "weights" in names):  # Keras shows no batches
+        return Cause("generators" if found.kind == "generators" else "data position", _IN_KERAS)
     if found.kind == "batch":
-        if then.get("indices") is not None and then["indices"] == now.get("indices"):
-            return generators
-        return generators if apart and then.get("position", 0) <= 1 and not restarted else _POSITION
-    if found.kind == "generators":
-        return generators
-    if "generators" not in ours and "weights" in names:  # Keras, whose batches we cannot see
-        return _POSITION
-    if found.kind in ("gradients", "logged") and apart:
-        return generators
+        return _of_the_batch(ours, theirs, apart)
+    if found.kind == "generators" or (found.kind in ("gradients", "logged") and apart):
+        return _of_the_generators(ours, theirs, apart)
     return _BUFFERS if set(names) == {"buffers"} else _FORGOTTEN
 
 
@@ -85,8 +163,8 @@ def _of_a_rerun(found: compare.Mismatch, apart: list[str]) -> Cause:
 def _describe(found: compare.Mismatch) -> compare.Description:
     sort, names, text = compare.describe(found)
     if sort == "state":
-        when = {"before": "before the update", "after": "after the update", "saved": "as the script ends"}[found.kind]
-        text = f"the {' and the '.join(names)} {when}"
+        when = {"before": "before the update", "after": "after the update", "saved": "at the end"}[found.kind]
+        text = f"the {' and the '.join(names)} {when}".replace("the `", "`")
     return compare.Description(sort, names, text)
 
 

@@ -71,7 +71,7 @@ class Agent(Supervisor):
 
     def _begin(self, start: int) -> None:
         self._report.start = start
-        reports.trace_the_end(self._report, lambda: self._tracer.record_end(self._report.steps_done))
+        reports.trace_the_end(self._report, lambda: self._tracer.record_end(self._report.steps_done), self._reporter)
         with self._diagnosis():
             self._watch = Watch(self._registry, self._followed)
             self._report.weights = self._registry.holders_of_weights()

@@ -70,10 +70,10 @@ def install(name: str) -> None:
             record["after"] = {"weights": _digest(self._weights())}
             if buffers := [one for one in model.non_trainable_weights if not _is_seed(one)]:
                 record["after"]["buffers"] = _digest(buffers)
-            session.add(record, lambda: {"weights": _digest(model.trainable_weights)})
+            session.add(record, lambda _: {"weights": _digest(model.trainable_weights)})
             if session.plan and session.number:
                 live = list(variables.reachable(variables.live()))
-                variables.record(session.home, session.rank, session.number - 1, live)
+                variables.record(session.home, session.rank, session.number - 1, live, self._weights())
 
     def fit(stock: Callable[..., object], model: object, /, *args: object, **kwargs: object) -> object:
         call = inspect.signature(stock).bind(model, *args, **kwargs)
@@ -90,3 +90,4 @@ def install(name: str) -> None:
         return stock(*call.args, **call.kwargs)
 
     session.patch(keras.Model, "fit", fit)
+    session.note_evaluations(keras.Model, "evaluate", lambda *_, **__: True)

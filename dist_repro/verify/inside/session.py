@@ -44,6 +44,11 @@ class Session:
         self._reporter: Reporter | None = None
         self.rank = 0
         self.report = Report(1, watched=True, own_checkpoints=True)
+        #: Reads the weights as the launch ends. It is told whether the script is about to be killed.
+        self._final: Callable[[bool], dict[str, str]] = lambda _: {}
+        self._warm_up = plan.warm_up if plan else 0
+        self._first_weights: object = None
+        self._last_weights: object = None
         #: What takes the watchers' hooks away again.
         self.undo: list[Callable[[], None]] = []
 
@@ -63,6 +68,19 @@ class Session:
                 reports.report_error(self.plan.scratch, traceback.format_exc())
             else:
                 print(f"dist_repro has failed, so the trace ends here.\n{traceback.format_exc()}", file=sys.stderr)
+
+    def note_evaluations(self, owner: object, name: str, evaluates: Callable[..., bool]) -> None:
+        """Have each call of a method with such arguments count as an evaluation, also in a script with a Run."""
+        stock = getattr(owner, name)
+
+        @functools.wraps(stock)
+        def noting(*args: object, **kwargs: object) -> object:
+            if evaluates(*args, **kwargs):
+                Reporter.evaluated = True
+            return stock(*args, **kwargs)
+
+        if self.plan:
+            setattr(owner, name, noting)
 
     def patch(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
         """Replace `owner.name` until the session stops. The replacement gets the stock function as first argument."""
@@ -86,25 +104,46 @@ class Session:
             self.undo.pop()()
 
     def before_update(self) -> None:
-        """Note any checkpoint that the script has written, and stop here if the plan says so."""
-        if self.plan:
-            writes.current().seal(self.number)
+        """Stop here if the plan says so."""
+        if self._warm_up:
+            return
+        if self.plan and self.number is None:
+            writes.current().seal(None)
         # The script may have skipped the last update, as a gradient scaler does.
         step = self._stepper.progress.step or self._stepper.begin()
         if self._reporter:
             self._reporter.terminate_if_due(step)
 
-    def add(self, record: Record, final: Callable[[], dict[str, str]]) -> None:
-        """End the step with the record of its update. `final` reads the weights as the process ends."""
-        step = self._stepper.progress.step or self._stepper.begin()
+    def add(self, record: Record, final: Callable[[bool], dict[str, str]]) -> None:
+        """End the step with the record of its update."""
+        if self._warm_up:
+            self._warm_up -= 1
+            return
+        step, self._final = self._stepper.progress.step or self._stepper.begin(), final
         if self.number is None:
-            step.number = self._start(record, final)
+            step.number = self._start(record)
+        self._notice_warm_up(step.number, record)
         self._writer.add(step.number, record, is_step=True)
         self.report.weights = [name for name in record["after"] if name != "reduced gradients"]
         self.report.handles_sigterm = callable(signal.getsignal(signal.SIGTERM))
         self._stepper.end(Outcome.FINISHED)
 
-    def _start(self, record: Record, final: Callable[[], dict[str, str]]) -> int:
+    def _notice_warm_up(self, number: int, record: Record) -> None:
+        """The updates so far were only a warm-up if the script has put its first weights back."""
+        weights = record["before"].get("weights")
+        if not number:
+            self._first_weights = weights
+        elif weights == self._first_weights and weights != self._last_weights:
+            self.report.warm_up = self.report.warm_up or number
+        self._last_weights = record["after"]["weights"]
+
+    def _record_end(self, *, is_killed: bool) -> None:
+        if self.active and self.number:
+            final = self._final(is_killed)
+            self.report.weights += final.keys() - set(self.report.weights)
+            self._writer.add(self.number, {"saved end": final}, is_step=False)
+
+    def _start(self, record: Record) -> int:
         from dist_repro.startup.environments import environment
         from dist_repro.storage.local import LocalFolder
         from dist_repro.trace.segments import Writer
@@ -116,21 +155,10 @@ class Session:
         about = Header(seed=None, start=start, ranks=ranks, environment=environment(), watched=True)
         self._writer = Writer(LocalFolder(self.home), self.rank, 1, about, stay_open=True)
         if self.plan:
-            files = writes.current()
-            self.report.written, self.report.noticed = files.written, files.noticed
-            self._reporter = Reporter(
-                self.plan, self.home, self.rank, self.report, settle=lambda: files.finish(self.report.steps_done)
-            )
+            settle = functools.partial(self._record_end, is_killed=True)
+            self._reporter = Reporter(self.plan, self.home, self.rank, self.report, settle)
             self._stepper.before = self._stepper.after = [self._reporter]
-
-        def record_end() -> None:
-            if self.active and self.number:
-                if self._reporter:
-                    writes.current().finish(self.number)
-                    self._reporter.send()
-                self._writer.add(self.number, {"saved end": final()}, is_step=False)
-
-        reports.trace_the_end(self.report, record_end)
+        reports.trace_the_end(self.report, functools.partial(self._record_end, is_killed=False), self._reporter)
         return start
 
     def _find_step(self, record: Record) -> int:
@@ -143,7 +171,8 @@ class Session:
 
         assert self.plan and self.plan.straight
         events = History(LocalFolder(Path(self.plan.straight)), self.rank).events()
-        steps = [(step, then) for step, then in events if step <= self.plan.killed_at and "before" in then]
+        last = self.plan.killed_at + self.plan.warm_up  # a script may warm up only when it starts afresh
+        steps = [(step, then) for step, then in events if step <= last and "before" in then]
         for kind in ("before", "after"):
             same = [(step, then) for step, then in steps if then[kind].get("weights") == record[kind].get("weights", 0)]
             if same:

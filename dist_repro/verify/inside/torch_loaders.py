@@ -46,6 +46,9 @@ class _Pass:
         self._dataset, self._number, self._length = _label(iterator._dataset), next(self._numbers), _length(iterator)
         self.asked: deque[list[int] | None] = deque()
         self._taken = itertools.count()
+        self.order_draws = False
+        self._has_workers = bool(iterator._num_workers)
+        self.before_samples: list[bytes] = []
 
     def deliver(self) -> Delivery:
         return Delivery(
@@ -54,10 +57,20 @@ class _Pass:
             position=next(self._taken),
             length=self._length,
             indices=self.asked.popleft() if self.asked else None,
+            has_workers=self._has_workers,
+            order_draws=self.order_draws,
+            samples_draw=not self._has_workers and self.before_samples != _positions(),
         )
 
 
-def install(session: Session) -> None:
+def _positions() -> list[bytes]:
+    from dist_repro.rng import global_generators
+
+    return global_generators.host_positions()
+
+
+def install(session: Session, on_use: Callable[[], None]) -> None:
+    """`on_use` is called before a loader begins a pass."""
     passes: weakref.WeakKeyDictionary[LoaderIterator, _Pass] = weakref.WeakKeyDictionary()
 
     def current(iterator: LoaderIterator) -> _Pass:
@@ -67,10 +80,19 @@ def install(session: Session) -> None:
         passes.pop(iterator, None)  # persistent workers begin another pass
         return stock(iterator, *args, **kwargs)
 
+    def begin(stock: Callable[..., object], loader: torch.utils.data.DataLoader[Any]) -> object:
+        on_use()
+        before = _positions()
+        iterator = stock(loader)
+        if isinstance(iterator, LoaderIterator):
+            current(iterator).order_draws = _positions() != before
+        return iterator
+
     def next_index(stock: Callable[..., object], iterator: LoaderIterator) -> object:
         index = stock(iterator)
         with session.guarded():
             current(iterator).asked.append(_plain(index))
+            current(iterator).before_samples = _positions()
         return index
 
     def next_batch(stock: Callable[..., object], iterator: LoaderIterator) -> object:
@@ -93,6 +115,7 @@ def install(session: Session) -> None:
     for name, replacement in [("_reset", reset), ("_next_index", next_index), ("__next__", next_batch)]:
         session.patch(LoaderIterator, name, replacement)
     if session.plan:
+        session.patch(torch.utils.data.DataLoader, "__iter__", begin)
         session.patch(fetchers._MapDatasetFetcher, "fetch", fetch)
         session.patch(fetchers._IterableDatasetFetcher, "fetch", fetch)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch.optim import Optimizer
@@ -15,21 +17,36 @@ from dist_repro.trace import fingerprints
 from dist_repro.trace.fingerprints import Fingerprint, Part
 from dist_repro.trace.lines import Record
 from dist_repro.trace.recorder import Probe
-from dist_repro.verify.inside import torch_loaders, variables
+from dist_repro.verify.inside import torch_held, torch_loaders, variables
+from dist_repro.verify.inside.draws import Draws
 from dist_repro.verify.inside.session import Session
-from dist_repro.verify.reports import Delivery, Evidence
-
-_SAMPLED = 4096
+from dist_repro.verify.reports import Delivery, Evidence, Reporter
 
 
-def _inputs(value: object, depth: int = 4) -> Iterator[torch.Tensor]:
-    """The tensors that no weight has gone into."""
+def _tensors(value: object, depth: int = 4) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        if not value.requires_grad:
-            yield value
+        yield value
     elif depth and isinstance(value, (list, tuple, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _inputs(item, depth - 1)
+            yield from _tensors(item, depth - 1)
+
+
+@dataclass
+class _Call:
+    """A call of a module with gradients enabled, and how things stood as it began."""
+
+    generators: dict[str, str]
+    draws: int
+    delivery: Delivery | None
+    #: The tensors that no weight has gone into.
+    inputs: list[Part]
+    ahead: list[str]
+    module: torch.nn.Module | None = None
+    #: Whether a backward pass has come through it. Otherwise it only prepared data, evaluated or warmed up.
+    counts: bool = False
+
+    def reached(self, *_: object) -> None:
+        self.counts = True
 
 
 def _parameters(optimizer: Optimizer | None) -> list[torch.Tensor]:
@@ -37,15 +54,10 @@ def _parameters(optimizer: Optimizer | None) -> list[torch.Tensor]:
 
 
 def _sample(state: object) -> object:
-    """The state, with only the start of each large tensor.
-
-    That shows whether it was restored. A difference further on shows in the weights.
-    """
+    """An optimizer's state, with only the start of each large tensor. A difference further on shows in the weights."""
     if isinstance(state, dict):
         return {name: _sample(value) for name, value in state.items()}
-    if type(state) is torch.Tensor and not state.is_sparse and state.numel() > _SAMPLED and state.is_contiguous():
-        return state.view(-1)[:_SAMPLED]
-    return state
+    return variables.start_of(state)
 
 
 def _results(record: Record) -> Record:
@@ -66,28 +78,56 @@ class Steps:
         self._hooked: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._at_last_update: dict[str, str] = {}
         self._pass = -1
+        self.draws = Draws(enabled=session.plan is not None)
+        session.undo.append(self.draws.stop)
+        self._call: _Call | None = None
+        #: The script's variables that held, at the last update, tensors that no call had been given yet.
+        self._unused: dict[str, weakref.ref[torch.Tensor]] = {}
+        self._used: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._clear()
 
     def _clear(self) -> None:
         self._record: Record = {}
-        self._batch: list[Part] = []
+        self._calls: list[_Call] = []
         self._gradients: list[tuple[int, Part]] = []
-        self._models: list[torch.nn.Module] = []
-        self._generators: dict[str, str] | None = None
-        self._delivery: Delivery | None = None
 
     def _all_parameters(self) -> list[torch.Tensor]:
         return list({id(p): p for reference in self._optimizers for p in _parameters(reference())}.values())
 
-    def forward(self, module: torch.nn.Module, arguments: object) -> None:
-        if self._generators is None:
-            self._generators = global_generators.fingerprints()
-            self._delivery = next(iter(torch_loaders.latest), None)
-        self._batch += fingerprints.of(list(_inputs(arguments))).parts
-        if not any(module is known for known in self._models):
-            self._models.append(module)
+    def before_call(self, arguments: object) -> None:
+        self.draws.follow()
+        self.draws.pause()
+        if not torch.is_grad_enabled():
+            Reporter.evaluated |= not self._calls
+            return
+        inputs = [tensor for tensor in _tensors(arguments) if not tensor.requires_grad]
+        self._used.update({id(tensor): tensor for tensor in inputs})
+        self._call = _Call(
+            global_generators.fingerprints(),
+            len(self.draws.found),
+            next(iter(torch_loaders.latest), None),
+            fingerprints.of(inputs).parts,
+            [name for name, held in self._unused.items() if any(held() is tensor for tensor in inputs)],
+        )
+
+    def after_call(self, module: torch.nn.Module, outputs: object) -> None:
+        self.draws.follow()
+        call, self._call = self._call, None
+        if call is None:
+            return
+        call.module, tensors = module, list(_tensors(outputs))
+        # A view's node is replaced if the script changes it in place.
+        nodes = [(tensor if tensor._base is None else tensor._base).grad_fn for tensor in tensors]
+        for node in filter(None, nodes):
+            node.register_hook(call.reached)
+        call.counts = not tensors and any(one.requires_grad for one in module.parameters())  # it returns an object
+        if any(nodes) or call.counts:
+            self._calls.append(call)
 
     def backward(self, tensors: object) -> None:
+        self.draws.end()
+        if self._gradients and all(parameter.grad is None for parameter in self._all_parameters()):
+            self._calls, self._gradients = [call for call in self._calls if not call.counts], []  # they were dropped
         if new := [p for p in self._all_parameters() if id(p) not in self._hooked and p.requires_grad]:
             self._hooked.update({id(parameter): parameter for parameter in new})
             if found := probe.probe({str(index): parameter for index, parameter in enumerate(new)}):
@@ -101,6 +141,7 @@ class Steps:
         self._gradients += by_index
 
     def before_update(self, optimizer: Optimizer) -> None:
+        self.draws.end()
         self._session.before_update()
         groups = optimizer.param_groups
         self._record["before"] = {
@@ -112,33 +153,46 @@ class Steps:
     def after_update(self, optimizer: Optimizer) -> None:
         """Finish the record. All that follows the forward pass is read here, since a closure runs inside the update."""
         session, record, parameters = self._session, self._record, self._all_parameters()
+        calls = [call for call in self._calls if call.counts]
         now = global_generators.fingerprints()
-        began = self._generators or now
+        began = calls[0].generators if calls else now
         record["generators"] = {name: position for name, position in now.items() if began.get(name) != position}
-        record["batch"] = {"": Fingerprint(self._batch)} if self._batch else {}
+        batch = [part for call in calls for part in call.inputs]
+        record["batch"] = {"": Fingerprint(batch)} if batch else {}
         if self._gradients:
             record["gradients"] = {"": Fingerprint(p for _, p in sorted(self._gradients, key=lambda pair: pair[0]))}
         record["after"] = {"weights": fingerprints.of(parameters)}
         in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
         if in_group:
             record["after"]["reduced gradients"] = fingerprints.of([one.grad for one in _parameters(optimizer)])
-        buffers = [buffer for model in self._models for buffer in model.buffers()]
-        if buffers and not (in_group and torch.distributed.get_rank()):  # scripts save only rank 0's
+        models = list({id(call.module): call.module for call in calls if call.module is not None}.values())
+        buffers = [buffer for model in models for buffer in model.buffers()]
+        saves_buffers = not (in_group and torch.distributed.get_rank())  # scripts save only rank 0's
+        if buffers and saves_buffers:
             record["after"]["buffers"] = fingerprints.of(buffers)
         live = list(variables.reachable(variables.live())) if session.plan else []
-        record["after"].update(_other_models(live, parameters, self._models))
+        known = [*parameters, *buffers, *(parameter for model in models for parameter in model.parameters())]
+        record["after"].update(torch_held.state(live, known, buffers=saves_buffers))
         drawn = [name for name in now if self._at_last_update.get(name, began.get(name)) != now[name]]
-        sharded = any(map(is_sharded, parameters))
-        record["evidence"] = dict(Evidence(generators=began, drawn=drawn, loader=self._delivery, sharded=sharded))
-        self._note_pass()
-        session.add(_results(record), lambda: {"weights": fingerprints.of(parameters).result()})
+        evidence = Evidence(generators=began, drawn=drawn, loader=None, sharded=any(map(is_sharded, parameters)))
+        if calls:
+            first = calls[0]
+            evidence.update({"loader": first.delivery, "draws": self.draws.found[: first.draws], "ahead": first.ahead})
+        record["evidence"] = dict(evidence)
+        self._note_pass(evidence["loader"])
+        session.add(_results(record), functools.partial(_final, parameters))
         if session.plan and session.number:
-            variables.record(session.home, session.rank, session.number - 1, live)
+            moments = [tensor for one in self._optimizers for tensor in _tensors(getattr(one(), "state", None))]
+            own = torch_held.apart_from(live, [*known, *moments])
+            variables.record(session.home, session.rank, session.number - 1, own, parameters)
+        tensors = [(name, value) for name, value, _ in live if type(value) is torch.Tensor]
+        self._unused = {name: weakref.ref(tensor) for name, tensor in tensors if id(tensor) not in self._used}
         self._at_last_update = now
         self._clear()
+        self.draws.restart()
 
-    def _note_pass(self) -> None:
-        report, delivery = self._session.report, self._delivery
+    def _note_pass(self, delivery: Delivery | None) -> None:
+        report = self._session.report
         if delivery is not None:
             report.epoch_length = delivery["length"]
             if self._session.number and delivery["number"] != self._pass:
@@ -146,13 +200,8 @@ class Steps:
             self._pass = delivery["number"]
 
 
-def _other_models(
-    live: list[variables.Variable], trained: list[torch.Tensor], called: list[torch.nn.Module]
-) -> dict[str, Fingerprint]:
-    """Fingerprints of the models that no optimizer updates, such as a moving average."""
-    seen, found = {id(p) for p in (*trained, *(p for model in called for p in model.parameters()))}, {}
-    for name, value, _ in live:
-        if issubclass(type(value), torch.nn.Module) and (own := [p for p in value.parameters() if id(p) not in seen]):
-            seen.update(map(id, own))
-            found[f"`{name}`"] = fingerprints.of(own)
-    return found
+def _final(parameters: list[torch.Tensor], is_killed: bool) -> dict[str, str]:
+    """A script that has run to its end has shown all that its schedulers do."""
+    if is_killed:
+        return torch_held.forecasts(list(variables.reachable(variables.live())))
+    return {"weights": fingerprints.of(parameters).result()}

@@ -50,13 +50,17 @@ def install(name: str) -> None:
     def call(stock: Callable[..., object], module: torch.nn.Module, /, *args: object, **kwargs: object) -> object:
         if _is_compiling() or getattr(_inside, "call", False):
             return stock(module, *args, **kwargs)
-        if torch.is_grad_enabled() and threading.current_thread() is threading.main_thread():
-            tell(lambda: steps().forward(module, (args, kwargs)))
-        _inside.call = True
+        is_watched = threading.current_thread() is threading.main_thread()
+        if is_watched:
+            tell(lambda: steps().before_call((args, kwargs)))
+        _inside.call, outputs = True, None
         try:
-            return stock(module, *args, **kwargs)
+            outputs = stock(module, *args, **kwargs)
+            return outputs
         finally:
             _inside.call = False
+            if is_watched:
+                tell(lambda: steps().after_call(module, outputs))
 
     def backward(stock: Callable[..., object], tensors: object, /, *args: object, **kwargs: object) -> object:
         if _is_compiling() or getattr(_inside, "call", False):
@@ -73,7 +77,10 @@ def install(name: str) -> None:
     ) -> object:
         if not any(reference() is optimizer for reference in known):
             known.append(weakref.ref(optimizer))
-        return stock(optimizer, *args, **kwargs)
+        result = stock(optimizer, *args, **kwargs)
+        if session.number is None:
+            tell(lambda: steps().draws.follow())
+        return result
 
     updating: list[int] = []
 
@@ -93,6 +100,7 @@ def install(name: str) -> None:
     session.patch(torch.nn.Module, "__call__", call)
     session.patch(torch.autograd, "backward", backward)
     session.patch(Optimizer, "add_param_group", add_param_group)
+    session.note_evaluations(torch.nn.Module, "train", lambda _, mode=True: not mode)
     handles = (
         optimizers.register_optimizer_step_pre_hook(before_update),
         optimizers.register_optimizer_step_post_hook(after_update),
@@ -100,4 +108,4 @@ def install(name: str) -> None:
     session.undo += [handle.remove for handle in handles]
     from dist_repro.verify.inside import torch_loaders
 
-    torch_loaders.install(session)
+    torch_loaders.install(session, lambda: tell(lambda: steps().draws.follow()))

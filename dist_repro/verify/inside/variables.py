@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ from dist_repro.process.frames import running
 from dist_repro.state import signatures
 from dist_repro.trace import fingerprints
 
-#: How a value that is not shown begins.
-HASHED = "#"
+#: How a value that is not shown begins, and one that has the shapes of the weights.
+HASHED, LIKE_WEIGHTS = "#", "#weights "
 _MAX_VALUES, _MAX_ITEMS, _MAX_DEPTH, _MAX_ELEMENTS = 2000, 64, 4, 4096
 
 
@@ -81,6 +81,10 @@ def reachable(variables: list[Variable]) -> Iterator[Variable]:
         yield Variable(node.path, node.value, places[root.path])
 
 
+def _is_plain_tensor(value: Any) -> bool:
+    return is_instance(value, "torch", "Tensor") and type(value).__name__ == "Tensor" and not value.is_sparse
+
+
 def _text(name: str, value: Any) -> str | None:
     cls = type(value)
     if value is None or cls in (bool, float) or (cls is int and abs(value) < 1 << 128):
@@ -90,6 +94,12 @@ def _text(name: str, value: Any) -> str | None:
             return None
         is_secret = secrets.masks_by_name(name, value) or secrets.masked(value) != value
         return secrets.MASK if is_secret else repr(value)
+    if _is_plain_tensor(value) and not (value.dim() or value.requires_grad or value.is_meta):
+        return repr(value.item())
+    if is_instance(value, "numpy.random", "Generator"):
+        return HASHED + fingerprints.of(value.bit_generator.state).result()
+    if is_instance(value, "torch", "Generator") or is_instance(value, "numpy.random", "RandomState"):
+        return HASHED + fingerprints.of(value.get_state()).result()
     if cls is list and len(value) > 8:
         return f"a list of {len(value)}"
     if signatures.is_array(value) and all(isinstance(size, int) for size in value.shape):
@@ -98,8 +108,35 @@ def _text(name: str, value: Any) -> str | None:
     return None
 
 
-def record(home: Path, rank: int, step: int, variables: list[Variable]) -> None:
-    found = {one.name: [text, one.place] for one in variables if (text := _text(one.name, one.value)) is not None}
+def _shapes(weights: Sequence[Any]) -> set[tuple[int, ...]]:
+    """The shapes by which a copy of the weights is known. A bias has the shape of too many other things."""
+    shapes = [tuple(weight.shape) for weight in weights]
+    telling = {shape for shape in shapes if len(shape) > 1} or set(shapes)
+    return {shape for shape in (*telling, (sum(map(math.prod, shapes)),)) if math.prod(shape) > 1}
+
+
+def _like_weights(value: Any, shapes: Collection[tuple[int, ...]]) -> str | None:
+    """A hash of a copy or an average of the weights: an array with the shape of one, or a dict or list of them."""
+    cls = type(value)
+    items = dict.values(value) if issubclass(cls, dict) else value if cls in (list, tuple) else [value]
+    if not shapes or len(items) > _MAX_VALUES:
+        return None
+    arrays = [one for one in items if signatures.is_array(one) and type(one).__name__ != "Parameter"]
+    alike = [one for one in arrays if not getattr(one, "is_nested", False) and tuple(one.shape) in shapes]
+    return LIKE_WEIGHTS + fingerprints.of(list(map(start_of, alike))).result() if alike else None
+
+
+def start_of(array: Any) -> Any:
+    """Only the start of a large tensor. That shows whether it was restored."""
+    is_long = _is_plain_tensor(array) and array.numel() > _MAX_ELEMENTS and array.is_contiguous()
+    return array.view(-1)[:_MAX_ELEMENTS] if is_long else array
+
+
+def record(home: Path, rank: int, step: int, variables: list[Variable], weights: Sequence[Any] = ()) -> None:
+    shapes, found = _shapes(weights), {}
+    for name, value, place in variables:
+        if (text := _like_weights(value, shapes) or _text(name, value)) is not None:
+            found[name] = [text, place]
     with open(home / f"variables-{rank:05d}.jsonl", "a") as file:
         print(json.dumps([step, found]), file=file)
 

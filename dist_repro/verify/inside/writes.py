@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import shutil
 import sys
 import threading
 import time
@@ -17,6 +19,7 @@ from typing import Any, Callable
 
 from dist_repro import frameworks
 from dist_repro.verify import plan as plans
+from dist_repro.verify import saves
 from dist_repro.verify.inside import redirect
 from dist_repro.verify.inside.shadow import SYSTEM, caches, is_in, shadow_of
 from dist_repro.verify.plan import Plan, View
@@ -27,6 +30,10 @@ _PATIENCE = 5.0
 _HEAD = 1024
 #: How zip archives (torch, Keras, NumPy), HDF5 files and torch's older files begin.
 _ARCHIVES = (b"PK\x03\x04", b"\x89HDF", b"\x80\x02\x8a\x0a")
+#: Stands for the launch's folder in the path of a file that a script has put into `run.path`.
+_RUN = "{run}/"
+#: The files that we write there.
+_OURS = re.compile(r"/\.|\.(jsonl?|partial|lock|tmp)$")
 _COMPILERS = ("/__pycache__/", "/torchinductor_", "/__autograph_")
 
 
@@ -46,7 +53,7 @@ def _open_files() -> set[str]:
 
 class Writes:
     def __init__(self, plan: Plan) -> None:
-        self._view, self._folder = View(*plan.view), plan.folder
+        self._view, self._folder, self._launch, self._kept = View(*plan.view), plan.folder, plan.scratch, plan.kept
         self._foreign = (*SYSTEM, *caches().values(), self._view.private)
         self._logical = shadow_of(self._view).logical
         #: By path, what this process has written since its first step began, and what has changed in `{dir}`.
@@ -68,10 +75,15 @@ class Writes:
         path = self._logical(os.path.abspath(os.fsdecode(given)))
         if self._folder and is_in(path, self._folder):
             return path
+        if os.path.dirname(os.path.dirname(path)) == self._launch and not _OURS.search(path[len(self._launch) :]):
+            return _RUN + os.path.relpath(path, self._launch)
         if is_in(path, self._view.scratch) or any(part in path for part in _COMPILERS):
             return None
         foreign = (one for one in self._foreign if not is_in(self._view.working_directory, one))
         return None if any(is_in(path, one) for one in foreign) else path
+
+    def _place(self, path: str) -> str:
+        return os.path.join(self._launch, path[len(_RUN) :]) if path.startswith(_RUN) else path
 
     def begin(self, given: object, *, appends: bool = False) -> None:
         if (path := self._name(given)) is None:
@@ -90,7 +102,7 @@ class Writes:
             if path in self._pending or self.written[path]["counts"]:
                 self._pending.pop(path, None)
                 self.written[path] = File(counts=[], size=0, kind=Kind.LOG)
-                self.begin(new + path[len(old) :])
+                self.begin(self._place(new + path[len(old) :]))
 
     def audit(self, event: str, args: Any) -> None:
         if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
@@ -102,9 +114,9 @@ class Writes:
         """Call it before each update, with the steps done. What was written since the last call belongs to these."""
         self._began, self._count = True, None if count is None else count + 1
         self._jobs = [is_running for is_running in self._jobs if is_running()]
-        still_open = _open_files() if self._pending else set()
+        still_open = set(map(self._logical, _open_files() if self._pending else ()))
         for path in list(self._pending):
-            if any(self._logical(one) == os.path.realpath(path) or one == path for one in still_open):
+            if self._logical(os.path.realpath(self._place(path))) in still_open:
                 if path not in self._background:
                     self._pending.pop(path, None)  # it stays open during training, as a log does
             elif count is not None:
@@ -115,7 +127,8 @@ class Writes:
     def _add(self, files: dict[str, File], path: str, count: int) -> None:
         with suppress(OSError):
             counts = sorted({*files[path]["counts"], count}) if path in files else [count]
-            files[path] = File(counts=counts, size=os.path.getsize(path), kind=_kind_of(path))
+            place = self._place(path)
+            files[path] = File(counts=counts, size=os.path.getsize(place), kind=_kind_of(place))
 
     def _look_into(self, folder: str, count: int | None) -> None:
         """Notice what compiled code and other processes write."""
@@ -129,11 +142,21 @@ class Writes:
                     self._add(self.noticed, changed, count)
 
     def finish(self, count: int) -> None:
-        """Wait for the saves that are being made in the background."""
+        """Call it as the launch ends. It copies the newest files of each series, for them to be compared."""
+        self._wait_for_background_saves(count)
+        written = saves.merged([self.written], [])
+        newest = {name: file["counts"][-1] for name, file in saves.by_series(written).items()}
+        for path, file in written.items():
+            if self._kept and (last := file["counts"][-1]) == newest[saves.series_of(path)]:
+                with suppress(OSError):  # the script has deleted it, or there is no space
+                    draft = os.path.join(self._kept, os.urandom(8).hex())
+                    os.replace(shutil.copyfile(self._place(path), draft), saves.copy_of(path, last, self._kept))
+
+    def _wait_for_background_saves(self, count: int) -> None:
         seen, since = None, time.monotonic()
         while time.monotonic() - since < _PATIENCE:
             self.seal(count)
-            now = [(path, os.path.getsize(path)) for path in list(self._pending) if os.path.exists(path)]
+            now = [os.path.getsize(path) for path in map(self._place, list(self._pending)) if os.path.exists(path)]
             progress = now, repr(self.written), len(self._jobs)
             if progress != seen:
                 seen, since = progress, time.monotonic()

@@ -35,20 +35,20 @@ def script(folder, scale="1"):
 
 
 def test_it_is_exact_on_three_ranks_and_with_other_workers(preloaded, tmp_path):
-    report = preloaded.verify(script(tmp_path), "--ranks=3", "--workers=0:1", arguments=["{dir}"])
+    report = preloaded.verify(script(tmp_path), "--ranks=3", "--workers=0:1", "--steps=8", arguments=["{dir}"])
     assert (report["verdict"], len(report["checks"]), report["notes"]) == ("exact", 4, []), report
     assert all(any(stop in text for text in report["covered"]) for stop in ("mid-epoch", "epoch's end"))
 
 
 def test_a_counter_comes_back_and_an_exempt_one_is_named(preloaded, tmp_path):
     train = script(tmp_path, "count")
-    assert preloaded.verify(train, arguments=["{dir}"])["verdict"] == "exact"
+    assert preloaded.verify(train, "--steps=6", arguments=["{dir}"])["verdict"] == "exact"
     train.write_text(train.read_text().replace("loader=loader))", "loader=loader), exempt=['count'])"))
-    found = preloaded.verify(train, arguments=["{dir}"])["first_difference"]
+    found = preloaded.verify(train, "--steps=6", arguments=["{dir}"])["first_difference"]
     assert found["step"] == 3 and "`count` at train.py" in found["explanation"]
 
 
-def test_without_dir_the_resume_is_not_checked_and_no_file_stays(preloaded, tmp_path):
-    report = preloaded.verify(script(tmp_path), arguments=["."])
-    assert report["verdict"] == "exact" and "{dir}" in report["not_covered"][0]
+def test_without_dir_the_resume_is_checked_and_no_file_stays(preloaded, tmp_path):
+    report = preloaded.verify(script(tmp_path), "--steps=6", arguments=["."])
+    assert [check["verdict"] for check in report["checks"]] == ["exact"] * 3
     assert not (tmp_path / "last.pt").exists()

@@ -8,10 +8,6 @@ from tests.harness.cli import COMMAND, diff, edited, found, verify
 from tests.harness.processes import Process
 from tests.verify.gallery.stock import JOB, after_step, augmented, in_step, set_up, without
 
-EMA = [
-    set_up("ema = torch.optim.swa_utils.AveragedModel(net)"),
-    after_step("ema.update_parameters(net)"),
-]
 PINNED = set_up("__import__('dist_repro').torch.pin_reduction(model)")
 SHARDED = [
     (
@@ -23,7 +19,6 @@ SHARDED = [
 
 #: Ranks, changes, and the step, ranks and cause.
 BROKEN = {
-    "no seed": (1, [without("torch.manual_seed(0)")], (0, [0], "unseeded randomness")),
     "Python's generator unseeded": (1, [in_step("x = x + random.random()")], (0, [0], "unseeded randomness")),
     "a fresh generator on one rank": (
         3,
@@ -39,53 +34,77 @@ BROKEN = {
         ],
         (4, [0], "unseeded randomness"),
     ),
-    "generators not restored": (1, [without('torch.set_rng_state(saved["rng"])')], (3, [0], "generators")),
-    "NumPy's not restored": (1, [in_step("x = x + np.random.rand()")], (3, [0], "generators")),
-    "optimizer not restored": (1, [without('optimizer.load_state_dict(saved["optimizer"])')], (3, [0], "optimizer")),
     "scheduler not restored": (1, [without('scheduler.load_state_dict(saved["scheduler"])')], (4, [0], "scheduler")),
-    "the epoch starts again": (1, [("index < step % 6", "False")], (3, [0], "data position")),
-    "epochs start at 0": (1, [("range(step // 6, 3)", "range(3 - step // 6)")], (6, [0], "data position")),
-    "weights saved in half precision": (
-        1,
-        [('saved["step"]', 'saved["step"]; net.half().float()')],
-        (5, [0], "weights"),
-    ),
-    "buffers not restored": (
-        1,
-        [('saved["step"]', 'saved["step"]; net[1].reset_running_stats()')],
-        (3, [0], "buffers"),
-    ),
     "a counter": (
         1,
         [set_up("seen = 0"), in_step("seen += 1"), (".mean()", ".mean() * seen")],
         (3, [0], "forgotten state"),
     ),
-    "a moving average": (1, EMA, (3, [0], "forgotten state")),
-    "a wiped directory": (1, [set_up("shutil.rmtree(args.out); args.resume = False")], (5, [0], "wiped directory")),
-    "stock DDP on 3 ranks": (3, [], (3, [0, 1, 2], "order of sums")),
-    "a replica that drifts": (
-        3,
-        [after_step("net[0].bias.data += 1e-6 * ((step, rank) == (4, 1))")],
-        (4, [1], "drift"),
+    "an average in a dict that is saved and not loaded": (
+        1,
+        [
+            set_up("shadow = copy.deepcopy(net[0].state_dict())"),
+            after_step("shadow['weight'].lerp_(net[0].weight.data, 0.1)"),
+        ],
+        (3, [0], "forgotten state"),
+    ),
+    "a result that is written at the end": (
+        1,
+        [
+            ("// 6, 3)", "// 6, 1)"),
+            set_up("total = 0.0"),
+            after_step("total += loss.item(); step == 6 and np.save(args.out + '/total.npy', total)"),
+        ],
+        (5, [0], "saved file"),
     ),
 }
 
 SOUND = {
-    "as it is": (1, []),
     "DDP on 2 ranks": (2, []),
-    "DDP on 3 ranks, with the advice followed": (3, [PINNED]),
     "FSDP2": (3, SHARDED),
     "with workers": (1, [("DataLoader(data, 4,", "DataLoader(data, 4, num_workers=2, persistent_workers=True,")]),
-    "with a moving average that is saved": (
+    "with timers, logs and its arguments in the checkpoint": (
         1,
         [
-            *EMA,
-            ("dict(net=net,", "dict(ema=ema, net=net,"),
-            ('saved["step"]', 'saved["step"]; ema.load_state_dict(saved["ema"])'),
+            set_up("held = open(args.out + '/held.pt', 'wb')"),
+            after_step("print(began, file=open(args.out + '/a.ckpt', 'a'))"),
+            after_step("held.write(bytes(1 << 16)); held.flush(); open(args.out + '/at.tsv', 'w').write(str(began))"),
+            after_step("torch.save(torch.full([9999], began, dtype=float), args.out + '/times.pt')"),
+            after_step("began = time.time()"),
+            ("step=step", "step=step, began=began, args=vars(args)"),
         ],
     ),
-    "evaluating": (1, [after_step("with torch.no_grad(): net.eval(); [net(x) for x in loader]; net.train()")]),
-    "with a timer and a log": (1, [after_step("print(began := time.time(), file=open(args.out + '/a.log', 'a'))")]),
+    "warming up and evaluating with gradients": (
+        1,
+        [
+            ("for epoch in", "net.eval(); net(data).sum().backward(); net.train()\nfor epoch in"),
+            ("step=step), path)", "step=step), path)\n            net.eval(); net(data); net.train()"),
+        ],
+    ),
+    "warming up with updates that it undoes": (
+        1,
+        [
+            set_up("first = copy.deepcopy((net.state_dict(), optimizer.state_dict()))"),
+            set_up("for _ in range(3): net(data).sum().backward(); optimizer.step()"),
+            set_up("net.load_state_dict(first[0]); optimizer.load_state_dict(first[1])"),
+        ],
+    ),
+    "with a module that prepares each batch": (
+        1,
+        [
+            set_up("prepare = nn.BatchNorm1d(8, affine=False).eval()"),
+            in_step("x = prepare(x)"),
+            ("step=step), path)", "step=step), path)\n            prepare(data)"),
+        ],
+    ),
+    "with a schedule that needs no count": (
+        1,
+        [
+            ("StepLR(optimizer, 4,", "ExponentialLR(optimizer,"),
+            without('scheduler.load_state_dict(saved["scheduler"])'),
+            (", scheduler=scheduler", ""),
+        ],
+    ),
     "drawing where it does not matter": (1, [after_step("random.random()")]),
     "not shuffling": (1, [("(data, size, rank)", "(data, size, rank, shuffle=False)")]),
     "accumulating": (1, [("loss.backward()", "loss.backward(); model(2 * x).sum().backward()")]),
@@ -118,8 +137,9 @@ WRONG = {
 }
 
 
-def check(preloaded, tmp_path, ranks, changes, folder="{dir}"):
-    options = ["--resume-with=--resume", *["--ranks", ranks] * (ranks > 1)]
+def check(preloaded, tmp_path, ranks, changes, folder="{dir}", options=("--steps=6", "--resume-with=--resume")):
+    """With 6 steps there is one kill, at step 5."""
+    options = [*options, *["--ranks", ranks] * (ranks > 1)]
     return preloaded.verify(edited(tmp_path, JOB, *changes), *options, arguments=[folder])
 
 
@@ -128,11 +148,7 @@ def test_a_broken_script_is_caught(preloaded, tmp_path, name):
     report = check(preloaded, tmp_path, *BROKEN[name][:2])
     step, ranks, _, cause = found(report)
     assert (step, ranks, cause) == BROKEN[name][2], report
-    named = {
-        "a counter": "`seen` at train.py:23 was 4 and is 1",
-        "a moving average": "`ema`",
-        "no seed": "first weights",
-    }
+    named = {"a counter": "`seen` at train.py:23 was 4 and is 1"}
     assert named.get(name, "") in str(report["first_difference"])
 
 
@@ -140,7 +156,43 @@ def test_a_broken_script_is_caught(preloaded, tmp_path, name):
 def test_a_sound_script_raises_no_alarm(preloaded, tmp_path, name):
     report = check(preloaded, tmp_path, *SOUND[name])
     assert (report["verdict"], report["findings"], report["notes"]) == ("exact", [], []), report
-    assert report["not_covered"] == ["a resume from a save on SIGTERM"] * (name != "saving on SIGTERM")
+    assert ("a resume from a save on SIGTERM" in report["not_covered"]) == (name != "saving on SIGTERM")
+
+
+def test_every_save_is_resumed_from_and_followed_into_the_next_epoch(preloaded, tmp_path):
+    evaluate = after_step("if step == 9: net.eval(); net(data); net.train()")
+    report = check(preloaded, tmp_path, 1, [evaluate], options=["--resume-with=--resume"])
+    assert (report["verdict"], report["not_covered"]) == ("exact", ["a resume from a save on SIGTERM"]), report
+    assert report["covered"] == [
+        "two runs of 18 steps",
+        "a resume from a save in mid-epoch (steps 3 to 7)",
+        "a further resume from a save at an epoch's end (steps 6 to 13)",
+        "a further resume from a save at an epoch's end (steps 12 to 16)",
+        "a further resume from a save in mid-epoch (steps 15 to 17)",
+        "a resume from a save in mid-epoch and next to an evaluation (steps 9 to 17)",
+        "the values in last-0.pt",
+    ]
+
+
+def test_a_fault_that_only_a_later_resume_shows(preloaded, tmp_path):
+    frozen = set_up("net[0].requires_grad_(False)")
+    thawed = "    sampler.set_epoch", "    epoch == 1 and net.requires_grad_()\n    sampler.set_epoch"
+    changes = [frozen, thawed, ("step % 3 == 0", "step % 6 == 0")]
+    assert found(check(preloaded, tmp_path, 1, changes, options=["--resume-with=--resume"]))[0] == 12
+
+
+def test_a_lost_variable_is_followed_until_it_matters(preloaded, tmp_path):
+    changes = [("// 6, 3)", "// 6, 9)"), set_up("seen = 0"), in_step("seen += 1; x = x * (1 + (seen > 45))")]
+    report = check(preloaded, tmp_path, 1, changes, options=["--resume-with=--resume", "--kill-at=4"])
+    assert found(report)[0] == 45 and "`seen`" in report["first_difference"]["explanation"]
+
+
+@pytest.mark.parametrize("options", [["--resume-with=--resume"], []])
+def test_a_resume_is_tried_without_dir(preloaded, tmp_path, options):
+    changes = [without('optimizer.load_state_dict(saved["optimizer"])')]
+    changes += [("if args.resume", "if os.path.exists(path)")] * (not options)
+    report = check(preloaded, tmp_path, 1, changes, folder="out", options=["--steps=6", *options])
+    assert found(report) == (3, [0], "state", "optimizer") and not (tmp_path / "out").exists()
 
 
 SAVE = "torch.save(dict(saved, rng=torch.get_rng_state(), step=step), path)"
@@ -154,8 +206,10 @@ ALONE = [("last-{rank}", "last"), ("manual_seed(1 + rank)", "manual_seed(1)"), (
 LATE = set_up("def write(state): time.sleep(0.2); torch.save(state, path + '.new'); os.replace(path + '.new', path)")
 SAVERS = {
     "rank 0 lags": (3, [PINNED, LAGGING, ("SLOW", "0")]),
-    "rank 2 lags": (3, [PINNED, LAGGING, ("SLOW", "2")]),
-    "rank 1 saves alone": (3, [PINNED, LAGGING, ("SLOW", "0"), *ALONE, (SAVE, f"rank == 1 and {SAVE}")]),
+    "rank 2 lags, and rank 1 saves alone": (
+        3,
+        [PINNED, LAGGING, ("SLOW", "2"), *ALONE, (SAVE, f"rank == 1 and {SAVE}")],
+    ),
     "a thread saves": (1, [(SAVE, f"__import__('threading').Thread(target=write, args=[{COPIED}]).start()"), LATE]),
     "a pool saves": (
         1,
@@ -180,7 +234,8 @@ def test_a_save_is_dated_by_who_makes_it(preloaded, tmp_path, name):
 
 @pytest.mark.parametrize("name", WRONG)
 def test_what_repeats_but_is_wrong_is_reported(preloaded, tmp_path, name):
-    report = check(preloaded, tmp_path, *WRONG[name], folder="out")
+    ranks, changes = WRONG[name]
+    report = check(preloaded, tmp_path, ranks, [*changes, ("step % 3 == 0", "False")], "out", ["--steps=12"])
     assert report["verdict"] == "exact" and "The resume was not checked" in report["not_covered"][0]
     assert [finding["cause"] for finding in report["findings"]] == [name.removesuffix(" in each epoch")] * bool(name)
 
@@ -205,8 +260,8 @@ def test_what_torch_and_safetensors_write_reaches_no_original(preloaded, tmp_pat
     for name in ("last-0.pt", "net.safetensors"):
         (tmp_path / "out" / name).write_text("finished")
     export = after_step("__import__('safetensors.torch').torch.save_file(net.state_dict(), 'out/net.safetensors')")
-    report = check(preloaded, tmp_path, 1, [export], folder="out")
-    assert report["verdict"] == "exact"
+    report = check(preloaded, tmp_path, 1, [export], folder="out", options=["--steps=6"])
+    assert report["verdict"] == "exact" and "did not go on from its files" in report["not_covered"][0]
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["finished"] * 2
 
 

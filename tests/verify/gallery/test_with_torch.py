@@ -135,7 +135,7 @@ def test_a_sound_script_holds_on_other_worker_and_process_counts(preloaded, tmp_
     assert [check["verdict"] for check in report["checks"]] == ["exact"] * 5
     assert report["forgotten"] == ["ema (AveragedModel)"]
     assert "a resume loses it" in report["notes"][0]
-    assert report["not_covered"] == [] and len(report["covered"]) == 4
+    assert report["not_covered"] == [] and len(report["covered"]) == 4, report
 
     Process([sys.executable, train, tmp_path / "real"]).finish()
     replay = preloaded.report(
@@ -166,5 +166,6 @@ def test_a_script_that_saves_only_by_hand_is_resumed_from_its_own_saves(preloade
         ("\nrun.save()", "\n    run.save()"),
     ]
     report = preloaded.verify(edited(tmp_path, JOB, *changes), arguments=["run"])
-    assert (report["verdict"], report["checks"][2]["detail"]) == ("exact", "killed at step 7, resumed at 5")
-    assert report["not_covered"] == ["a resume from a save on SIGTERM"]
+    assert report["verdict"] == "exact"
+    assert report["checks"][2]["detail"] == "killed at step 7, resumed at 5; killed at step 12, resumed at 10"
+    assert "on SIGTERM" in report["not_covered"][0] and "where in an epoch" in report["not_covered"][1]

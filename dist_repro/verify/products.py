@@ -1,0 +1,159 @@
+"""Compares the files that a resumed job has saved with those of the straight run."""
+
+from __future__ import annotations
+
+import filecmp
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from dist_repro.diff import plain_files
+from dist_repro.diff.report import Difference
+from dist_repro.errors import ReproError
+from dist_repro.verify import saves
+from dist_repro.verify.launches import Outcome
+from dist_repro.verify.saves import Kind
+
+#: How `diff` begins to describe numbers and arrays. Text and flags are settings, such as the path to resume from.
+_RESULT = re.compile(r"-?([0-9]|inf\b|nan\b)|(b?float|u?int|complex|bool)\w* ?\(|only in A")
+#: How it describes a list or an array that has another length.
+_SHORTER = re.compile(r"only in|.*\) against \w+ \(")
+#: A number in a JSON file with fewer characters may be a rounded time.
+_PRECISE = 9
+_NAMED = 4
+
+
+class Product(NamedTuple):
+    """The newest files of one series."""
+
+    step: int
+    kind: int
+    is_rewritten: bool
+    #: By the script's path, the copy that its writer has made. Some may not exist.
+    copies: dict[str, Path]
+
+
+Products = dict[str, Product]
+
+
+def of(outcome: Outcome) -> Products:
+    found, files = Products(), outcome.files
+    for series, about in saves.by_series(files).items():
+        count = about["counts"][-1]
+        newest = [path for path in sorted(files) if saves.series_of(path) == series and count in files[path]["counts"]]
+        copies = {path: saves.copy_of(path, count, outcome.kept) for path in newest}
+        found[series] = Product(count, about["kind"], len(about["counts"]) > 1, copies)
+    return found
+
+
+def supersede(files: Products, newer: Products, spared: Products) -> None:
+    """Take over a later launch's files, and free the space of the copies that they replace."""
+    for series, product in newer.items():
+        if series in files and files[series] is not spared.get(series):
+            for copy in files[series].copies.values():
+                copy.unlink(missing_ok=True)
+        files[series] = product
+
+
+def _numbers(value: object, path: str = "") -> Iterator[tuple[str, float]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _numbers(item, f"{path}.{key}" if path else key)
+    elif isinstance(value, float) and len(repr(value)) >= _PRECISE:
+        yield path, value
+
+
+def _differing(a: Path, b: Path) -> dict[str, str] | None:
+    """By path, how the numbers in two files differ. None if their bytes differ and their format is unknown."""
+    with suppress(OSError, ReproError):
+        if filecmp.cmp(a, b, shallow=False):
+            return {}
+        with suppress(ValueError):
+            ours, theirs = (dict(_numbers(json.loads(one.read_bytes()))) for one in (a, b) if _is_json(one))
+            return {n: f"{ours[n]} against {theirs[n]}" for n in ours if ours[n] != theirs.get(n, ours[n])}
+        values = plain_files.compare_files(a, b).values
+        return {value.path: value.detail for value in values if _RESULT.match(value.detail)}
+    return None
+
+
+def _is_json(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1) == b"{"
+
+
+@dataclass
+class Files:
+    """What two straight runs have saved. A value that differs between them, such as a time, is excused."""
+
+    straight: Products
+    again: Products
+    #: The series that a resume goes on from. When they are saved may depend on the launch.
+    checkpoints: set[str]
+    #: What a job had saved at its first kill. A value that has not changed since is a setting.
+    early: Products = field(default_factory=dict)
+    compared: set[str] = field(default_factory=set)
+    not_compared: set[str] = field(default_factory=set)
+    logs: set[str] = field(default_factory=set)
+
+    def difference(self, resumed: Mapping[str, Product], *, on_schedule: bool) -> Difference | None:
+        """`on_schedule` says that the job was given no reason to save at other steps."""
+        for series, ours in self.straight.items():
+            again, theirs = self.again.get(series), resumed.get(series)
+            comparable = again and theirs and again.step == ours.step
+            if comparable and theirs and theirs.step != ours.step:
+                comparable = on_schedule and series not in self.checkpoints
+            for index, path in enumerate(ours.copies):
+                found = self._values(series, index, theirs) if comparable and theirs else None
+                if found is None:
+                    if ours.kind != Kind.TEXT and on_schedule:
+                        self.not_compared.add(path)
+                elif found and self._is_log(series, found):
+                    self.logs.add(path)
+                elif found and theirs:
+                    return _difference(path, found, theirs.step)
+                else:
+                    self.compared.add(path)
+        return None
+
+    def _values(self, series: str, index: int, theirs: Product) -> dict[str, str] | None:
+        ours = self.straight[series]
+
+        def against(other: Product) -> dict[str, str] | None:
+            if len(other.copies) != len(ours.copies):
+                return None
+            return _differing(*(list(one.copies.values())[index] for one in (ours, other)))
+
+        if not (found := against(theirs)):
+            return found
+        if (unsteady := against(self.again[series])) is None:
+            return None
+        early = self.early.get(series)
+        changing = against(early) if early and early.step < ours.step else None
+        settings = {path for path, detail in found.items() if path not in (changing or {}) and "(" not in detail}
+        excused = unsteady.keys() | (set() if changing is None else settings)
+        return {path: detail for path, detail in found.items() if path not in excused}
+
+    def _is_log(self, series: str, found: Mapping[str, str]) -> bool:
+        """A history or a status that is written anew as training goes on."""
+        product = self.straight[series]
+        if series in self.checkpoints:
+            return False
+        return any(map(_SHORTER.match, found.values())) or (product.is_rewritten and product.kind == Kind.TEXT)
+
+
+def _difference(path: str, found: Mapping[str, str], count: int) -> Difference:
+    names = list(found)[:_NAMED]
+    return Difference(
+        max(0, count - 1),
+        [0],
+        "state",
+        names,
+        f"{', '.join(names)} in the file {Path(path).name} ({found[names[0]]})",
+        "saved file",
+        "The resumed job trains alike, but saves other values. What they are computed from, such as an average or the "
+        "best score so far, starts afresh. Save it in the checkpoint, and restore it when resuming.",
+    )
