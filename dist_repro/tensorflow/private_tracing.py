@@ -9,7 +9,7 @@ import functools
 import importlib
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
 
@@ -67,6 +67,26 @@ def after_traces(callback: Callable[[Any], None]) -> None:
     _replace(_find("eager.polymorphic_function.tracing_compilation"), "_create_concrete_function", trace)
 
 
+class Traced(NamedTuple):
+    """A `tf.function`. Its cache has its traces, and each of those is for one scope."""
+
+    name: str
+    cache: Any
+    scope: object
+
+
+def around_generalising_lookups(callback: Callable[[Function, Any, Traced], object]) -> None:
+    """A function with `reduce_retracing` gets its trace from `callback(find, arguments, function)`."""
+
+    def look_up(stock: Function, arguments: object, keywords: object, options: Any) -> object:
+        if not options.reduce_retracing or options.input_signature is not None or options.function_cache is None:
+            return stock(arguments, keywords, options)
+        function = Traced(options.name, options.function_cache, need(options, "scope_type"))
+        return callback(lambda both: stock(*both, options), (arguments, keywords), function)
+
+    _replace(_find("eager.polymorphic_function.tracing_compilation"), "_maybe_define_function", look_up)
+
+
 def keep_traces_apart(is_apart: Callable[[], bool]) -> None:
     """A function that is called both where this is true and where it is not gets a trace for each."""
 
@@ -91,11 +111,13 @@ def is_exporting() -> bool:
 
 
 def export_loose_variables(choose: Callable[[list[tf.Variable]], Mapping[str, tf.Variable]]) -> None:
-    """A SavedModel refuses a signature that reads a variable which no object holds. Let its root hold those chosen."""
+    """A SavedModel refuses a function that reads a variable which no object holds. Let its root hold those chosen."""
 
-    def set_signature(stock: Function, view: object, signatures: Mapping[str, Any], *arguments: object) -> None:
-        stock(view, signatures, *arguments)
-        read = [variable for function in signatures.values() for variable in function.variables]
+    def set_signature(stock: Function, view: object, *arguments: object) -> None:
+        stock(view, *arguments)
+        held, _ = need(view, "_breadth_first_traversal")()
+        traced = _find("eager.polymorphic_function.concrete_function:ConcreteFunction")
+        read = [variable for function in held if isinstance(function, traced) for variable in function.variables]
         need(view, "_children_cache")[need(view, "root")].update(choose(read))
 
     _replace(_find("saved_model.save:_AugmentedGraphView"), "set_signature", set_signature)

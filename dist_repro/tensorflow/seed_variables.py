@@ -133,7 +133,8 @@ def op_counter(stream: str, place: str, device: str) -> tf.Variable:
 
 def op_counters_among(held: Iterable[tf.Variable]) -> dict[str, tf.Variable]:
     known = {id(counter.state) for counter in _op_counters.values()}
-    return {f"op_counter_{index}": variable for index, variable in enumerate(held) if id(variable) in known}
+    distinct = {id(variable): variable for variable in held if id(variable) in known}
+    return {f"op_counter_{index}": variable for index, variable in enumerate(distinct.values())}
 
 
 def restart_ops(key: bytes) -> None:

@@ -27,6 +27,8 @@ from dist_repro.tensorflow.private_tracing import Function
 _HOST_GENERATORS: tuple[Library, ...] = (host_generators.NUMPY, host_generators.PYTHON)
 #: The attribute of a function's graph that holds its `_Trace`.
 _TRACE = "_dist_repro_trace"
+#: The stages that a function's `for batch in dataset` and `dataset.reduce` become. They do not run ahead of it.
+_LOOP_BODIES = ("Dataset_scan_scan_body", "reduce_")
 #: The name of the node that advances an op's counter.
 COUNTING = "op_counter"
 
@@ -94,7 +96,8 @@ def _rewritten_trace() -> _Trace | None:
 
 @contextmanager
 def _tracing(graph: tf.Graph, is_stage: bool) -> Iterator[None]:
-    trace = _Trace(graph.name, in_pipeline=is_stage or _in_pipeline())
+    is_loop_body = graph.name.startswith(_LOOP_BODIES) and _innermost() is not None
+    trace = _Trace(graph.name, in_pipeline=(is_stage and not is_loop_body) or _in_pipeline())
     setattr(graph, _TRACE, trace)
     before = [library.capture(HOST) for library in _HOST_GENERATORS]
     yield

@@ -156,6 +156,17 @@ def test_loops_branches_and_nested_functions(tmp_path, monkeypatch, xla):
     assert all_differ(resumes(tmp_path, monkeypatch, make))
 
 
+def test_a_loop_over_a_dataset_inside_a_function(tmp_path, monkeypatch):
+    def draw():
+        data, last = tf.data.Dataset.range(3), tf.zeros([2])
+        before = tf.random.normal([2])
+        for _ in data:
+            last = tf.random.normal([2])
+        return before, last, data.reduce(last, lambda total, _: total + tf.random.normal([2])), tf.random.normal([2])
+
+    assert all_differ(resumes(tmp_path, monkeypatch, lambda: tf.function(draw)))
+
+
 def test_seeds_that_are_drawn_while_tracing_and_fractional_pooling(tmp_path, monkeypatch):
     def draw():
         seed, image = np.random.randint(1 << 30), tf.random.normal([1, 40, 40, 1])
@@ -288,13 +299,16 @@ def saved(path, *, concrete):
     module = tf.Module()
     module.sample = tf.function(lambda: tf.random.normal([2], name="jitter"), input_signature=[], autograph=False)
     module.sample()
+    if concrete:
+        module.fixed = tf.function(lambda: tf.random.normal([2], seed=1)).get_concrete_function()
     tf.saved_model.save(module, str(path), module.sample.get_concrete_function() if concrete else None)
     return tf.saved_model.load(str(path))
 
 
 def test_a_signature_that_was_traced_before_can_be_exported(tmp_path):
     serve = (loaded := saved(tmp_path, concrete=True)).signatures["serving_default"]
-    assert all_differ([digest(one().values()) for one in (serve, serve)]) and loaded
+    assert all_differ([digest(one().values()) for one in (serve, serve)])
+    assert all_differ(digests([loaded.fixed(), loaded.fixed()]))
 
 
 def test_an_op_that_is_left_stops_the_run(tmp_path):
