@@ -58,7 +58,7 @@ def is_traced(cls: type) -> bool:
 
 def traced_code(value: object) -> object:
     """The function inside a `tf.function`. Any other value is returned as it is."""
-    return vars(value).get("__wrapped__") if is_traced(type(value)) else value
+    return getattr(value, "python_function", None) if is_traced(type(value)) else value
 
 
 def is_keras_dataset(cls: type) -> bool:

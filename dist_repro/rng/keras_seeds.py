@@ -24,6 +24,8 @@ def backend() -> str | None:
 
 def of_layers(modules: Iterable[Any]) -> list[object]:
     """Of the Keras layers among torch's modules, and of the layers inside those, which torch does not list."""
+    if backend() in (None, "tensorflow"):  # there, `tensorflow.seed_variables` has them
+        return []
     layers = (layer for one in modules if hasattr(type(one), "_flatten_layers") for layer in one._flatten_layers())
     return list({id(one): one for layer in layers for one in layer._seed_generators}.values())
 
