@@ -1,7 +1,8 @@
-"""A traced Keras step of about 20 ms, with and without `run.step()` around it."""
+"""A traced Keras step of about 20 ms, with and without `run.step()` around it, and in our `fit` and Keras's own."""
 
 import statistics
 import tempfile
+import time
 from functools import partial
 
 import tensorflow as tf
@@ -9,6 +10,7 @@ from tensorflow import keras
 
 import dist_repro
 from benchmarks.timing import alternate, report
+from dist_repro.tensorflow import fit
 
 
 def measure(dropouts):
@@ -40,6 +42,21 @@ def measure(dropouts):
     for name in runs:
         report(f"in run.step() / plain, {dropouts} dropout layers, {name}", seconds[name], seconds["plain"])
     print(f"retraces: {update.experimental_get_tracing_count() - traces}")
+    measure_fit(model, tf.random.normal((rows * 12, 128)).numpy(), rows, dropouts)
+
+
+def measure_fit(model, x, rows, dropouts):
+    """Each round is a short call. It counts the time from one step's beginning to the next one's."""
+    model.compile(keras.optimizers.Adam(), "mse")
+    seconds = {"stock": [], "ours": []}
+    with tempfile.TemporaryDirectory() as path:
+        run = dist_repro.Run(path, {"model": model, "optimizer": model.optimizer})
+        for index in range(60):
+            name, times = ("stock", "ours", "ours", "stock")[index % 4], []
+            clock = keras.callbacks.LambdaCallback(on_batch_begin=lambda *_, to=times: to.append(time.perf_counter()))
+            (model.fit if name == "stock" else partial(fit, run, model))(x, x, rows, callbacks=[clock], verbose=0)
+            seconds[name].append(statistics.median(after - before for before, after in zip(times, times[1:])))
+    report(f"a step of fit / model.fit, {dropouts} dropout layers", seconds["ours"], seconds["stock"])
 
 
 if __name__ == "__main__":

@@ -142,7 +142,8 @@ def _of_records(records: Any) -> object:
 
 def _of_ufunc(function: Any) -> object:
     """Only NumPy's own can be found again. No checkpoint takes the parts of any other."""
-    return function.__name__ if _UFUNCS.get(function.__name__) is function else [function.__name__, object()]
+    name = function.__name__
+    return name if _UFUNCS.get(name) is function else [name, object()]
 
 
 _UFUNCS = {one.__name__: one for one in vars(np).values() if type(one) is np.ufunc}

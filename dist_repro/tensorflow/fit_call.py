@@ -141,7 +141,8 @@ class FitCall:
             calls.begin(call, loop.callbacks, self._arguments, self._capture)
         for label, callback in loop.callbacks.items():
             if not calls.restore_listener(call, label, callback):
-                callback.on_train_begin({})  # it makes what a checkpoint can only fill, such as a copy of the model
+                with csv_logs.continued({label: callback}, {}, 0):
+                    callback.on_train_begin({})  # it makes what a checkpoint can only fill, such as another model
                 calls.restore_listener(call, label, callback)
         if is_last:
             self._arrive()

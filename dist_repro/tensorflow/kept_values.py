@@ -18,7 +18,7 @@ import xxhash
 from dist_repro.job import current
 from dist_repro.process import steps
 from dist_repro.process.steps import Observer, Step
-from dist_repro.tensorflow import graphs, private, private_tracing
+from dist_repro.tensorflow import graphs, private, private_tracing, traced_shapes
 
 #: By the name under which it runs, each trace that is alive.
 _traces: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -35,12 +35,13 @@ def _note_call(name: str) -> None:
 def install() -> None:
     private_tracing.after_traces(lambda trace: _traces.__setitem__(tf.compat.as_str(trace.name), trace))
     private_tracing.before_calls(_note_call)
+    traced_shapes.install()
 
 
 def _label(trace: Any) -> str:
     """The function's name, and the arguments that it was traced for."""
     arguments = tf.nest.flatten(trace.structured_input_signature)
-    shown = [one if isinstance(one, (int, float, str)) else str(getattr(one, "shape", "")) for one in arguments]
+    shown = [one for one in arguments if isinstance(one, (int, float, str))], traced_shapes.shapes_in(arguments)
     return f"{trace.graph.name} {xxhash.xxh3_64_hexdigest(repr(shown).encode())}"
 
 
@@ -72,10 +73,16 @@ class KeptValues(Observer):
         self._passes, self._ends_pass = 0, False
         #: What a checkpoint has of the last step before it, until the next has ended, and how that one has differed.
         self._saved: Mapping[str, Any] | None = None
-        self.problems: list[str] = []
+        self._problems: list[str] = []
+        self._shapes = traced_shapes.TracedShapes()
+
+    @property
+    def problems(self) -> list[str]:
+        return self._shapes.problems + self._problems
 
     def before_step(self, step: Step) -> None:
         _called.clear()
+        self._shapes.follow()
 
     def after_step(self, step: Step) -> None:
         for name in _called - self._uses.keys() if step.of_script else ():
@@ -89,7 +96,7 @@ class KeptValues(Observer):
         self._passes, self._ends_pass = self._passes + step.ends_pass, step.ends_pass
         saved, self._saved = self._saved, None
         if saved and saved["rank"] == current().rank:
-            self.problems = [
+            self._problems = [
                 f"The tf.function {use.label.partition(' ')[0]} has been traced with other Python values than in the "
                 "saved run, where a change to one had had no effect on it. Keep such a value in a tf.Variable."
                 for use in self._last
@@ -104,7 +111,9 @@ class KeptValues(Observer):
         for use in sorted(self._last, key=lambda use: (use.label, use.digest)):
             if use.steps > 1 and not (self._ends_pass and use.passes + 1 == self._passes):
                 found.setdefault(use.label, []).append(use.digest)
-        return {"rank": current().rank, "traces": found} if found else None
+        shapes = self._shapes.capture()
+        return {"rank": current().rank, "traces": found, "shapes": shapes} if found or shapes else None
 
     def load(self, saved: Mapping[str, Any] | None) -> None:
-        self._saved, self._last, self.problems = saved, [], []
+        self._saved, self._last, self._problems = saved, [], []
+        self._shapes.load(saved["shapes"] if saved else {})

@@ -80,7 +80,7 @@ def _plain(value: Any) -> Any:
 def _refill(target: Any, source: Any) -> None:
     if not isinstance(target, tuple):
         target.clear()
-        (target.update if isinstance(target, Mapping) else target.extend)(source)
+        (target.update if isinstance(target, dict) else target.extend)(source)
 
 
 VARIABLE = Leaf("tensorflow.Variable", _of_variable, _variable, _assign, is_captured=True)

@@ -122,6 +122,13 @@ def direct_call(concrete: tf.types.experimental.ConcreteFunction) -> Callable[[b
     return call
 
 
+def direct_read(variable: tf.Variable) -> Callable[[], list[tf.Tensor]]:
+    """Return a quick way to read a plain variable. The public one takes several times as long."""
+    execute = need(_module("tensorflow.python.eager.execute"), "quick_execute")
+    dtype = ("dtype", variable.dtype.as_datatype_enum)
+    return functools.partial(execute, b"ReadVariableOp", 1, [variable.handle], dtype, _context())
+
+
 def function_names() -> set[str]:
     return set(need(_context(), "list_function_names")()) if started() else set()
 
@@ -255,6 +262,10 @@ def reduction_of(variable: Variable) -> str | None:
     ]
     how = " ".join(map(str, [type(ops).__name__, *(detail for detail in details if detail is not None)]))
     return f"{strategy.num_replicas_in_sync} replicas, {how}"
+
+
+def accumulates(optimizer: Optimizer) -> bool:
+    return vars(optimizer).get("_agg_helper") is not None
 
 
 def is_accumulating(optimizer: Optimizer) -> bool:
@@ -477,7 +488,7 @@ def optimizer_settings(optimizer: Optimizer) -> list[Variable]:
     inner = _inner(optimizer)
     count = vars(inner).get("_iterations")
     rate = need(inner, "_hyper").get("learning_rate") if _is_legacy(optimizer) else vars(inner).get("_learning_rate")
-    return [one for one in (count, rate) if is_variable(one)]
+    return [one for one in (count, rate) if one is not None and is_variable(one)]
 
 
 def backing_variable(variable: Variable) -> tf.Variable:

@@ -70,9 +70,11 @@ def after_traces(callback: Callable[[Any], None]) -> None:
 class Traced(NamedTuple):
     """A `tf.function`. Its cache has its traces, and each of those is for one scope."""
 
-    name: str
+    python_function: Function
     cache: Any
     scope: object
+    #: An object that lives as long as the function.
+    token: object
 
 
 def around_generalising_lookups(callback: Callable[[Function, Any, Traced], object]) -> None:
@@ -81,10 +83,23 @@ def around_generalising_lookups(callback: Callable[[Function, Any, Traced], obje
     def look_up(stock: Function, arguments: object, keywords: object, options: Any) -> object:
         if not options.reduce_retracing or options.input_signature is not None or options.function_cache is None:
             return stock(arguments, keywords, options)
-        function = Traced(options.name, options.function_cache, need(options, "scope_type"))
+        function = Traced(
+            options.python_function, options.function_cache, options.scope_type, options.function_captures
+        )
         return callback(lambda both: stock(*both, options), (arguments, keywords), function)
 
     _replace(_find("eager.polymorphic_function.tracing_compilation"), "_maybe_define_function", look_up)
+
+
+def with_shapes(spec: Any, change: Callable[[list[int | None]], object]) -> Any:
+    """A type spec of any kind, with each shape in it passed through `change`."""
+
+    def changed(part: Any) -> object:
+        if isinstance(part, tf.TensorShape):
+            return part if part.rank is None else tf.TensorShape(change(part.as_list()))
+        return with_shapes(part, change) if isinstance(part, tf.TypeSpec) else part
+
+    return need(spec, "_deserialize")(tf.nest.map_structure(changed, need(spec, "_serialize")()))
 
 
 def keep_traces_apart(is_apart: Callable[[], bool]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Callable, TypedDict
 
 import tensorflow as tf
 
@@ -83,7 +83,7 @@ class _Variables(Entry):
 
 class _Module(_Variables):
     replicated = True
-    _sampled: list[tf.Variable] | None = None
+    _sampled: list[Callable[[], list[tf.Tensor]]] | None = None
     may_have_thawed = False
     #: The first model of a run saves this with its notes.
     kept: kept_values.KeptValues | None = None
@@ -109,9 +109,10 @@ class _Module(_Variables):
         A reading `anew` is compared with the one before, so others are chosen only after it.
         """
         if self._sampled is None or (self.may_have_thawed and not anew):
-            self._sampled = sorted(self._trainable(), key=lambda one: one.shape.num_elements() or 0)[:2]
+            smallest = sorted(self._trainable(), key=lambda one: one.shape.num_elements() or 0)[:2]
+            self._sampled = list(map(private.direct_read, smallest))
         self.may_have_thawed = anew
-        return [variable.read_value() for variable in self._sampled]
+        return [read()[0] for read in self._sampled]
 
     def count_non_finite(self) -> int:
         floating = (one for one in self._trainable() if one.dtype.is_floating)
@@ -206,6 +207,11 @@ class _Optimizer(_Variables):
     def state(self) -> _OptimizerState:
         if self._waiting:
             return self._waiting[0]
+        if not self._is_in_state and private.accumulates(self.target):
+            raise ReproError(
+                f"A {self.kind} has backward_passes_per_step, so saves must wait for its updates. Make it before the "
+                "Run, and add it to `state`."
+            )
         places = {
             private.variable_key(variable): [name, index]
             for name, owner in self.holders.items()

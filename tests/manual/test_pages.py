@@ -117,8 +117,9 @@ BLOCKS = {
         ("torch", TORCH + "from torch.distributed.fsdp import fully_shard", "run.steps_done == 3"),
     ],
     "tensorflow": [
-        ("horovod", KERAS, "dist_repro.load('runs/a')['data']['epoch'] == 10 == run.steps_done"),
+        None,
         ("horovod", KERAS + COMPILED, "data.epoch == 10 == run.steps_done"),
+        ("horovod", KERAS, "dist_repro.load('runs/a')['data']['epoch'] == 10 == run.steps_done"),
     ],
     "trainers": [
         ("peers", TORCH + TRAINERS + RECORDS, "trainer.global_step == 30"),

@@ -69,7 +69,7 @@ PUBLIC = {
         Batches.position
         Batches.set_epoch(epoch)
         Batches.state_dict()
-        fit(run, model, data, *, epochs=1, steps_per_epoch=None, callbacks=None, verbose='auto', **options)
+        fit(run, model, x=None, y=None, batch_size=None, epochs=1, verbose='auto', callbacks=None, validation_split=0.0, validation_data=None, shuffle=None, class_weight=None, sample_weight=None, initial_epoch=None, steps_per_epoch=None, validation_steps=None, validation_batch_size=None, validation_freq=1, **options)
         track(**objects)
     """,  # noqa: E501
     "dist_repro.integrations.lightning": """

@@ -85,3 +85,13 @@ def test_a_script_of_the_tutorial_runs_and_runs_again(start, tmp_path, number):
         leg = start(tmp_path, blocks("start", "python")[number], "out")
         assert (leg.status, leg.error, leg.warnings) == (0, "", ())
         assert (tmp_path / "out/last.pt").exists()
+
+
+@pytest.mark.only_in("tensorflow")
+def test_the_script_of_the_tensorflow_page_resumes_exactly(start, tmp_path):
+    code = blocks("tensorflow", "python")[0]
+    unbroken = start(tmp_path / "unbroken", code)
+    assert start(tmp_path / "killed", code, killed_at=40).status == -signal.SIGKILL
+    resumed = start(tmp_path / "killed", code)
+    assert (resumed.status, resumed.warnings, resumed.value[:2]) == (0, (), unbroken.value[:2])
+    assert resumed.value[2][0] == 40

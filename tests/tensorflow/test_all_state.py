@@ -296,6 +296,19 @@ def test_a_custom_loop_whose_trace_has_kept_an_old_value_stops(tmp_path):
         check(tmp_path, script, 2)
 
 
+def test_a_function_that_generalises_its_shapes_gets_the_same_graphs(tmp_path):
+    def script(run, model):
+        @tf.function(reduce_retracing=True)
+        def update(x):
+            model.layers[1].bias.assign_add([float(x.shape[0] or 0.5)])  # it shows which graph runs
+
+        for step in run.steps(5):
+            update(tf.ones([3 if step == 2 else 4]))
+        return model.layers[1].bias.numpy().tolist()
+
+    assert check(tmp_path, script, 2) == (5, [16.5])
+
+
 def test_a_model_that_a_callback_makes_in_a_step_stops_the_resume(tmp_path):
     class Late(keras.callbacks.Callback):
         twin = None

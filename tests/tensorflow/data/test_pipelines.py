@@ -11,7 +11,7 @@ from tensorflow import keras
 
 import dist_repro
 from dist_repro import ReproError, ReproWarning, Run
-from dist_repro.tensorflow.data import pipelines
+from dist_repro.tensorflow.data import feed
 from tests.tensorflow.pipelines import ENDLESS, FINITE, Dataset, Noisy, decode, images, records, write_files
 from tests.tensorflow.training import digest
 
@@ -104,7 +104,7 @@ def test_take_as_in_horovods_example_and_across_segments(tmp_path):
 @pytest.mark.parametrize(("name", "replayed"), [("repeat first", 0), ("repeat after shuffle", 0), ("repeat last", 6)])
 def test_a_safe_checkpoint_spares_the_replay(tmp_path, folder, monkeypatch, capsys, name, replayed):
     straight = train(tmp_path / "straight", lambda: ENDLESS[name](folder), steps=9)
-    monkeypatch.setattr(pipelines, "QUIET", 0)
+    monkeypatch.setattr(feed, "QUIET", 0)
     assert resumed(tmp_path, lambda: ENDLESS[name](folder), 6, steps=9) == straight[6:]
     assert ("Replaying 'data'" in capsys.readouterr().err) == bool(replayed)
 
