@@ -27,7 +27,7 @@ class FitCall:
         self._loop, self._inputs, self._arguments = loop, inputs, arguments
         self._core, self._model, self._calls = loop.core, loop.model, loop.core.guide.calls
         self._trainable = private.trainable_flags(self._model)
-        #: What a checkpoint of release 58d009a has of the call, and what puts its state and generators back.
+        #: What a checkpoint of release 0.2.0 has of the call, and what puts its state and generators back.
         self._released: tuple[Any, Undo, dict[str, Any]] | None = None
 
     def run(self, initial_epoch: int | None) -> tf.keras.callbacks.History:
@@ -52,7 +52,7 @@ class FitCall:
         return loop.history
 
     def _adopt(self, call: Call, notes: dict[str, Any]) -> None:
-        """Go on from what release 58d009a has saved."""
+        """Go on from what release 0.2.0 has saved."""
         loop, core = self._loop, self._core
         loop.entry.released_fit, call.progress = None, fit_state.from_notes(notes)
         call.progress["stopped"] &= notes["epochs"] == loop.plan.epochs

@@ -42,7 +42,7 @@ def by_label(callbacks: Sequence[object]) -> dict[str, Any]:
     return found
 
 
-# Release 58d009a kept the last call, and its callbacks, in the model's notes.
+# Release 0.2.0 kept the last call, and its callbacks, in the model's notes.
 
 
 def from_notes(notes: Mapping[str, Any]) -> FitState:

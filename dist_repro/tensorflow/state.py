@@ -140,7 +140,7 @@ class ModelEntry(_Module):
         self.traced: dict[str, tuple[object, Any]] = {}
         #: Whether those traces are an earlier launch's.
         self.must_trace = False
-        #: What release 58d009a had saved of `fit`, until a call goes on from it.
+        #: What release 0.2.0 had saved of `fit`, until a call goes on from it.
         self.released_fit: dict[str, Any] | None = None
 
     def variables(self) -> list[Variable]:
