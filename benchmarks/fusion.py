@@ -11,12 +11,12 @@ import sys
 from benchmarks.timing import alternate, report
 
 ROUNDS = 8
-#: By side, what each of its optimizers passes as `groups`.
-GROUPS = {"ours": {"groups=2": 2, "no groups": None}, "stock": {"fusion": None}}
+#: By side, what each of its optimizers passes as `groups`. In torch, Horovod's hooks take longer for a large group.
+GROUPS = {"ours": {"groups=20": 20, "groups=2": 2, "no groups": None}, "stock": {"fusion": None}}
 
 
 def measure(side):
-    """Print the median seconds of a step, by model and optimizer."""
+    """Print the lower quartile of a step's seconds, by model and optimizer."""
     import horovod.torch as hvd
     import torch
 
@@ -25,7 +25,6 @@ def measure(side):
 
     if side == "ours":
         dist_repro.init(0)
-    torch.set_num_threads(1)
     hvd.init()
 
     def step_seconds(name, build, x, steps, groups):
@@ -38,7 +37,7 @@ def measure(side):
             model(x).square().mean().backward()
             optimizer.step()
 
-        return sorted(alternate({"step": update}, rounds=steps)["step"])[steps // 2]
+        return sorted(alternate({"step": update}, rounds=steps)["step"])[steps // 4]
 
     def many_small():
         return torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(100)))
@@ -57,6 +56,7 @@ def measure(side):
 
 def main():
     variables = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
+    variables["OMP_NUM_THREADS"] = "1"
     variables["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # or waiting ranks spin on the cores that training needs
     rounds = {side: [] for side in GROUPS}
     for index in range(ROUNDS):
