@@ -30,6 +30,8 @@ _HASH_SEEDS = ("20151", "20152")
 DIR = "{dir}"
 #: Replicas, rerun and resume. Any further check resumes with other numbers of workers or processes.
 _BASIC_CHECKS = 3
+#: How often other files are taken for the checkpoints.
+_GUESSES = 3
 
 _WEIGHTS = Cause(
     "weights",
@@ -287,21 +289,17 @@ class Driver:
     def _resume(self, check: Check) -> None:
         """Resume from the likeliest checkpoints. If the script does not go on from those, try files that come later."""
         straight, reason = self._straight.report, None
-        while straight.own_saves or (reason is None and (self._must_resume or not straight.own_checkpoints)):
+        must_resume = self._must_resume or not straight.own_checkpoints
+        for _ in range(_GUESSES if straight.watched and not self._options.kill_at else 1):
+            if not any(count < straight.steps_done for count in straight.own_saves) and (reason or not must_resume):
+                break
             try:
+                check.detail = ""
                 return self._resume_jobs(check, stops.choose(straight, self._options.kill_at))
             except _NotResumed as error:
                 reason = reason or error
-                if not straight.watched or self._options.kill_at:
-                    break
                 self._find_saves(self._straight, after=error.step)
-                if straight.own_saves:
-                    check.detail = ""
-            except Undecided:
-                if self._must_resume or not straight.own_checkpoints:
-                    raise
-                break
-        if reason and (self._must_resume or not straight.own_checkpoints):
+        if reason and must_resume:
             raise reason
         self._result.checks.remove(check)
         if reason:
@@ -319,7 +317,8 @@ class Driver:
         for job in jobs:
             last, saved = self._stop_and_resume(check, job, made, files.early)
             if not check.first_difference:
-                found = files.difference(saved, on_schedule=not any(stop.by_sigterm for stop in job))
+                signalled = range(made[-1].stop.step, made[-1].start + 1) if made[-1].stop.by_sigterm else range(0)
+                found = files.difference(saved, signalled)
                 if found:
                     found.explanation += self._comparison.variables(last, found)
                 check.first_difference = found

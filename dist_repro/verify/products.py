@@ -20,7 +20,9 @@ from dist_repro.verify.saves import Kind
 
 #: How `diff` begins to describe numbers and arrays. Text and flags are settings, such as the path to resume from.
 _RESULT = re.compile(r"-?([0-9]|inf\b|nan\b)|(b?float|u?int|complex|bool)\w* ?\(|only in A")
-#: How it describes a list or an array that has another length.
+#: What counts in a trainer's checkpoint. Its counters and generators also tell how the job has got there.
+_WEIGHTS = re.compile(r"(b?float|complex)\w* \(")
+#: How `diff` describes a list or an array that has another length.
 _SHORTER = re.compile(r"only in|.*\) against \w+ \(")
 #: A number in a JSON file with fewer characters may be a rounded time.
 _PRECISE = 9
@@ -33,6 +35,7 @@ class Product(NamedTuple):
     step: int
     kind: int
     is_rewritten: bool
+    by_trainer: bool
     #: By the script's path, the copy that its writer has made. Some may not exist.
     copies: dict[str, Path]
 
@@ -45,8 +48,10 @@ def of(outcome: Outcome) -> Products:
     for series, about in saves.by_series(files).items():
         count = about["counts"][-1]
         newest = [path for path in sorted(files) if saves.series_of(path) == series and count in files[path]["counts"]]
-        copies = {path: saves.copy_of(path, count, outcome.kept) for path in newest}
-        found[series] = Product(count, about["kind"], len(about["counts"]) > 1, copies)
+        # Where several ranks write one file, chance decides what it holds.
+        writers = {path: sum(path in report.written for report in outcome.reports) for path in newest}
+        copies = {path: saves.copy_of(path, count if writers[path] == 1 else -1, outcome.kept) for path in newest}
+        found[series] = Product(count, about["kind"], len(about["counts"]) > 1, about["by_trainer"], copies)
     return found
 
 
@@ -99,17 +104,17 @@ class Files:
     not_compared: set[str] = field(default_factory=set)
     logs: set[str] = field(default_factory=set)
 
-    def difference(self, resumed: Mapping[str, Product], *, on_schedule: bool) -> Difference | None:
-        """`on_schedule` says that the job was given no reason to save at other steps."""
+    def difference(self, resumed: Mapping[str, Product], signalled: range) -> Difference | None:
+        """`signalled` has the steps after which a signal may have made the job save, at any point of its loop."""
         for series, ours in self.straight.items():
             again, theirs = self.again.get(series), resumed.get(series)
-            comparable = again and theirs and again.step == ours.step
-            if comparable and theirs and theirs.step != ours.step:
-                comparable = on_schedule and series not in self.checkpoints
+            comparable = again and again.step == ours.step and theirs and theirs.step not in signalled
+            if comparable and theirs and theirs.step != ours.step:  # as a best model is, if the best score is lost
+                comparable = not signalled and series not in self.checkpoints and ours.kind == Kind.TENSORS
             for index, path in enumerate(ours.copies):
                 found = self._values(series, index, theirs) if comparable and theirs else None
                 if found is None:
-                    if ours.kind != Kind.TEXT and on_schedule:
+                    if ours.kind != Kind.TEXT:
                         self.not_compared.add(path)
                 elif found and self._is_log(series, found):
                     self.logs.add(path)
@@ -127,7 +132,10 @@ class Files:
                 return None
             return _differing(*(list(one.copies.values())[index] for one in (ours, other)))
 
-        if not (found := against(theirs)):
+        found = against(theirs)
+        if found and ours.by_trainer:
+            found = {path: detail for path, detail in found.items() if _WEIGHTS.match(detail)}
+        if not found:
             return found
         if (unsteady := against(self.again[series])) is None:
             return None
@@ -152,7 +160,7 @@ def _difference(path: str, found: Mapping[str, str], count: int) -> Difference:
         [0],
         "state",
         names,
-        f"{', '.join(names)} in the file {Path(path).name} ({found[names[0]]})",
+        f"{names[0]} in the file {Path(path).name} ({found[names[0]]})",
         "saved file",
         "The resumed job trains alike, but saves other values. What they are computed from, such as an average or the "
         "best score so far, starts afresh. Save it in the checkpoint, and restore it when resuming.",

@@ -26,6 +26,8 @@ class File(TypedDict):
     counts: list[int]
     size: int
     kind: int
+    #: Whether a trainer has decided what it holds, and not the script.
+    by_trainer: bool
 
 
 Files = Mapping[str, File]
@@ -50,7 +52,7 @@ def merged(written: Sequence[Files], noticed: Sequence[Files]) -> dict[str, File
     for path, file in (item for files in written for item in files.items()):
         known = found.get(path, file)
         best = max(known, file, key=lambda one: (one["kind"], one["size"]))
-        found[path] = File(counts=sorted({*known["counts"], *file["counts"]}), size=best["size"], kind=best["kind"])
+        found[path] = {**best, "counts": sorted({*known["counts"], *file["counts"]})}
     for path in {path for files in noticed for path in files} - found.keys():
         found[path] = max((files[path] for files in noticed if path in files), key=lambda one: one["counts"])
     return {path: file for path, file in found.items() if file["counts"]}
@@ -69,5 +71,6 @@ def likely_checkpoints(files: Files, done: int, after: int = 0) -> dict[str, lis
     It leaves out what was first written by step `after`, since a restart did not go on from that.
     """
     series = {name: one for name, one in by_series(files).items() if after < one["counts"][0] < done}
-    kind, size = max(((one["kind"], one["size"]) for one in series.values()), default=(0, 0))
+    ranked = [(one["kind"], len(one["counts"]) > 1, one["size"]) for one in series.values()]
+    kind, _, size = max(ranked, default=(0, False, 0))
     return {name: one["counts"] for name, one in series.items() if one["kind"] == kind and 2 * one["size"] >= size}

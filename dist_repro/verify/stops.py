@@ -173,7 +173,7 @@ def choose(report: Report, wanted: int | None) -> list[Job]:
 
 
 def _places(report: Report, resume: Resume) -> list[str]:
-    late = resume.stop.save_at not in (None, resume.start)  # it was asked for where no save can be made
+    late = resume.stop.save_at not in (None, *report.savable)  # it was asked for where no save can be made
     return [SIGTERM] * resume.stop.by_sigterm + [ACCUMULATION] * late + _kinds(report, resume.start)
 
 

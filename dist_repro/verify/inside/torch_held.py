@@ -53,7 +53,9 @@ def _address(value: Any) -> int | None:
 
 def apart_from(live: Sequence[Variable], compared: Sequence[object]) -> list[Variable]:
     """Leave out what only shows tensors that are compared anyway, as a `state_dict()` does."""
-    addresses = set(map(_address, compared))
+    modules = [value for _, value, _ in live if issubclass(type(value), torch.nn.Module)]
+    held = [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+    addresses = set(map(_address, [*compared, *held]))
 
     def shows(value: Any) -> bool:
         items = itertools.islice(dict.values(value), _LOOKED_AT) if issubclass(type(value), dict) else [value]

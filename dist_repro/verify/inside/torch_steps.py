@@ -174,7 +174,8 @@ class Steps:
         known = [*parameters, *buffers, *(parameter for model in models for parameter in model.parameters())]
         record["after"].update(torch_held.state(live, known, buffers=saves_buffers))
         drawn = [name for name in now if self._at_last_update.get(name, began.get(name)) != now[name]]
-        evidence = Evidence(generators=began, drawn=drawn, loader=None, sharded=any(map(is_sharded, parameters)))
+        latest = next(iter(torch_loaders.latest), None)  # compiled code calls no module
+        evidence = Evidence(generators=began, drawn=drawn, loader=latest, sharded=any(map(is_sharded, parameters)))
         if calls:
             first = calls[0]
             evidence.update({"loader": first.delivery, "draws": self.draws.found[: first.draws], "ahead": first.ahead})
@@ -183,7 +184,7 @@ class Steps:
         session.add(_results(record), functools.partial(_final, parameters))
         if session.plan and session.number:
             moments = [tensor for one in self._optimizers for tensor in _tensors(getattr(one(), "state", None))]
-            own = torch_held.apart_from(live, [*known, *moments])
+            own = torch_held.apart_from(live, [*parameters, *moments])
             variables.record(session.home, session.rank, session.number - 1, own, parameters)
         tensors = [(name, value) for name, value, _ in live if type(value) is torch.Tensor]
         self._unused = {name: weakref.ref(tensor) for name, tensor in tensors if id(tensor) not in self._used}

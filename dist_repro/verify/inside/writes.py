@@ -6,21 +6,20 @@ Only the writer knows the step: a rank that looks into a folder may be an update
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 import shutil
 import sys
-import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Callable
 
 from dist_repro import frameworks
 from dist_repro.verify import plan as plans
 from dist_repro.verify import saves
 from dist_repro.verify.inside import redirect
+from dist_repro.verify.inside.background import Background, Work, is_main
 from dist_repro.verify.inside.shadow import SYSTEM, caches, is_in, shadow_of
 from dist_repro.verify.plan import Plan, View
 from dist_repro.verify.saves import File, Kind
@@ -34,6 +33,7 @@ _ARCHIVES = (b"PK\x03\x04", b"\x89HDF", b"\x80\x02\x8a\x0a")
 _RUN = "{run}/"
 #: The files that we write there.
 _OURS = re.compile(r"/\.|\.(jsonl?|partial|lock|tmp)$")
+_TRAINERS = ("lightning", "pytorch_lightning", "transformers", "keras", "tf_keras", "deepspeed")
 _COMPILERS = ("/__pycache__/", "/torchinductor_", "/__autograph_")
 
 
@@ -43,6 +43,20 @@ def _kind_of(path: str) -> Kind:
     if head.startswith(_ARCHIVES) or (head[8:10] == b'{"' and b"\0" in head[:8]):
         return Kind.TENSORS
     return Kind.BINARY if b"\0" in head or head.startswith(b"\x80") else Kind.TEXT
+
+
+def _is_in_trainer() -> bool:
+    from dist_repro import objects
+    from dist_repro.process.frames import running
+
+    callers = itertools.takewhile(objects.is_machinery, (frame.f_globals for frame, _ in running()))
+    return any(objects.package_of(caller.get("__name__")) in _TRAINERS for caller in callers)
+
+
+def _size(path: str) -> int:
+    with suppress(OSError):
+        return os.path.getsize(path)
+    return 0
 
 
 def _open_files() -> set[str]:
@@ -59,14 +73,13 @@ class Writes:
         #: By path, what this process has written since its first step began, and what has changed in `{dir}`.
         self.written: dict[str, File] = {}
         self.noticed: dict[str, File] = {}
-        #: The files that have been begun. For a background thread's, the steps done when it got its work.
-        self._pending: dict[str, int | None] = {}
+        #: The files that have been begun, each with the background work that has done so, if any.
+        self._pending: dict[str, list[Work]] = {}
+        self._appended: set[str] = set()
         self._background: set[str] = set()
         self._in_folder: dict[str, int] | None = None
-        self._began = False
-        self._count: int | None = None
-        self._here = threading.local()
-        self._jobs: list[Callable[[], bool]] = []
+        self._began = self._undated = False
+        self.threads = Background()
 
     def _name(self, given: Any) -> str | None:
         """The path as the script knows it. None if it is not a product of the script."""
@@ -88,39 +101,48 @@ class Writes:
     def begin(self, given: object, *, appends: bool = False) -> None:
         if (path := self._name(given)) is None:
             return
-        self.written.setdefault(path, File(counts=[], size=0, kind=Kind.LOG))
-        if not appends:
-            self._pending[path] = getattr(self._here, "count", getattr(threading.current_thread(), "_given_at", None))
-            if threading.current_thread() is not threading.main_thread():
-                self._background.add(path)
-
-    def _rename(self, source: object, target: object) -> None:
-        old, new = self._name(source), self._name(target)
-        if old is None or new is None:
+        self.written.setdefault(path, File(counts=[], size=0, kind=Kind.LOG, by_trainer=_is_in_trainer()))
+        if appends:
+            self._appended.add(path)
             return
-        for path in [one for one in list(self.written) if is_in(one, old)]:
-            if path in self._pending or self.written[path]["counts"]:
-                self._pending.pop(path, None)
-                self.written[path] = File(counts=[], size=0, kind=Kind.LOG)
-                self.begin(self._place(new + path[len(old) :]))
+        work = self.threads.current()
+        self._pending[path] = [*self._pending.get(path, ()), *filter(None, [work])]
+        if not is_main():
+            self._background.add(path)
+            self._undated |= work is None
+
+    def _rename(self, source: Any, target: Any) -> None:
+        if self._name(target) is None:
+            return
+        old = self._name(source) or "\0"
+        moved = [path for path in list(self.written) if is_in(path, old)]
+        if not moved and os.path.isfile(source):
+            self.begin(target)
+        for path in moved:
+            self._pending.pop(path, None)
+            self.begin(os.fsdecode(target).rstrip("/") + path[len(old) :], appends=path in self._appended)
 
     def audit(self, event: str, args: Any) -> None:
-        if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
+        if event == "open" and args[2] & (os.O_CREAT | os.O_TRUNC):
             self.begin(args[0], appends=bool(args[2] & os.O_APPEND))
         elif event == "os.rename":
             self._rename(args[0], args[1])
 
     def seal(self, count: int | None) -> None:
         """Call it before each update, with the steps done. What was written since the last call belongs to these."""
-        self._began, self._count = True, None if count is None else count + 1
-        self._jobs = [is_running for is_running in self._jobs if is_running()]
-        still_open = set(map(self._logical, _open_files() if self._pending else ()))
-        for path in list(self._pending):
+        self._began, self.threads.count = True, None if count is None else count + 1
+        self.threads.unfinished()
+        begun = [(path, works) for path, works in self._pending.copy().items() if all(one.is_done() for one in works)]
+        still_open = set(map(self._logical, _open_files() if begun else ()))
+        for path, works in begun:
             if self._logical(os.path.realpath(self._place(path))) in still_open:
                 if path not in self._background:
                     self._pending.pop(path, None)  # it stays open during training, as a log does
             elif count is not None:
-                self._add(self.written, path, self._pending.pop(path, None) or count)
+                if self._pending.get(path) is works:
+                    self._pending.pop(path, None)
+                for date in [work.count for work in works] or [count]:
+                    self._add(self.written, path, date)
         if self._folder:
             self._look_into(self._folder, count)
 
@@ -128,14 +150,15 @@ class Writes:
         with suppress(OSError):
             counts = sorted({*files[path]["counts"], count}) if path in files else [count]
             place = self._place(path)
-            files[path] = File(counts=counts, size=os.path.getsize(place), kind=_kind_of(place))
+            by_trainer = path in files and files[path]["by_trainer"]
+            files[path] = File(counts=counts, size=os.path.getsize(place), kind=_kind_of(place), by_trainer=by_trainer)
 
     def _look_into(self, folder: str, count: int | None) -> None:
         """Notice what compiled code and other processes write."""
         before, self._in_folder = self._in_folder, {}
-        for path in Path(folder).rglob("*"):
+        for path in (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names):
             with suppress(OSError):
-                self._in_folder[str(path)] = path.stat().st_mtime_ns
+                self._in_folder[path] = os.stat(path).st_mtime_ns
         if before is not None and count is not None:
             for changed, _ in self._in_folder.items() - before.items():
                 if changed not in self.written:
@@ -144,7 +167,7 @@ class Writes:
     def finish(self, count: int) -> None:
         """Call it as the launch ends. It copies the newest files of each series, for them to be compared."""
         self._wait_for_background_saves(count)
-        written = saves.merged([self.written], [])
+        written = saves.merged([self.written.copy()], [])
         newest = {name: file["counts"][-1] for name, file in saves.by_series(written).items()}
         for path, file in written.items():
             if self._kept and (last := file["counts"][-1]) == newest[saves.series_of(path)]:
@@ -155,44 +178,16 @@ class Writes:
     def _wait_for_background_saves(self, count: int) -> None:
         seen, since = None, time.monotonic()
         while time.monotonic() - since < _PATIENCE:
+            unfinished = self.threads.unfinished()
             self.seal(count)
-            now = [os.path.getsize(path) for path in map(self._place, list(self._pending)) if os.path.exists(path)]
-            progress = now, repr(self.written), len(self._jobs)
+            now = [_size(self._place(path)) for path in list(self._pending)]
+            progress = now, repr(self.written), unfinished
             if progress != seen:
                 seen, since = progress, time.monotonic()
-            # A thread that takes its work from a queue may be between two files.
-            if not self._jobs and not now and (not self._background or time.monotonic() - since > 0.5):
+            # A thread that has got its work in some other way may be between two files.
+            if not unfinished and not now and (not self._undated or time.monotonic() - since > 0.5):
                 return
             time.sleep(0.02)
-
-    def follow_threads(self) -> None:
-        """Have each piece of background work know after which step it was handed over."""
-        start, submit = threading.Thread.start, ThreadPoolExecutor.submit
-
-        def started(thread: threading.Thread) -> None:
-            from dist_repro import objects
-
-            if self._began and not objects.is_machinery(sys._getframe(1).f_globals):
-                vars(thread)["_given_at"] = self._count
-                self._jobs.append(thread.is_alive)
-            start(thread)
-
-        def submitted(
-            pool: ThreadPoolExecutor, work: Callable[..., object], /, *args: Any, **kwargs: Any
-        ) -> Future[Any]:
-            count = self._count
-
-            def dated() -> object:
-                self._here.count = count
-                return work(*args, **kwargs)
-
-            future = submit(pool, dated)
-            if self._began:
-                self._jobs.append(lambda: not future.done())
-            return future
-
-        threading.Thread.start = started  # type: ignore[method-assign,assignment]
-        ThreadPoolExecutor.submit = submitted  # type: ignore[method-assign,assignment]
 
     def follow_compiled_code(self, module: str) -> None:
         for place, argument in redirect.NATIVE[module].items():
@@ -219,6 +214,6 @@ def current() -> Writes:
     assert plan is not None
     writes = Writes(plan)
     sys.addaudithook(writes.audit)
-    writes.follow_threads()
+    writes.threads.install()
     frameworks.after_imports(("torch", "safetensors", "h5py"), writes.follow_compiled_code)
     return writes

@@ -219,6 +219,16 @@ SAVERS = {
             LATE,
         ],
     ),
+    "a thread saves what a queue brings": (
+        1,
+        [
+            (SAVE, f"states.put({COPIED})"),
+            LATE,
+            set_up("import queue, threading; states = queue.Queue()"),
+            set_up("threading.Thread(target=lambda: list(map(write, iter(states.get, 0))), daemon=True).start()"),
+        ],
+    ),
+    "a larger file comes first": (1, [after_step("step < 3 and torch.save(torch.zeros(99999), path + '.sample')")]),
     "another program saves": (1, [(SAVE, "os.fork() or os._exit(bool(" + SAVE + ")); os.wait()")]),
 }
 
