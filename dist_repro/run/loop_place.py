@@ -18,6 +18,9 @@ A loop's name is its function, its targets and a count, as in `train:for x, y #1
     ahead              By loader, the batches that a wrapper held
     epoch generators   The global generators as the epoch began
     loop generators    The global generators as a loop over a generator began
+
+Under Keras's `fit`, `calls` has a record of each call, and `call moment` takes the place of `moment` if the save was
+made in or after one. The variable `the calls of fit` has the parts of those records that hold arrays.
 """
 
 from __future__ import annotations
