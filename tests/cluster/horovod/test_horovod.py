@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 
 import dist_repro
+from dist_repro.startup import fusion
 from tests.cluster.horovod import training
 from tests.harness.pool import Pool
 from tests.harness.processes import Process, mpirun, script
@@ -108,12 +109,14 @@ def test_torchs_distributed_optimizer(ranks, tmp_path):
 def test_groups_are_fused_and_recorded_unless_the_saved_run_had_no_fusion(ranks, tmp_path, request):
     framework = request.node.callspec.params["ranks"]
 
-    def train(name, *options, variables=(), traced=True):
+    def train(name, *options, traced=True, fused=True):
         """What a resume changes in the process is undone, for the next test."""
-        with mock.patch.dict(os.environ, variables), ExitStack() as undo:
+        with mock.patch.dict(os.environ), ExitStack() as undo:
             undo.enter_context(mock.patch("dist_repro.startup.fusion.replace", patcher(undo)))
             if not traced and "horovod.tensorflow" in sys.modules:
                 undo.enter_context(mock.patch("dist_repro.tensorflow.private.function_names", set))
+            if not fused:
+                fusion.keep_off({fusion.THRESHOLD: "0"})
             return training.train(framework, tmp_path / name, *options)
 
     def patcher(undo):
@@ -129,7 +132,7 @@ def test_groups_are_fused_and_recorded_unless_the_saved_run_had_no_fusion(ranks,
     assert "state['optimizer'] groups: 2 lists" in ranks.refusal(lambda: train("parts", 3))
     assert result("parts", "lists") == (3, fused)
 
-    result("old", None, 2, variables={"HOROVOD_FUSION_THRESHOLD": "0"})  # as release 58d009a saved every run
+    result("old", 1, 2, traced=False, fused=False)  # as release 58d009a saved every run
     if framework == "tensorflow":
         assert "HOROVOD_FUSION_THRESHOLD: 0 -> 134217728" in ranks.refusal(lambda: train("old", 1))
     assert result("old", 1, 4, traced=False)[0] == 2
