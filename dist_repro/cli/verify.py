@@ -13,17 +13,19 @@ import typer
 from dist_repro.cli import output
 from dist_repro.errors import ReproError
 from dist_repro.storage.paths import folder_at
-from dist_repro.verify import driver, stops
 from dist_repro.verify import replay as replays
-from dist_repro.verify.driver import Counts, Driver, Options, Result
+from dist_repro.verify import results, stops
+from dist_repro.verify.command import Counts, Options
+from dist_repro.verify.driver import Driver
 from dist_repro.verify.isolation import Method, isolated
 from dist_repro.verify.launches import Launcher
+from dist_repro.verify.results import Result
 
 _MAX_COUNT = 1024
 #: Seconds between two lines of progress, where there is no terminal.
 _PAUSE = 10
-_STYLES = {driver.EXACT: "green", driver.NOT_EXACT: "red", driver.UNDECIDED: "yellow", driver.NOT_RUN: "dim"}
-_STATUS = {driver.EXACT: output.GOOD, driver.NOT_EXACT: output.BAD, driver.UNDECIDED: output.UNUSABLE}
+_STYLES = {results.EXACT: "green", results.NOT_EXACT: "red", results.UNDECIDED: "yellow", results.NOT_RUN: "dim"}
+_STATUS = {results.EXACT: output.GOOD, results.NOT_EXACT: output.BAD, results.UNDECIDED: output.UNUSABLE}
 
 
 def _counts(option: str, text: Optional[str], minimum: int) -> Counts:
@@ -97,14 +99,14 @@ def _show(result: Result) -> None:
         if result.forgotten:
             output.say(f"\nNot in `state`: {', '.join(result.forgotten)}")
     for label, items in (("Covered", result.covered), ("Not covered", result.not_covered)):
-        if items and result.verdict == driver.EXACT:
+        if items and result.verdict == results.EXACT:
             output.say(f"\n{label}:" + "".join(f"\n  {item}" for item in items))
     for finding in result.findings:
         output.say(f"\nWarning: {finding.explanation}", "bold yellow")
     for note in result.notes:
         output.say(f"\nNote: {note}", "yellow")
     summary = f"{result.verdict.capitalize()}{f': {result.reason}' if result.reason else '.'}"
-    if result.verdict == driver.EXACT and result.checks[-1].name == "rerun":
+    if result.verdict == results.EXACT and result.checks[-1].name == "rerun":
         summary = "Exact when it is run again. No resume was checked."
     output.say(f"\n{summary}", f"bold {_STYLES[result.verdict]}")
 
@@ -171,7 +173,7 @@ def verify(
 
     Exit status: 0 exact, 1 not exact, 2 could not tell.
     """
-    with output.refusals(as_json, driver.UNDECIDED):
+    with output.refusals(as_json, results.UNDECIDED):
         if kill_at is not None and steps is not None and kill_at >= steps:
             raise ReproError(f"--kill-at {kill_at} is not before --steps {steps}. Lower it, or raise --steps.")
         sizes = _counts("--ranks", ranks, 1), _counts("--workers", workers, 0)
@@ -212,7 +214,7 @@ def replay(
 
     Exit status: 0 exact, 1 not exact, 2 could not tell.
     """
-    with output.refusals(as_json, driver.UNDECIDED):
+    with output.refusals(as_json, results.UNDECIDED):
         repeat = functools.partial(replays.replay, folder_at(run), _span(steps), command, ranks)
         result = _check(command, method, scratch, timeout, repeat)
     _conclude(result, as_json)

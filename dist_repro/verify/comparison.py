@@ -10,6 +10,7 @@ from dist_repro.trace.compare import Mismatch
 from dist_repro.verify import watched
 from dist_repro.verify.inside import variables
 from dist_repro.verify.launches import Outcome, Undecided
+from dist_repro.verify.results import Check
 
 _STATE = ("saved", "before", "after")
 _NAMED = 4
@@ -82,6 +83,14 @@ class Comparison:
         if resumed and report.first_difference and report.first_difference.cause in _OF_VARIABLES:
             report.first_difference.explanation += self.variables(other, report.first_difference)
         return report
+
+    def judge(self, check: Check, other: Outcome, *, resumed: bool = False, whole: bool = True) -> None:
+        """`whole` says that the launch should have gone as far as the straight run."""
+        report = self.of(other, resumed=resumed)
+        check.detail = check.detail or f"{report.steps} steps on {len(report.ranks)} rank(s)"
+        check.first_difference = report.first_difference
+        if whole and not check.first_difference:
+            check.first_difference = self.check_length(other, report)
 
     def _root(self, excused: list[Report], final: Report) -> Report:
         """The difference that led to other weights.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import filecmp
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,12 +32,16 @@ _NAMED = 4
 class Product(NamedTuple):
     """The newest files of one series."""
 
-    step: int
+    #: The steps done at each time that they were written.
+    steps: list[int]
     kind: int
-    is_rewritten: bool
     by_trainer: bool
     #: By the script's path, the copy that its writer has made. Some may not exist.
     copies: dict[str, Path]
+
+    @property
+    def step(self) -> int:
+        return self.steps[-1]
 
 
 Products = dict[str, Product]
@@ -51,17 +55,18 @@ def of(outcome: Outcome) -> Products:
         # Where several ranks write one file, chance decides what it holds.
         writers = {path: sum(path in report.written for report in outcome.reports) for path in newest}
         copies = {path: saves.copy_of(path, count if writers[path] == 1 else -1, outcome.kept) for path in newest}
-        found[series] = Product(count, about["kind"], len(about["counts"]) > 1, about["by_trainer"], copies)
+        found[series] = Product(about["counts"], about["kind"], about["by_trainer"], copies)
     return found
 
 
 def supersede(files: Products, newer: Products, spared: Products) -> None:
     """Take over a later launch's files, and free the space of the copies that they replace."""
     for series, product in newer.items():
-        if series in files and files[series] is not spared.get(series):
-            for copy in files[series].copies.values():
+        older = files.get(series)
+        if older and older is not spared.get(series):
+            for copy in older.copies.values():
                 copy.unlink(missing_ok=True)
-        files[series] = product
+        files[series] = product._replace(steps=[*older.steps, *product.steps]) if older else product
 
 
 def _numbers(value: object, path: str = "") -> Iterator[tuple[str, float]]:
@@ -96,33 +101,49 @@ class Files:
 
     straight: Products
     again: Products
-    #: The series that a resume goes on from. When they are saved may depend on the launch.
-    checkpoints: set[str]
     #: What a job had saved at its first kill. A value that has not changed since is a setting.
     early: Products = field(default_factory=dict)
-    compared: set[str] = field(default_factory=set)
+    #: By what was compared in them, the paths.
+    compared: dict[str, set[str]] = field(default_factory=dict)
     not_compared: set[str] = field(default_factory=set)
     logs: set[str] = field(default_factory=set)
 
-    def difference(self, resumed: Mapping[str, Product], signalled: range) -> Difference | None:
+    def _checkpoints(self, starts: Sequence[int]) -> set[str]:
+        """The series that the resumes have gone on from. When those are saved may depend on the launch."""
+        scores = {
+            series: (len(set(starts).intersection(one.steps)), one.kind, len(one.steps))
+            for series, one in self.straight.items()
+        }
+        return {series for series, score in scores.items() if score[0] and score == max(scores.values())}
+
+    def difference(self, resumed: Mapping[str, Product], starts: Sequence[int], signalled: range) -> Difference | None:
         """`signalled` has the steps after which a signal may have made the job save, at any point of its loop."""
+        checkpoints = self._checkpoints(starts)
         for series, ours in self.straight.items():
             again, theirs = self.again.get(series), resumed.get(series)
-            comparable = again and again.step == ours.step and theirs and theirs.step not in signalled
-            if comparable and theirs and theirs.step != ours.step:  # as a best model is, if the best score is lost
-                comparable = not signalled and series not in self.checkpoints and ours.kind == Kind.TENSORS
+            if theirs is None or again is None or again.step != ours.step or theirs.step in signalled:
+                theirs = None
+            is_regular = again and again.steps == ours.steps and not (signalled or ours.by_trainer)
+            extra = set(theirs.steps) - set(ours.steps) if theirs and is_regular else ()
+            if theirs and extra and ours.kind == Kind.TENSORS and series not in checkpoints:
+                name = Path(next(iter(theirs.copies))).name
+                return _difference(min(extra), [name], f"the file {name}, which only the resumed job saves here")
             for index, path in enumerate(ours.copies):
-                found = self._values(series, index, theirs) if comparable and theirs else None
+                found = self._values(series, index, theirs) if theirs and theirs.step == ours.step else None
                 if found is None:
-                    if ours.kind != Kind.TEXT:
-                        self.not_compared.add(path)
-                elif found and self._is_log(series, found):
+                    self.not_compared.update([path] if ours.kind != Kind.TEXT else [])
+                elif not found:
+                    self._note_compared(ours, path)
+                elif series not in checkpoints and _is_log(ours, found):
                     self.logs.add(path)
-                elif found and theirs:
-                    return _difference(path, found, theirs.step)
                 else:
-                    self.compared.add(path)
+                    name, detail = next(iter(found.items()))
+                    return _difference(ours.step, list(found), f"{name} in the file {Path(path).name} ({detail})")
         return None
+
+    def _note_compared(self, product: Product, path: str) -> None:
+        if not (product.by_trainer and product.kind == Kind.TEXT):
+            self.compared.setdefault("float tensors" if product.by_trainer else "values", set()).add(path)
 
     def _values(self, series: str, index: int, theirs: Product) -> dict[str, str] | None:
         ours = self.straight[series]
@@ -145,22 +166,19 @@ class Files:
         excused = unsteady.keys() | (set() if changing is None else settings)
         return {path: detail for path, detail in found.items() if path not in excused}
 
-    def _is_log(self, series: str, found: Mapping[str, str]) -> bool:
-        """A history or a status that is written anew as training goes on."""
-        product = self.straight[series]
-        if series in self.checkpoints:
-            return False
-        return any(map(_SHORTER.match, found.values())) or (product.is_rewritten and product.kind == Kind.TEXT)
+
+def _is_log(product: Product, found: Mapping[str, str]) -> bool:
+    """Whether it is a history or a status that is written anew as training goes on."""
+    return any(map(_SHORTER.match, found.values())) or (len(product.steps) > 1 and product.kind == Kind.TEXT)
 
 
-def _difference(path: str, found: Mapping[str, str], count: int) -> Difference:
-    names = list(found)[:_NAMED]
+def _difference(count: int, names: list[str], description: str) -> Difference:
     return Difference(
         max(0, count - 1),
         [0],
         "state",
-        names,
-        f"{names[0]} in the file {Path(path).name} ({found[names[0]]})",
+        names[:_NAMED],
+        description,
         "saved file",
         "The resumed job trains alike, but saves other values. What they are computed from, such as an average or the "
         "best score so far, starts afresh. Save it in the checkpoint, and restore it when resuming.",

@@ -17,9 +17,9 @@ from dist_repro.state.registry import path
 from dist_repro.storage.folders import Folder
 from dist_repro.storage.local import LocalFolder
 from dist_repro.trace.segments import History, histories
-from dist_repro.verify.driver import EXACT, NOT_EXACT, UNDECIDED, Check, Result
 from dist_repro.verify.launches import Launcher, Undecided, with_ranks
 from dist_repro.verify.plan import Plan
+from dist_repro.verify.results import EXACT, NOT_EXACT, UNDECIDED, Check, Result
 
 #: The kind of record that holds only the weights.
 _WEIGHTS = "after weights"

@@ -36,6 +36,7 @@ class Report:
     has_workers: bool = False
     #: Whether the script has no Run.
     watched: bool = False
+    in_keras: bool = False
     #: Whether it writes checkpoints of its own, where it has been told to by `{dir}`.
     own_checkpoints: bool = False
     #: The steps done when this launch's first step began. -1 if a watched script went on with unknown weights.

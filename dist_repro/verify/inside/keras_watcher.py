@@ -48,6 +48,7 @@ def install(name: str) -> None:
 
         def _begin(self, batch: int) -> None:
             session.before_update()
+            session.report.in_keras = True
             session.report.epoch_length = length = self.params.get("steps") or 0
             if session.number and not batch:
                 session.report.pass_ends.append(session.number)

@@ -71,7 +71,7 @@ for epoch in range(own["step"] // length, 100):
 
 #: The cause, and the words of the report that tell what to put back.
 PIECES = {
-    "weights": (None, "began again at step 0"),
+    "weights": ("weights", "model's state_dict()"),
     "buffers": ("buffers", "buffers are not restored"),
     "optimizer": ("optimizer", "optimizer.state_dict()"),
     "scheduler": ("scheduler", "`scheduler`"),
@@ -100,9 +100,9 @@ def check(preloaded, tmp_path, piece):
 @pytest.mark.parametrize("piece", PIECES)
 def test_a_piece_that_is_left_out_is_found(preloaded, tmp_path, piece):
     report, (cause, words) = check(preloaded, tmp_path, piece), PIECES[piece]
-    assert report["verdict"] == ("not exact" if cause else "could not tell"), report
-    assert (report["first_difference"] or {}).get("cause") == cause, report
-    assert words in str(report["reason"] or list(report["first_difference"].values())), report
+    found = report["first_difference"]
+    assert found and found["cause"] == cause, report
+    assert words in f"{found['description']} {found['explanation']}", found
 
 
 def test_the_script_without_a_fault_passes(preloaded, tmp_path):
