@@ -80,7 +80,7 @@ def _check(
             task, numbers = shown.add_task(""), itertools.count(1)
 
             def announce(title: str, steps: int) -> Callable[[int], None]:
-                title = f"Launch {next(numbers)}: {title[0].lower()}{title[1:]}"
+                title = f"{title} (launch {next(numbers)})"
                 shown.reset(task, description=title, total=steps)
                 return _lines(title, steps) if shown.disable else lambda done: shown.update(task, completed=done)
 

@@ -127,7 +127,8 @@ class Resumes:
             self._result.covered += stops.covered(self._comparison.straight.report, made)
         if self._comparison.straight.report.waiting and not check.first_difference:
             self._result.notes.append(
-                f"A resume does not restore {', '.join(lost[:8])}. That made no difference in {self._command.steps} steps."
+                f"A resume does not restore {', '.join(lost[:8])}. "
+                f"That made no difference in {self._command.steps} steps."
             )
 
     def _stop_and_resume(self, check: Check, job: Job, made: list[Resume], early: Products) -> tuple[Outcome, Products]:
