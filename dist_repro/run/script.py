@@ -41,7 +41,7 @@ class Script:
         if not scopes or not scopes[-1].is_at_head or self.is_outermost(self.loop):
             return False
         inner = scopes[-1]
-        is_summed = inner.flow.code.co_name == "<genexpr>" and not scopes[-2].is_at_head
+        is_summed = inner.flow.code.co_name == "<genexpr>" and len(scopes) > 1 and not scopes[-2].is_at_head
         if not is_summed and not inner.flow.collects(inner.loops[-1]):
             return False
         own = inner.loops[-1]
