@@ -45,15 +45,19 @@ def measure(dropouts):
     measure_fit(model, tf.random.normal((rows * 12, 128)).numpy(), rows, dropouts)
 
 
+def note_time(times, batch, logs):
+    times.append(time.perf_counter())
+
+
 def measure_fit(model, x, rows, dropouts):
     """Each round is a short call. It counts the time from one step's beginning to the next one's."""
     model.compile(keras.optimizers.Adam(), "mse")
     seconds = {"stock": [], "ours": []}
     with tempfile.TemporaryDirectory() as path:
         run = dist_repro.Run(path, {"model": model, "optimizer": model.optimizer})
-        for index in range(60):
+        for index in range(24):
             name, times = ("stock", "ours", "ours", "stock")[index % 4], []
-            clock = keras.callbacks.LambdaCallback(on_batch_begin=lambda *_, to=times: to.append(time.perf_counter()))
+            clock = keras.callbacks.LambdaCallback(on_batch_begin=partial(note_time, times))
             (model.fit if name == "stock" else partial(fit, run, model))(x, x, rows, callbacks=[clock], verbose=0)
             seconds[name].append(statistics.median(after - before for before, after in zip(times, times[1:])))
     report(f"a step of fit / model.fit, {dropouts} dropout layers", seconds["ours"], seconds["stock"])
