@@ -27,6 +27,7 @@ from dist_repro.rng.set_up_draws import set_up_draws
 from dist_repro.run.differences import Differences
 from dist_repro.run.doubts import Doubts
 from dist_repro.run.guide import Guide
+from dist_repro.run.held_iterators import HeldIterators
 from dist_repro.run.interfaces import Destination, Supervisor
 from dist_repro.run.loop_place import LoopPlace, SavedPlace
 from dist_repro.run.replaced_code import ReplacedCode
@@ -98,6 +99,7 @@ class RunCore:
         self.differences = Differences(self.cluster, self.tracer)
         self.guide = Guide(registry, self.inbox, self.place, self.differences, options.exempt)
         self._replaced_code = ReplacedCode(registry, self.inbox, self.differences)
+        self._held_iterators = HeldIterators(registry, self.guide, self.place, self.differences)
         self.doubts = Doubts(self.inbox, self.place)
         self._stepper = Stepper(self.progress)
         self.started = self.closed = False
@@ -111,6 +113,7 @@ class RunCore:
             self.inbox,
             self.guide,
             self._replaced_code,
+            self._held_iterators,
             self.place,
             self._destination,  # makes a save that has waited for this moment
             self.doubts,
@@ -130,6 +133,7 @@ class RunCore:
             self.guide,
             Repeats(self.inbox),
             self._replaced_code,
+            self._held_iterators,
             self.differences,
             self._destination,
             TrialSave(self.registry, self.guide),
@@ -182,6 +186,7 @@ class RunCore:
         differences.add_unless_repeated(restored.changes)
         differences.meet(call)
         self._replaced_code.restart()
+        self._held_iterators.restart()
         if not self.guide.runs_twice:
             self.registry.settle()
         self.doubts.clear()
@@ -201,7 +206,8 @@ class RunCore:
         self.started = False
         self._stepper.restart(steps_done)
         self.policy.reset()
-        undo = Undo(self.cluster, self.registry, read_again) if undoes and "moment" in place else None
+        has_moment = "moment" in place or "call moment" in place
+        undo = Undo(self.cluster, self.registry, read_again) if undoes and has_moment else None
         self.place.restart(place)
         self.guide.restart(place, variables, undo)
         self.watch_loaders()
