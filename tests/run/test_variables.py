@@ -157,6 +157,7 @@ def test_an_epoch_that_is_a_comprehension_is_repeated_whole(tmp_path, gather):
 def test_a_generator_expression_may_hold_both_loops(tmp_path):
     run = new_run(tmp_path)
     assert sum(item for _ in run.epochs(2) for item in run.steps([1, 2, 3])) == 12
+    run.close()
 
 
 def test_a_while_loop_that_counts_at_its_top_enters_its_last_epoch_again(tmp_path):
