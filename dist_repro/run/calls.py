@@ -34,7 +34,8 @@ from dist_repro.trace import fingerprints
 LABEL = "the calls of fit"
 _ASTRAY = (
     "The checkpoint was saved in call {} of fit(), with epochs={}, and the script has not come back to that call. Make "
-    "the same calls in every launch. Those that had finished return at once."
+    "the same calls in every launch. Those that had finished return at once, so decide by their History, and not by "
+    "evaluating the model."
 )
 _SKIPPED = (
     "The script has skipped the call of fit() after which it was saved, so {} cannot be put back. Loop with "
@@ -158,6 +159,13 @@ class Calls:
         if self._expected:
             self._give_up()
         self._left = self._reentry = None
+
+    def script_ends(self) -> None:
+        """It may have branched on an evaluation between two calls, which has seen the checkpoint's weights."""
+        if self.made and self._expected and (last := self._expected[-1].saved)["ended"] is False:
+            problem = _ASTRAY.format(len(self.made) + len(self._expected), last["total"])
+            self._differences.add([problem])
+            self._differences.meet("run.close()")
 
     def restore_listener(self, call: Call, label: str, listener: object) -> bool:
         """Leave it as a call that has ended had left it. False if it lacks something that it had made then."""

@@ -324,6 +324,8 @@ class Directory(Destination):
             if core.differences.error or (failed and not core.doubts.gap_cut_short):
                 self._checkpointer.settle()
                 return
+            if not core.doubts.failing():
+                core.guide.calls.script_ends()
             if core.doubts.gap_cut_short:
                 last_save.make_all(core.cluster)
             elif core.policy.pending or not core.doubts.failing():

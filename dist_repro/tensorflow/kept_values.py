@@ -7,6 +7,7 @@ and a resume, which puts the new one back, would trace with that.
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from typing import Any
 import tensorflow as tf
 import xxhash
 
+from dist_repro.checkpoint import classes
 from dist_repro.job import current
 from dist_repro.process import steps
 from dist_repro.process.steps import Observer, Step
@@ -57,6 +59,12 @@ def _parts(name: str) -> Iterator[bytes]:
         yield from _parts(callee)
 
 
+def _is_in_use(function: Any) -> bool:
+    """Each object gets a function of its own for a method, and the class's is never traced."""
+    code = getattr(getattr(function, "python_function", None), "__code__", None)
+    return code is not None and (code.co_varnames[:1] == ("self",) or function.experimental_get_tracing_count() > 0)
+
+
 @dataclass
 class _Use:
     label: str
@@ -74,6 +82,8 @@ class KeptValues(Observer):
         #: What a checkpoint has of the last step before it, until the next has ended, and how that one has differed.
         self._saved: Mapping[str, Any] | None = None
         self._problems: list[str] = []
+        #: The functions that the script had made before the resume, and so does not make anew.
+        self._lasting: list[Any] = []
         self._shapes = traced_shapes.TracedShapes()
 
     @property
@@ -95,25 +105,31 @@ class KeptValues(Observer):
             use.steps += 1
         self._passes, self._ends_pass = self._passes + step.ends_pass, step.ends_pass
         saved, self._saved = self._saved, None
+        lasting, self._lasting = self._lasting, []
         if saved and saved["rank"] == current().rank:
+            names = {one.python_function.__name__ for one in lasting if _is_in_use(one)}
+            young = {label: one for label, one in saved.get("young", {}).items() if label.partition(" ")[0] in names}
+            expected = {**young, **saved["traces"]}
             self._problems = [
                 f"The tf.function {use.label.partition(' ')[0]} has been traced with other Python values than in the "
                 "saved run, where a change to one had had no effect on it. Keep such a value in a tf.Variable."
                 for use in self._last
-                if use.digest not in saved["traces"].get(use.label, [use.digest])
+                if use.digest not in expected.get(use.label, [use.digest])
             ]
 
     def capture(self) -> Mapping[str, Any] | None:
-        """It leaves out a function that the script may be making anew for each step or each pass."""
+        """A `young` function has served only one step or one pass, so the script may be making it anew for each."""
         if self._saved:
             return self._saved
-        found: dict[str, list[str]] = {}
+        found: dict[str, dict[str, list[str]]] = {"traces": {}, "young": {}}
         for use in sorted(self._last, key=lambda use: (use.label, use.digest)):
-            if use.steps > 1 and not (self._ends_pass and use.passes + 1 == self._passes):
-                found.setdefault(use.label, []).append(use.digest)
+            is_young = use.steps == 1 or (self._ends_pass and use.passes + 1 == self._passes)
+            found["young" if is_young else "traces"].setdefault(use.label, []).append(use.digest)
         shapes = self._shapes.capture()
-        return {"rank": current().rank, "traces": found, "shapes": shapes} if found or shapes else None
+        return {"rank": current().rank, **found, "shapes": shapes} if self._last or shapes else None
 
     def load(self, saved: Mapping[str, Any] | None) -> None:
         self._saved, self._last, self._problems = saved, [], []
+        is_asked = saved and saved.get("young")
+        self._lasting = [one for one in gc.get_objects() if classes.is_traced(type(one))] if is_asked else []
         self._shapes.load(saved["shapes"] if saved else {})

@@ -285,15 +285,38 @@ def test_a_custom_loop_with_nothing_but_its_model_in_state(tmp_path):
 
 
 def test_a_custom_loop_whose_trace_has_kept_an_old_value_stops(tmp_path):
-    def script(run, model):
-        rate, bias = 0.1, model.layers[1].bias
-        update = tf.function(lambda: bias.assign_add([rate]))
-        for _ in run.steps(4):
-            update()
-            rate *= 0.5
+    def launch(path, total, anew):
+        dist_repro.init(1)
+        rate, bias = 0.1, tf.Variable(0.0)
 
-    with pytest.raises(ReproError, match="traced with other Python values"):
-        check(tmp_path, script, 2)
+        def add():
+            bias.assign_add(rate)
+
+        update = tf.function(add)
+        with Run(path, {"bias": bias}) as run:
+            run.resume()
+            for _ in run.steps(total):
+                (tf.function(add) if anew else update)()
+                rate *= 0.5
+        return bias.numpy()
+
+    for saved in (1, 2):
+        launch(tmp_path / f"kept {saved}", saved, anew=False)
+        with pytest.raises(ReproError, match="traced with other Python values"):
+            launch(tmp_path / f"kept {saved}", 4, anew=False)
+    launch(tmp_path / "anew", 1, anew=True)
+    assert launch(tmp_path / "anew", 4, anew=True) == launch(tmp_path / "straight", 4, anew=True)
+
+
+def test_a_script_that_ends_before_the_saved_call_stops(tmp_path):
+    def script(run, model):
+        fit(run, model, X, Y, 6, verbose=0)
+        if model.optimizer.iterations.numpy() == 2:  # as an evaluation would, it sees the checkpoint's state
+            fit(run, model, X, Y, 6, 2, verbose=0)
+        run.close()
+
+    with pytest.raises(ReproError, match="has not come back to that call"):
+        check(tmp_path, script, 3)
 
 
 def test_a_function_that_generalises_its_shapes_gets_the_same_graphs(tmp_path):
