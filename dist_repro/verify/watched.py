@@ -46,9 +46,9 @@ _AUGMENTATION = Cause(
     "and load run.state_dict() with the rest.",
 )
 _IN_KERAS = (
-    "Keras's own checkpoints hold neither its generators nor the position in an epoch. Make run = dist_repro.Run("
-    "folder, dict(model=model)) after dist_repro.init(0), and call dist_repro.tensorflow.fit(run, model, ...) in place "
-    "of model.fit(...)."
+    "Keras's own checkpoints hold neither its generators nor the position in an epoch. Call dist_repro.init(0) first. "
+    "In place of model.fit(...) and its backup, make run = dist_repro.Run(folder, dict(model=model)), and call "
+    "run.resume() and dist_repro.tensorflow.fit(run, model, ...)."
 )
 _SUMS = Cause(
     "order of sums",
