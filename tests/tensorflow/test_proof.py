@@ -68,3 +68,11 @@ def test_verify_on_an_unchanged_fit_finds_that_its_backup_loses_the_dropout(tmp_
     report = verify("--", sys.executable, edited(tmp_path, STOCK), "{dir}")
     assert [check["verdict"] for check in report["checks"]] == ["exact", "exact", "not exact"]
     assert found(report) == (4, [0], "generators", "generators")
+    assert "dist_repro.Run(folder, dict(model=model))" in report["first_difference"]["explanation"]
+    advice = [
+        ("keras.utils.set_random_seed(0)", "import dist_repro; dist_repro.init(0)"),
+        ("model.fit(", "run = dist_repro.Run(sys.argv[1], dict(model=model)); run.resume()\nFIT(run, model, "),
+        ("FIT", "dist_repro.tensorflow.fit"),
+        ("callbacks=[backup], ", ""),
+    ]
+    assert verify("--kill-at=6", "--", sys.executable, edited(tmp_path, STOCK, *advice), "{dir}")["verdict"] == "exact"

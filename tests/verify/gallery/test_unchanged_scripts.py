@@ -250,6 +250,16 @@ def test_what_repeats_but_is_wrong_is_reported(preloaded, tmp_path, name):
     assert [finding["cause"] for finding in report["findings"]] == [name.removesuffix(" in each epoch")] * bool(name)
 
 
+def test_the_advice_for_the_same_augmentation_works(preloaded, tmp_path):
+    advice = [
+        ("torch.manual_seed(0)", "import dist_repro; dist_repro.init(0)"),
+        ("num_workers=2,", "num_workers=2, worker_init_fn=dist_repro.worker_init,"),
+    ]
+    changes = [*WRONG["same augmentation"][1], *advice, ("step % 3 == 0", "False")]
+    report = check(preloaded, tmp_path, 1, changes, "out", ["--steps=12"])
+    assert (report["verdict"], report["findings"]) == ("exact", [])
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [

@@ -45,9 +45,33 @@ BROKEN = {
     ),
 }
 
+#: For a broken script, words of its advice and the changes that those ask for.
+REMEDIES = {
+    "time as the seed": ("a fixed number", [("init(time.time_ns())", "init(5)")]),
+    "time as a seed in a step": ("Remove the seeding", [("random.seed(time.time())", "pass")]),
+    "set order": ("Sort the set", [("in set(", "in sorted(set("), (".split())]", ".split()))]")]),
+    "unseeded initial weights": ("no seed reaches", [("default_rng()", "default_rng(dist_repro.derive_seed('w'))")]),
+    "a forgotten generator": ("Add it there", [('"weights": weights', '"weights": weights, "rng": rng')]),
+    "a forgotten counter": (
+        "not in `state`",
+        [
+            ("seen = 0", "seen = np.zeros(1)"),
+            ('"weights": weights', '"weights": weights, "seen": seen'),
+        ],
+    ),
+    "a wiped directory": ("asked to start afresh", [("shutil.rmtree", "if '--fresh' in sys.argv: shutil.rmtree")]),
+    "a draw after the last step": (
+        "dist_repro.derive_seed(...), and put it in `state`",
+        [
+            ("time.time()", "late.random()"),
+            (STATE, f"late = np.random.default_rng(dist_repro.derive_seed('late'))\n{STATE} | dict(late=late)"),
+        ],
+    ),
+}
+
 
 @pytest.mark.parametrize("name", BROKEN)
-def test_verify_catches(tmp_path, name):
+def test_verify_catches_it_and_its_advice_works(tmp_path, name):
     changes, expected = BROKEN[name]
     report = verify("--", sys.executable, edited(tmp_path, NUMPY_JOB, *changes), tmp_path / "run")
     assert found(report) == expected
@@ -56,6 +80,11 @@ def test_verify_catches(tmp_path, name):
         assert "`seen` at train.py:9 was 9 and is 1" in report["first_difference"]["explanation"]
     if name == "set order":
         assert "PYTHONHASHSEED" in report["first_difference"]["explanation"]
+    if name in REMEDIES:
+        words, remedy = REMEDIES[name]
+        assert words in report["first_difference"]["explanation"]
+        mended = edited(tmp_path, NUMPY_JOB, *changes, *remedy)
+        assert verify("--kill-at=9", "--", sys.executable, mended, tmp_path / "run")["verdict"] == "exact"
 
 
 def test_dist_repro_run_cures_set_order(tmp_path):
