@@ -252,6 +252,7 @@ def test_a_group_of_nccl_that_came_before_init_is_noted(launch):
 def test_gloo_is_known_under_each_of_its_names(launch, asked):
     def job():
         dist.init_process_group(asked)
+        dist.all_gather_object([0, 0], 0)  # or rank 0 may exit with the store while the other is still connecting
         direct = p2p.GroupChannel(dist.group.WORLD).direct
         return devices.backends()["cpu"], direct == settings.uses_nccl() == (asked is None and dist.is_nccl_available())
 
