@@ -11,7 +11,7 @@ import threading
 from contextlib import ExitStack, suppress
 from typing import Callable, Literal, get_args
 
-Stage = Literal["status", "due saves", "saves", "traces", "watcher", "locks", "splits", "handlers"]
+Stage = Literal["status", "calls", "due saves", "saves", "traces", "watcher", "locks", "splits", "handlers"]
 _ORDER: tuple[Stage, ...] = get_args(Stage)
 
 _callbacks: dict[Stage, Callable[[], None]] = {}

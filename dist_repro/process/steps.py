@@ -53,6 +53,9 @@ class Step:
     may_save: bool = True
     #: Whether the step used the last batch of a pass over a loader in `state`.
     ends_pass: bool = False
+    #: Whether it is the first of the script's innermost loop, and whether it is known to be the last of a `run.steps`.
+    begins_loop: bool = False
+    ends_loop: bool = False
     #: Whether its driver cannot resume right after it, as Keras's `fit` cannot at the end of an epoch.
     defers_save: bool = False
     #: Whether no resume could go on after it: inside a comprehension, or while a wrapper fills or empties its queue.

@@ -6,6 +6,8 @@ program again, as it is when a loop of its own comes back to the saved step.
 
 from __future__ import annotations
 
+import functools
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +17,7 @@ from typing import Any, Callable
 from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.checkpoint.unpacking import Missing
 from dist_repro.errors import ReproError
+from dist_repro.process.shutdown import before_exit, set_exit_status
 from dist_repro.rng.portable import get_rng_state, set_rng_state
 from dist_repro.run import moments
 from dist_repro.run.differences import Differences
@@ -104,6 +107,7 @@ class Calls:
 
     def open(self, total: int) -> tuple[Call, bool]:
         """Return the record of a call that is to train up to `total`, and whether it comes from the checkpoint."""
+        _fail_at_exit([])
         scopes = self._script.stack.scopes()
         targets = [moments.targets_of(one, loop, (), only_numbers=True) for one in scopes for loop in one.loops]
         now = SavedCall(total=total, targets=targets, epoch=self._place.epochs_done, ended=False, generators=None)
@@ -157,14 +161,21 @@ class Calls:
     def script_steps(self) -> None:
         """A step of the script's own loop begins."""
         if self._expected:
+            _fail_at_exit([])
             self._give_up()
         self._left = self._reentry = None
 
-    def script_ends(self) -> None:
-        """It may have branched on an evaluation between two calls, which has seen the checkpoint's weights."""
+    def _unreached(self) -> list[str]:
+        """The script may have branched on an evaluation between two calls, which has seen the checkpoint's weights."""
         if self.made and self._expected and (last := self._expected[-1].saved)["ended"] is False:
-            problem = _ASTRAY.format(len(self.made) + len(self._expected), last["total"])
-            self._differences.add([problem])
+            return [_ASTRAY.format(len(self.made) + len(self._expected), last["total"])]
+        return []
+
+    def script_ends(self) -> None:
+        """Collective."""
+        if problems := self._unreached():
+            _fail_at_exit([])
+            self._differences.add(problems)
             self._differences.meet("run.close()")
 
     def restore_listener(self, call: Call, label: str, listener: object) -> bool:
@@ -262,6 +273,7 @@ class Calls:
 
     def passed_over(self, call: Call) -> None:
         """The code after it draws what it drew the first time."""
+        _fail_at_exit(self._unreached() if self._differences.checks else [])
         if self._running:
             self._left = self._ended_state(self._running), self._fingerprint()
             self._running, self._script.selection.given = None, {}
@@ -312,6 +324,17 @@ class Calls:
             place.update({"call moment": state.moment, "epochs": last["epoch"], "shown epochs": last["loaders"]})
         records: Change = "value", [[call.progress, call.listeners] for call in calls]
         return place, state._replace(variables={**state.variables, LABEL: records})
+
+
+def _fail_at_exit(problems: Sequence[str]) -> None:
+    """For a script that never closes its run. It replaces what was said before."""
+    before_exit("calls", functools.partial(_report, problems, getattr(sys, "last_value", None)))
+
+
+def _report(problems: Sequence[str], last_error: object) -> None:
+    if problems and last_error is getattr(sys, "last_value", None):
+        print(f"dist_repro: the run is not finished. {problems[0]}", file=sys.stderr, flush=True)
+        set_exit_status(1)
 
 
 def without_calls(changes: Mapping[str, Change]) -> dict[str, Change]:

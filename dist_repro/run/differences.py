@@ -11,6 +11,7 @@ from dist_repro.errors import ReproError
 from dist_repro.process import overrides
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run.tracer import Tracer
+from dist_repro.state.registry import Registry
 
 VARIABLE = "DIST_REPRO_EXACT"
 _MEANINGS = {**dict.fromkeys(("0", "false", "no", "off"), False), **dict.fromkeys(("", "1", "true", "yes", "on"), True)}
@@ -28,8 +29,8 @@ def is_exact(asked: object) -> bool:
 class Differences(Observer):
     """A rank keeps what it finds until the ranks meet: after steps 1, 2, 4 and so on, and before every save."""
 
-    def __init__(self, cluster: Cluster, tracer: Tracer) -> None:
-        self._cluster, self._tracer = cluster, tracer
+    def __init__(self, cluster: Cluster, tracer: Tracer, registry: Registry) -> None:
+        self._cluster, self._tracer, self._registry = cluster, tracer, registry
         self.restart(0, checks=False)
 
     def restart(self, steps_done: int, *, checks: bool) -> None:
@@ -50,8 +51,21 @@ class Differences(Observer):
         if not self._tracer.repeats.most:
             self.add(f"{one} No step can be repeated to show that this makes no difference." for one in found)
 
+    def _ask_entries(self, *, is_first_step: bool = False) -> None:
+        """Once the ranks no longer meet, each stops for itself. They run the same script, and find the same."""
+        found = [problem for entry in self._registry.entries.values() for problem in entry.take_problems()]
+        if is_first_step:
+            self.add_unless_repeated(found)
+        elif found and not self._is_open:
+            self._stop(found[0])
+        else:
+            self.add(found)
+
     def after_step(self, step: Step) -> None:
-        if not self._is_open or step.outcome is not Outcome.FINISHED:
+        if not self.checks or step.outcome is not Outcome.FINISHED:
+            return
+        self._ask_entries(is_first_step=step.number == self._start)
+        if not self._is_open:
             return
         taken, repeats = step.steps_done - self._start, self._tracer.repeats
         # Only the steps that all ranks have recorded are sure to be taken by all.
@@ -63,6 +77,8 @@ class Differences(Observer):
         """Collective while there may be something to find: raise on all ranks if any has found a difference."""
         if self.error:
             raise self.error
+        if self.checks:
+            self._ask_entries()
         if not self._is_open:
             return
 

@@ -152,12 +152,12 @@ class Directory(Destination):
         if self._check.running:
             return
         self._script.step_ended(step)
-        place, policy = self.core.place, self.core.policy
+        policy = self.core.policy
         # In a `run.steps` loop that goes on, nothing of the script lies between this step and the next.
         waits = step.of_script or step.ends_pass
         if step.in_steps_loop:
             script = self.core.guide.script
-            waits = place.ends_with(step) and (step.ends_pass or not script.is_outermost(script.loop))
+            waits = step.ends_loop and (step.ends_pass or not script.is_outermost(script.loop))
             step.postpones_save &= not waits
         if save := policy.after_step(step, waits=waits):
             self._make(save, Moment.AFTER)

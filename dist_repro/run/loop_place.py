@@ -217,7 +217,7 @@ class LoopPlace(Observer):
         self._call_sites = [*(one for one in earlier if one != site), site]
 
     def before_step(self, step: Step) -> None:
-        self.in_steps_loop = step.in_steps_loop
+        self.in_steps_loop, step.begins_loop = step.in_steps_loop, self.began_at == step.number
         if not step.in_steps_loop:
             self.loop = None
 
@@ -226,6 +226,7 @@ class LoopPlace(Observer):
             return
         if self.loop is not None:
             self.loop.taken += 1
+        step.ends_loop = step.in_steps_loop and self._ends_with(step)
         if step.outcome is Outcome.FINISHED:
             self._usual_work = step.work if self._usual_work is None else self._usual_work & step.work
         self.reading = [passes.name for passes in self._inbox.used if passes.unfinished()]
@@ -234,7 +235,7 @@ class LoopPlace(Observer):
             for passes in self.loaders:
                 passes.finished_epoch = None
 
-    def ends_with(self, step: Step) -> bool:
+    def _ends_with(self, step: Step) -> bool:
         """Whether a `run.steps` loop is known to have no item after this step's."""
         loop = self.loop
         if loop is None:

@@ -46,8 +46,6 @@ class ReplacedCode(Observer):
         if self._expected is None or step.outcome is Outcome.RAISED:
             return
         expected, self._expected = self._expected, None
-        for entry in self._registry.entries.values():
-            self._differences.add_unless_repeated(entry.problems_of_first_step())
         idle = [name for name, entry in self._registry.loaders.items() if entry.reader.passes not in self._inbox.used]
         for name in (name for name, one in expected.items() if one and name not in idle):
             unmet = self._unmet(name, expected[name], is_last=True)

@@ -145,7 +145,7 @@ class Stack:
         return Scope(prefix, flow, offset, loops, frame.f_globals, frame)
 
 
-def _helpers(namespace: Mapping[str, Any]) -> Iterator[ModuleType]:
+def helpers(namespace: Mapping[str, Any]) -> Iterator[ModuleType]:
     """The user's modules from which this one has imported something: those in its folder, or in its package."""
     file, package = namespace.get("__file__"), objects.package_of(namespace.get("__package__"))
     folder = os.path.dirname(os.path.abspath(file)) if isinstance(file, str) else None
@@ -181,7 +181,7 @@ def modules_of(scopes: Iterable[Scope]) -> dict[str, Globals]:
     """By prefix, the modules of these functions, the script's own, and their helpers."""
     main = vars(sys.modules["__main__"])
     namespaces = [*(scope.globals for scope in scopes), *([] if objects.is_machinery(main) else [main])]
-    namespaces += [vars(module) for namespace in namespaces for module in _helpers(namespace)]
+    namespaces += [vars(module) for namespace in namespaces for module in helpers(namespace)]
     found = {prefix_of(namespace.get("__name__")): Globals(namespace) for namespace in reversed(namespaces)}
     for module in found.values():
         for function in classes.functions_in(module.values):

@@ -92,8 +92,8 @@ class Entry:
         """The attributes to save. `by_hand` says that the script itself has asked for the save, between two steps."""
         return self.attributes.changes() if self.attributes else Changes({}, [])
 
-    def problems_of_first_step(self) -> Sequence[str]:
-        """What a resume's first step has shown to be otherwise than in the saved run."""
+    def take_problems(self) -> Sequence[str]:
+        """What a resumed script has shown to be otherwise than in the saved run, since this was last asked."""
         return ()
 
     def fingerprinted(self) -> object:

@@ -14,6 +14,7 @@ from dist_repro.tensorflow import (
     inspector,
     kept_values,
     leaves,
+    py_functions,
     settings,
     state,
     tensors,
@@ -29,6 +30,7 @@ def _patch() -> None:
     traced_ops.install()
     graphs.install()
     kept_values.install()
+    py_functions.install()
 
 
 LIBRARIES.fill("tensorflow", generators)

@@ -14,8 +14,7 @@ from dist_repro.process import steps
 from dist_repro.process.steps import Observer, Step
 from dist_repro.rng.global_generators import counters
 from dist_repro.startup import determinism
-from dist_repro.tensorflow import leaves, private, private_tracing, seed_variables, traced_ops, variables
-from dist_repro.tensorflow.data import overlap
+from dist_repro.tensorflow import private, private_tracing, traced_ops
 
 #: Ops that keep a counter inside their kernel, or a seed from the step at which they were traced.
 _STATEFUL = re.compile(
@@ -95,35 +94,13 @@ def install() -> None:
 
 
 class StepWatcher(Observer):
-    """Stops after a stateful op that ran between steps, or a draw from a generator that no checkpoint holds."""
+    """Stops after a stateful op that ran between steps. One before the launch's first step does no harm."""
 
     def __init__(self) -> None:
-        self._steps = 0
-        self._untracked: list[tuple[private.Generator, list[int]]] = []
+        self._has_begun = False
 
     def before_step(self, step: Step) -> None:
-        self._steps += 1
-        ops = _between_steps.copy()
+        ops, has_begun, self._has_begun = _between_steps.copy(), self._has_begun, True
         _between_steps.clear()
-        if ops and self._steps > 1:
+        if ops and has_begun:
             _stop(ops, "between steps")
-        if self._steps == 2:  # the first step has made whatever is made lazily
-            overlap.stop_watching()
-            self._untracked = [(generator, _state(generator)) for generator in _untracked_generators()]
-
-    def after_step(self, step: Step) -> None:
-        untracked, self._untracked = self._untracked, []
-        if any(one not in leaves.followed and _state(one) != before for one, before in untracked):
-            raise ReproError(
-                "A step draws from a Keras layer or a generator that neither `state` nor the script's variables lead "
-                "to, so a resume would differ. Add it to `state`, after building it."
-            )
-
-
-def _state(generator: private.Generator) -> list[int]:
-    return list(variables.read([generator.state])[0])
-
-
-def _untracked_generators() -> list[private.Generator]:
-    known = {id(generator) for generators in seed_variables.owners(create=True).values() for generator in generators}
-    return [generator for generator in seed_variables.all_generators() if id(generator) not in known]

@@ -169,6 +169,13 @@ def plain_variable(value: tf.Tensor, *, trainable: bool = False) -> tf.Variable:
     return need(_module("tensorflow.python.ops.resource_variable_ops"), "ResourceVariable")(value, trainable=trainable)
 
 
+def is_plain_variable(value: object) -> bool:
+    """Whether it has a value of its own, and is neither a wrapper nor part of a graph."""
+    plain = need(_module("tensorflow.python.ops.resource_variable_ops"), "BaseResourceVariable")
+    is_own = type(value).__name__ != "_UnreadVariable" and issubclass(type(value), plain)
+    return is_own and isinstance(vars(value).get("_handle"), tf.__internal__.EagerTensor)
+
+
 def wrap_dataset_ops(wrap: Callable[[Any], object]) -> None:
     """Replace each function by which tf.data makes a stage."""
     for family in ("gen_dataset_ops", "gen_experimental_dataset_ops"):

@@ -57,14 +57,30 @@ def around_traces(block: Callable[[tf.Graph, bool], AbstractContextManager[None]
     _replace(_find("eager.polymorphic_function.tracing_compilation"), "_create_concrete_function", trace)
 
 
-def after_traces(callback: Callable[[Any], None]) -> None:
-    """The callback gets each concrete function as it is made."""
+def after_traces(callback: Callable[[Any, object], None]) -> None:
+    """The callback gets each concrete function as it is made, and the Python function that it is made of."""
 
     def trace(stock: Function, *arguments: object) -> object:
-        callback(made := stock(*arguments))
+        callback(made := stock(*arguments), need(arguments[-1], "python_function"))
         return made
 
     _replace(_find("eager.polymorphic_function.tracing_compilation"), "_create_concrete_function", trace)
+
+
+def wrap_py_functions(wrap: Callable[[Function], Function]) -> None:
+    """Pass the function of each `tf.py_function` and `tf.numpy_function` through `wrap`."""
+
+    def make(stock: Function, func: Function, *arguments: object, **options: object) -> object:
+        return stock(wrap(func) if callable(func) else func, *arguments, **options)
+
+    _replace(_find("ops.script_ops"), "_internal_py_func", make)
+
+
+def run_untraced_if(is_untraced: Callable[[], bool]) -> None:
+    """Where this is true, a `tf.function` runs as plain Python."""
+    cls = _find("eager.polymorphic_function.polymorphic_function:Function")
+    stock = need(cls, "_run_functions_eagerly.fget")
+    cls._run_functions_eagerly = property(lambda function: stock(function) or is_untraced())
 
 
 class Traced(NamedTuple):

@@ -20,6 +20,7 @@ from dist_repro.tensorflow.data.overlap import OverlapCheck, Source
 from dist_repro.tensorflow.data.py_datasets import PyDatasetLoader, PyDatasetReader
 from dist_repro.tensorflow.graphs import StepWatcher
 from dist_repro.tensorflow.private import Variable
+from dist_repro.tensorflow.untracked import UntrackedCheck
 from dist_repro.tensorflow.variables import Value
 
 
@@ -97,8 +98,8 @@ class _Module(_Variables):
         if self.kept:
             self.kept.load((notes or {}).get("traces"))
 
-    def problems_of_first_step(self) -> Sequence[str]:
-        return self.kept.problems if self.kept else ()
+    def take_problems(self) -> Sequence[str]:
+        return self.kept.take_problems() if self.kept else ()
 
     def _trainable(self) -> list[tf.Variable]:
         return [variables.first_copy(one) for one in self.variables() if one.trainable]
@@ -331,11 +332,13 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     shared = {name: source for name, source in sources.items() if not entries[name].per_rank}
     observers: list[Observer] = [OverlapCheck(shared)]
     observers += [entry for entry in entries.values() if isinstance(entry, IteratorEntry)]
+    held = [entry.target for entry in entries.values()]
     for first in list(owners.values())[:1]:
-        first.kept = kept_values.KeptValues()
+        first.kept = kept_values.KeptValues(held)
         observers.append(first.kept)
     optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
-    return [*observers, _UnreadCheck(entries, sources), *horovod.observers(owners, optimizers), StepWatcher()]
+    observers += [_UnreadCheck(entries, sources), *horovod.observers(owners, optimizers)]
+    return [*observers, StepWatcher(), UntrackedCheck(held)]
 
 
 class _UnreadCheck(Observer):

@@ -80,7 +80,7 @@ def _innermost() -> _Trace | None:
     return next(filter(None, (getattr(graph, _TRACE, None) for graph in private_tracing.enclosing_graphs())), None)
 
 
-def _in_pipeline() -> bool:
+def in_pipeline() -> bool:
     """tf.data runs its functions ahead of the steps, so they stay stateful, and `data.graph` seeds them."""
     trace = _innermost()
     return trace is not None and trace.in_pipeline
@@ -97,7 +97,7 @@ def _rewritten_trace() -> _Trace | None:
 @contextmanager
 def _tracing(graph: tf.Graph, is_stage: bool) -> Iterator[None]:
     is_loop_body = graph.name.startswith(_LOOP_BODIES) and _innermost() is not None
-    trace = _Trace(graph.name, in_pipeline=(is_stage and not is_loop_body) or _in_pipeline())
+    trace = _Trace(graph.name, in_pipeline=(is_stage and not is_loop_body) or in_pipeline())
     setattr(graph, _TRACE, trace)
     before = [library.capture(HOST) for library in _HOST_GENERATORS]
     yield
@@ -147,7 +147,7 @@ def _follow_set_seed(seed: object) -> None:
 @functools.cache
 def install() -> None:
     private_tracing.around_traces(_tracing)
-    private_tracing.keep_traces_apart(_in_pipeline)
+    private_tracing.keep_traces_apart(in_pipeline)
     private_tracing.mark_op_seeds(_MadeUp)
     private_tracing.after_set_seed(_follow_set_seed)
     private_tracing.export_loose_variables(seed_variables.op_counters_among)

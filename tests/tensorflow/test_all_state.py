@@ -2,6 +2,8 @@
 
 import random
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -308,6 +310,94 @@ def test_a_custom_loop_whose_trace_has_kept_an_old_value_stops(tmp_path):
     assert launch(tmp_path / "anew", 4, anew=True) == launch(tmp_path / "straight", 4, anew=True)
 
 
+class Kept:
+    """Ways to hold a traced function in a loop that halves `rate` after each epoch."""
+
+    def __init__(self):
+        self.bias, self.rate, self.function = tf.Variable(0.0), 1.0, None
+
+    def traced(self):
+        return tf.function(lambda: self.bias.assign_add(self.rate), autograph=False)
+
+    def made_after_the_resume(self, run, epochs):
+        function = self.traced()
+        for _ in run.epochs(epochs):
+            for _ in run.steps(range(2)):
+                function()
+            self.rate /= 2
+
+    def made_on_first_use(self, run, epochs):
+        for _ in run.epochs(epochs):
+            for _ in run.steps(range(2)):
+                self.function = self.function or self.traced()
+                self.function()
+            self.rate /= 2
+
+    def called_only_between_epochs(self, run, epochs):
+        function, score = tf.function(lambda: self.bias * self.rate, autograph=False), 1.0
+        for _ in run.epochs(epochs):
+            for _ in run.steps(range(2)):
+                self.bias.assign_add(score)
+            score = float(function())
+            self.rate /= 2
+
+    def made_in_each_epoch(self, run, epochs):
+        for _ in run.epochs(epochs):
+            function, other = self.traced(), tf.function(lambda _: self.bias * self.rate, autograph=False)
+            for _ in run.steps(range(2)):
+                function()
+            other(0)
+            self.rate /= 2
+
+    def replaced_in_each_epoch(self, run, epochs):
+        for _ in run.epochs(epochs):
+            self.function = self.traced()
+            for _ in run.steps(range(2)):
+                self.function()
+            self.rate /= 2
+
+
+def launch_kept(path, loop, epochs):
+    dist_repro.init(1)
+    kept = Kept()
+    with Run(path, {"bias": kept.bias}) as run:
+        run.resume()
+        loop(kept, run, epochs)
+    return float(kept.bias.numpy())
+
+
+@pytest.mark.parametrize("loop", [Kept.made_after_the_resume, Kept.made_on_first_use, Kept.called_only_between_epochs])
+def test_a_trace_that_outlives_its_first_epoch_stops_and_loses_nothing(tmp_path, monkeypatch, loop):
+    launch_kept(tmp_path / "run", loop, 1)
+    saved = sorted(tmp_path.glob("run/checkpoints/*"))
+    with pytest.raises(ReproError, match="traced with other Python values"):
+        launch_kept(tmp_path / "run", loop, 2)
+    assert sorted(tmp_path.glob("run/checkpoints/*")) == saved
+    monkeypatch.setenv("DIST_REPRO_EXACT", "0")
+    assert launch_kept(tmp_path / "run", loop, 3) != launch_kept(tmp_path / "straight", loop, 3)
+
+
+@pytest.mark.parametrize(("loop", "first"), [(Kept.made_in_each_epoch, 1), (Kept.replaced_in_each_epoch, 2)])
+def test_a_function_that_is_made_anew_may_have_new_values(tmp_path, loop, first):
+    results = [launch_kept(tmp_path / "run", loop, epochs) for epochs in range(first, 5)]
+    assert results[-1] == launch_kept(tmp_path / "straight", loop, 4)
+
+
+def test_a_variable_that_nothing_leads_to_stops_the_first_launch(tmp_path, monkeypatch):
+    monkeypatch.setattr(tf.math, "calls", tf.Variable(0, name="calls"), raising=False)  # as a library may keep one
+    count = tf.function(lambda: tf.math.calls.assign_add(1), autograph=False)
+
+    def launch(path, **more):
+        with Run(path, {"bias": tf.Variable(0.0), **more}) as run:
+            for _ in run.steps(3):
+                count()
+        return run.steps_done
+
+    with pytest.raises(ReproError, match=r"changes the tf\.Variable calls"):
+        launch(tmp_path / "loose")
+    assert launch(tmp_path / "held", calls=tf.math.calls) == 3
+
+
 def test_a_script_that_ends_before_the_saved_call_stops(tmp_path):
     def script(run, model):
         fit(run, model, X, Y, 6, verbose=0)
@@ -317,6 +407,31 @@ def test_a_script_that_ends_before_the_saved_call_stops(tmp_path):
 
     with pytest.raises(ReproError, match="has not come back to that call"):
         check(tmp_path, script, 3)
+
+
+BRANCHING = """
+import sys
+import numpy as np
+from tensorflow import keras
+import dist_repro
+
+dist_repro.init(1)
+model, x = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), np.ones((4, 1))
+model.compile("sgd", "mse", run_eagerly=True)
+run = dist_repro.Run(sys.argv[1], {"model": model}, save_every=3)
+run.resume()
+dist_repro.tensorflow.fit(run, model, x, x, 2, verbose=0)
+if model.optimizer.iterations.numpy() == 2:
+    dist_repro.tensorflow.fit(run, model, x, x, 2, verbose=0)
+"""
+
+
+@pytest.mark.only_in("tensorflow")
+def test_such_a_script_fails_as_it_exits_if_it_never_closes_its_run(tmp_path):
+    command = [sys.executable, "-c", BRANCHING, tmp_path]
+    first, second = (subprocess.run(command, capture_output=True, text=True, check=False) for _ in range(2))
+    assert (first.returncode, second.returncode) == (0, 1)
+    assert "has not come back to that call" in second.stderr
 
 
 def test_a_function_that_generalises_its_shapes_gets_the_same_graphs(tmp_path):

@@ -334,3 +334,18 @@ def test_an_op_that_is_left_stops_the_run(tmp_path):
         dist_repro.init(1, deterministic="warn")
     with pytest.warns(ReproWarning, match="jitter"), Run(tmp_path / "c", {}).step():
         outer()
+
+
+def test_a_py_function_may_call_a_tf_function_and_is_refused_a_finished_graph():
+    square = tf.function(lambda x: tf.matmul(x, x), autograph=False)
+    x = tf.ones([64, 64])
+
+    def through(function):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.function(lambda x: tf.py_function(function, [x], tf.float32), autograph=False)(x)
+        return digests([y, tape.gradient(y, x)])
+
+    assert through(square) == digests([x * 64, x * 128])
+    with pytest.raises(tf.errors.OpError, match="would wait for ever"):
+        through(square.get_concrete_function(x))
