@@ -69,6 +69,9 @@ class Slot(Generic[T]):
         return found
 
 
+_getter = functools.cache(operator.attrgetter)
+
+
 class PrivateNames:
     """Looks up a library's private names, and turns a missing one into the error that `unsupported` makes for it."""
 
@@ -77,7 +80,7 @@ class PrivateNames:
 
     def need(self, owner: object, path: str) -> Any:
         try:
-            return operator.attrgetter(path)(owner)
+            return _getter(path)(owner)
         except AttributeError:
             raise self._unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{path}") from None
 

@@ -11,6 +11,7 @@ from dist_repro.process import signals
 from dist_repro.storage import locks
 from tests.environments import ENVIRONMENTS, QUICK, TESTS, foreign_paths, suite_of
 from tests.harness import stored
+from tests.harness.pool import hide_heap
 from tests.harness.torch_ranks import five, four, launch, one, release, three, two  # noqa: F401
 
 gc.set_threshold(100_000)  # as in harness/startup
@@ -46,9 +47,12 @@ def pytest_collection_modifyitems(config, items):
         only_in = item.get_closest_marker("only_in")
         return not only_in or ("torch" if ENVIRONMENT == QUICK else ENVIRONMENT) in only_in.args
 
-    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    shard, shards = map(int, os.environ.get("TEST_SHARD", "0/1").split("/"))
+    files = sorted({item.path for item in items if belongs(item)})[shard::shards]
+    chosen = {item for item in items if item.path in files and belongs(item)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     # A suite's tests run together, so that one suite's idle ranks and servers are not started ahead of another's tests.
-    items[:] = sorted(filter(belongs, items), key=lambda item: suite_of(item.path))
+    items[:] = sorted(filter(chosen.__contains__, items), key=lambda item: suite_of(item.path))
 
 
 settings.register_profile(
@@ -61,6 +65,11 @@ settings.load_profile("seeded")
 def any_environment():
     with stored.any_environment():
         yield
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    hide_heap()
 
 
 @pytest.fixture(autouse=True)

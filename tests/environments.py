@@ -42,6 +42,8 @@ class Environment(NamedTuple):
     between: str = ""
     #: It mostly waits, for a scheduler, a server or a launcher's grace period, so it needs no core of its own.
     waits: bool = False
+    #: So many processes divide its files among them.
+    shards: int = 1
 
 
 _SLOW_TORCH = (
@@ -55,7 +57,7 @@ QUICK = "quick"
 
 #: The longest first, so that those that run side by side end together.
 ENVIRONMENTS = {
-    QUICK: Environment("development", ".venv", "core torch"),
+    QUICK: Environment("development", ".venv", "core torch", shards=2),
     "torch": Environment("development", ".venv", "torch manual", between="oldest newest-torch"),
     "horovod": Environment(
         "oldest",

@@ -8,6 +8,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from tests.environments import ENVIRONMENTS, QUICK, TESTS, is_foreign
@@ -36,7 +37,7 @@ def install(name):
     return None
 
 
-def run(name, arguments, installation, company):
+def run(name, shard, arguments, installation, company, *, is_alone):
     if status := installation.result():
         return status
     environment = ENVIRONMENTS[name]
@@ -44,26 +45,30 @@ def run(name, arguments, installation, company):
     variables = {**os.environ, "TEST_ENVIRONMENT": name, "PATH": os.pathsep.join([*programs, os.environ["PATH"]])}
     variables["TEST_COMPANY"] = " ".join(other for other in company if shutil.which(ENVIRONMENTS[other].needs))
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start hundreds of processes
+    variables["TEST_SHARD"] = shard
+    name += f" {shard}" if shard != "0/1" else ""
     print(f"== {name}: started")
     began, command = time.monotonic(), [f"{programs[0]}/python", "-m", "pytest", *arguments]
     with tempfile.TemporaryFile("w+", errors="replace") as log:  # a pipe would wait for any process left behind
-        output = log if len(company) > 1 else None
+        output = None if is_alone else log
         status = subprocess.call(command, env=variables, stdout=output, stderr=subprocess.STDOUT)
         log.seek(0)
         print(f"{log.read()}== {name}: status {status} after {time.monotonic() - began:.0f} s")
     return status
 
 
-def run_all(chosen):
-    """The status of each. Environments are made ahead of their turn."""
+def run_all(chosen, *, is_whole):
+    """The status of each shard. Environments are made ahead of their turn. Only a whole one is worth dividing."""
     installer = ThreadPoolExecutor(1)  # two at once would write the same files of the editable install
     busy, waiting = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2)), ThreadPoolExecutor(1)
     try:
-        futures = {}
+        futures = []
         for name, arguments in chosen.items():
-            lane = waiting if ENVIRONMENTS[name].waits else busy
-            futures[name] = lane.submit(run, name, arguments, installer.submit(install, name), chosen)
-        return {name: future.result() for name, future in futures.items()}
+            environment, installation = ENVIRONMENTS[name], installer.submit(install, name)
+            lane, shards = waiting if environment.waits else busy, environment.shards if is_whole else 1
+            start = partial(lane.submit, run, name, is_alone=len(chosen) == shards == 1)
+            futures += [(name, start(f"{n}/{shards}", arguments, installation, chosen)) for n in range(shards)]
+        return [(name, future.result()) for name, future in futures]
     finally:
         for threads in (installer, busy, waiting):
             threads.shutdown(wait=False, cancel_futures=True)
@@ -82,13 +87,13 @@ def main(arguments):
         sys.exit(f"Unknown environment '{unknown[0]}'. Choose from: {' '.join(ENVIRONMENTS)}.")
     chosen = {name: kept for name in names if (kept := suited(name, arguments)) is not None}
     try:
-        statuses = run_all(chosen)
+        statuses = run_all(chosen, is_whole=not arguments)
     except KeyboardInterrupt:  # the terminal has sent it to pytest too
         return INTERRUPTED
-    if failed := [name for name, status in statuses.items() if status not in (0, NO_TESTS)]:
+    if failed := {name: status for name, status in statuses if status not in (0, NO_TESTS)}:
         print(f"Failed in: {', '.join(failed)}")
         return FAILED
-    return 0 if 0 in statuses.values() else NO_TESTS
+    return 0 if any(status == 0 for _, status in statuses) else NO_TESTS
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def note() -> None:
     torch = sys.modules["torch"]
     if not torch.get_rng_state().equal(torch.Generator().manual_seed(torch.initial_seed()).get_state()):
         # Biases and the scales of norm layers often start from constants.
-        drawn = (one for one in gc.get_objects() if type(one) is torch.nn.Parameter and one.dim() > 1)
+        parameter = torch.nn.Parameter
+        drawn = [one for one in gc.get_objects() if type(one) is parameter and one.dim() > 1]
         _found.update({id(one): (weakref.ref(one), _changes(one)) for one in drawn if not one.is_inference()})
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import itertools
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Callable, NamedTuple, Optional, Protocol
@@ -52,6 +52,13 @@ def _waiting(step: int, is_step: bool, by_rank: dict[int, Record]) -> _Waiting:
     )
 
 
+def _in_order(groups: Sequence[Mapping[int, Part]]) -> Fingerprint:
+    """It makes no pairs, since hundreds of those in each step would set the garbage collector off."""
+    indices = list(itertools.chain.from_iterable(groups))
+    parts = [part for group in groups for part in group.values()]
+    return Fingerprint(map(parts.__getitem__, sorted(range(len(parts)), key=indices.__getitem__)))
+
+
 class _Earlier:
     """What one rank recorded before this start."""
 
@@ -82,7 +89,7 @@ class Recorder:
         self._waiting: deque[_Waiting] = deque()
         self._step = Step(0)
         self._records: dict[int, Record] = {}
-        self._gradients: dict[int, list[tuple[int, Part]]] | None = None
+        self._gradients: dict[int, list[Mapping[int, Part]]] | None = None
         #: Whether the step in progress records each module.
         self.detailed = False
         #: How a repeated step has differed from its first record.
@@ -126,11 +133,11 @@ class Recorder:
                 unused = f"{name} #{count}"
             values[unused] = value
 
-    def add_gradients(self, by_index: Sequence[tuple[int, Part]]) -> None:
-        """Each comes with its parameter's index, so that the order of their arrival does not count."""
+    def add_gradients(self, by_index: Mapping[int, Part]) -> None:
+        """Each goes by its parameter's index, so that the order of their arrival does not count."""
         if self._gradients is not None:
             for rank in self._turn():
-                self._gradients[rank] += by_index
+                self._gradients[rank].append(by_index)
 
     def is_waiting(self) -> bool:
         return bool(self._waiting) or any(writer.is_holding for writer in self._writers.values())
@@ -152,8 +159,7 @@ class Recorder:
             if used := [fingerprint for batch in batches if (fingerprint := batch.get(rank) or batch.get(None))]:
                 record["batch"] = {"": _Unordered(used)}
             if self._gradients is not None:
-                ordered = sorted(self._gradients[rank], key=operator.itemgetter(0))
-                record["gradients"] = {"": Fingerprint([part for _, part in ordered])}
+                record["gradients"] = {"": _in_order(self._gradients[rank])}
         self._waiting.append(_waiting(self._step.number, True, self._records))
         self._step, self._records, self._gradients = Step(0), {}, None
 

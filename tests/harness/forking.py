@@ -3,6 +3,7 @@
 Usage: forking.py RANKS SCRIPT [ARGUMENTS]
 """
 
+import gc
 import os
 import runpy
 import sys
@@ -14,6 +15,7 @@ from tests.harness.processes import by_hand, free_port
 
 def main(size, script, *arguments):
     port, children = free_port(), []
+    gc.freeze()  # see `pool.hide_heap`
     for rank in range(int(size)):
         if pid := os.fork():
             children.append(pid)

@@ -3,6 +3,7 @@
 Importing a framework costs seconds, so tests share a launch. As a script, this file is one rank.
 """
 
+import gc
 import os
 import socket
 import sys
@@ -104,12 +105,22 @@ class Pool:
             self._process.finish()
 
 
+def hide_heap():
+    """Call it between tests. `init` and a resume search the heap, which holds all that has been imported or left over.
+
+    In a forked process that search would also copy every page.
+    """
+    gc.collect()
+    gc.freeze()
+
+
 def serve(address):
     with socket.socket(socket.AF_UNIX) as client:
         client.connect(address)
         connection = Connection(client.detach())
     while message := connection.recv_bytes():
         value = error = None
+        hide_heap()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:

@@ -85,7 +85,7 @@ def by_hand(rank, world_size, port):
 
 def variables(changes):
     """None removes one."""
-    usual = {**os.environ, **MPI_VARIABLES, "TEST_COMPANY": None}
+    usual = {**os.environ, **MPI_VARIABLES, "TEST_COMPANY": None, "TEST_SHARD": None}
     usual.update(PYTHONPATH=_PYTHONPATH, PYTHONFAULTHANDLER=1, OMP_NUM_THREADS=1, TF_CPP_MIN_LOG_LEVEL=2)
     return {name: str(value) for name, value in {**usual, **(changes or {})}.items() if value is not None}
 

@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import tensorflow as tf
 
@@ -17,12 +15,6 @@ tf.config.set_logical_device_configuration(
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not tf.config.list_physical_devices("GPU"):
         pytest.skip("needs a CUDA device")
-
-
-@pytest.fixture(autouse=True)
-def small_heap():
-    """A run searches the heap for generators and optimizers, and TensorFlow keeps most of what earlier tests made."""
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable
 
 import numpy as np
@@ -23,6 +25,7 @@ from dist_repro.tensorflow.data.feed import Feed
 
 #: Reading a variable is harmless. Changing one from a prefetching thread is a race.
 _WRITES = ("RngReadAndSkip", "AssignVariableOp", "AssignAddVariableOp")
+_OF_NUMPY = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 
 
 class Batches(ResumableLoader):
@@ -87,6 +90,8 @@ class ArrayReader(Feed):
         self._requests = tf.TensorSpec([batch_size if drop_last else None], tf.int64), tf.TensorSpec([2], tf.int32)
         self._fetch = tf.function(fetch).get_concrete_function(*self._requests)
         _refuse_state(self._fetch.graph.as_graph_def())
+        #: The arrays' memory, if NumPy can do the pipeline's work. That takes a step much less time.
+        self._rows = _for_numpy(tf.nest.flatten(self._arrays)) if map is None else None
 
     def length(self) -> int:
         return SamplePlan(None, self._size, self._slots, self.sharding.world_size).length(self.sharding.rank)
@@ -97,8 +102,20 @@ class ArrayReader(Feed):
         return current, self._batches(current.start)
 
     def _batches(self, start: Position) -> reader.Batches:
-        for batch in self.pipeline([start]):
-            yield self._fingerprinted(batch)
+        if self._rows is None:
+            yield from map(self._fingerprinted, self.pipeline([start]))
+            return
+        with ThreadPoolExecutor(1) as thread:  # it cuts out the next batch while a step runs
+            started = (thread.submit(self._cut_out, self._rows, indices) for indices, _ in self._planned(start))
+            coming = next(started, None)
+            while coming is not None:
+                batch, coming = coming.result(), next(started, None)
+                yield batch
+
+    def _cut_out(self, arrays: list[np.ndarray], indices: list[object]) -> reader.Batch:
+        rows = np.array(indices)
+        parts = [tf.constant(array.take(rows, 0)) for array in arrays]
+        return self._fingerprinted(tf.nest.pack_sequence_as(self._arrays, parts))
 
     def spec(self) -> object:
         return self.pipeline(()).element_spec
@@ -106,18 +123,19 @@ class ArrayReader(Feed):
     def preview(self) -> tf.data.Dataset:
         return self.pipeline([Position(0)]).take(1)
 
-    def pipeline(self, passes: Iterable[Position]) -> tf.data.Dataset:
-        rank, world_size = self.sharding.rank, self.sharding.world_size
+    def _planned(self, start: Position) -> Iterator[tuple[list[object], bytes]]:
+        """Yield each batch's indices and its key."""
+        (epoch, first, _), rank = start, self.sharding.rank
+        order = Permutation(derivations.order(self.seed, self.name, epoch), self._size) if self.shuffled else None
+        stream = derivations.batches(self.seed, self.name, epoch, rank)
+        plan = SamplePlan(order, self._size, self._slots, self.sharding.world_size)
+        for position, indices in enumerate(plan.batches(rank, first), first):
+            yield indices, derivations.batch(stream, position)
 
+    def pipeline(self, passes: Iterable[Position]) -> tf.data.Dataset:
         def requests() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for epoch, start, _ in passes:
-                order = None
-                if self.shuffled:
-                    order = Permutation(derivations.order(self.seed, self.name, epoch), self._size)
-                stream = derivations.batches(self.seed, self.name, epoch, rank)
-                plan = SamplePlan(order, self._size, self._slots, world_size)
-                for position, indices in enumerate(plan.batches(rank, start), start):
-                    yield np.array(indices, np.int64), np.frombuffer(derivations.batch(stream, position), "<i4", 2)
+            for indices, key in itertools.chain.from_iterable(map(self._planned, passes)):
+                yield np.array(indices, np.int64), np.frombuffer(key, "<i4", 2)
 
         dataset = tf.data.Dataset.from_generator(requests, output_signature=self._requests)
         return dataset.map(self._fetch, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True).prefetch(2)
@@ -136,6 +154,11 @@ class ArrayReader(Feed):
             "pad": self._pad,
             "world_size": self.sharding.world_size,
         }
+
+
+def _for_numpy(tensors: list[tf.Tensor]) -> list[np.ndarray] | None:
+    is_plain = all(isinstance(one, tf.Tensor) and one.dtype.name in _OF_NUMPY for one in tensors)
+    return [np.asarray(memoryview(tensor)) for tensor in tensors] if is_plain else None
 
 
 def _as_tensors(arrays: object) -> tuple[object, int]:

@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from dist_repro.job import current, started
 from dist_repro.torch import checksums, devices, hooks, private
 from dist_repro.torch.state import third_party
-from dist_repro.torch.trace.tensor_fingerprints import Group, is_plain, of_memory, part, readable
+from dist_repro.torch.trace.tensor_fingerprints import Group, is_plain, of_gradients, part, readable
 from dist_repro.torch.virtual import trainable
 from dist_repro.torch.wrappers import bare, ddp_in, is_compiled, plain_name
 from dist_repro.trace import fingerprints
@@ -46,7 +46,8 @@ class _Gradients:
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
         #: The gradients that are read as a backward pass ends, and the passes that will see to it.
-        self._on_host, self._passes = list[tuple[int, torch.Tensor]](), set[int]()
+        self._on_host, self._passes = dict[int, torch.Tensor](), set[int]()
+        self._collecting: int | None = None
         #: By device and stream, because before the pass ends only a gradient's own stream may read it.
         self._groups: defaultdict[object, Group] = defaultdict(Group)
         self._lock = threading.Lock()  # each GPU has its own thread in a backward pass
@@ -64,22 +65,17 @@ class _Gradients:
             else:
                 found = part(gradient)
             if found is not None:
-                recorder.add_gradients([(index, found)])
+                recorder.add_gradients({index: found})
                 if recorder.detailed:
                     recorder.add("backward", name, Fingerprint([found]))
 
         def later(parameter: torch.Tensor) -> None:
-            if is_compiling() or (recorder := self.recorder) is None:
+            if is_compiling():
                 return
             gradient = parameter.grad
-            if (
-                type(gradient) is torch.Tensor
-                and gradient.is_cpu
-                and not (gradient.is_sparse or private.is_view(gradient))
-                and not recorder.detailed  # which records the order too
-                and (private.backward_id() in self._passes or self._expect_end_of_backward())
-            ):
-                self._on_host.append((index, gradient))
+            is_own = type(gradient) is torch.Tensor and not private.is_view(gradient)
+            if is_own and (private.backward_id() == self._collecting or self._start_collecting()):
+                self._on_host[index] = gradient
             else:
                 at_once(parameter)
 
@@ -97,6 +93,13 @@ class _Gradients:
                 self._groups.pop(place).close()
             return self._groups[place].add(gradient)
 
+    def _start_collecting(self) -> bool:
+        """A detailed step records the gradients' order too, so it reads each at once."""
+        if self.recorder is None or self.recorder.detailed or not self._expect_end_of_backward():
+            return False
+        self._collecting = private.backward_id()
+        return True
+
     def _expect_end_of_backward(self) -> bool:
         """DDP puts the means in place as the innermost pass ends, in a callback that it queues later than this."""
         if (backward := private.backward_id()) != -1 and backward not in self._passes:
@@ -107,11 +110,12 @@ class _Gradients:
     def _read_waiting(self) -> None:
         with self._lock:
             groups, on_host = self._groups, self._on_host
-            self._groups, self._on_host, self._passes = defaultdict(Group), [], set()
+            self._groups, self._on_host, self._passes = defaultdict(Group), {}, set()
+            self._collecting = None
         for group in groups.values():
             group.close()
         if on_host and (recorder := self.recorder) is not None:
-            recorder.add_gradients([(index, found) for index, one in on_host if (found := of_memory(one) or part(one))])
+            recorder.add_gradients(dict(zip(on_host, of_gradients(on_host.values()))))
 
 
 def _is_small_on_host(parameter: torch.Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Callable, Generic, TypeVar
 
 import numpy as np
@@ -146,7 +146,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def of_memory(tensor: torch.Tensor) -> bytes | None:
+def _of_memory(tensor: torch.Tensor) -> bytes | None:
     """Of a plain tensor on the host, if it is contiguous. It saves eight calls into torch."""
     if tensor.is_contiguous() and (address := tensor.data_ptr()):
         return xxhash.xxh3_64_digest(memory.window(address, tensor.nbytes))
@@ -156,7 +156,7 @@ def of_memory(tensor: torch.Tensor) -> bytes | None:
 def part(value: object) -> Part | None:
     if not isinstance(value, torch.Tensor):
         return None
-    if value.is_cpu and not devices.is_gpu(value) and is_plain(value) and (found := of_memory(value)):
+    if value.is_cpu and not devices.is_gpu(value) and is_plain(value) and (found := _of_memory(value)):
         return found
     tensor = readable(value)
     if tensor is None or not tensor.numel() or devices.is_capturing(tensor):
@@ -165,6 +165,11 @@ def part(value: object) -> Part | None:
         return xxhash.xxh3_64_digest(raw_bytes(tensor))
     # A transfer cannot leave its process: sending it to another would free the memory that its result is read from.
     return on_device(tensor) if torch.utils.data.get_worker_info() is None else bytes(on_device(tensor).result())
+
+
+def of_gradients(gradients: Iterable[torch.Tensor]) -> list[Part]:
+    """The `part` of each. The gradient of a plain parameter on the host needs few of its checks."""
+    return [(one.is_cpu and not one.is_sparse and _of_memory(one)) or part(one) or _UNREAD for one in gradients]
 
 
 def scalar(value: object) -> bool | int | float | Pending | None:

@@ -137,8 +137,8 @@ class Steps:
         if isinstance(tensors, torch.Tensor) and tensors.numel() == 1:
             self._record["logged"] = {"loss": fingerprints.loggable(tensors)}
 
-    def add_gradients(self, by_index: list[tuple[int, Part]]) -> None:
-        self._gradients += by_index
+    def add_gradients(self, by_index: dict[int, Part]) -> None:
+        self._gradients += by_index.items()
 
     def before_update(self, optimizer: Optimizer) -> None:
         self.draws.end()

@@ -5,6 +5,7 @@ that they are forked from splits off before torchrun has a thread or a socket.
 """
 
 import ctypes
+import gc
 import importlib
 import logging
 import os
@@ -82,6 +83,7 @@ def install(modules):
             server.close()
             for name in modules:
                 importlib.import_module(name)
+            gc.freeze()  # see `pool.hide_heap`
             _be_a_rank(*_serve(agent))
         agent.close()
         assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
