@@ -38,7 +38,8 @@ def measure(dropouts):
     with tempfile.TemporaryDirectory() as path:
         state = {"model": model, "optimizer": optimizer}
         runs = {f"trace={trace}": dist_repro.Run(f"{path}/{trace}", state, trace=trace) for trace in (False, True)}
-        seconds = alternate({"plain": plain, **{name: run.step()(plain) for name, run in runs.items()}}, rounds=400)
+        sides = {"plain": plain, **{name: run.step()(plain) for name, run in runs.items()}}
+        seconds = alternate(sides, rounds=120, calls=4)
     for name in runs:
         report(f"in run.step() / plain, {dropouts} dropout layers, {name}", seconds[name], seconds["plain"])
     print(f"retraces: {update.experimental_get_tracing_count() - traces}")

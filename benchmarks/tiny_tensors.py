@@ -25,11 +25,14 @@ def trainer(device, optimizer_class):
 
 
 def measure(args, optimizer_class):
-    (_, bare), (model, ours) = (trainer(args.device, optimizer_class) for _ in range(2))
+    (_, bare), (model, ours), (other, hooked) = (trainer(args.device, optimizer_class) for _ in range(3))
+    for parameter in other.parameters():  # the least that it can cost to see each gradient
+        parameter.register_post_accumulate_grad_hook(lambda _: None)
     with tempfile.TemporaryDirectory() as path:
-        contenders = {"ours": dist_repro.Run(path, {"model": model}).step()(ours), "bare": bare}
+        contenders = {"ours": dist_repro.Run(path, {"model": model}).step()(ours), "bare": bare, "hooked": hooked}
         seconds = alternate(contenders, rounds=args.rounds, calls=5, settle=settle, prepare=models.choose_kernels)
     report(f"{optimizer_class.__name__}: traced / bare", seconds["ours"], seconds["bare"])
+    report(f"{optimizer_class.__name__}: with an empty hook on each tensor / bare", seconds["hooked"], seconds["bare"])
 
 
 if __name__ == "__main__":

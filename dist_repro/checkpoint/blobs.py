@@ -12,6 +12,7 @@ bytes, which is about a million arrays, and a larger save is refused.
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Callable, NamedTuple
 
@@ -39,6 +40,8 @@ ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
 #: Bytes hashed and moved at a time, which are then still in the processor's cache.
 PIECE = 1 << 20
+#: So many threads read and hash the arrays of a resume.
+THREADS = min(4, os.cpu_count() or 1)
 
 
 class Blob(NamedTuple):

@@ -35,6 +35,7 @@ import struct
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable, Protocol, TypeVar, cast
 
@@ -165,6 +166,10 @@ class Encoder:
                 self.hashed[memory] = name, blob
         self.blobs.setdefault(name, blob)
         return name
+
+    def add_large(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable) -> str:
+        """As `add`, for many bytes on the host that any thread may read."""
+        return self.add(dtype, shape, read, memory)
 
     def add_on_device(self, blob: Blob, signature: Callable[[], str], memory: Hashable) -> str:
         if memory not in self.hashed:
@@ -318,6 +323,25 @@ class Trial(Encoder):
 
     def add(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable = None) -> str:
         return ""
+
+
+class _Postponing(Encoder):
+    def __init__(self) -> None:
+        super().__init__(with_secrets=True)
+        self.reads: dict[str, Callable[[], Data]] = {}
+
+    def add_large(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable) -> str:
+        self.reads[name := str(memory)] = read
+        return name
+
+
+def tree_of_state(value: object, path: str) -> Any:
+    """What `encode_state` gives, with the large arrays hashed on several threads."""
+    encoder = _Postponing()
+    tree = encoder.encode_state(value, path)
+    with ThreadPoolExecutor(blobs.THREADS) as threads:
+        checksums = threads.map(lambda read: blobs.checksum(read()), encoder.reads.values())
+        return encoder.rename(tree, dict(zip(encoder.reads, checksums)), {})
 
 
 def can_store(value: object) -> bool:

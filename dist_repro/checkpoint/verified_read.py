@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -95,7 +94,7 @@ def tensors(folder: Folder, record: Record, *, keep: bool = True) -> dict[str, B
             return found if keep else {}
 
         batches = list(blobs.batches(spans, piece))
-        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as threads:
+        with ThreadPoolExecutor(blobs.THREADS) as threads:
             loaded = (threads.map if len(batches) > 1 else map)(load, batches)
             return {name: blob for found in loaded for name, blob in found.items()}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dist_repro.checkpoint import tree_diff
 from dist_repro.checkpoint.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.encoding import Encoder, chunked_nodes, holds_set, is_packed
+from dist_repro.checkpoint.encoding import chunked_nodes, holds_set, is_packed, tree_of_state
 from dist_repro.checkpoint.manifest import Manifest
 from dist_repro.checkpoint.records import SavedEntry
 from dist_repro.cluster.group import Cluster
@@ -330,7 +330,7 @@ class _Restoring:
         entry = self._entries[name]
         if not entry.stable or name in self._resharded or name in self._with_secrets:
             return
-        now = Encoder(with_secrets=True).encode_state(entry.state(), path(name))
+        now = tree_of_state(entry.state(), path(name))
         if is_packed(now) != is_packed(self._saved[name]["state"]):  # format 2 has packed nothing
             return
         for where, _, _ in itertools.islice(tree_diff.differences(self._saved[name]["state"], now, path(name)), 1):

@@ -31,7 +31,8 @@ def _copy_to(tensor: torch.Tensor, place: memoryview) -> None:
 def _add(stored: torch.Tensor, encoder: Encoder, memory: Hashable) -> str:
     dtype, shape, read = _name(stored.dtype), list(stored.shape), lambda: raw_bytes(stored)
     if not (encoder.leaves_on_device and devices.is_gpu(stored) and stored.numel()):
-        return encoder.add(dtype, shape, read, memory)
+        add = encoder.add_large if stored.is_cpu and stored.nbytes > PIECE else encoder.add
+        return add(dtype, shape, read, memory)
     blob = describe(dtype, shape, stored.nbytes, read)._replace(copy_to=lambda place: _copy_to(stored, place))
     return encoder.add_on_device(blob, lambda: checksums.signature(stored), memory)
 
