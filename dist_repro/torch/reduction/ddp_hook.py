@@ -69,8 +69,7 @@ class _Reducer:
         if buffer.is_sparse:
             raise _sparse()
         if bucket.index() == 0:  # a backward pass that raised may have left some
-            overlaps = self._on_host and not bucket.is_last()  # an only bucket is not worth a change of threads
-            self._pipeline, self._pending = self._exchange.pipeline(on_host=overlaps), []
+            self._pipeline, self._pending = self._exchange.pipeline(on_host=self._on_host), []
             self._exchange.scratch.trim()
             if self._bucket_views and private.is_in_backward():
                 # DDP points the gradients at their buckets in a callback that it has yet to queue, so wait two turns.
