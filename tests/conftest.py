@@ -22,11 +22,18 @@ ENVIRONMENT = os.environ.get("TEST_ENVIRONMENT", QUICK)
 collect_ignore = [*foreign_paths(ENVIRONMENT), *ENVIRONMENTS[ENVIRONMENT].spared.split()]
 
 
+def is_too_slow(name, item):
+    only_in = item.get_closest_marker("only_in")
+    is_asked_for = only_in is not None and name in only_in.args
+    is_quick_here = suite_of(item.path) in ENVIRONMENTS[name].only_quick.split()
+    return is_quick_here and item.get_closest_marker("slow") is not None and not is_asked_for
+
+
 def runs_in(name, item):
     environment = ENVIRONMENTS[name]
     path, only_in = item.path.resolve().relative_to(TESTS), item.get_closest_marker("only_in")
     collected = suite_of(item.path) in environment.suites.split() and str(path) not in environment.spared.split()
-    return collected and (not only_in or name in only_in.args)
+    return collected and not is_too_slow(name, item) and (not only_in or name in only_in.args)
 
 
 def left_to_others(item):
@@ -40,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 
     def belongs(item):
         """The quick environment has the packages of `torch`."""
-        if ENVIRONMENT == QUICK and item.get_closest_marker("slow") and item.path not in named:
+        if is_too_slow(ENVIRONMENT, item) and item.path not in named:
             return False
         if left_to_others(item):
             return False

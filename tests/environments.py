@@ -36,7 +36,9 @@ class Environment(NamedTuple):
     suites: str
     #: A program that it cannot be made without.
     needs: str = "bash"
-    #: Slow files of those suites that another environment runs. Here they run only when they are named.
+    #: Those of its suites whose tests marked `slow` another environment runs, and slow files of which that is so.
+    #: Here they run only when they are named.
+    only_quick: str = ""
     spared: str = ""
     #: Environments with older and newer versions. When they all run too, this one leaves out the tests that they share.
     between: str = ""
@@ -46,36 +48,28 @@ class Environment(NamedTuple):
     shards: int = 1
 
 
-_SLOW_TORCH = (
-    "run/with_torch/test_habits.py startup/with_torch/test_launches.py"
-    " torch/data/test_iterables.py torch/virtual/test_virtual.py"
-)
-
-
 #: That of `scripts/test` and of plain `pytest`. It leaves out tests marked `slow`. `--all` does not need it.
 QUICK = "quick"
 
 #: The longest first, so that those that run side by side end together.
 ENVIRONMENTS = {
-    QUICK: Environment("development", ".venv", "core torch", shards=2),
-    "torch": Environment("development", ".venv", "torch manual", between="oldest newest-torch"),
+    QUICK: Environment("development", ".venv", "core torch", only_quick="core torch", shards=2),
+    "torch": Environment("development", ".venv", "torch manual", between="oldest newest-torch", shards=2),
+    "peers": Environment("development; torchvision", ".venv", "peers manual"),
     "horovod": Environment(
         "oldest",
         ".venv-oldest",
         "tensorflow backends launch horovod manual",
         "micromamba",
-        "tensorflow/test_proof.py tensorflow/test_strategy.py",
+        spared="tensorflow/test_proof.py tensorflow/test_strategy.py",
     ),
+    "oldest": Environment("oldest", ".venv-oldest", "core torch", "micromamba", only_quick="torch"),
     "tensorflow": Environment("tensorflow", ".venv-tensorflow", "tensorflow backends launch manual"),
-    "peers": Environment("development; torchvision", ".venv", "peers manual"),
-    "oldest": Environment("oldest", ".venv-oldest", "core torch", "micromamba", _SLOW_TORCH),
-    "gallery": Environment("development", ".venv", "core gallery packaging", between="oldest newest-python"),
+    "gallery": Environment(
+        "development; tensorflow", ".venv", "core gallery packaging", between="oldest newest-python"
+    ),
     "newest-torch": Environment(
-        "newest_torch",
-        ".venv-newest-torch",
-        "torch old_trainers",
-        "micromamba",
-        f"{_SLOW_TORCH} run/with_torch/test_faults.py",
+        "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", only_quick="torch"
     ),
     "gpu-script": Environment("development; torchvision", ".venv", "gpu_script"),
     "newest-python": Environment("newest_python", ".venv-newest-python", "core", "micromamba"),

@@ -60,7 +60,7 @@ def run(name, shard, arguments, installation, company, *, is_alone):
 def run_all(chosen, *, is_whole):
     """The status of each shard. Environments are made ahead of their turn. Only a whole one is worth dividing."""
     installer = ThreadPoolExecutor(1)  # two at once would write the same files of the editable install
-    busy, waiting = ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2)), ThreadPoolExecutor(1)
+    busy, waiting = ThreadPoolExecutor(max(3, (os.cpu_count() or 1) // 2)), ThreadPoolExecutor(1)
     try:
         futures = []
         for name, arguments in chosen.items():

@@ -5,14 +5,14 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
 
 from tests.harness.cli import NUMPY_JOB
-from tests.harness.processes import ROOT, Process, by_hand, free_port
+from tests.harness.processes import ROOT, Process
+from tests.manual.pages import blocks
 
 OUTSIDE = {"PYTHONPATH": None}
 #: It does not import dist_repro, so only the installed package's own start-up hook can watch it.
@@ -65,15 +65,20 @@ class Installation:
     def pip(self, *arguments):
         return self.finish(sys.executable, "-m", "pip", "--python", self.python, "--quiet", *arguments)
 
-    def main_job(self):
-        """torch and scikit-learn are lent by the tests' own environment, which spares installing them again."""
-        (self.packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    def lend(self, environment):
+        """The frameworks come from the tests' own environments, which spares installing them again."""
+        (self.packages / "lent.pth").write_text(str(next((ROOT / environment).glob("lib/*/site-packages"))))
         home = self.finish(self.python, "-c", "import dist_repro; print(dist_repro.__file__)")
         assert self.packages in Path(home.strip()).parents
-        shutil.copy(ROOT / "examples" / "digits.py", self.folder)
-        output = self.finish(self.python, "digits.py", "run", "--epochs=1", **by_hand(0, 1, free_port()))
-        assert float(re.search(r"held-out accuracy: ([\d.]+)", output)[1]) > 0.8
-        assert "step-000000000090" in self.finish(self.command, "inspect", "--json", "run")
+
+    def run_the_readme(self):
+        pytorch, trainer, keras = blocks("README", "python")
+        for environment, examples in ((".venv-tensorflow", [keras]), (".venv", [trainer, pytorch])):
+            self.lend(environment)
+            for example in examples:
+                (self.folder / "train.py").write_text(example)
+                assert re.search(r"^sum of weights: -?\d", self.finish(self.python, "train.py"), re.MULTILINE)
+        assert "step-000000001000" in self.finish(self.command, "inspect", "--json", "runs/torch")
 
     def verify(self, *arguments):
         report = self.finish(self.command, "verify", "--json", *arguments)
@@ -96,12 +101,11 @@ def test_a_wheel(repository, tmp_path):
     assert "numpy" in installed and not installed & {"torch", "tensorflow", "keras", "mpi4py", "horovod"}
     (tmp_path / "train.py").write_text(NUMPY_JOB)
     here.verify("--", here.python, "train.py", "numpy-run")
-    here.main_job()
+    here.run_the_readme()
     here.watch_an_unchanged_script()
 
 
 def test_a_git_url(repository, tmp_path):
     here = Installation(tmp_path)
     here.pip("install", "--no-deps", f"git+{repository.as_uri()}")
-    here.main_job()
-    here.watch_an_unchanged_script()
+    here.run_the_readme()

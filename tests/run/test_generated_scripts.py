@@ -10,6 +10,7 @@ from tests.harness import scripts
 CASES = int(os.environ.get("HABIT_CASES", 40))
 
 
+@pytest.mark.slow
 def test_any_habits_in_any_place(tmp_path):
     problems = scripts.problems(scripts.ROWS, tmp_path, range(CASES))
     assert not problems, "\n".join(problems)

@@ -197,6 +197,7 @@ LARGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["attribute", "state", "variable"])
 @pytest.mark.parametrize("name", LARGE)
 def test_no_size_decides_what_is_saved(tmp_path, name, where):

@@ -12,7 +12,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Callable
+from typing import Any, Callable
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -72,7 +72,7 @@ class _Gradients:
         def later(parameter: torch.Tensor) -> None:
             if is_compiling():
                 return
-            gradient = parameter.grad
+            gradient: Any = parameter.grad
             is_own = type(gradient) is torch.Tensor and not private.is_view(gradient)
             if is_own and (private.backward_id() == self._collecting or self._start_collecting()):
                 self._on_host[index] = gradient
