@@ -125,6 +125,8 @@ class Passes:
         self.name, self.shuffled = name, shuffled
         self.reader: Callable[[], Any] = lambda: None
         self.ahead = ReadAhead()
+        #: How its batches have turned out to differ from the saved run's. A run takes these.
+        self.problems: list[str] = []
         #: Whether the loader has been in a `Run`'s state.
         self.managed = False
         self._owners: weakref.WeakSet[Consumer] = weakref.WeakSet()

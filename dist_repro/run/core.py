@@ -96,7 +96,7 @@ class RunCore:
         loaders = (loader.reader.passes for loader in registry.loaders.values())
         self.inbox = Inbox(self.progress, loaders, traced=self.tracer.enabled)
         self.place = LoopPlace(self.inbox)
-        self.differences = Differences(self.cluster, self.tracer, registry)
+        self.differences = Differences(self.cluster, self.tracer, registry, self.inbox)
         self.guide = Guide(registry, self.inbox, self.place, self.differences, options.exempt)
         self._replaced_code = ReplacedCode(registry, self.inbox, self.differences)
         self._held_iterators = HeldIterators(registry, self.guide, self.place, self.differences)

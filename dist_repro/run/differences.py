@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 from dist_repro.cluster.group import Cluster
+from dist_repro.data.inbox import Inbox
 from dist_repro.errors import ReproError
 from dist_repro.process import overrides
 from dist_repro.process.steps import Observer, Outcome, Step
@@ -29,8 +30,8 @@ def is_exact(asked: object) -> bool:
 class Differences(Observer):
     """A rank keeps what it finds until the ranks meet: after steps 1, 2, 4 and so on, and before every save."""
 
-    def __init__(self, cluster: Cluster, tracer: Tracer, registry: Registry) -> None:
-        self._cluster, self._tracer, self._registry = cluster, tracer, registry
+    def __init__(self, cluster: Cluster, tracer: Tracer, registry: Registry, inbox: Inbox) -> None:
+        self._cluster, self._tracer, self._registry, self._inbox = cluster, tracer, registry, inbox
         self.restart(0, checks=False)
 
     def restart(self, steps_done: int, *, checks: bool) -> None:
@@ -54,6 +55,8 @@ class Differences(Observer):
     def _ask_entries(self, *, is_first_step: bool = False) -> None:
         """Once the ranks no longer meet, each stops for itself. They run the same script, and find the same."""
         found = [problem for entry in self._registry.entries.values() for problem in entry.take_problems()]
+        for passes in self._inbox.own:
+            found, passes.problems = found + passes.problems, []
         if is_first_step:
             self.add_unless_repeated(found)
         elif found and not self._is_open:

@@ -194,9 +194,13 @@ def graph_of(variant: tf.Tensor) -> tf.compat.v1.GraphDef:
     return tf.compat.v1.GraphDef.FromString(data.numpy())
 
 
+def iterator_handle(iterator: tf.data.Iterator) -> tf.Tensor:
+    return need(iterator, "_iterator_resource")
+
+
 def iterator_records(iterator: tf.data.Iterator) -> list[bytes]:
     """The state of each of its stages."""
-    records = tf.raw_ops.SerializeIterator(resource_handle=need(iterator, "_iterator_resource"))
+    records = tf.raw_ops.SerializeIterator(resource_handle=iterator_handle(iterator))
     return [tf.io.serialize_tensor(record).numpy() for record in tf.unstack(records)]
 
 
@@ -254,6 +258,11 @@ def undistributed(
     if others:
         raise ReproError("is distributed with a pipeline for each replica. Use InputReplicationMode.PER_WORKER.")
     return dataset, lambda one: strategy.distribute_datasets_from_function(lambda _: one, options), False
+
+
+def is_on_tpu(variable: Variable) -> bool:
+    strategy = getattr(backing_variable(variable), "distribute_strategy", None)
+    return isinstance(strategy, (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy))
 
 
 def reduction_of(variable: Variable) -> str | None:

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
 
+from dist_repro import objects
 from dist_repro.tensorflow.private import need
 
 Function = Callable[..., Any]
@@ -181,6 +184,30 @@ def before_calls(callback: Callable[[str], None]) -> None:
         callback(tf.compat.as_str(name))
         return stock(context, name, *arguments, **options)
 
+    _replace(_find("eager.context:Context"), "call_function", call)
+
+
+def follow_iterators(made: Function, read: Function, passed: Function) -> None:
+    """Call `made(iterator, dataset, the package that asks)`, `read(iterator)`, and `passed(a traced call's inputs)`."""
+
+    def create(stock: Function, iterator: object, dataset: object) -> None:
+        stock(iterator, dataset)
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+        packages = (objects.package_of(module) for module in modules if module != __name__)
+        made(iterator, dataset, next((package for package in packages if package != "tensorflow"), ""))
+
+    def take(stock: Function, iterator: object) -> object:
+        read(iterator)
+        return stock(iterator)
+
+    def call(stock: Function, context: object, name: object, inputs: object, *arguments: object) -> object:
+        passed(inputs)
+        return stock(context, name, inputs, *arguments)
+
+    cls = _find("data.ops.iterator_ops:OwnedIterator")
+    _replace(cls, "_create_iterator", create)
+    _replace(cls, "_next_internal", take)
+    _replace(cls, "get_next_as_optional", take)
     _replace(_find("eager.context:Context"), "call_function", call)
 
 

@@ -13,12 +13,14 @@ from dist_repro.process.steps import Observer, Step
 from dist_repro.state.attributes import Boundary
 from dist_repro.state.entries import Entry, LoaderEntry, check_shapes
 from dist_repro.state.registry import path
-from dist_repro.tensorflow import horovod, inspector, kept_values, private, seed_variables, variables
+from dist_repro.tensorflow import horovod, inspector, private, seed_variables, variables
 from dist_repro.tensorflow.data import pipelines
 from dist_repro.tensorflow.data.iterators import PASS_THE_DATASET, IteratorEntry
+from dist_repro.tensorflow.data.loose import LooseData
 from dist_repro.tensorflow.data.overlap import OverlapCheck, Source
 from dist_repro.tensorflow.data.py_datasets import PyDatasetLoader, PyDatasetReader
 from dist_repro.tensorflow.graphs import StepWatcher
+from dist_repro.tensorflow.kept_values import KeptValues
 from dist_repro.tensorflow.private import Variable
 from dist_repro.tensorflow.untracked import UntrackedCheck
 from dist_repro.tensorflow.variables import Value
@@ -86,20 +88,20 @@ class _Module(_Variables):
     replicated = True
     _sampled: list[Callable[[], list[tf.Tensor]]] | None = None
     may_have_thawed = False
-    #: The first model of a run saves this with its notes.
-    kept: kept_values.KeptValues | None = None
+    #: By name, what the first model of a run saves with its notes.
+    watchers: Mapping[str, KeptValues | LooseData] = {}
 
     def notes(self) -> Mapping[str, object] | None:
-        traces = self.kept and self.kept.capture()
-        return {**(super().notes() or {}), **({"traces": traces} if traces else {})} or None
+        found = {name: seen for name, watcher in self.watchers.items() if (seen := watcher.capture())}
+        return {**(super().notes() or {}), **found} or None
 
     def load(self, state: Any, notes: Any, *, exact: bool) -> None:
         super().load(state, notes, exact=exact)
-        if self.kept:
-            self.kept.load((notes or {}).get("traces"))
+        for name, watcher in self.watchers.items():
+            watcher.load((notes or {}).get(name))
 
     def take_problems(self) -> Sequence[str]:
-        return self.kept.take_problems() if self.kept else ()
+        return [problem for watcher in self.watchers.values() for problem in watcher.take_problems()]
 
     def _trainable(self) -> list[tf.Variable]:
         return [variables.first_copy(one) for one in self.variables() if one.trainable]
@@ -318,6 +320,8 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
                 f"{path(name)} is not built. Give it an Input, or call it on one batch, inside "
                 "dist_repro.shared('setup')."
             )
+        if isinstance(entry, _Module) and any(map(private.is_on_tpu, entry.variables()[:1])):
+            raise ReproError(f"{path(name)} is under a TPUStrategy, which is not supported. Train on CPUs or GPUs.")
         if isinstance(entry, _Optimizer):
             entry.holders = owners
         elif isinstance(entry, (_Module, _Generator)) and not private.is_variable(entry.target):
@@ -334,8 +338,8 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     observers += [entry for entry in entries.values() if isinstance(entry, IteratorEntry)]
     held = [entry.target for entry in entries.values()]
     for first in list(owners.values())[:1]:
-        first.kept = kept_values.KeptValues(held)
-        observers.append(first.kept)
+        first.watchers = {"traces": KeptValues(held), "loose data": LooseData(held)}
+        observers += first.watchers.values()
     optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
     observers += [_UnreadCheck(entries, sources), *horovod.observers(owners, optimizers)]
     return [*observers, StepWatcher(), UntrackedCheck(held)]

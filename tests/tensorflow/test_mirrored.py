@@ -68,3 +68,11 @@ def test_another_way_of_adding_stops_the_resume(tmp_path):
 def test_a_distributed_iterator_is_refused_with_advice_that_works(tmp_path, mirrored):
     with pytest.raises(ReproError, match="Put the dataset itself into `state`"):
         Run(tmp_path, {"data": iter(mirrored.experimental_distribute_dataset(samples()))})
+
+
+def test_a_tpu_strategy_is_refused(tmp_path, mirrored, monkeypatch):
+    with mirrored.scope():
+        weights = tf.Variable(0.0)
+    monkeypatch.setattr(tf.distribute, "TPUStrategy", type(mirrored))  # a real one needs a TPU
+    with pytest.raises(ReproError, match="TPUStrategy"):
+        Run(tmp_path, {"weights": weights})

@@ -10,6 +10,7 @@ import math
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +21,7 @@ from dist_repro.errors import ReproError
 from dist_repro.rng import derivations, keys
 from dist_repro.tensorflow import graphs, private, seed_variables, variables
 from dist_repro.tensorflow.data import host_copies
+from dist_repro.trace import fingerprints
 
 if TYPE_CHECKING:
     from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -157,12 +159,19 @@ class Pipeline:
 
     # Reading the dataset
 
-    def _values_of_others(self) -> list[bytes]:
-        return [np.asarray(value).tobytes() for value in variables.read(self._others)]
+    def variables_differ(self, values: Sequence[variables.Value]) -> bool:
+        """Whether a variable that it reads has another value now. `self.values` has those of the latest copy."""
+        return bool(self._others) and fingerprints.of(self._others).result() != fingerprints.of(values).result()
 
-    def variables_changed(self) -> bool:
-        """Whether a variable that it reads has another value than in the latest copy."""
-        return bool(self._others) and self._values_of_others() != self._values
+    @contextmanager
+    def with_values(self, values: Sequence[variables.Value] | None) -> Iterator[None]:
+        """Copies that are built in this block have these values for the variables, or else the present ones."""
+        present = variables.read(self._others) if values else []
+        variables.write(self._others, values or [])
+        try:
+            yield
+        finally:
+            variables.write(self._others, present)
 
     def _serialize(self) -> None:
         """The graph holds variables by value. Those of generators are known by a value that they have just for this."""
@@ -183,7 +192,7 @@ class Pipeline:
             ) from error
         finally:
             variables.write(self._states, own)
-        self._values, graph = self._values_of_others(), self._graph
+        self.values, graph = variables.read(self._others), self._graph
         twins = {label.tobytes(): twin for label, twin in zip(labels, self._twins)}
         assigned = [graph.inputs(node)[1] for node in graph.of_kind("AssignVariableOp")]
         self._state_nodes = {n.name: twins[data] for n in assigned if (data := _array(n).tobytes()) in twins}
@@ -213,7 +222,7 @@ class Pipeline:
     # Copies
 
     def build(self, seed: int, rank: int, epoch: int, segment: int) -> tf.data.Dataset:
-        if self.variables_changed():
+        if self.variables_differ(self.values):
             self._serialize()
         definition = type(self._graph.definition)()
         definition.CopyFrom(self._graph.definition)

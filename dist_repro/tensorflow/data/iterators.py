@@ -9,7 +9,7 @@ from pathlib import Path
 import tensorflow as tf
 import xxhash
 
-from dist_repro.errors import ReproError, warn
+from dist_repro.errors import ReproError
 from dist_repro.process.steps import Observer, Step
 from dist_repro.state.entries import Entry
 from dist_repro.tensorflow import private
@@ -31,9 +31,9 @@ def save(iterator: tf.data.Iterator) -> list[bytes]:
         return [path.read_bytes() for path in _files(folder)]
 
 
-def restore(iterator: tf.data.Iterator, saved: list[bytes]) -> None:
+def restore(iterator: tf.data.Iterator, contents: list[bytes]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for path, data in zip(_files(folder), saved):
+        for path, data in zip(_files(folder), contents):
             path.write_bytes(data)
         tf.train.Checkpoint(iterator=iterator).read(f"{folder}/it").assert_consumed()
 
@@ -43,7 +43,7 @@ class IteratorEntry(Entry, Observer):
 
     kind = "tf.data.Iterator"
     stable = comparable = False  # it prefetches
-    _told = _looked = False
+    _looked = False
 
     def __init__(self, target: tf.data.Iterator) -> None:
         super().__init__(target)
@@ -57,26 +57,24 @@ class IteratorEntry(Entry, Observer):
 
     def state(self) -> list[bytes]:
         try:
-            saved = save(self.target)
+            contents = save(self.target)
         except tf.errors.OpError as error:
             raise ReproError(
                 f"A tf.data iterator in `state` cannot be saved ({error.message.splitlines()[0]:.300}). "
                 + PASS_THE_DATASET
             ) from error
-        self._check_repeat(saved[1])
-        return saved
+        self._check_repeat(contents[1])
+        return contents
 
     def load(self, state: list[bytes], notes: object, *, exact: bool) -> None:
         restore(self.target, state)
 
     def _check_repeat(self, data: bytes) -> None:
-        if not self._told and any(re.search(rb"Repeat\[\d+\].*::Shuffle", stage) for stage in _STAGE.findall(data)):
-            self._told = True
-            warn(
+        if any(re.search(rb"Repeat\[\d+\].*::Shuffle", stage) for stage in _STAGE.findall(data)):
+            raise ReproError(
                 "A tf.data iterator in `state` has other stages between its shuffle() and its repeat(). Near an "
                 "epoch's end TensorFlow's checkpoint then loses the shuffle's epoch, and a resume reads other data. "
-                + PASS_THE_DATASET,
-                suspect="iterator",
+                + PASS_THE_DATASET
             )
 
     def reading(self, ranks: int) -> Reading:

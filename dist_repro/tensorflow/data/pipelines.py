@@ -15,7 +15,7 @@ import tensorflow as tf
 from dist_repro.data import reader, sharding
 from dist_repro.data.passes import Pass
 from dist_repro.data.reader import FirstBatches, ResumableLoader
-from dist_repro.errors import ReproError, warn
+from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.rng import dataset_generators, global_generators
 from dist_repro.tensorflow import private
@@ -23,11 +23,13 @@ from dist_repro.tensorflow.data import iterators
 from dist_repro.tensorflow.data.feed import UNKNOWN, Feed, replay
 from dist_repro.tensorflow.data.graph import Pipeline
 from dist_repro.tensorflow.data.overlap import Reading
+from dist_repro.tensorflow.variables import Value
 from dist_repro.trace import fingerprints
 
 #: A larger checkpoint of an iterator, which holds its shuffle buffer, is not kept.
 MAX_CHECKPOINT = 256 << 20
 DATASETS = (tf.data.Dataset, tf.distribute.DistributedDataset)
+_OWN_NOTES = ("last", "checkpoint", "variables")
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 
 
@@ -36,6 +38,14 @@ class _Spot(NamedTuple):
 
     segment: int = 0
     offset: int = 0
+
+
+class _Element(NamedTuple):
+    spot: _Spot
+    batch: object
+    iterator: tf.data.Iterator
+    #: What its copy of the pipeline holds for the variables that it reads.
+    values: list[Value]
 
 
 class PipelineReader(Feed):
@@ -52,7 +62,9 @@ class PipelineReader(Feed):
         #: Of the pass that is being trained on: its iterator, and the latest batches with the places after them.
         self._iterator: tf.data.Iterator | None = None
         self._latest: deque[tuple[list[int], object]] = deque(maxlen=2)
-        #: A fingerprint of the batch before a place, and the iterator's checkpoint at or before it.
+        self._values = self._pipeline.values
+        #: A fingerprint of the batch before a place, the iterator's checkpoint at or before it, and the values that
+        #: the pass began with, if training has changed those variables since.
         self._notes: dict[str, Any] = {}
         if self._pipeline.runs_python:
             self._refuse_python_draws()
@@ -102,27 +114,29 @@ class PipelineReader(Feed):
         epoch, elements = current_pass.start.epoch, self._elements(current_pass)
         element = next(elements, None)
         while element is not None:
-            (spot, batch, iterator), element = element, None if self.endless else next(elements, None)
+            (spot, batch, iterator, values), element = element, None if self.endless else next(elements, None)
             if element is None and not self.endless:
                 current_pass.length = current_pass.taken + 1
             current_pass.order = list(spot) if self._pipeline.repeats else None
             if current_pass.taken != current_pass.start.batches or not self.passes.training:
                 self._latest.append(([epoch, current_pass.taken + 1], batch))
-                self._iterator = iterator if self._checkpoints else None
+                self._iterator, self._values = iterator if self._checkpoints else None, values
             yield self._fingerprinted(batch)
             if self.endless:
                 element = next(elements, None)
 
-    def _elements(self, current_pass: Pass) -> Iterator[tuple[_Spot, object, tf.data.Iterator]]:
+    def _elements(self, current_pass: Pass) -> Iterator[_Element]:
         epoch, position, order = current_pass.start
         first = _Spot(*order) if order else _Spot(0, position)
         for segment in itertools.count(first.segment) if self._pipeline.repeats else [0]:
-            dataset = self._pipeline.build(self.seed, current().rank, epoch, segment)
+            goes_on = segment == first.segment and first.offset
+            with self._pipeline.with_values(self._notes.get("variables") if goes_on else None):
+                dataset, values = self._pipeline.build(self.seed, current().rank, epoch, segment), self._pipeline.values
             iterator, offset = iter(self._distribute(dataset) if self._distribute else dataset), 0
-            if segment == first.segment and first.offset:
+            if goes_on:
                 iterator = self._catch_up(dataset, iterator, [epoch, position], offset := first.offset)
             for offset, batch in enumerate(iterator, offset + 1):  # noqa: B020
-                yield _Spot(segment, offset), batch, iterator
+                yield _Element(_Spot(segment, offset), batch, iterator, values)
             if not offset:
                 return
 
@@ -138,11 +152,9 @@ class PipelineReader(Feed):
         last = replay(iterator, count, f"Replaying {self.name!r} up to the checkpoint")
         expected = self._notes.get("last")
         if count and expected and expected[0] == place and fingerprints.of(last).result() != expected[1]:
-            warn(
-                f"The pipeline of state[{self.name!r}] gave another batch {place[1]} of epoch {place[0]} than before "
-                "the resume, so this resume is not exact. Its files have changed, or it reads a variable or a Python "
-                "object that training changes.",
-                suspect="data",
+            self.passes.problems.append(
+                f"The pipeline of {self.name!r} gave another batch {place[1]} of epoch {place[0]} than before. Its "
+                "files have changed, or it reads a Python object that training changes."
             )
         return iterator
 
@@ -153,11 +165,10 @@ class PipelineReader(Feed):
                 self._notes["last"] = [place, fingerprints.of(batch).result()]
         if self._iterator is not None and self._latest[-1][0] == place:
             self._checkpoint(place)
-        if self.endless and place[1] and self._pipeline.variables_changed():
-            self._once.warn(
-                f"The pipeline of state[{self.name!r}] reads a variable that training has changed. A pass keeps the "
-                "value that it began with, so a resume differs. Drop repeat(), and change the variable between epochs."
-            )
+        if self._latest and (not place[1] or self._latest[-1][0][0] == place[0]):
+            self._notes.pop("variables", None)
+            if place[1] and self._pipeline.variables_differ(self._values):
+                self._notes["variables"] = self._values
         return {**super().notes(), **self._notes}
 
     def _checkpoint(self, place: list[int]) -> None:
@@ -169,7 +180,7 @@ class PipelineReader(Feed):
 
     def load_notes(self, notes: Mapping[str, Any], *, same_layout: bool) -> None:
         super().load_notes(notes, same_layout=same_layout)
-        self._notes = {name: notes[name] for name in ("last", "checkpoint") if same_layout and name in notes}
+        self._notes = {name: one for name, one in notes.items() if same_layout and name in _OWN_NOTES}
         self._iterator = None
         self._latest.clear()
 

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -161,16 +162,84 @@ def test_large_arrays_and_a_variable_that_changes_between_epochs(tmp_path):
     assert launch() == straight[10:]
 
 
-def test_files_that_have_changed_are_told(tmp_path):
+def test_files_that_have_changed_stop_the_resume(tmp_path):
     write_files(tmp_path)
     train(tmp_path / "straight", lambda: records(tmp_path))
     for path in tmp_path.glob("*.tfrecord"):
         with tf.io.TFRecordWriter(str(path)) as writer:
             for _ in range(4):
                 writer.write(bytes(108))
-    with pytest.warns(ReproWarning) as caught, pytest.raises(ReproError, match="Step 2 differs"):
+    with pytest.raises(ReproError, match="Step 2 differs"):
         resumed(tmp_path, lambda: records(tmp_path), 2)
-    assert "Its files have changed" in str(caught[0].message)
+    shutil.rmtree(tmp_path / "straight" / "trace")
+    with pytest.raises(ReproError, match="Its files have changed"):
+        resumed(tmp_path, lambda: records(tmp_path), 1)
+
+
+@pytest.mark.parametrize("repeats", [1, None])
+def test_a_pass_keeps_the_value_that_a_variable_had_as_it_began(tmp_path, repeats):
+    def launch(path, resume_at=None):
+        dist_repro.init(5)
+        scale, found = tf.Variable(1), []
+        data = Dataset.range(4, output_type=tf.int32).map(lambda x: x * scale).repeat(repeats)
+        run = Run(path, {"data": data, "scale": scale}, save_every=1, keep=99, trace=False)
+        run.resume(step=resume_at)
+        for _ in run.epochs(2):
+            for x in run.steps(itertools.islice(data, 4)):
+                found.append(int(x))
+                scale.assign_add(1)
+        run.close()
+        return found
+
+    straight = launch(tmp_path / "straight")
+    assert straight == [0, 1, 2, 3, 0, 5, 10, 15]
+    for step in (2, 4, 6):
+        copy = shutil.copytree(tmp_path / "straight", tmp_path / str(step))
+        for later in (one for one in copy.glob("checkpoints/*") if int(one.name[-3:]) > step):
+            shutil.rmtree(later)
+        assert launch(copy) == straight
+
+
+def by_a_for_loop(run, data, total):
+    for _ in run.epochs(3):
+        for x in data.batch(1):
+            with run.step():
+                total.assign(total * 2 + x[0])
+
+
+def inside_a_function(run, data, total):
+    add = tf.function(lambda items: total.assign(total * 2 + items.get_next()), autograph=False)
+    for _ in run.epochs(3):
+        items = iter(data)
+        for _ in run.steps(range(3)):
+            add(items)
+
+
+@pytest.mark.parametrize(
+    ("loop", "shuffles", "step", "cause"),
+    [
+        (by_a_for_loop, False, 2, "in the middle|not found its way back"),
+        (by_a_for_loop, False, 3, None),
+        (inside_a_function, False, 5, "in the middle"),
+        (inside_a_function, True, 6, "start over"),
+        (inside_a_function, False, 6, None),
+    ],
+)
+def test_a_resume_stops_if_data_outside_state_would_differ(tmp_path, loop, shuffles, step, cause):
+    def launch():
+        dist_repro.init(5)
+        data, total = Dataset.range(3), tf.Variable(0, dtype=tf.int64)
+        run = Run(tmp_path, {"total": total}, save_every=1, keep=99, trace=False)
+        run.resume()
+        loop(run, data.shuffle(3) if shuffles else data, total)
+        run.close()
+        return int(total)
+
+    straight = launch()
+    for later in (one for one in tmp_path.glob("checkpoints/*") if int(one.name[-3:]) > step):
+        shutil.rmtree(later)
+    with pytest.raises(ReproError, match=cause) if cause else nullcontext():
+        assert launch() == straight
 
 
 def test_another_pipeline_is_refused(tmp_path):
@@ -214,8 +283,8 @@ def test_an_iterator_that_is_safe_resumes_from_each_step(tmp_path, folder, name)
 
 
 @pytest.mark.parametrize("make", [records, lambda _: Dataset.range(16).shuffle(16).batch(3).prefetch(2)])
-def test_an_iterator_that_can_lose_its_epoch_is_told(tmp_path, folder, make):
-    with pytest.warns(ReproWarning, match="loses the shuffle's epoch"):
+def test_an_iterator_that_can_lose_its_epoch_stops_at_the_start(tmp_path, folder, make):
+    with pytest.raises(ReproError, match="loses the shuffle's epoch"):
         data = iter(make(folder).repeat())
         for _ in Run(tmp_path, {"data": data}).steps(3):
             next(data)
