@@ -331,8 +331,8 @@ class _Postponing(Encoder):
         self.reads: dict[str, Callable[[], Data]] = {}
 
     def add_large(self, dtype: str, shape: Sequence[int], read: Callable[[], Data], memory: Hashable) -> str:
-        self.reads[name := str(memory)] = read
-        return name
+        self.reads[str(memory)] = read
+        return str(memory)
 
 
 def tree_of_state(value: object, path: str) -> Any:
