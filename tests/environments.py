@@ -54,7 +54,7 @@ QUICK = "quick"
 #: The longest first, so that those that run side by side end together.
 ENVIRONMENTS = {
     QUICK: Environment("development", ".venv", "core torch", only_quick="core torch", shards=2),
-    "torch": Environment("development", ".venv", "torch manual", between="oldest newest-torch", shards=2),
+    "torch": Environment("development", ".venv", "torch manual", between="oldest newest-torch"),
     "peers": Environment("development; torchvision", ".venv", "peers manual"),
     "horovod": Environment(
         "oldest",
@@ -64,12 +64,12 @@ ENVIRONMENTS = {
         spared="tensorflow/test_proof.py tensorflow/test_strategy.py",
     ),
     "oldest": Environment("oldest", ".venv-oldest", "core torch", "micromamba", only_quick="torch"),
+    "newest-torch": Environment(
+        "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", only_quick="torch"
+    ),
     "tensorflow": Environment("tensorflow", ".venv-tensorflow", "tensorflow backends launch manual"),
     "gallery": Environment(
         "development; tensorflow", ".venv", "core gallery packaging", between="oldest newest-python"
-    ),
-    "newest-torch": Environment(
-        "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", only_quick="torch"
     ),
     "gpu-script": Environment("development; torchvision", ".venv", "gpu_script"),
     "newest-python": Environment("newest_python", ".venv-newest-python", "core", "micromamba"),

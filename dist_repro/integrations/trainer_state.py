@@ -46,7 +46,8 @@ def by_label(callbacks: Iterable[object]) -> dict[str, object]:
     """Name callbacks by their classes, so that others may come and go between launches."""
     seen, found = Counter[str](), {}
     for callback in callbacks:
-        seen[name := type(callback).__name__] += 1
+        name = type(callback).__name__
+        seen[name] += 1
         found[f"[{name} {seen[name]}]"] = callback
     return found
 

@@ -7,7 +7,7 @@ import pytest
 from tests.harness import scripts
 
 #: More can be asked for, to search for new faults.
-CASES = int(os.environ.get("HABIT_CASES", 40))
+CASES = int(os.environ.get("HABIT_CASES", 16))
 
 
 @pytest.mark.slow

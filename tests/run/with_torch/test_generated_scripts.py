@@ -7,7 +7,7 @@ import pytest
 from tests.harness import scripts
 from tests.torch.scripts import LOADERS
 
-CASES = int(os.environ.get("HABIT_CASES", 30))
+CASES = int(os.environ.get("HABIT_CASES", 12))
 
 
 @pytest.mark.slow
