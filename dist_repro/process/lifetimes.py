@@ -5,24 +5,26 @@ from __future__ import annotations
 import gc
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import FrameType
+from typing import TypeVar
 
 from dist_repro import objects
 from dist_repro.process import frame_variables, frames
 from dist_repro.process.flow import flow_of
 
+T = TypeVar("T")
 
-def out_of_reach(targets: Iterable[object], roots: Iterable[object], *, avoid: Iterable[object]) -> set[int]:
-    """The ids of the targets to which no chain of references leads, other than through frames or what is avoided."""
-    missing, avoided = set(map(id, targets)), list(avoid)
-    seen, found = set(map(id, avoided)), list(roots)
+
+def out_of_reach(targets: Iterable[T], roots: Iterable[object], *, avoid: Collection[object]) -> list[T]:
+    """The targets to which no chain of references leads, other than through frames or what is avoided."""
+    missing, seen, found = {id(one): one for one in targets}, set(map(id, avoid)), list(roots)
     while found and missing:
         new = {id(one): one for one in found if gc.is_tracked(one) and id(one) not in seen}
         seen.update(new)
-        missing.difference_update(new)
+        missing = {key: one for key, one in missing.items() if key not in new}
         found = gc.get_referents(*(one for one in new.values() if type(one) is not FrameType))
-    return missing
+    return list(missing.values())
 
 
 def ends_with_round(target: object, loop: frames.Loop, others: Iterable[object]) -> bool:

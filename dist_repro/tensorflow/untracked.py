@@ -6,6 +6,7 @@ import functools
 import gc
 import sys
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Callable
 
 import tensorflow as tf
@@ -41,16 +42,16 @@ def _digest(variable: private.Variable) -> str:
 def _loose_variables(state: Sequence[object]) -> list[tf.Variable]:
     """Those to which neither `state` nor the script's variables lead, such as one in a library's globals."""
     heap, running = gc.get_objects(), [frame for frame, _ in frames.running()]
+    graphs = [one for one in heap if issubclass(type(one), tf.Graph)]
+    modules = [vars(one) for one in list(sys.modules.values()) if type(one) is ModuleType]
+    found = [one for one in heap if issubclass(type(one), tf.Variable) and private.is_plain_variable(one)]
+    # Mostly `state` leads to them all, which spares a search through the script's data.
+    found = lifetimes.out_of_reach(found, state, avoid=[*modules, *graphs])
     users = [frame.f_globals for frame in running if not objects.is_machinery(frame.f_globals)]
     users += [vars(module) for namespace in users for module in helpers(namespace)]
+    libraries = [one for one in modules if not any(one is namespace for namespace in users)]
     roots = [*state, *users, *(value for frame in running for value in frame_variables.read(frame).values())]
-    others = {id(vars(one)): vars(one) for one in list(sys.modules.values()) if type(one) is type(sys)}
-    for namespace in users:
-        others.pop(id(namespace), None)
-    graphs = [one for one in heap if issubclass(type(one), tf.Graph)]
-    found = [one for one in heap if issubclass(type(one), tf.Variable) and private.is_plain_variable(one)]
-    lost = lifetimes.out_of_reach(found, roots, avoid=[*others.values(), *graphs])
-    return [variable for variable in found if id(variable) in lost]
+    return lifetimes.out_of_reach(found, roots, avoid=[*libraries, *graphs])
 
 
 class UntrackedCheck(Observer):
