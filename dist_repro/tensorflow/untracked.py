@@ -69,10 +69,11 @@ class UntrackedCheck(Observer):
         self._steps += 1
         if self._steps == 2:
             overlap.stop_watching()
-            known = {id(one) for generators in seed_variables.owners(create=True).values() for one in generators}
+            known = {id(one): one for named in seed_variables.owners(create=True).values() for one in named}
             generators = seed_variables.all_generators()
             self._generators = [(one, _digest(one.state)) for one in generators if id(one) not in known]
-            self._variables = [(one, _digest(one)) for one in _loose_variables([*self._state, *generators])]
+            loose = _loose_variables([*self._state, *known.values(), *generators])
+            self._variables = [(one, _digest(one)) for one in loose]
 
     def after_step(self, step: Step) -> None:
         if self._steps != 2:

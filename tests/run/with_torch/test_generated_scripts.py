@@ -13,7 +13,9 @@ CASES = int(os.environ.get("HABIT_CASES", 12))
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "seeds"), [(1, range(CASES)), (3, range(CASES, CASES + CASES // 6))])
 def test_any_habits_in_any_loop(launch, tmp_path, size, seeds):
-    problems = scripts.problems(LOADERS, tmp_path, seeds, size, launch)
+    # Ranks that each pass over batches by their values would take different numbers of steps.
+    shapes = {name: shape for name, shape in LOADERS.shapes.items() if size == 1 or "passed over" not in name}
+    problems = scripts.problems(LOADERS._replace(shapes=shapes), tmp_path, seeds, size, launch)
     assert not problems, "\n".join(problems)
 
 
