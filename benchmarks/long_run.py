@@ -55,6 +55,7 @@ def main():
             ours.append((middle - began) / STRETCH)
             theirs.append((time.perf_counter() - middle) / STOCK_STEPS)
             held.append((process.memory_info().rss / 2**20, process.num_fds(), process.num_threads()))
+        run.close()
     tenth = max(2, args.rounds // 10)
     for first in (0, args.rounds - tenth) if dist.get_rank() == 0 else ():
         span = slice(first, first + tenth)
