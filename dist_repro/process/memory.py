@@ -16,7 +16,7 @@ _WRITABLE = 0x200  # PyBUF_WRITE
 _from_memory: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
-#: All memory but the first page. Slicing it is five times as quick as a call through ctypes.
+#: All memory but the first page. Slicing it spares each window a call through ctypes.
 _EVERYTHING = _from_memory(mmap.PAGESIZE, sys.maxsize - mmap.PAGESIZE, _WRITABLE)
 
 

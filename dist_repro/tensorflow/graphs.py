@@ -77,7 +77,7 @@ def _stop(ops: set[str], when: str) -> None:
     warn(message, suspect="stateful op")
 
 
-def _check_call(function: str) -> None:
+def _check_call(function: str, inputs: object) -> None:
     global drawing_calls
     ops, draws = _contents(function)
     drawing_calls += draws

@@ -41,7 +41,7 @@ def _note_trace(trace: Any, function: object) -> None:
         _of_keras.add(trace)
 
 
-def _note_call(name: str) -> None:
+def _note_call(name: str, inputs: object) -> None:
     if kept := _current():
         kept.note_call(name)
 

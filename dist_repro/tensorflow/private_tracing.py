@@ -9,7 +9,7 @@ import functools
 import importlib
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Callable, NamedTuple
 
@@ -19,6 +19,7 @@ from dist_repro import objects
 from dist_repro.tensorflow.private import need
 
 Function = Callable[..., Any]
+CallListener = Callable[[str, Sequence[object]], None]
 
 
 @functools.cache
@@ -177,18 +178,28 @@ def after_set_seed(callback: Callable[[object], None]) -> None:
     _replace(_find("eager.context:Context"), "_set_global_seed", set_seed)
 
 
-def before_calls(callback: Callable[[str], None]) -> None:
-    """The callback gets the name of each traced function that Python is about to run."""
+@functools.cache
+def _call_listeners() -> list[CallListener]:
+    """Every step makes such a call, so it is replaced only once."""
+    listeners: list[CallListener] = []
 
-    def call(stock: Function, context: object, name: str | bytes, *arguments: object, **options: object) -> object:
-        callback(tf.compat.as_str(name))
-        return stock(context, name, *arguments, **options)
+    def call(stock: Function, context: object, name: str | bytes, inputs: Any, *arguments: object) -> object:
+        text = tf.compat.as_str(name)
+        for listener in reversed(listeners):
+            listener(text, inputs)
+        return stock(context, name, inputs, *arguments)
 
     _replace(_find("eager.context:Context"), "call_function", call)
+    return listeners
 
 
-def follow_iterators(made: Function, read: Function, passed: Function) -> None:
-    """Call `made(iterator, dataset, the package that asks)`, `read(iterator)`, and `passed(a traced call's inputs)`."""
+def before_calls(callback: CallListener) -> None:
+    """The callback gets the name and the inputs of each traced function that Python is about to run."""
+    _call_listeners().append(callback)
+
+
+def follow_iterators(made: Function, read: Function) -> None:
+    """Call `made(iterator, dataset, the package that asks)`, and `read(iterator)` for each eager read."""
 
     def create(stock: Function, iterator: object, dataset: object) -> None:
         stock(iterator, dataset)
@@ -200,15 +211,10 @@ def follow_iterators(made: Function, read: Function, passed: Function) -> None:
         read(iterator)
         return stock(iterator)
 
-    def call(stock: Function, context: object, name: object, inputs: object, *arguments: object) -> object:
-        passed(inputs)
-        return stock(context, name, inputs, *arguments)
-
     cls = _find("data.ops.iterator_ops:OwnedIterator")
     _replace(cls, "_create_iterator", create)
     _replace(cls, "_next_internal", take)
     _replace(cls, "get_next_as_optional", take)
-    _replace(_find("eager.context:Context"), "call_function", call)
 
 
 def note_use(variable: tf.Variable) -> None:

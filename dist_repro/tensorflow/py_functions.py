@@ -38,7 +38,7 @@ def _noting_the_thread(function: Function) -> Function:
     return run
 
 
-def _refuse_graph(name: str) -> None:
+def _refuse_graph(name: str, inputs: object) -> None:
     if _thread.is_inside_op:
         raise ReproError(
             f"A tf.py_function calls the finished graph {name}, and would wait for ever, since ops run one at a time. "

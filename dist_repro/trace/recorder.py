@@ -53,7 +53,7 @@ def _waiting(step: int, is_step: bool, by_rank: dict[int, Record]) -> _Waiting:
 
 
 def _in_order(groups: Sequence[Mapping[int, Part]]) -> Fingerprint:
-    """It makes no pairs, since hundreds of those in each step would set the garbage collector off."""
+    """The gradients by their parameters' indices. Those of one parameter stay in the order of their arrival."""
     indices = list(itertools.chain.from_iterable(groups))
     parts = [part for group in groups for part in group.values()]
     return Fingerprint(map(parts.__getitem__, sorted(range(len(parts)), key=indices.__getitem__)))

@@ -32,7 +32,7 @@ def _note_read(iterator: tf.data.Iterator) -> None:
         _read.add(iterator)
 
 
-def _note_inputs(inputs: Sequence[object]) -> None:
+def _note_inputs(name: str, inputs: Sequence[object]) -> None:
     """A traced function gets an iterator as its handle."""
     for iterator in list(_made) if _made else ():
         if id(private.iterator_handle(iterator)) in map(id, inputs):
@@ -41,7 +41,8 @@ def _note_inputs(inputs: Sequence[object]) -> None:
 
 @functools.cache
 def install() -> None:
-    private_tracing.follow_iterators(_note_made, _note_read, _note_inputs)
+    private_tracing.follow_iterators(_note_made, _note_read)
+    private_tracing.before_calls(_note_inputs)
 
 
 class LooseData(Observer):
