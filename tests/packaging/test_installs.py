@@ -109,3 +109,4 @@ def test_a_git_url(repository, tmp_path):
     here = Installation(tmp_path)
     here.pip("install", "--no-deps", f"git+{repository.as_uri()}")
     here.run_the_readme()
+    here.watch_an_unchanged_script()
