@@ -51,6 +51,10 @@ def _tensorflow_bases(cls: type) -> frozenset[str]:
     return frozenset(base.__name__ for base in cls.__mro__ if objects.package_of(base.__module__) in TENSORFLOW)
 
 
+#: How the name of a `tf.function` ends.
+TRACED = " as a tf.function"
+
+
 def is_traced(cls: type) -> bool:
     """Whether its objects are `tf.function`s."""
     return "Function" in _tensorflow_bases(cls)
@@ -134,6 +138,9 @@ def code_name(value: Any) -> list[str]:
     if isinstance(value, functools.partial):
         module, name = code_name(value.func)
         return [module, f"{name} with arguments"]
+    if is_traced(type(value)):
+        module, name = code_name(traced_code(value))
+        return [module, name + TRACED]
     if not isinstance(value, CODE):
         return code_name(type(value))
     name, function = getattr(value, "__qualname__", ""), getattr(value, "__func__", value)
@@ -150,9 +157,11 @@ def find_code(name: list[str]) -> Any:
     module: Any = sys.modules.get(name[0])
     if name[1].endswith("]"):
         return _find_lambda(vars(module), name[1]) if module else None
-    found = module
-    for part in [name[1].rpartition(".")[2]] if name[1].startswith("_VariableFunctions") else name[1].split("."):
+    found, path = module, name[1].removesuffix(TRACED)
+    for part in [path.rpartition(".")[2]] if path.startswith("_VariableFunctions") else path.split("."):
         found = getattr(found, part, None)
+    if path != name[1]:
+        return found if is_traced(type(found)) else None
     return found if isinstance(found, CODE) else _find_class(name)
 
 

@@ -38,6 +38,7 @@ def is_first_trainer_layout(tree: RankState) -> bool:
 def to_current(stored: RankState) -> RankState:
     """Return the tree with every key that a reader may ask for. `stored` is not changed, since ranks share it."""
     tree: RankState = {"provenance": {}, "nested": {}, "variables": {}, "loop": {}, "set-up draws": [], **stored}
+    tree.setdefault("watched", {})
     tree["entries"] = {name: _entry(saved) for name, saved in tree["entries"].items()}
     tree["nested"] = {name: _entry(saved) for name, saved in tree["nested"].items()}
     return tree

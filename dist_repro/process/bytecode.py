@@ -49,6 +49,7 @@ class Statement:
     sets: list[str] = field(default_factory=list)
     #: Whether it writes as `a[i] += b` does, and so reads its target first.
     is_augmented: bool = False
+    returns: bool = False
     #: Where the statements begin that can come next, unless an exception is raised.
     successors: list[int] = field(default_factory=list)
 
@@ -125,6 +126,8 @@ def _add(statement: Statement, operation: _Operation, before: _Operation) -> Non
         statement.kind = Kind.WRITE
         statement.sets += [argument] if name.endswith("ATTR") else []
         statement.is_augmented = before.name in ("SWAP", "ROT_TWO", "ROT_THREE", "ROT_FOUR")
+    elif name.startswith(("RETURN_VALUE", "RETURN_CONST")):
+        statement.returns = True
     elif name == "FOR_ITER":
         statement.kind = Kind.NEXT
     elif name == "POP_TOP" and before.name.startswith("CALL") and statement.kind is Kind.OTHER:

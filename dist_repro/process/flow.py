@@ -109,11 +109,11 @@ class Flow:
 
     # What may run
 
-    def reachable(self, starts: Iterable[int], *, until: int | None = None) -> list[Statement]:
-        """The statements that may run from these on, before the one at `until` does."""
+    def reachable(self, starts: Iterable[int], *, until: Collection[int] = ()) -> list[Statement]:
+        """The statements that may run from these on, before one of those at `until` does."""
         found, waiting = set[int](), list(starts)
         while waiting:
-            if (start := waiting.pop()) not in found and start != until:
+            if (start := waiting.pop()) not in found and start not in until:
                 found.add(start)
                 waiting += self._by_start[start].successors
         return [self._by_start[start] for start in sorted(found)]
@@ -175,7 +175,7 @@ class Flow:
         if len(tests) != 1 or tests[0].mentions != {flag} or len(tests[0].successors) != 2:
             return None
         for inside, past in (tests[0].successors, reversed(tests[0].successors)):
-            block = self.reachable([inside], until=self._skipping_jumps(past))
+            block = self.reachable([inside], until=[self._skipping_jumps(past)])
             if tests[0] not in block and any(flag in statement.stores for statement in block):
                 return block
         return None

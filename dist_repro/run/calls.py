@@ -87,6 +87,8 @@ class Calls:
         #: The script as the last call ended, and a fingerprint of `state` then.
         self._left: tuple[ScriptState, str] | None = None
         self._reentry: Reentry | None = None
+        #: That one again, from the arrival to the end of the next step.
+        self._arrived: Reentry | None = None
         if moment := place.get("call moment"):
             self._reentry = Reentry(self._script, moment, without_calls(changes), undo, steps_done)
 
@@ -201,6 +203,12 @@ class Calls:
         reentry.arrive("fit()", self._running.scopes)
         self._differences.add(reentry.missing)
         self._differences.meet("fit()")
+        self._arrived = reentry
+
+    def step_ended(self) -> None:
+        if reentry := self._arrived:
+            self._arrived = None
+            self._differences.add_unless_repeated(reentry.still_unmade())
 
     # A call
 

@@ -37,7 +37,7 @@ from dist_repro.run.stepper import Stepper
 from dist_repro.run.tracer import Tracer
 from dist_repro.startup import provenance
 from dist_repro.startup.initialization import cluster
-from dist_repro.state.entries import ADAPTERS
+from dist_repro.state.entries import ADAPTERS, Watcher
 from dist_repro.state.registry import Registry
 from dist_repro.state.restoring import Restored
 from dist_repro.state.undoing import ReadAgain, Undo
@@ -85,6 +85,7 @@ class RunCore:
             for adapter in ADAPTERS.active()
             for observer in adapter.prepare(registry.all_entries(), pin=options.pin)
         ]
+        registry.watchers = [observer for observer in self._of_frameworks if isinstance(observer, Watcher)]
         registry.refuse_foreign_objects()
         registry.encode(Encoder(leave_on_device=True))  # what cannot be stored fails now, and not at the first save
         with_git = self.cluster.rank == 0

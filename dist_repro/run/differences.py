@@ -52,9 +52,9 @@ class Differences(Observer):
         if not self._tracer.repeats.most:
             self.add(f"{one} No step can be repeated to show that this makes no difference." for one in found)
 
-    def _ask_entries(self, *, is_first_step: bool = False) -> None:
+    def _collect(self, *, is_first_step: bool = False) -> None:
         """Once the ranks no longer meet, each stops for itself. They run the same script, and find the same."""
-        found = [problem for entry in self._registry.entries.values() for problem in entry.take_problems()]
+        found = [problem for watcher in self._registry.watchers for problem in watcher.take_problems()]
         for passes in self._inbox.own:
             found, passes.problems = found + passes.problems, []
         if is_first_step:
@@ -67,7 +67,7 @@ class Differences(Observer):
     def after_step(self, step: Step) -> None:
         if not self.checks or step.outcome is not Outcome.FINISHED:
             return
-        self._ask_entries(is_first_step=step.number == self._start)
+        self._collect(is_first_step=step.number == self._start)
         if not self._is_open:
             return
         taken, repeats = step.steps_done - self._start, self._tracer.repeats
@@ -81,7 +81,7 @@ class Differences(Observer):
         if self.error:
             raise self.error
         if self.checks:
-            self._ask_entries()
+            self._collect()
         if not self._is_open:
             return
 

@@ -183,6 +183,7 @@ class Guide(Observer):
                 self._begin(None, scopes, read)
 
     def after_step(self, step: Step) -> None:
+        self.calls.step_ended()
         if self.way_back and step.outcome is not Outcome.RAISED:
             self.way_back.step_ended()
             self.way_back = None

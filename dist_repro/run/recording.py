@@ -96,7 +96,7 @@ class Recording:
         here = scope.flow.at(scope.offset)
         if loop and here.start == loop.span.start:
             return
-        rest = scope.flow.reachable(here.successors, until=loop.span.start if loop else None)
+        rest = scope.flow.reachable(here.successors, until=[loop.span.start] if loop else [])
         rest = [one for one in rest if loop is None or one.start in loop.span]
         yield from (name for name in here.stores if name in kept)
         yield from Effects(self._variables).of(rest, scope.visible(), kept)

@@ -22,11 +22,15 @@ from dist_repro.run.selection import SOURCE
 from dist_repro.state import variables
 from dist_repro.state.putting_back import ABSENT, PuttingBack
 from dist_repro.state.signatures import is_number
+from dist_repro.state.sorts import Sort
 from dist_repro.state.undoing import Undo
 from dist_repro.state.variables import Change
 from dist_repro.trace import fingerprints
 
 logger = logging.getLogger("dist_repro")
+
+#: Some variables, and what assigns them.
+_Place = tuple[Mapping[str, object], Callable[[dict[str, object]], None]]
 
 _BUILD_IT = (
     "and a checkpoint holds no code to make it from. Make it in every launch, as with `if epoch >= 3` in place of "
@@ -60,6 +64,8 @@ class Reentry:
         self._counted: set[str] = set()
         #: What the script lacks, as found at its arrival.
         self.missing: list[str] = []
+        #: By label, the `PuttingBack.unmade` in it.
+        self._unmade: dict[str, dict[str, list[str]]] = {}
         script.selection.start_over()
         script.variables.note(changes)
 
@@ -170,6 +176,31 @@ class Reentry:
         inner = [scope.prefix for scope in scopes[1:] if not scope.is_module and self.moment["level"] == OUTER]
         return {prefix for prefix in inner if not any(label.startswith(prefix) for label in saved)}
 
+    def _places(self, scopes: Sequence[Scope]) -> dict[str, _Place]:
+        """By prefix, the variables that are in reach."""
+        selection = self._script.selection
+        places: dict[str, _Place] = {
+            prefix: (one.values, one.values.update) for prefix, one in selection.modules.items()
+        }
+        places |= {scope.prefix: (scope.read(), scope.write) for scope in scopes if not scope.is_module}
+        sources, given = selection.unnamed(), selection.given
+        places[SOURCE] = sources, lambda new: given.update({label: new[label] for label in new if label in given})
+        return places
+
+    def still_unmade(self) -> Iterator[str]:
+        """Call it after the first step, in which the script has had its chance to make the functions that it lacked."""
+        for label, unmade in (pair for pair in self._unmade.items() if pair[1]):
+            places, (prefix, colon, name) = self._places(self._script.stack.scopes()), label.rpartition(":")
+            if label in places[SOURCE][0] or prefix + colon in places:
+                search = variables.Search(self._script.variables)
+                value = (
+                    places[SOURCE][0].get(label) if label in places[SOURCE][0] else places[prefix + colon][0].get(name)
+                )
+                search.look(label, value, quick=True)
+                made = [seen.signature for _, seen, _ in search.met.values() if seen.sort is Sort.CODE]
+                lacking = {where: one[1].partition("[")[0] for where, one in unmade.items() if one not in made}
+                yield from (f"In the saved run {where} was {what}, {_BUILD_IT}" for where, what in lacking.items())
+
     def _put_back(
         self, scopes: Sequence[Scope], changes: Mapping[str, Change], *, skipped: Collection[str] = ()
     ) -> list[str]:
@@ -180,12 +211,8 @@ class Reentry:
         if new := [scope for scope in scopes if scope.prefix not in self._learnt]:
             script.selection.learn(new)
             self._learnt.update(scope.prefix for scope in new)
-        places: dict[str, tuple[Mapping[str, object], Callable[[dict[str, object]], None]]] = {
-            prefix: (module.values, module.values.update) for prefix, module in script.selection.modules.items()
-        }
-        places |= {scope.prefix: (scope.read(), scope.write) for scope in scopes if not scope.is_module}
-        sources, given = script.selection.unnamed(), script.selection.given
-        places[SOURCE] = sources, lambda new: given.update({label: new[label] for label in new if label in given})
+        places = self._places(scopes)
+        sources = places[SOURCE][0]
         functions = {scope.prefix: scope.flow.variables for scope in scopes if not scope.is_module}
         borrowers = self._called_since(scopes)
         present = [value for prefix in places.keys() - {*borrowers, SOURCE} for value in places[prefix][0].values()]
@@ -212,6 +239,7 @@ class Reentry:
             except Missing as error:
                 missing.append(f"In the saved run {error}, {_BUILD_IT}")
                 continue
+            self._unmade[label], putting.unmade = putting.unmade, {}
             if value is not before and value is not ABSENT:
                 write({name: value})
         return missing

@@ -75,9 +75,9 @@ class Scope:
 
     def ends_its_round(self) -> bool:
         """Whether its innermost loop's body has no more code."""
-        head = self.loops[-1].span.start if self.loops else None
-        rest = self.flow.reachable(self.flow.at(self.offset).successors, until=head)
-        return head is not None and not any(statement.chains for statement in rest)
+        heads = [loop.span.start for loop in self.loops[-1:]]
+        rest = self.flow.reachable(self.flow.at(self.offset).successors, until=heads)
+        return bool(heads) and not any(statement.chains for statement in rest)
 
     def write(self, values: Mapping[str, object]) -> None:
         if values and not isinstance(self.source, dict):

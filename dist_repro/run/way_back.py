@@ -230,6 +230,7 @@ class WayBack:
     def step_ended(self) -> None:
         self.resume_sources(self._sources)
         self._differences.add(self._lost_iterators())
+        self._differences.add_unless_repeated(self.reentry.still_unmade())
         ahead = self.saved.get("ahead", {})
         for passes in self._place.loaders:
             if passes.name in ahead and passes.unfinished() and not (passes.ahead.held or passes.ahead.is_unsure):

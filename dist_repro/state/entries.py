@@ -92,10 +92,6 @@ class Entry:
         """The attributes to save. `by_hand` says that the script itself has asked for the save, between two steps."""
         return self.attributes.changes() if self.attributes else Changes({}, [])
 
-    def take_problems(self) -> Sequence[str]:
-        """What a resumed script has shown to be otherwise than in the saved run, since this was last asked."""
-        return ()
-
     def fingerprinted(self) -> object:
         """What the steps after a save record of the object. It must hold no clock reading."""
         return list(_arrays_in(self.state())) if self.comparable else None
@@ -205,6 +201,24 @@ class Adapter(Protocol):
 
     def check_iterable(self, iterable: object) -> None:
         """Warn if `run.steps` is given one of the framework's iterables that cannot be resumed."""
+
+
+class Watcher(Observer):
+    """Follows something of the script's that no checkpoint can put back, so that a resume notices a difference."""
+
+    #: What it has seen is saved under this.
+    name: str
+
+    def capture(self) -> object:
+        """What it has seen, or None."""
+        raise NotImplementedError
+
+    def load(self, saved: Any) -> None:
+        raise NotImplementedError
+
+    def take_problems(self) -> list[str]:
+        """What a resumed script has shown to be otherwise than in the saved run, since this was last asked."""
+        raise NotImplementedError
 
 
 class Finder(Protocol):

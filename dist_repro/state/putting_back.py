@@ -40,6 +40,8 @@ class PuttingBack:
         self.skipped: Collection[str] = ()
         #: Whether the top of the loop, which may make objects, has yet to run.
         self.is_early = False
+        #: By path, the name of each `tf.function` that the script lacks. It may make one when it first needs it.
+        self.unmade: dict[str, list[str]] = {}
 
     def value(self, where: str, present: Any, change: Change | None, *, in_place: bool = False) -> Any:
         """Return what is to stand at a path. Containers and objects are refilled where that is safe."""
@@ -120,6 +122,13 @@ class PuttingBack:
             key: self.value(f"{where}[{key!r}]", before.get(key, ABSENT), change)
             for key, change in payload["items"].items()
         }
+        for key in [key for key, item in items.items() if item is ABSENT]:
+            if isinstance(container, dict):
+                del items[key]
+            elif self.is_early and f"{where}[{key}]" not in self.unmade:
+                items[key] = None
+            else:
+                raise Missing(f"{where}[{key}] was something that training had made")
         if container is None:
             return tuple.__new__(cls, items.values())
         container.clear()
@@ -154,9 +163,12 @@ class PuttingBack:
         if self._sorter.sort(present) is not Sort.CODE or classes.code_name(present) != payload["name"]:
             if not payload["whole"]:
                 return present
-            present = classes.find_code(payload["name"])
-            if self._sorter.sort(present) is not Sort.CODE:
-                raise Missing(f"{where} was {payload['name'][1].partition('[')[0]}")
+            found, name = classes.find_code(payload["name"]), payload["name"][1]
+            if found is None and name.endswith(classes.TRACED) and (present is ABSENT or present is None):
+                self.unmade[where] = payload["name"]
+                return present
+            if self._sorter.sort(present := found) is not Sort.CODE:
+                raise Missing(f"{where} was {name.partition('[')[0]}")
         self._made[where] = present
         self._fill(where, present, Sort.CODE, payload["parts"])
         return present

@@ -6,7 +6,7 @@ import copy
 import itertools
 import weakref
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dist_repro import errors
@@ -24,7 +24,7 @@ from dist_repro.startup.environments import Environment, environment
 from dist_repro.startup.provenance import Provenance
 from dist_repro.state import aliases, entries
 from dist_repro.state.attributes import Boundary
-from dist_repro.state.entries import Entry, GeneratorEntry, LoaderEntry
+from dist_repro.state.entries import Entry, GeneratorEntry, LoaderEntry, Watcher
 from dist_repro.state.inspection import INSPECTORS
 from dist_repro.trace import fingerprints
 
@@ -83,6 +83,7 @@ class Registry:
         #: Each entry's hyperparameters as the script gave them to the run's first launch.
         self.settings = {name: entry.settings() for name, entry in self.all_entries().items()}
         self.provenance: Provenance = {}
+        self.watchers: Sequence[Watcher] = ()
         #: What may have been lost at the last resume, and the bytes of the last capture.
         self.lost: list[str] = []
         self.size = 0
@@ -336,4 +337,6 @@ class Registry:
         whole: RankState = {"rng": rng, "environment": facts, "provenance": self.provenance, **tree, **(more or {})}
         if draws := set_up_draws.all():
             whole["set-up draws"] = [list(draw) for draw in draws]
+        if watched := {watcher.name: seen for watcher in self.watchers if (seen := watcher.capture())}:
+            whole["watched"] = watched
         return Capture(whole, encoder.blobs, encoder.sharded, digests)

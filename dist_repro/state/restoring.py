@@ -248,6 +248,8 @@ class _Restoring:
         if self._own_streams:
             set_rng_state(self.tree["rng"])
         set_up_draws.resume(self.tree["set-up draws"])
+        for watcher in self._registry.watchers:
+            watcher.load(self.tree["watched"].get(watcher.name))
         self._compare_environment()
         return self._warnings
 

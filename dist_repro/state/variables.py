@@ -289,7 +289,7 @@ class Search:
         # A flag such as `opened` must not come back without its file.
         changed = {key: one for key, one in changes.items() if one and not (opened and one[1] is True)}
         if sort is Sort.CODE:
-            return "code", {"name": now.signature, "parts": changed, "whole": not (is_alike or classes.is_traced(cls))}
+            return "code", {"name": now.signature, "parts": changed, "whole": not is_alike}
         if not is_alike:
             changed |= self._clock_readings(value)
         return "object", {"class": classes.code_name(cls), "parts": changed, "whole": not is_alike and not opened}

@@ -2,8 +2,8 @@
 
 A trace keeps a number or a flag as it was then. A script that changes one afterwards trains on with the old value,
 and a resume, which puts the new one back, would trace with that. So a checkpoint has a digest of each trace in use,
-and the resumed script's traces are compared with those as it first calls them. A script that makes its function anew
-in each round of a loop is right to get another trace.
+and the resumed script's traces are compared with those as it first calls them. A function that the script is sure to
+have made anew since the save is right to have another trace.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import gc
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
@@ -21,9 +20,10 @@ import xxhash
 
 from dist_repro import objects
 from dist_repro.job import current
-from dist_repro.process import frames, lifetimes, steps
+from dist_repro.process import frames, lifetimes
 from dist_repro.process.flow import flow_of
-from dist_repro.process.steps import Observer, Step
+from dist_repro.process.steps import Step
+from dist_repro.state.entries import Watcher
 from dist_repro.tensorflow import graphs, private, private_tracing, traced_shapes
 
 #: By the name under which it runs, each trace that is alive, and those of them whose code is Keras's.
@@ -74,48 +74,34 @@ def _parts(name: str) -> Iterator[bytes]:
         yield from _parts(callee)
 
 
-def _open_loops() -> list[frames.Loop]:
+def _loops_of(stack: frames.Stack) -> list[frames.Loop]:
     """Innermost first."""
-    return [(code, one.span.start) for code, at in frames.stack() for one in reversed(flow_of(code).open_loops(at))]
+    return [(code, one.span.start) for code, at in stack for one in reversed(flow_of(code).open_loops(at))]
 
 
-@dataclass
-class _Use:
-    """A trace that the script has called. Times are counts of finished steps."""
+class _Use(NamedTuple):
+    """A trace that the script has called."""
 
     label: str
     digest: str
-    first: int
-    last: int
-    #: The one before it with this label.
-    earlier: _Use | None = None
-
-    def saved(self) -> _Saved:
-        period = self.first - self.earlier.first if self.earlier and self.earlier.last <= self.first else 0
-        return _Saved(self.label, self.digest, self.first, period)
 
 
-class _Saved(NamedTuple):
-    label: str
-    digest: str
-    first: int
-    #: After how many steps the script had replaced the one before it. 0 if it has not been seen to do that.
-    period: int
+class KeptValues(Watcher):
+    name = "traces"
 
-
-class KeptValues(Observer):
     def __init__(self, state: Sequence[object]) -> None:
         global _current
         _current, self._state, self._thread = weakref.ref(self), state, threading.get_ident()
         self._uses: dict[str, _Use] = {}
-        #: The step that began last, and the one after which garbage was last collected.
+        #: The step that began last, the last in which a trace was new, and the last after which garbage was collected.
         self._step: Step | None = None
+        self._news: Step | None = None
         self._collected: Step | None = None
         #: The checkpoint's traces that this launch has yet to call.
-        self._expected: list[_Saved] = []
-        #: The loops around a resume's first step. None until that has begun, since what comes before is undone.
-        self._loops: list[frames.Loop] | None = []
-        #: Whether the innermost of them has begun anew since the save.
+        self._expected: list[_Use] = []
+        #: Where a resume's first step was taken. None until that has begun, since what comes before is undone.
+        self._first: frames.Stack | None = ()
+        #: Whether the innermost loop there has begun anew since the save.
         self._began_anew = False
         self._problems: list[str] = []
         self._shapes = traced_shapes.TracedShapes()
@@ -129,63 +115,55 @@ class KeptValues(Observer):
         _current, self._thread, self._step = weakref.ref(self), threading.get_ident(), step
         self._began_anew |= step.begins_loop
         self._shapes.follow()
-        if self._loops is None:
-            self._loops = _open_loops()
-
-    def _now(self) -> int:
-        step = self._step
-        return 0 if step is None else step.number if step.outcome is None else step.steps_done
+        if self._first is None:
+            self._first = frames.stack()
 
     def note_call(self, name: str) -> None:
-        if use := self._uses.get(name):
-            use.last = self._now()
-        elif (trace := _traces.get(name)) is not None and self._is_followed(trace):
-            digest = xxhash.xxh3_64_hexdigest(b"".join(sorted(_parts(name))))
-            use = _Use(_label(trace), digest, self._now(), self._now())
-            for earlier in (one for one in self._uses.values() if one.label == use.label):
-                use.earlier, earlier.earlier = earlier, None
+        if name not in self._uses and (trace := _traces.get(name)) is not None and self._is_followed(trace):
+            use = _Use(_label(trace), xxhash.xxh3_64_hexdigest(b"".join(sorted(_parts(name)))))
             self._uses = {**{old: one for old, one in self._uses.items() if old in _traces}, name: use}
+            self._news = self._step
             self._compare(use, trace)
 
     def _is_followed(self, trace: Any) -> bool:
         """`fit_traces.py` sees to Keras's functions in `fit`. A pipeline's run on other threads, at no fixed time."""
         is_left_to_fit = self._step is not None and not self._step.of_script and trace in _of_keras
-        return self._loops is not None and not is_left_to_fit and threading.get_ident() == self._thread
+        return self._first is not None and not is_left_to_fit and threading.get_ident() == self._thread
 
     def _compare(self, use: _Use, trace: Any) -> None:
         alike = [one for one in self._expected if one.label == use.label]
         if not alike:
             return
-        saved = next((one for one in alike if one.digest == use.digest), alike[0])
-        self._expected.remove(saved)
-        is_due = 0 < saved.period <= use.first - saved.first
-        if saved.digest == use.digest and not is_due:
-            use.first, use.earlier = saved.first, _Use("", "", saved.first - saved.period, saved.first)
-        elif is_due or self._is_made_in_each_round(trace):
-            use.earlier = _Use("", "", saved.first, use.first)
-        else:
+        self._expected.remove(use if use in alike else alike[0])
+        if use not in alike and not any(lifetimes.is_new_since(trace, site, self._state) for site in self._passed()):
             self._problems.append(
                 f"The tf.function {use.label.partition(' ')[0]} has been traced with other Python values than in the "
                 "saved run, where a change to one had had no effect on it. Keep such a value in a tf.Variable."
             )
 
-    def _is_made_in_each_round(self, trace: Any) -> bool:
-        """Whether a loop that has gone round since the save drops it as it does."""
-        loops = [loop for loop in _open_loops() if loop in (self._loops or ())]
-        if self._began_anew and steps.current() is not None and len(loops) > 1:
-            loops = loops[1:]
-        return bool(loops) and lifetimes.ends_with_round(trace, loops[0], self._state)
+    def _passed(self) -> list[frames.Site]:
+        """Points of the running functions that the script has passed since the save."""
+        first, now = self._first or (), frames.stack()
+        gone_round = _loops_of(first)[: 2 if self._began_anew else 1]
+        heads = [loop for loop in gone_round if loop in _loops_of(now)]
+        offsets = dict(now)
+        return heads + [(code, at) for code, at in first if offsets.get(code, at) != at]
 
     def capture(self) -> Mapping[str, Any] | None:
-        step, is_young = self._step, any(use.first + 1 == self._now() for use in self._uses.values())
-        if self._uses and step and step is not self._collected and (step.ends_loop or step.ends_pass or is_young):
+        step = self._step
+        if (
+            self._uses
+            and step
+            and step is not self._collected
+            and (step.ends_loop or step.ends_pass or step is self._news)
+        ):
             gc.collect()  # a function that the script has just dropped refers to itself
             self._collected = step
-        traces = [*self._expected, *(use.saved() for name, use in self._uses.items() if name in _traces)]
+        traces = [*self._expected, *(use for name, use in self._uses.items() if name in _traces)]
         rows, shapes = sorted(map(list, traces)), self._shapes.capture()
         return {"rank": current().rank, "traces": rows, "shapes": shapes} if rows or shapes else None
 
     def load(self, saved: Mapping[str, Any] | None) -> None:
-        self._uses, self._loops, self._began_anew, self._problems = {}, None, False, []
-        self._expected = [_Saved(*one) for one in saved["traces"]] if saved and saved["rank"] == current().rank else []
+        self._uses, self._first, self._began_anew, self._problems = {}, None, False, []
+        self._expected = [_Use(*one) for one in saved["traces"]] if saved and saved["rank"] == current().rank else []
         self._shapes.load(saved["shapes"] if saved else {})

@@ -88,20 +88,6 @@ class _Module(_Variables):
     replicated = True
     _sampled: list[Callable[[], list[tf.Tensor]]] | None = None
     may_have_thawed = False
-    #: By name, what the first model of a run saves with its notes.
-    watchers: Mapping[str, KeptValues | LooseData] = {}
-
-    def notes(self) -> Mapping[str, object] | None:
-        found = {name: seen for name, watcher in self.watchers.items() if (seen := watcher.capture())}
-        return {**(super().notes() or {}), **found} or None
-
-    def load(self, state: Any, notes: Any, *, exact: bool) -> None:
-        super().load(state, notes, exact=exact)
-        for name, watcher in self.watchers.items():
-            watcher.load((notes or {}).get(name))
-
-    def take_problems(self) -> Sequence[str]:
-        return [problem for watcher in self.watchers.values() for problem in watcher.take_problems()]
 
     def _trainable(self) -> list[tf.Variable]:
         return [variables.first_copy(one) for one in self.variables() if one.trainable]
@@ -331,15 +317,13 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
         elif isinstance(entry, LoaderEntry) and isinstance(entry.reader, (pipelines.PipelineReader, PyDatasetReader)):
             entry.reader.rename(name)
             sources[name] = entry.reader
-    if not (private.started() and tf.executing_eagerly()) and not sources:
+    if private.started() and not tf.executing_eagerly() and not sources:  # a tf.compat.v1 graph
         return []
     shared = {name: source for name, source in sources.items() if not entries[name].per_rank}
     observers: list[Observer] = [OverlapCheck(shared)]
     observers += [entry for entry in entries.values() if isinstance(entry, IteratorEntry)]
     held = [entry.target for entry in entries.values()]
-    for first in list(owners.values())[:1]:
-        first.watchers = {"traces": KeptValues(held), "loose data": LooseData(held)}
-        observers += first.watchers.values()
+    observers += [KeptValues(held), LooseData(held)]
     optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
     observers += [_UnreadCheck(entries, sources), *horovod.observers(owners, optimizers)]
     return [*observers, StepWatcher(), UntrackedCheck(held)]

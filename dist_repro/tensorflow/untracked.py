@@ -67,7 +67,7 @@ class UntrackedCheck(Observer):
 
     def before_step(self, step: Step) -> None:
         self._steps += 1
-        if self._steps == 2:
+        if self._steps == 2 and private.started():
             overlap.stop_watching()
             known = {id(one): one for named in seed_variables.owners(create=True).values() for one in named}
             generators = seed_variables.all_generators()

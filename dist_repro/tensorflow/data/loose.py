@@ -9,7 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_repro.process.steps import Observer, Step
+from dist_repro.process.steps import Step
+from dist_repro.state.entries import Watcher
 from dist_repro.tensorflow import private, private_tracing
 from dist_repro.tensorflow.data import pipelines
 
@@ -45,7 +46,9 @@ def install() -> None:
     private_tracing.before_calls(_note_inputs)
 
 
-class LooseData(Observer):
+class LooseData(Watcher):
+    name = "loose data"
+
     def __init__(self, state: Sequence[object]) -> None:
         self._held, self._steps = set(map(id, state)), 0
         #: Those that were read for a step. What was read before the first may have been set-up.

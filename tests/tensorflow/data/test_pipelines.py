@@ -229,7 +229,7 @@ def test_a_resume_stops_if_data_outside_state_would_differ(tmp_path, loop, shuff
     def launch():
         dist_repro.init(5)
         data, total = Dataset.range(3), tf.Variable(0, dtype=tf.int64)
-        run = Run(tmp_path, {"total": total}, save_every=1, keep=99, trace=False)
+        run = Run(tmp_path, {} if shuffles else {"total": total}, save_every=1, keep=99, trace=False)
         run.resume()
         loop(run, data.shuffle(3) if shuffles else data, total)
         run.close()
