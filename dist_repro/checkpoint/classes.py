@@ -28,7 +28,9 @@ TENSORFLOW = frozenset({"keras", "tensorflow", "tf_keras"})
 #: The objects of these packages belong to the launch, and so do those of the user's subclasses.
 _OF_THE_LAUNCH = TENSORFLOW | {"_io", "logging", "multiprocessing", "threading"}
 #: The exceptions among TensorFlow's classes: those whose own code must make their variables, and plain ones.
-_WITH_VARIABLES = frozenset({"BaseOptimizer", "Layer", "Metric", "Module", "OptimizerV2", "_BaseOptimizer"})
+_WITH_VARIABLES = frozenset(
+    {"BaseOptimizer", "Checkpoint", "Layer", "Metric", "Module", "OptimizerV2", "_BaseOptimizer"}
+)
 _PLAIN = frozenset({"Callback", "Constraint", "LearningRateSchedule", "Loss", "Regularizer"})
 _REPORTING_CALLBACKS = frozenset({"ProgbarLogger", "TensorBoard"})
 #: Libraries that only show or report things.

@@ -13,8 +13,8 @@ A rank's tree has these keys. Version 1 has only the first three.
     variables      What training has changed in the script's variables. See `state/variables.py`.
     set-up draws   Each `shared()` block and `random_split` outside the training loop: its kind, its name or size, a
                    digest of its outcome, the key or generator state that repeats it, and whether it is inside a loop
-    watched        What a resume can only compare: under `traces`, a digest of each `tf.function` in use, and under
-                   `loose data`, why a pipeline outside `state` would not go on
+    watched        What cannot be put back: under `traces` a digest of each `tf.function` in use, under `shuffles` the
+                   passes over each tf.data stage that draws, and under `loose data` why a pipeline would not go on
 
 An entry has these keys, and version 1 again only the first three.
 

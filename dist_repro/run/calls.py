@@ -178,7 +178,7 @@ class Calls:
         if problems := self._unreached():
             _fail_at_exit([])
             self._differences.add(problems)
-            self._differences.meet("run.close()")
+        self._differences.meet("run.close()")
 
     def restore_listener(self, call: Call, label: str, listener: object) -> bool:
         """Leave it as a call that has ended had left it. False if it lacks something that it had made then."""

@@ -37,11 +37,12 @@ from dist_repro.run.stepper import Stepper
 from dist_repro.run.tracer import Tracer
 from dist_repro.startup import provenance
 from dist_repro.startup.initialization import cluster
-from dist_repro.state.entries import ADAPTERS, Watcher
+from dist_repro.state.entries import ADAPTERS
 from dist_repro.state.registry import Registry
 from dist_repro.state.restoring import Restored
 from dist_repro.state.undoing import ReadAgain, Undo
 from dist_repro.state.variables import Change
+from dist_repro.state.watchers import Watcher
 from dist_repro.storage.folders import Folder
 
 
@@ -97,7 +98,7 @@ class RunCore:
         loaders = (loader.reader.passes for loader in registry.loaders.values())
         self.inbox = Inbox(self.progress, loaders, traced=self.tracer.enabled)
         self.place = LoopPlace(self.inbox)
-        self.differences = Differences(self.cluster, self.tracer, registry, self.inbox)
+        self.differences = Differences(self.cluster, self.tracer, self.inbox)
         self.guide = Guide(registry, self.inbox, self.place, self.differences, options.exempt)
         self._replaced_code = ReplacedCode(registry, self.inbox, self.differences)
         self._held_iterators = HeldIterators(registry, self.guide, self.place, self.differences)
@@ -110,6 +111,8 @@ class RunCore:
         # The destination holds the core. A cycle would keep its lock and signal handlers after the run is dropped.
         self._destination: Destination = weakref.proxy(destination)
         self.supervisor = supervisor
+        for watcher in self.registry.watchers:
+            watcher.run = weakref.ref(self)
         self._stepper.before = [
             self.inbox,
             self.guide,
@@ -243,6 +246,13 @@ class RunCore:
             if reader is not None:
                 way_back.place_loader(reader)
             way_back.on_the_way()
+
+    def is_on_the_way(self) -> bool:
+        way_back = self.guide.way_back
+        return self.guide.calls.is_on_the_way or (way_back is not None and not way_back.is_back())
+
+    def report(self, problem: str, *, is_in_step: bool) -> None:
+        self.differences.report(problem, is_in_step=is_in_step)
 
     def _is_own_thread(self) -> bool:
         return threading.get_ident() == self.inbox.thread and os.getpid() == self.cluster.pid and not self.closed

@@ -12,7 +12,6 @@ from dist_repro.errors import ReproError
 from dist_repro.process import overrides
 from dist_repro.process.steps import Observer, Outcome, Step
 from dist_repro.run.tracer import Tracer
-from dist_repro.state.registry import Registry
 
 VARIABLE = "DIST_REPRO_EXACT"
 _MEANINGS = {**dict.fromkeys(("0", "false", "no", "off"), False), **dict.fromkeys(("", "1", "true", "yes", "on"), True)}
@@ -30,8 +29,8 @@ def is_exact(asked: object) -> bool:
 class Differences(Observer):
     """A rank keeps what it finds until the ranks meet: after steps 1, 2, 4 and so on, and before every save."""
 
-    def __init__(self, cluster: Cluster, tracer: Tracer, registry: Registry, inbox: Inbox) -> None:
-        self._cluster, self._tracer, self._registry, self._inbox = cluster, tracer, registry, inbox
+    def __init__(self, cluster: Cluster, tracer: Tracer, inbox: Inbox) -> None:
+        self._cluster, self._tracer, self._inbox = cluster, tracer, inbox
         self.restart(0, checks=False)
 
     def restart(self, steps_done: int, *, checks: bool) -> None:
@@ -52,22 +51,29 @@ class Differences(Observer):
         if not self._tracer.repeats.most:
             self.add(f"{one} No step can be repeated to show that this makes no difference." for one in found)
 
-    def _collect(self, *, is_first_step: bool = False) -> None:
-        """Once the ranks no longer meet, each stops for itself. They run the same script, and find the same."""
-        found = [problem for watcher in self._registry.watchers for problem in watcher.take_problems()]
-        for passes in self._inbox.own:
-            found, passes.problems = found + passes.problems, []
-        if is_first_step:
-            self.add_unless_repeated(found)
-        elif found and not self._is_open:
-            self._stop(found[0])
+    def report(self, problem: str, *, is_in_step: bool) -> None:
+        """For what is found as the script runs. Once the ranks no longer meet, each stops for itself."""
+        if not self.checks:
+            return
+        if is_in_step and self._inbox.progress.steps_done == self._start:
+            self.add_unless_repeated([problem])
+        elif self._is_open and self._cluster.world_size > 1:
+            self.add([problem])
         else:
-            self.add(found)
+            self._stop(problem)
+
+    def _ask_loaders(self, *, is_first_step: bool = False) -> None:
+        for passes in self._inbox.own:
+            found, passes.problems = passes.problems, []
+            if is_first_step:
+                self.add_unless_repeated(found)
+            elif found:
+                self.report(found[0], is_in_step=False)
 
     def after_step(self, step: Step) -> None:
         if not self.checks or step.outcome is not Outcome.FINISHED:
             return
-        self._collect(is_first_step=step.number == self._start)
+        self._ask_loaders(is_first_step=step.number == self._start)
         if not self._is_open:
             return
         taken, repeats = step.steps_done - self._start, self._tracer.repeats
@@ -81,7 +87,7 @@ class Differences(Observer):
         if self.error:
             raise self.error
         if self.checks:
-            self._collect()
+            self._ask_loaders()
         if not self._is_open:
             return
 

@@ -58,6 +58,13 @@ class WayBack:
     def is_yet_to_count(self) -> bool:
         return self._moment["level"] != OUTER and not self._counted
 
+    def is_back(self) -> bool:
+        """Whether the script has come to the point of the save, also if it has not handed us control there."""
+        if self.has_arrived or self.reentry.has_passed(scopes := self._script.stack.scopes()):
+            return True
+        ended = (one.name_of(loop) for one in scopes for loop in one.flow.loops if one.offset >= loop.span.stop)
+        return self._moment["level"] == OUTER and self._moment["loop"] in ended
+
     def takes_up(self, names: list[str]) -> bool:
         """Whether a loop of these names, which is beginning, is the rest of the saved one."""
         was, self._is_taken_up = self._is_taken_up, True

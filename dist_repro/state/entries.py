@@ -203,24 +203,6 @@ class Adapter(Protocol):
         """Warn if `run.steps` is given one of the framework's iterables that cannot be resumed."""
 
 
-class Watcher(Observer):
-    """Follows something of the script's that no checkpoint can put back, so that a resume notices a difference."""
-
-    #: What it has seen is saved under this.
-    name: str
-
-    def capture(self) -> object:
-        """What it has seen, or None."""
-        raise NotImplementedError
-
-    def load(self, saved: Any) -> None:
-        raise NotImplementedError
-
-    def take_problems(self) -> list[str]:
-        """What a resumed script has shown to be otherwise than in the saved run, since this was last asked."""
-        raise NotImplementedError
-
-
 class Finder(Protocol):
     def find(self, objects: Sequence[object], known: Sequence[object]) -> Iterator[tuple[object, Callable[[], object]]]:
         """Those of the objects that have training state which `known` does not cover, each with a way to read it."""

@@ -24,8 +24,9 @@ from dist_repro.startup.environments import Environment, environment
 from dist_repro.startup.provenance import Provenance
 from dist_repro.state import aliases, entries
 from dist_repro.state.attributes import Boundary
-from dist_repro.state.entries import Entry, GeneratorEntry, LoaderEntry, Watcher
+from dist_repro.state.entries import Entry, GeneratorEntry, LoaderEntry
 from dist_repro.state.inspection import INSPECTORS
+from dist_repro.state.watchers import Watcher
 from dist_repro.trace import fingerprints
 
 

@@ -141,8 +141,8 @@ class Search:
         if sort in (Sort.ARRAY, Sort.LEAF) or (sort is Sort.CONTAINER and _is_whole(value)):
             return signatures.sign(value, _GLANCE if quick else signatures.EXACT, self._name_in_state)
         if sort is Sort.STATEFUL and (entry := self._variables.entry_for(value, self._known)):
-            changed = entry.attributes.changes().values if entry.attributes else {}
-            return signatures.sign([entry.state(), changed])
+            changed = entry.attributes.changes() if entry.attributes else attributes.Changes({}, [])
+            return signatures.sign([entry.state(), changed.values, changed.refusal])
         if sort is Sort.CONTAINER:
             return type(value), tuple(value) if isinstance(value, dict) else len(value)
         if sort is Sort.MEMOIZED:

@@ -89,7 +89,10 @@ def write_into(heap: Heap, target: Any, value: Any, *, uses_up: bool = False) ->
                 return False
             target.data = value  # it has been resized
     elif (leaf := leaves.leaf_of(target)) and leaf.write and leaves.leaf_of(value) is leaf:
-        leaf.write(target, value)
+        try:
+            leaf.write(target, value)
+        except Missing:
+            return False
     elif isinstance(target, dict) and isinstance(value, dict):
         kept = {key: target.get(key, ...) if item is ... else item for key, item in value.items()}
         aliases.refill(target, {key: item for key, item in kept.items() if item is not ...})

@@ -21,13 +21,15 @@ from dist_repro.tensorflow import (
     traced_ops,
     untracked,
 )
-from dist_repro.tensorflow.data import host_copies, loose
+from dist_repro.tensorflow.data import host_copies, loose, reshuffles
 from dist_repro.trace.fingerprints import FINGERPRINTERS
 
 
 def _patch() -> None:
     host_copies.install()
     loose.install()
+    reshuffles.install()
+    leaves.install()
     traced_ops.install()
     graphs.install()
     kept_values.install()

@@ -15,7 +15,7 @@ from dist_repro.errors import ReproError
 from dist_repro.rng import derivations, generator_types, keys
 from dist_repro.rng.global_generators import HOST, Devices
 from dist_repro.tensorflow import graphs, private, seed_variables
-from dist_repro.tensorflow.data import overlap
+from dist_repro.tensorflow.data import overlap, reshuffles
 
 NAME = "tensorflow"
 KINDS = ()
@@ -82,6 +82,7 @@ def _restore_eager(snapshot: Snapshot) -> None:
 
 def reset() -> None:
     seed_variables.forget_tracked()
+    reshuffles.reset()
     _forget_kernels()
 
 

@@ -42,7 +42,7 @@ def stateful_random_ops(nodes: Iterable[tf.compat.v1.NodeDef]) -> set[str]:
 
 def callees(nodes: Iterable[tf.compat.v1.NodeDef]) -> Iterator[str]:
     for node in nodes:
-        for attribute in node.attr.values():
+        for attribute in map(node.attr.get, sorted(node.attr)):  # a map of protobuf has no fixed order
             yield from filter(None, (function.name for function in (attribute.func, *attribute.list.func)))
 
 
@@ -56,7 +56,7 @@ class _Contents(NamedTuple):
 def _contents(function: str) -> _Contents:
     """Of a traced function and all that it calls. No two functions of a process have the same name."""
     try:
-        nodes = private.function_nodes(function)
+        nodes = private.function_definition(function).node_def
     except tf.errors.NotFoundError:  # an attribute may also name an op
         nodes = []
     inner = [_contents(callee) for callee in callees(nodes)]

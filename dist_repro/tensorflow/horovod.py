@@ -44,7 +44,7 @@ class _Broadcast(Observer):
 
 def take_groups_apart() -> bool:
     """Have each tensor of a group reduced by itself from now on. It is too late once a group has been traced."""
-    nodes = (node for name in private.function_names() for node in private.function_nodes(name))
+    nodes = (node for name in private.function_names() for node in private.function_definition(name).node_def)
     if any(node.op == "HorovodGroupedAllreduce" for node in nodes):
         return False
     hvd = sys.modules["horovod.tensorflow"]

@@ -12,7 +12,7 @@ import functools
 import gc
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
@@ -20,14 +20,14 @@ import xxhash
 
 from dist_repro import objects
 from dist_repro.job import current
-from dist_repro.process import frames, lifetimes
+from dist_repro.process import frames, lifetimes, steps
 from dist_repro.process.flow import flow_of
 from dist_repro.process.steps import Step
-from dist_repro.state.entries import Watcher
-from dist_repro.tensorflow import graphs, private, private_tracing, traced_shapes
+from dist_repro.state.watchers import Watcher
+from dist_repro.tensorflow import private_tracing, trace_digests, traced_shapes
 
-#: By the name under which it runs, each trace that is alive, and those of them whose code is Keras's.
-_traces: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+#: Each trace that is alive, and those of them whose code is Keras's.
+_traces: weakref.WeakSet[Any] = weakref.WeakSet()
 _of_keras: weakref.WeakSet[Any] = weakref.WeakSet()
 #: That of the run which has last been made or begun a step.
 _current: Callable[[], KeptValues | None] = lambda: None  # noqa: E731
@@ -36,21 +36,28 @@ _current: Callable[[], KeptValues | None] = lambda: None  # noqa: E731
 def _note_trace(trace: Any, function: object) -> None:
     package = objects.package_of(getattr(function, "__module__", None))
     if package != "dist_repro":
-        _traces[tf.compat.as_str(trace.name)] = trace
+        _traces.add(trace)
     if package in ("keras", "tf_keras"):
         _of_keras.add(trace)
 
 
-def _note_call(name: str, inputs: object) -> None:
+def _note_call(trace: Any) -> None:
     if kept := _current():
-        kept.note_call(name)
+        kept.note_call(trace)
+
+
+def _look_up(find: Callable[[Any], object], arguments: Any, function: private_tracing.Traced) -> object:
+    step, kept = steps.current(), _current()
+    if kept is None or step is None or not step.of_script or not tf.executing_eagerly():
+        return find(arguments)
+    return kept.shapes.look_up(find, arguments, function, kept.report)
 
 
 @functools.cache
 def install() -> None:
     private_tracing.after_traces(_note_trace)
-    private_tracing.before_calls(_note_call)
-    traced_shapes.install()
+    private_tracing.before_uses(_note_call)
+    private_tracing.around_generalising_lookups(_look_up)
 
 
 def _label(trace: Any) -> str:
@@ -60,18 +67,6 @@ def _label(trace: Any) -> str:
     caller = frames.caller() if trace in _of_keras else None  # all its models' functions have the same names
     site = sorted(flow_of(caller.f_code).at(caller.f_lasti).mentions) if caller else []
     return f"{trace.graph.name} {xxhash.xxh3_64_hexdigest(repr([shown, site]).encode())}"
-
-
-def _parts(name: str) -> Iterator[bytes]:
-    """Its ops and its numbers. Names count the layers and functions that the process has made."""
-    nodes = private.function_nodes(name)
-    for node in nodes:
-        if node.op != "Const":
-            yield b"" if node.op in ("Identity", "NoOp") else node.op.encode()
-        elif (tensor := node.attr["value"].tensor).dtype not in (tf.string, tf.resource, tf.variant):
-            yield xxhash.xxh3_64_digest(tensor.SerializeToString())
-    for callee in graphs.callees(nodes):
-        yield from _parts(callee)
 
 
 def _loops_of(stack: frames.Stack) -> list[frames.Loop]:
@@ -89,46 +84,42 @@ class _Use(NamedTuple):
 class KeptValues(Watcher):
     name = "traces"
 
-    def __init__(self, state: Sequence[object]) -> None:
+    def __init__(self, state: Sequence[object], variables: Callable[[], Mapping[int, str]]) -> None:
+        """`variables` names those in `state`, by the ids of their handles."""
         global _current
         _current, self._state, self._thread = weakref.ref(self), state, threading.get_ident()
-        self._uses: dict[str, _Use] = {}
+        self._variables = variables
+        self._uses: weakref.WeakKeyDictionary[Any, _Use] = weakref.WeakKeyDictionary()
         #: The step that began last, the last in which a trace was new, and the last after which garbage was collected.
         self._step: Step | None = None
         self._news: Step | None = None
         self._collected: Step | None = None
         #: The checkpoint's traces that this launch has yet to call.
         self._expected: list[_Use] = []
-        #: Where a resume's first step was taken. None until that has begun, since what comes before is undone.
+        #: Where a resume's first step was taken. None until that has begun.
         self._first: frames.Stack | None = ()
         #: Whether the innermost loop there has begun anew since the save.
         self._began_anew = False
-        self._problems: list[str] = []
-        self._shapes = traced_shapes.TracedShapes()
-
-    def take_problems(self) -> list[str]:
-        found, self._shapes.problems, self._problems = self._shapes.problems + self._problems, [], []
-        return found
+        self.shapes = traced_shapes.TracedShapes()
 
     def before_step(self, step: Step) -> None:
         global _current
         _current, self._thread, self._step = weakref.ref(self), threading.get_ident(), step
         self._began_anew |= step.begins_loop
-        self._shapes.follow()
         if self._first is None:
             self._first = frames.stack()
 
-    def note_call(self, name: str) -> None:
-        if name not in self._uses and (trace := _traces.get(name)) is not None and self._is_followed(trace):
-            use = _Use(_label(trace), xxhash.xxh3_64_hexdigest(b"".join(sorted(_parts(name)))))
-            self._uses = {**{old: one for old, one in self._uses.items() if old in _traces}, name: use}
+    def note_call(self, trace: Any) -> None:
+        if trace not in self._uses and trace in _traces and self._is_followed(trace):
+            use = self._uses[trace] = _Use(_label(trace), trace_digests.of_trace(trace, self._variables()))
             self._news = self._step
             self._compare(use, trace)
 
     def _is_followed(self, trace: Any) -> bool:
         """`fit_traces.py` sees to Keras's functions in `fit`. A pipeline's run on other threads, at no fixed time."""
         is_left_to_fit = self._step is not None and not self._step.of_script and trace in _of_keras
-        return self._first is not None and not is_left_to_fit and threading.get_ident() == self._thread
+        is_own = threading.get_ident() == self._thread and tf.executing_eagerly()
+        return is_own and not is_left_to_fit and not self.is_on_the_way()
 
     def _compare(self, use: _Use, trace: Any) -> None:
         alike = [one for one in self._expected if one.label == use.label]
@@ -136,14 +127,16 @@ class KeptValues(Watcher):
             return
         self._expected.remove(use if use in alike else alike[0])
         if use not in alike and not any(lifetimes.is_new_since(trace, site, self._state) for site in self._passed()):
-            self._problems.append(
+            self.report(
                 f"The tf.function {use.label.partition(' ')[0]} has been traced with other Python values than in the "
                 "saved run, where a change to one had had no effect on it. Keep such a value in a tf.Variable."
             )
 
     def _passed(self) -> list[frames.Site]:
         """Points of the running functions that the script has passed since the save."""
-        first, now = self._first or (), frames.stack()
+        first, now = self._first, frames.stack()
+        if first is None:
+            return _loops_of(now)
         gone_round = _loops_of(first)[: 2 if self._began_anew else 1]
         heads = [loop for loop in gone_round if loop in _loops_of(now)]
         offsets = dict(now)
@@ -159,11 +152,12 @@ class KeptValues(Watcher):
         ):
             gc.collect()  # a function that the script has just dropped refers to itself
             self._collected = step
-        traces = [*self._expected, *(use for name, use in self._uses.items() if name in _traces)]
-        rows, shapes = sorted(map(list, traces)), self._shapes.capture()
+        traces = [*self._expected, *self._uses.values()]
+        rows, shapes = sorted(map(list, traces)), self.shapes.capture()
         return {"rank": current().rank, "traces": rows, "shapes": shapes} if rows or shapes else None
 
     def load(self, saved: Mapping[str, Any] | None) -> None:
-        self._uses, self._first, self._began_anew, self._problems = {}, None, False, []
+        self._uses.clear()
+        self._first, self._began_anew = None, False
         self._expected = [_Use(*one) for one in saved["traces"]] if saved and saved["rank"] == current().rank else []
-        self._shapes.load(saved["shapes"] if saved else {})
+        self.shapes.load(saved["shapes"] if saved else {})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +13,12 @@ import tensorflow as tf
 
 from dist_repro import objects
 from dist_repro.checkpoint.leaves import Leaf
+from dist_repro.checkpoint.unpacking import Missing
 from dist_repro.tensorflow import private, variables
 
 #: A variable that was built from a checkpoint has, under this name, the value of each replica.
 _REPLICAS = "_dist_repro_replicas"
+_LOOKS, _NOT_STORED = itertools.count(), object()
 #: The generators that the search for changed state has come to. A checkpoint holds them once they change.
 followed: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -57,8 +60,8 @@ def _generator(parts: Any) -> object:
 
 def _of_tensor(tensor: tf.Tensor) -> object:
     """NumPy lacks some types, so the numbers are stored as bytes."""
-    if tensor.dtype in (tf.resource, tf.variant):
-        return id(tensor), object()  # no checkpoint takes this
+    if tensor.dtype in (tf.resource, tf.variant) or tf.is_symbolic_tensor(tensor):
+        return id(tensor), _NOT_STORED
     flat = np.asarray(tensor).reshape(-1)
     return [tensor.dtype.name, tensor.shape.as_list(), flat.tolist() if flat.dtype.hasobject else flat.view(np.uint8)]
 
@@ -66,6 +69,43 @@ def _of_tensor(tensor: tf.Tensor) -> object:
 def _tensor(parts: Any) -> object:
     dtype, shape, data = tf.as_dtype(parts[0]), parts[1], parts[2]
     return tf.constant(data if dtype == tf.string else data.view(dtype.as_numpy_dtype), dtype, shape)
+
+
+def _of_composite(value: Any) -> object:
+    if isinstance(value, tf.RaggedTensor):
+        return ["ragged", list(map(_of_tensor, [value.flat_values, *value.nested_row_splits]))]
+    return ["sparse", list(map(_of_tensor, [value.indices, value.values, value.dense_shape]))]
+
+
+def _composite(parts: Any) -> object:
+    first, *rest = map(_tensor, parts[1])
+    return (
+        tf.RaggedTensor.from_nested_row_splits(first, rest) if parts[0] == "ragged" else tf.SparseTensor(first, *rest)
+    )
+
+
+def _average(values: list[variables.Value]) -> object:
+    made = tf.train.ExponentialMovingAverage(0.0)
+    private.averages_of(made).update(enumerate(map(private.plain_variable, values)))
+    return made
+
+
+def _assign_average(target: Any, source: Any) -> None:
+    own, saved = (list(private.averages_of(one).values()) for one in (target, source))
+    if len(own) != len(saved):
+        raise Missing("an ExponentialMovingAverage had averages, which a call of its apply() before the Run makes")
+    variables.write(own, variables.read(saved))
+
+
+def _contents(holder: Any) -> object:
+    """Enough to tell that a lookup table, a queue or a `TensorArray` has changed. No checkpoint takes it."""
+    if hasattr(holder, "stack"):  # its `write` returns it inside a `ShouldUseWrapper`
+        held: object = private.tensors_in(holder)
+    elif isinstance(holder, tf.queue.QueueBase):  # a look would take its items out
+        held = next(_LOOKS) if holder.size() else None
+    else:
+        held = holder.export() if hasattr(holder, "insert") else id(holder)
+    return held, _NOT_STORED
 
 
 def _plain(value: Any) -> Any:
@@ -91,14 +131,27 @@ _TENSOR = Leaf("tensorflow.Tensor", _of_tensor, _tensor)
 #: Keras 3's containers are subclasses of the built-in ones. TensorFlow's, which Keras 2 uses too, wrap one.
 _KERAS_CONTAINER = Leaf("keras container", _plain, lambda plain: plain)
 _WRAPPER = Leaf("tensorflow container", _plain, tf.__internal__.tracking.wrap, _refill)
-ALL = (VARIABLE, _GENERATOR, _TENSOR, _KERAS_CONTAINER, _WRAPPER)
+#: These two have a `write` only so that they are followed. The first never changes, and the second is never stored.
+_COMPOSITE = Leaf("tensorflow composite", _of_composite, _composite, lambda *_: None)
+_UNSTORABLE = Leaf("tensorflow resource", _contents, lambda _: None, lambda *_: None)
+_AVERAGE = Leaf(
+    "tensorflow.ExponentialMovingAverage",
+    lambda average: variables.read(private.averages_of(average).values()),
+    _average,
+    _assign_average,
+    is_captured=True,
+)
+ALL = (VARIABLE, _GENERATOR, _TENSOR, _KERAS_CONTAINER, _WRAPPER, _COMPOSITE, _UNSTORABLE, _AVERAGE)
 
 _BY_CLASS_NAME = {
     **dict.fromkeys(["Variable", "KerasVariable"], VARIABLE),
     **dict.fromkeys(["Generator", "SeedGenerator"], _GENERATOR),
     **dict.fromkeys(["TrackedList", "TrackedDict", "TrackedOrderedDict", "TrackedSet"], _KERAS_CONTAINER),
     **dict.fromkeys(["ListWrapper", "_DictWrapper", "_TupleWrapper"], _WRAPPER),
+    **dict.fromkeys(["RaggedTensor", "SparseTensor"], _COMPOSITE),
+    **dict.fromkeys(["LookupInterface", "QueueBase", "ShouldUseWrapper", "TensorArray"], _UNSTORABLE),
     "EagerTensor": _TENSOR,
+    "ExponentialMovingAverage": _AVERAGE,
 }
 
 
@@ -106,3 +159,13 @@ _BY_CLASS_NAME = {
 def leaf_of(cls: type) -> Leaf | None:
     names = (base.__name__ for base in cls.__mro__ if private.is_frameworks(base))
     return next(filter(None, map(_BY_CLASS_NAME.get, names)), None)
+
+
+class _PrivateNames:
+    def __contains__(self, name: object) -> bool:
+        return str(name).startswith("_")
+
+
+def install() -> None:
+    """A `tf.train.Checkpoint` is followed like a plain object, without its own bookkeeping."""
+    setattr(tf.train.Checkpoint, objects.EXEMPT, _PrivateNames())

@@ -133,8 +133,14 @@ def function_names() -> set[str]:
     return set(need(_context(), "list_function_names")()) if started() else set()
 
 
-def function_nodes(name: str) -> Sequence[tf.compat.v1.NodeDef]:
-    return list(need(_context(), "get_function_def")(name).node_def)
+def function_definition(name: str) -> Any:
+    return need(_context(), "get_function_def")(name)
+
+
+@functools.cache
+def is_stateful(op: str) -> bool:
+    definition = need(_module("tensorflow.python.framework.op_def_registry"), "get")(op)
+    return definition is None or bool(definition.is_stateful)
 
 
 def watch_calls(callback: Callable[..., None], *, on: bool) -> None:
@@ -232,16 +238,41 @@ def variables_read_by(dataset: tf.data.Dataset) -> Iterator[tf.Variable]:
         yield from variables_read_by(source)
 
 
+def inputs_of(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
+    return list(need(stage, "_inputs")())
+
+
 def stages_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     yield dataset
-    for source in need(dataset, "_inputs")():
+    for source in inputs_of(dataset):
         yield from stages_of(source)
+
+
+def kind_of_stage(stage: tf.data.Dataset) -> str:
+    """Such as "Shuffle"."""
+    return type(stage).__name__.lstrip("_").partition("Dataset")[0]
+
+
+def reshuffles(stage: tf.data.Dataset) -> bool:
+    """Whether each pass over this one stage draws anew."""
+    return any(vars(stage).get(name) for name in ("_reshuffle_each_iteration", "_rerandomize"))
+
+
+def seeds_of(stage: tf.data.Dataset) -> str:
+    """Those of this one stage and of the ops in its functions. Empty if it does not draw."""
+    own = [int(vars(stage)[name]) for name in ("_seed", "_seed2") if "_seed2" in vars(stage)]
+    ops = (op for op in _ops_of(stage) if any(one.name == "seed2" for one in op.op_def.attr))
+    return " ".join(map(str, [*own, *(op.get_attr(name) for op in ops for name in ("seed", "seed2"))]))
+
+
+def _ops_of(stage: tf.data.Dataset) -> Iterator[tf.Operation]:
+    for function in need(stage, "_functions")():
+        yield from need(function, "function.graph").get_operations()
 
 
 def has_stateful_function(stage: tf.data.Dataset) -> bool:
     """Whether a function of this one stage draws, runs Python or reads a variable."""
-    graphs = (need(function, "function.graph") for function in need(stage, "_functions")())
-    return any(need(op, "_is_stateful") for graph in graphs for op in graph.get_operations())
+    return any(need(op, "_is_stateful") for op in _ops_of(stage))
 
 
 def undistributed(
@@ -258,6 +289,16 @@ def undistributed(
     if others:
         raise ReproError("is distributed with a pipeline for each replica. Use InputReplicationMode.PER_WORKER.")
     return dataset, lambda one: strategy.distribute_datasets_from_function(lambda _: one, options), False
+
+
+def averages_of(average: tf.train.ExponentialMovingAverage) -> dict[object, tf.Variable]:
+    held: dict[object, tf.Variable] = need(average, "_averages")
+    return held
+
+
+def tensors_in(array: tf.TensorArray) -> object:
+    """None for one that was made in a graph."""
+    return getattr(need(array, "_implementation"), "_tensor_array", None)
 
 
 def is_on_tpu(variable: Variable) -> bool:
@@ -400,7 +441,7 @@ def weights_of(model: tf.keras.layers.Layer) -> list[Variable]:
     try:
         for layer in frozen:
             vars(layer)["_trainable"] = True
-        return list(model.weights)
+        return list(filter(is_variable, model.weights))  # Keras 2 also lists a lookup layer's vocabulary
     finally:
         for layer in frozen:
             vars(layer)["_trainable"] = False

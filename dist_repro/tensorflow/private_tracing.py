@@ -198,23 +198,53 @@ def before_calls(callback: CallListener) -> None:
     _call_listeners().append(callback)
 
 
-def follow_iterators(made: Function, read: Function) -> None:
-    """Call `made(iterator, dataset, the package that asks)`, and `read(iterator)` for each eager read."""
+def before_uses(callback: Callable[[Any], None]) -> None:
+    """The callback gets each concrete function as it is called, also under a tape and while another is traced."""
 
-    def create(stock: Function, iterator: object, dataset: object) -> None:
-        stock(iterator, dataset)
+    def call(stock: Function, trace: object, *arguments: object, **options: object) -> object:
+        callback(trace)
+        return stock(trace, *arguments, **options)
+
+    _replace(_find("eager.polymorphic_function.concrete_function:ConcreteFunction"), "_call_flat", call)
+
+
+def follow_datasets(made: Callable[[tf.data.Dataset], None], read: Callable[[tf.data.Dataset], None]) -> None:
+    """Call `made` for each new stage, and `read` before one is read without an iterator."""
+
+    def make(stock: Function, stage: tf.data.Dataset, *arguments: object, **options: object) -> None:
+        stock(stage, *arguments, **options)
+        made(stage)
+
+    def take(stock: Function, dataset: tf.data.Dataset, *arguments: object, **options: object) -> object:
+        read(dataset)
+        return stock(dataset, *arguments, **options)
+
+    _replace(tf.data.Dataset, "__init__", make)
+    _replace(tf.data.Dataset, "reduce", take)
+    _replace(tf.data.Dataset, "get_single_element", take)
+
+
+def before_iterators(callback: Callable[[Any, tf.data.Dataset, str], None]) -> None:
+    """The callback gets each new iterator, its dataset and the package that asks for it."""
+
+    def create(stock: Function, iterator: object, dataset: tf.data.Dataset) -> None:
         modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
         packages = (objects.package_of(module) for module in modules if module != __name__)
-        made(iterator, dataset, next((package for package in packages if package != "tensorflow"), ""))
+        callback(iterator, dataset, next((package for package in packages if package != "tensorflow"), ""))
+        stock(iterator, dataset)
+
+    _replace(_find("data.ops.iterator_ops:OwnedIterator"), "_create_iterator", create)
+
+
+def before_reads(callback: Callable[[Any], None]) -> None:
+    """The callback gets an iterator as it is read eagerly."""
 
     def take(stock: Function, iterator: object) -> object:
-        read(iterator)
+        callback(iterator)
         return stock(iterator)
 
-    cls = _find("data.ops.iterator_ops:OwnedIterator")
-    _replace(cls, "_create_iterator", create)
-    _replace(cls, "_next_internal", take)
-    _replace(cls, "get_next_as_optional", take)
+    for name in ("_next_internal", "get_next_as_optional"):
+        _replace(_find("data.ops.iterator_ops:OwnedIterator"), name, take)
 
 
 def note_use(variable: tf.Variable) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, TypedDict
 
@@ -19,6 +20,7 @@ from dist_repro.tensorflow.data.iterators import PASS_THE_DATASET, IteratorEntry
 from dist_repro.tensorflow.data.loose import LooseData
 from dist_repro.tensorflow.data.overlap import OverlapCheck, Source
 from dist_repro.tensorflow.data.py_datasets import PyDatasetLoader, PyDatasetReader
+from dist_repro.tensorflow.data.reshuffles import Reshuffles
 from dist_repro.tensorflow.graphs import StepWatcher
 from dist_repro.tensorflow.kept_values import KeptValues
 from dist_repro.tensorflow.private import Variable
@@ -297,6 +299,12 @@ def check_iterable(iterable: object) -> None:
         )
 
 
+def _handles(owners: Mapping[str, _Module]) -> dict[int, str]:
+    """Name the variables in `state`, by the ids of their handles."""
+    held = ((f"{name} {index}", one) for name, owner in owners.items() for index, one in enumerate(owner.variables()))
+    return {id(copy.handle): name for name, variable in held for copy in variables.copies(variable)}
+
+
 def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     owners = {name: entry for name, entry in entries.items() if isinstance(entry, _Module)}
     sources: dict[str, Source] = {}
@@ -323,7 +331,7 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     observers: list[Observer] = [OverlapCheck(shared)]
     observers += [entry for entry in entries.values() if isinstance(entry, IteratorEntry)]
     held = [entry.target for entry in entries.values()]
-    observers += [KeptValues(held), LooseData(held)]
+    observers += [KeptValues(held, functools.partial(_handles, owners)), LooseData(held), Reshuffles()]
     optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
     observers += [_UnreadCheck(entries, sources), *horovod.observers(owners, optimizers)]
     return [*observers, StepWatcher(), UntrackedCheck(held)]

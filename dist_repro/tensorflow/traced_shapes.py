@@ -7,7 +7,6 @@ differently, and a resume meets the shapes in another order. So it first traces 
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 import weakref
 from collections.abc import Iterable, Mapping
@@ -18,7 +17,6 @@ from typing import Any, Callable, Optional
 import numpy as np
 import tensorflow as tf
 
-from dist_repro.process import steps
 from dist_repro.state.sorts import cells_of
 from dist_repro.tensorflow import private_tracing
 
@@ -83,14 +81,14 @@ class TracedShapes:
     def __init__(self) -> None:
         self._functions: weakref.WeakKeyDictionary[Any, _Function] = weakref.WeakKeyDictionary()
         self._saved: Saved = {}
-        self.problems: list[str] = []
 
-    def follow(self) -> None:
-        """Call it as a step of the run begins."""
-        global _current
-        _current = weakref.ref(self)
-
-    def look_up(self, find: Callable[[Any], object], arguments: Any, traced: private_tracing.Traced) -> object:
+    def look_up(
+        self,
+        find: Callable[[Any], object],
+        arguments: Any,
+        traced: private_tracing.Traced,
+        report: Callable[[str], None],
+    ) -> object:
         """`find` returns the function's trace for some arguments, and makes it if it must."""
         if (function := self._functions.get(traced.token)) is None:
             function = self._functions[traced.token] = _Function(_name_of(traced.python_function))
@@ -99,20 +97,20 @@ class TracedShapes:
         calls = function.calls.setdefault(label, [])
         if label in self._saved and (traced.scope, label) not in function.replayed:
             function.replayed.add((traced.scope, label))
-            for earlier in self._saved_calls(label, shapes):
+            for earlier in self._saved_calls(label, shapes, report):
                 find(_with_shapes(arguments, earlier))
                 calls += [] if earlier in calls else [earlier]
         count, found = len(traced.cache), find(arguments)
         calls += [shapes] if len(traced.cache) > count and shapes not in calls else []
         return found
 
-    def _saved_calls(self, label: str, shapes: Shapes) -> list[Shapes]:
+    def _saved_calls(self, label: str, shapes: Shapes, report: Callable[[str], None]) -> list[Shapes]:
         """Several functions may have one name."""
         fitting = self._saved[label]
         if len(fitting) > 1:
             fitting = [calls for calls in fitting if calls[0] == shapes] or fitting
         if len(fitting) > 1:
-            self.problems.append(
+            report(
                 f"Several tf.functions are named {label.partition(' ')[0]}, and have reduce_retracing=True, so their "
                 "graphs depend on the order of the batch sizes. Give each a name of its own, or an input_signature."
             )
@@ -126,20 +124,4 @@ class TracedShapes:
         return {**self._saved, **{label: sorted(found[label], key=repr) for label in sorted(found)}}
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        self._saved, self.problems = dict(saved), []
-
-
-#: That of the run whose step has begun last.
-_current: Callable[[], TracedShapes | None] = lambda: None  # noqa: E731
-
-
-def _look_up(find: Callable[[Any], object], arguments: Any, function: private_tracing.Traced) -> object:
-    step, shapes = steps.current(), _current()
-    if shapes is None or step is None or not step.of_script or not tf.executing_eagerly():
-        return find(arguments)
-    return shapes.look_up(find, arguments, function)
-
-
-@functools.cache
-def install() -> None:
-    private_tracing.around_generalising_lookups(_look_up)
+        self._saved = dict(saved)

@@ -10,13 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from dist_repro.process.steps import Step
-from dist_repro.state.entries import Watcher
+from dist_repro.state.watchers import Watcher
 from dist_repro.tensorflow import private, private_tracing
-from dist_repro.tensorflow.data import pipelines
 
 _REMEDY = "Put the finished tf.data.Dataset into `state`, and loop over that very object."
 _IN_MID_PASS = f"The saved run was in the middle of a tf.data pipeline that is not in `state`. {_REMEDY}"
-_DRAWS = f"The steps read a tf.data pipeline that is not in `state`, whose shuffles and draws start over. {_REMEDY}"
+_DRAWS = f"The steps read a tf.data pipeline that is not in `state`, whose functions draw or keep state. {_REMEDY}"
 
 #: The iterators that the script has made, each with its dataset, and those that it has read since the last step.
 _made: weakref.WeakKeyDictionary[Any, tf.data.Dataset] = weakref.WeakKeyDictionary()
@@ -42,7 +41,8 @@ def _note_inputs(name: str, inputs: Sequence[object]) -> None:
 
 @functools.cache
 def install() -> None:
-    private_tracing.follow_iterators(_note_made, _note_read)
+    private_tracing.before_iterators(_note_made)
+    private_tracing.before_reads(_note_read)
     private_tracing.before_calls(_note_inputs)
 
 
@@ -57,14 +57,17 @@ class LooseData(Watcher):
         self._draws = False
         #: Why the checkpoint cannot be gone on from, until a step has ended.
         self._saved: str | None = None
-        self._problems: list[str] = []
+
+    def before_step(self, step: Step) -> None:
+        if self._saved:
+            self.report(self._saved, is_in_step=True)
 
     def after_step(self, step: Step) -> None:
-        self._problems += [self._saved] if self._saved else []
         self._steps, self._saved = self._steps + 1, None
         read = [one for one in _read if id(one) not in self._held and step.of_script] if _read else []
         for iterator in (one for one in read if one in self._feeding and one not in self._judged):
-            self._draws |= pipelines.draws(_made[iterator])
+            stages = private.stages_of(_made[iterator])
+            self._draws |= any(map(private.has_stateful_function, stages))
             self._judged.add(iterator)
         if self._steps == 2:
             self._feeding.clear()
@@ -76,8 +79,4 @@ class LooseData(Watcher):
         return self._saved or (_IN_MID_PASS if self._feeding else _DRAWS if self._draws else None)
 
     def load(self, saved: str | None) -> None:
-        self._saved, self._problems = saved, []
-
-    def take_problems(self) -> list[str]:
-        found, self._problems = self._problems, []
-        return found
+        self._saved = saved

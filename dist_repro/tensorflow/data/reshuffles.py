@@ -1,0 +1,146 @@
+"""Has a tf.data pipeline that no run copies, such as one for validation, go on with the saved run's orders.
+
+A `shuffle` counts the passes over it in a hidden resource, and that count chooses each order. So a checkpoint has our
+own count, and a resume opens as many passes before the script's next. Where that would not do, it stops.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from dist_repro.job import current
+from dist_repro.process.steps import Step
+from dist_repro.state.watchers import Watcher
+from dist_repro.tensorflow import private, private_tracing
+
+#: Stages that open one pass over each of their inputs, as their own pass opens.
+_ONE_FOR_ONE = frozenset(
+    """AssertCardinality Batch Filter FlatMap Interleave Map Options PaddedBatch ParallelBatch ParallelInterleave
+    ParallelMap Prefetch Shard Skip Take Unbatch Zip""".split()  # noqa: SIM905
+)
+_REMEDY = "Put the finished tf.data.Dataset into `state`, and loop over that very object."
+_UNCOUNTED = (
+    "The script reads a tf.data pipeline whose shuffle has started over. A resume cannot count its passes behind "
+    f"another shuffle, a repeat or a concatenate, nor those inside a tf.function. {_REMEDY}"
+)
+_OTHER_SEEDS = (
+    "The script reads a tf.data pipeline that it has built since the resume, and that has got other seeds than in the "
+    "saved run. Build it before run.resume(), or inside `with dist_repro.shared('data'):`."
+)
+
+
+@dataclass
+class _Stage:
+    """One that draws."""
+
+    #: Its seeds, and how many stages have had the same before it.
+    label: str
+    is_made_on_the_way: bool
+    reshuffles: bool
+    passes: int = 0
+    #: Whether each of those has moved it on by one order.
+    is_counted: bool = True
+
+
+_stages: weakref.WeakKeyDictionary[tf.data.Dataset, _Stage] = weakref.WeakKeyDictionary()
+#: By the id of its tensor, each dataset that has such a stage in it.
+_by_tensor: weakref.WeakValueDictionary[int, tf.data.Dataset] = weakref.WeakValueDictionary()
+_seen = Counter[str]()
+#: That of the run which has last been made or begun a step.
+_current: Callable[[], Reshuffles | None] = lambda: None  # noqa: E731
+
+
+def reset() -> None:
+    _stages.clear()
+    _seen.clear()
+
+
+def _note_stage(stage: tf.data.Dataset) -> None:
+    if not tf.executing_eagerly():
+        return
+    if seeds := private.seeds_of(stage):
+        watcher, _seen[seeds] = _current(), _seen[seeds] + 1
+        is_on_the_way = watcher is not None and watcher.is_on_the_way()
+        _stages[stage] = _Stage(f"{seeds} {_seen[seeds]}", is_on_the_way, private.reshuffles(stage))
+    if any(map(_stages.__contains__, private.stages_of(stage))):
+        _by_tensor[id(tf.data.experimental.to_variant(stage))] = stage
+
+
+def _drawing(dataset: tf.data.Dataset, *, is_counted: bool) -> Iterator[tuple[tf.data.Dataset, bool]]:
+    """The stages that draw in a pass, each with whether it is opened once. What a cache holds is drawn only once."""
+    if dataset in _stages:
+        yield dataset, is_counted
+    kind = private.kind_of_stage(dataset)
+    for source in private.inputs_of(dataset) if kind != "Cache" else ():
+        yield from _drawing(source, is_counted=is_counted and kind in _ONE_FOR_ONE)
+
+
+def _note_pass(dataset: tf.data.Dataset, *, is_counted: bool = False) -> None:
+    for stage, is_once in _drawing(dataset, is_counted=is_counted) if tf.executing_eagerly() else ():
+        if watcher := _current():
+            watcher.catch_up(stage)
+        if (known := _stages[stage]).reshuffles:
+            known.passes, known.is_counted = known.passes + 1, known.is_counted and is_once
+
+
+def _note_iterator(iterator: object, dataset: tf.data.Dataset, maker: str) -> None:
+    _note_pass(dataset, is_counted=True)
+
+
+def _note_inputs(name: str, inputs: Sequence[object]) -> None:
+    """A traced function gets a dataset as its tensor."""
+    for key in set(map(id, inputs)).intersection(_by_tensor) if _by_tensor else ():
+        _note_pass(_by_tensor[key])
+
+
+@functools.cache
+def install() -> None:
+    private_tracing.follow_datasets(_note_stage, _note_pass)
+    private_tracing.before_iterators(_note_iterator)
+    private_tracing.before_calls(_note_inputs)
+
+
+class Reshuffles(Watcher):
+    name = "shuffles"
+
+    def __init__(self) -> None:
+        global _current
+        _current = weakref.ref(self)
+        #: By label, the passes of the checkpoint's stages and whether they are counted. None without a resume.
+        self._saved: dict[str, list[Any]] | None = None
+        #: The labels of those that have been caught up with.
+        self._met: set[str] = set()
+
+    def before_step(self, step: Step) -> None:
+        global _current
+        _current = weakref.ref(self)
+
+    def catch_up(self, stage: tf.data.Dataset) -> None:
+        known = _stages[stage]
+        if self._saved is None or known.label in self._met or self.is_on_the_way():
+            return
+        self._met.add(known.label)
+        passes, is_counted = self._saved.get(known.label, (known.passes, True))
+        if known.is_made_on_the_way and known.label not in self._saved:
+            self.report(_OTHER_SEEDS)
+        elif passes != known.passes and not (is_counted and known.is_counted and passes > known.passes):
+            self.report(_UNCOUNTED)
+        else:
+            for _ in range(passes - known.passes):
+                iter(stage)
+
+    def capture(self) -> Mapping[str, object] | None:
+        waiting = {label: one for label, one in (self._saved or {}).items() if label not in self._met}
+        now = {one.label: waiting.get(one.label, [one.passes, one.is_counted]) for one in _stages.values()}
+        found = waiting if self.is_on_the_way() else now
+        return {"rank": current().rank, "stages": dict(sorted(found.items()))} if found else None
+
+    def load(self, saved: Mapping[str, Any] | None) -> None:
+        self._saved, self._met = saved["stages"] if saved and saved["rank"] == current().rank else None, set()
