@@ -111,13 +111,19 @@ def drop_kernels() -> None:
 
 
 def direct_call(concrete: tf.types.experimental.ConcreteFunction) -> Callable[[bytes], None]:
-    """Return a quick way to call a traced function of one value and no result. It skips the public call's checks."""
-    name, captured, context = concrete.name, list(concrete.captured_inputs), _context()
+    """Return a quick way to call a traced function of one value and no result. It skips the public call's checks.
+
+    TensorFlow hands a function to its thread pool, but runs an op in the calling thread. So on a CPU the call is an op.
+    """
+    op, options, captured, context = concrete.name, None, list(concrete.captured_inputs), _context()
     concrete.add_to_graph()  # registers it with the eager runtime
     execute = need(_module("tensorflow.python.eager.execute"), "quick_execute")
+    if all(one.device.endswith("CPU:0") for one in captured):
+        types = [one.dtype.as_datatype_enum for one in concrete.inputs]
+        op, options = b"StatefulPartitionedCall", ("Tin", types, "Tout", [], "f", concrete.name)
 
     def call(value: bytes, keep_alive: object = concrete) -> None:
-        execute(name, 0, [tf.__internal__.EagerTensor(value, context.device_name), *captured], None, context)
+        execute(op, 0, [tf.__internal__.EagerTensor(value, context.device_name), *captured], options, context)
 
     return call
 

@@ -61,6 +61,7 @@ def forked(ranks):
 
 #: More ranks than cores, also as root, under MPICH and Open MPI.
 MPI_VARIABLES = {
+    "HOROVOD_CYCLE_TIME": 15,  # in milliseconds. Even idle ranks exchange messages in each cycle.
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": 1,
     "MPIR_CVAR_POLLS_BEFORE_YIELD": 1,
     "OMPI_ALLOW_RUN_AS_ROOT": 1,
@@ -87,6 +88,7 @@ def variables(changes):
     """None removes one."""
     usual = {**os.environ, **MPI_VARIABLES, "TEST_COMPANY": None, "TEST_SHARD": None}
     usual.update(PYTHONPATH=_PYTHONPATH, PYTHONFAULTHANDLER=1, OMP_NUM_THREADS=1, TF_CPP_MIN_LOG_LEVEL=2)
+    usual.update(TORCHINDUCTOR_COMPILE_THREADS=1, TORCHINDUCTOR_VEC_ISA_OK=1)  # else more processes import torch
     return {name: str(value) for name, value in {**usual, **(changes or {})}.items() if value is not None}
 
 

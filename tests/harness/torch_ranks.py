@@ -1,12 +1,13 @@
 """Fixtures of ranks in a torch process group, for tests in any folder. Only the ranks import torch."""
 
+import os
 import sys
 
 import pytest
 
 from tests.harness import legs
 from tests.harness.pool import Pool
-from tests.harness.processes import forked, torchrun
+from tests.harness.processes import forked, forking, torchrun
 from tests.harness.release import RELEASES, released_ranks
 
 
@@ -17,15 +18,16 @@ def join_group():
     return dist.get_rank()
 
 
-def pool(size, launcher=forked):
-    ranks = Pool(lambda: launcher(size), size, join_group)
+def pool(size, launcher=forked, env=None):
+    ranks = Pool(lambda: launcher(size), size, join_group, env)
     yield ranks
     ranks.close()
 
 
 @pytest.fixture(scope="session")
 def three():
-    yield from pool(3, torchrun)
+    """Forked ranks share their string hashes and all that an import has drawn, so two environments start each anew."""
+    yield from pool(3, torchrun, None if os.environ.get("TEST_ENVIRONMENT") in ("torch", "newest-torch") else forking())
 
 
 def import_torch():

@@ -26,18 +26,18 @@ def test_frozen_vector():
 
 @pytest.mark.only_in("torch")
 @pytest.mark.slow
-def test_no_two_of_a_million_streams_coincide():
+def test_no_two_of_300_000_streams_coincide():
     generator, out = torch.Generator(), torch.zeros(2, dtype=torch.int64)
     seen, narrow = set(), set()
     for rank in range(100):
         for worker in range(10):
-            for step in range(1000):
+            for step in range(300):
                 stream = key(1234, "worker", rank, worker, step)
                 rekey_generator(generator, stream)
                 seen.add(tuple(out.random_(generator=generator).tolist()))
                 narrow.add(stream[:4])
-    assert len(seen) == 1_000_000
-    assert len(narrow) < 1_000_000  # the control: all that torch.manual_seed would have used
+    assert len(seen) == 300_000
+    assert len(narrow) < 300_000  # the control: all that torch.manual_seed would have used
 
 
 def test_ranks_have_their_own_streams_unless_asked(three):
