@@ -29,19 +29,17 @@ def measure(dropouts):
         optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
 
     rows = 256
-    for _ in range(3):  # find the batch size that takes 20 ms here
-        seconds = alternate({"plain": partial(update, tf.random.normal((rows, 128)))}, rounds=21)
-        rows = max(1, round(rows * 0.02 / statistics.median(seconds["plain"])))
-    plain = partial(update, tf.random.normal((rows, 128)))
-    plain()
+    for _ in range(8):  # find the batch size that takes 20 ms here
+        plain = partial(update, tf.random.normal((rows, 128)))
+        factor = 0.02 / statistics.median(alternate({"plain": plain}, rounds=100)["plain"])
+        if 0.97 < factor < 1.03:
+            break
+        rows = max(1, round(rows * factor))
     traces = update.experimental_get_tracing_count()
     with tempfile.TemporaryDirectory() as path:
         state = {"model": model, "optimizer": optimizer}
-        runs = {f"trace={trace}": dist_repro.Run(f"{path}/{trace}", state, trace=trace) for trace in (False, True)}
-        sides = {"plain": plain, **{name: run.step()(plain) for name, run in runs.items()}}
-        seconds = alternate(sides, rounds=120, calls=4)
-    for name in runs:
-        report(f"in run.step() / plain, {dropouts} dropout layers, {name}", seconds[name], seconds["plain"])
+        seconds = alternate({"plain": plain, "ours": dist_repro.Run(path, state).step()(plain)}, rounds=160, calls=4)
+    report(f"in run.step() / plain, {dropouts} dropout layers", seconds["ours"], seconds["plain"])
     print(f"retraces: {update.experimental_get_tracing_count() - traces}")
     measure_fit(model, tf.random.normal((rows * 12, 128)).numpy(), rows, dropouts)
 
@@ -56,7 +54,7 @@ def measure_fit(model, x, rows, dropouts):
     seconds = {"stock": [], "ours": []}
     with tempfile.TemporaryDirectory() as path:
         run = dist_repro.Run(path, {"model": model, "optimizer": model.optimizer})
-        for index in range(24):
+        for index in range(60):
             name, times = ("stock", "ours", "ours", "stock")[index % 4], []
             clock = keras.callbacks.LambdaCallback(on_batch_begin=partial(note_time, times))
             (model.fit if name == "stock" else partial(fit, run, model))(x, x, rows, callbacks=[clock], verbose=0)

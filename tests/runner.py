@@ -46,6 +46,7 @@ def run(name, shard, arguments, installation, company, *, is_alone):
     variables["TEST_COMPANY"] = " ".join(other for other in company if shutil.which(ENVIRONMENTS[other].needs))
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start hundreds of processes
     variables["TEST_SHARD"] = shard
+    variables.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="1")  # or its helpers import torch too
     name += f" {shard}" if shard != "0/1" else ""
     print(f"== {name}: started")
     began, command = time.monotonic(), [f"{programs[0]}/python", "-m", "pytest", *arguments]

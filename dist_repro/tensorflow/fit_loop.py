@@ -15,6 +15,7 @@ from dist_repro.run.core import RunCore
 from dist_repro.tensorflow import fit_state, private, replicas
 from dist_repro.tensorflow.data.feed import NO_BATCHES, UNKNOWN, Feed
 from dist_repro.tensorflow.data.inputs import Validation
+from dist_repro.tensorflow.feeder import Feeder
 from dist_repro.tensorflow.fit_traces import TEST, TRAIN, Traces
 from dist_repro.tensorflow.state import ModelEntry
 
@@ -124,7 +125,7 @@ class FitLoop:
         model, feed = self.model, self.plan.feed
         # Keras only builds the model from this.
         self.example = replicas.as_they_are(model.distribute_strategy, feed.preview().repeat())
-        self.feeder = private.Feeder(model, TRAIN, self._fetch, feed.spec(), self.plan.prepare)
+        self.feeder = Feeder(model, TRAIN, self._fetch, feed.spec(), self.plan.prepare)
         options = {**self.plan.options, "epochs": self.plan.epochs, "steps_per_epoch": _NO_LIMIT, "shuffle": False}
         self.is_in_hook = True
         try:

@@ -15,6 +15,7 @@ from dist_repro.run.core import RunCore
 from dist_repro.state.variables import Change
 from dist_repro.state.writing_back import Values
 from dist_repro.tensorflow import private
+from dist_repro.tensorflow.feeder import stock_function
 from dist_repro.tensorflow.state import ModelEntry
 
 TRAIN, TEST = "train_function", "test_function"
@@ -45,14 +46,14 @@ class Traces:
                 entry.attributes.set_numbers(numbers[name])
 
     def _is_noted(self, kind: str) -> bool:
-        return kind in self._traced and self._traced[kind][0] is private.stock_function(self._model, kind)
+        return kind in self._traced and self._traced[kind][0] is stock_function(self._model, kind)
 
     def note(self, kind: str) -> None:
         """Call it before each use of the function."""
         if not self._is_noted(kind) and not self._model.run_eagerly:
             step, variables = self._core.progress.steps_done, self._core.guide.calls.small_changes()
             then = Then(step=step, attributes=self._numbers(), variables=variables)
-            self._traced[kind] = private.stock_function(self._model, kind), then
+            self._traced[kind] = stock_function(self._model, kind), then
 
     def capture(self) -> dict[str, Then]:
         return {kind: then for kind, (_, then) in self._traced.items() if self._is_noted(kind)}
@@ -60,7 +61,7 @@ class Traces:
     def load(self, saved: Mapping[str, Any]) -> None:
         """Take the model's present functions for the saved ones."""
         self._traced.clear()
-        self._traced.update({kind: (private.stock_function(self._model, kind), then) for kind, then in saved.items()})
+        self._traced.update({kind: (stock_function(self._model, kind), then) for kind, then in saved.items()})
 
     @contextmanager
     def as_then(self, then: Then) -> Iterator[bool]:

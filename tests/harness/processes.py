@@ -88,7 +88,6 @@ def variables(changes):
     """None removes one."""
     usual = {**os.environ, **MPI_VARIABLES, "TEST_COMPANY": None, "TEST_SHARD": None}
     usual.update(PYTHONPATH=_PYTHONPATH, PYTHONFAULTHANDLER=1, OMP_NUM_THREADS=1, TF_CPP_MIN_LOG_LEVEL=2)
-    usual.update(TORCHINDUCTOR_COMPILE_THREADS=1, TORCHINDUCTOR_VEC_ISA_OK=1)  # else more processes import torch
     return {name: str(value) for name, value in {**usual, **(changes or {})}.items() if value is not None}
 
 

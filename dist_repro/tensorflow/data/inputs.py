@@ -23,6 +23,7 @@ from dist_repro.tensorflow.data.feed import Feed
 from dist_repro.tensorflow.data.pipelines import DATASETS, PipelineReader
 from dist_repro.tensorflow.data.py_datasets import PyDatasetReader
 from dist_repro.tensorflow.data.python_generators import GeneratorReader
+from dist_repro.tensorflow.feeder import Feeder
 
 _KERAS_BATCH_SIZE = 32
 _WHAT_IT_TAKES = "Pass arrays, a tf.data.Dataset in place of its iterator, a PyDataset, a generator or a Batches."
@@ -179,7 +180,7 @@ class Validation:
             raise ReproError("fit() cannot see where a pass over the validation_data ends. Pass validation_steps.")
         self._model, self._feed, self._steps = model, feed, steps
         if not isinstance(feed, PipelineReader):
-            self._feeder = private.Feeder(model, "test_function", self._fetch, feed.spec(), prepare)
+            self._feeder = Feeder(model, "test_function", self._fetch, feed.spec(), prepare)
         self._batches: Iterator[object] = iter(())
 
     def __call__(self, epoch: int, callbacks: object) -> dict[str, object]:
