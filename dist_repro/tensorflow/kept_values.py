@@ -1,6 +1,6 @@
 """Notices a resumed script whose `tf.function` is traced with other Python values than the saved run's had kept.
 
-A trace keeps a number or a flag as it was then. A script that changes one afterwards trains on with the old value,
+A trace keeps a number, a flag or a tensor as it was. A script that changes one afterwards trains on with the old value,
 and a resume, which puts the new one back, would trace with that. So a checkpoint has a digest of each trace in use,
 and the resumed script's traces are compared with those as it first calls them. A function that the script is sure to
 have made anew since the save is right to have another trace.
@@ -144,12 +144,8 @@ class KeptValues(Watcher):
 
     def capture(self) -> Mapping[str, Any] | None:
         step = self._step
-        if (
-            self._uses
-            and step
-            and step is not self._collected
-            and (step.ends_loop or step.ends_pass or step is self._news)
-        ):
+        may_have_dropped = step is not None and (step.ends_loop or step.ends_pass or step is self._news)
+        if self._uses and may_have_dropped and step is not self._collected:
             gc.collect()  # a function that the script has just dropped refers to itself
             self._collected = step
         traces = [*self._expected, *self._uses.values()]

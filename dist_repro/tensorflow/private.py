@@ -115,7 +115,8 @@ def direct_call(concrete: tf.types.experimental.ConcreteFunction) -> Callable[[b
 
     TensorFlow hands a function to its thread pool, but runs an op in the calling thread. So on a CPU the call is an op.
     """
-    op, options, captured, context = concrete.name, None, list(concrete.captured_inputs), _context()
+    op, captured, context = concrete.name, list(concrete.captured_inputs), _context()
+    options: tuple[object, ...] | None = None
     concrete.add_to_graph()  # registers it with the eager runtime
     execute = need(_module("tensorflow.python.eager.execute"), "quick_execute")
     if all(one.device.endswith("CPU:0") for one in captured):
@@ -272,8 +273,9 @@ def seeds_of(stage: tf.data.Dataset) -> str:
 
 
 def _ops_of(stage: tf.data.Dataset) -> Iterator[tf.Operation]:
-    for function in need(stage, "_functions")():
-        yield from need(function, "function.graph").get_operations()
+    with suppress(AttributeError):  # a stage may announce itself before it has its functions
+        for function in need(stage, "_functions")():
+            yield from need(function, "function.graph").get_operations()
 
 
 def has_stateful_function(stage: tf.data.Dataset) -> bool:

@@ -17,6 +17,8 @@ from dist_repro.trace import fingerprints
 
 #: Ops that only tell the user something. What they are given may well hold the time, or the launch's folder.
 _REPORTING = re.compile(r"Assert|Print(V2)?|Write\w*Summary|WriteFile|(Create|Flush)Summary\w*")
+#: Attributes that only tell one op from another.
+_NAMING = frozenset({"debug_name", "group_key", "instance_key", "metadata", "shared_name"})
 _COUNT_IN_NAME = re.compile(rb"_\d+")
 
 
@@ -30,7 +32,7 @@ def _text(text: bytes) -> bytes:
 
 def _attributes(node: tf.compat.v1.NodeDef) -> Iterator[bytes]:
     for name, value in sorted(node.attr.items()):
-        if name.startswith("_") or value.HasField("func") or value.list.func:
+        if name.startswith("_") or name in _NAMING or value.HasField("func") or value.list.func:
             continue
         is_text = value.HasField("s") or value.tensor.dtype == tf.string
         yield _text(b"".join([value.s, *value.tensor.string_val])) if is_text else value.SerializeToString()
@@ -49,12 +51,13 @@ def _of_function(name: str, arguments: Mapping[str, bytes]) -> bytes:
         inputs = [of_input(source) for source in node.input if not source.startswith("^")]
         if callees := [_of_function(callee, {}) for callee in graphs.callees([node])]:
             known[node.name] = _hash(*callees, *sorted(inputs))
-        else:
-            known[node.name] = (
-                inputs[0] if node.op == "Identity" else _hash(node.op.encode(), *_attributes(node), *inputs)
-            )
-        if callees or node.op == "Identity":
             passing.add(node.name)
+        elif node.op == "Identity":
+            known[node.name] = inputs[0]
+            passing.add(node.name)
+        else:  # a collective's other inputs are keys, which count the traces too
+            counted = inputs[:1] if node.op.startswith("Collective") else inputs
+            known[node.name] = _hash(node.op.encode(), *_attributes(node), *counted)
         if private.is_stateful(node.op) and node.op != "ReadVariableOp" and not _REPORTING.fullmatch(node.op):
             effects.append(known[node.name])
     return _hash(*sorted([*effects, *map(of_input, definition.ret.values())]))
@@ -64,10 +67,10 @@ def of_trace(trace: Any, variables: Mapping[int, str]) -> str:
     """`variables` names some by the ids of their handles. The tensors that it has captured count by their values."""
     name, captured = tf.compat.as_str(trace.name), trace.captured_inputs
     arguments = private.function_definition(name).signature.input_arg
-    held = {
-        argument.name: variables.get(id(one), "")
-        if one.dtype in (tf.resource, tf.variant)
-        else fingerprints.of(one).result()
-        for argument, one in zip(reversed(arguments), reversed(captured))
-    }
-    return _of_function(name, {name: text.encode() for name, text in held.items()}).hex()
+    held = {}
+    for argument, tensor in zip(reversed(arguments), reversed(captured)):
+        is_handle = tensor.dtype in (tf.resource, tf.variant)
+        held[argument.name] = (
+            variables.get(id(tensor), "") if is_handle else fingerprints.of(tensor).result()
+        ).encode()
+    return _of_function(name, held).hex()

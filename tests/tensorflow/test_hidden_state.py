@@ -133,6 +133,10 @@ def a_trace_that_reports_the_launch(job):
     training(job.resume(), step)
 
 
+def a_pipeline_inside_a_trace(job):
+    training(job.resume(), traced(lambda: job.mix(add_up(Dataset.range(4).map(lambda x: x + 1)))))
+
+
 SHUFFLING = [shuffled_validation, a_batch_of_a_new_pass_in_each_step, a_pipeline_that_keras_evaluates]
 
 
@@ -148,6 +152,7 @@ SHUFFLING = [shuffled_validation, a_batch_of_a_new_pass_in_each_step, a_pipeline
         ragged_and_sparse_tensors,
         tables_that_are_only_read,
         a_trace_that_reports_the_launch,
+        a_pipeline_inside_a_trace,
     ],
 )
 def test_it_comes_back(tmp_path, monkeypatch, case):
