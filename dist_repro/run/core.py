@@ -251,6 +251,9 @@ class RunCore:
         way_back = self.guide.way_back
         return self.guide.calls.is_on_the_way or (way_back is not None and not way_back.is_back())
 
+    def holders(self) -> Mapping[str, object]:
+        return self.guide.script.variables.holders
+
     def report(self, problem: str, *, is_in_step: bool) -> None:
         self.differences.report(problem, is_in_step=is_in_step)
 

@@ -365,6 +365,8 @@ class Variables:
         #: The names that the script sets from a clock.
         self.timed: set[str] = set()
         self._entries: dict[int, Entry | None] = {}
+        #: By path, the models, variables and the like that the last search has met.
+        self.holders: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
 
     def follows(self, owner: str, name: str, value: object, timed: Collection[str]) -> bool:
         """Whether a variable or an attribute is training's, and not the launch's."""
@@ -404,6 +406,10 @@ class Variables:
     def forget_all_but(self, search: Search) -> None:
         """Let go of the objects that the script no longer holds."""
         self._entries = {key: entry for key, entry in self._entries.items() if key in search.met}
+        self.holders.clear()
+        for where, seen, value in search.met.values():
+            if seen.sort in (Sort.LEAF, Sort.STATEFUL) and type(value).__weakrefoffset__:
+                self.holders[where] = value
 
     def note(self, changes: Mapping[str, Change]) -> None:
         """From now on these are saved, even if they return to their first values."""

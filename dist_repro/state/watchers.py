@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from dist_repro.process import steps
@@ -13,6 +14,8 @@ class Watched(Protocol):
     """A run."""
 
     def is_on_the_way(self) -> bool: ...
+
+    def holders(self) -> Mapping[str, object]: ...
 
     def report(self, problem: str, *, is_in_step: bool) -> None: ...
 
@@ -33,6 +36,11 @@ class Watcher(Observer):
         """Whether a resumed script has yet to come back to its save. What it does until then is undone."""
         run = self.run() if self.run else None
         return run is not None and run.is_on_the_way()
+
+    def holders(self) -> Mapping[str, object]:
+        """By path, the objects with state that the script's variables led to at the last look."""
+        run = self.run() if self.run else None
+        return run.holders() if run else {}
 
     def report(self, problem: str, *, is_in_step: bool = False) -> None:
         """Say how the resumed script differs from the saved one. It may raise."""

@@ -26,6 +26,11 @@ from dist_repro.process.steps import Step
 from dist_repro.state.watchers import Watcher
 from dist_repro.tensorflow import private_tracing, trace_digests, traced_shapes
 
+_OTHER_VALUES = (
+    "The tf.function {} has been traced with other Python values than in the saved run, where a change to one had had "
+    "no effect on it. Keep such a value in a tf.Variable."
+)
+
 #: Each trace that is alive, and those of them whose code is Keras's.
 _traces: weakref.WeakSet[Any] = weakref.WeakSet()
 _of_keras: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -79,16 +84,18 @@ class _Use(NamedTuple):
 
     label: str
     digest: str
+    #: In a checkpoint, the paths of the script's variables that held what it reads and writes.
+    paths: Sequence[str] = ()
 
 
 class KeptValues(Watcher):
     name = "traces"
 
-    def __init__(self, state: Sequence[object], variables: Callable[[], Mapping[int, str]]) -> None:
-        """`variables` names those in `state`, by the ids of their handles."""
+    def __init__(self, state: Mapping[str, object], handles: Callable[[object], list[int]]) -> None:
+        """`handles` returns the ids of the handles of an object's variables."""
         global _current
         _current, self._state, self._thread = weakref.ref(self), state, threading.get_ident()
-        self._variables = variables
+        self._handles = handles
         self._uses: weakref.WeakKeyDictionary[Any, _Use] = weakref.WeakKeyDictionary()
         #: The step that began last, the last in which a trace was new, and the last after which garbage was collected.
         self._step: Step | None = None
@@ -96,6 +103,8 @@ class KeptValues(Watcher):
         self._collected: Step | None = None
         #: The checkpoint's traces that this launch has yet to call.
         self._expected: list[_Use] = []
+        #: Those that it has called, each with the paths that are yet to be compared.
+        self._unchecked: weakref.WeakKeyDictionary[Any, _Use] = weakref.WeakKeyDictionary()
         #: Where a resume's first step was taken. None until that has begun.
         self._first: frames.Stack | None = ()
         #: Whether the innermost loop there has begun anew since the save.
@@ -108,10 +117,14 @@ class KeptValues(Watcher):
         self._began_anew |= step.begins_loop
         if self._first is None:
             self._first = frames.stack()
+        else:
+            self._compare_paths()
 
     def note_call(self, trace: Any) -> None:
         if trace not in self._uses and trace in _traces and self._is_followed(trace):
-            use = self._uses[trace] = _Use(_label(trace), trace_digests.of_trace(trace, self._variables()))
+            held = ((name, self._handles(target)) for name, target in self._state.items())
+            names = {key: f"{name} {index}" for name, keys in held for index, key in enumerate(keys)}
+            use = self._uses[trace] = _Use(_label(trace), trace_digests.of_trace(trace, names))
             self._news = self._step
             self._compare(use, trace)
 
@@ -125,12 +138,30 @@ class KeptValues(Watcher):
         alike = [one for one in self._expected if one.label == use.label]
         if not alike:
             return
-        self._expected.remove(use if use in alike else alike[0])
-        if use not in alike and not any(lifetimes.is_new_since(trace, site, self._state) for site in self._passed()):
-            self.report(
-                f"The tf.function {use.label.partition(' ')[0]} has been traced with other Python values than in the "
-                "saved run, where a change to one had had no effect on it. Keep such a value in a tf.Variable."
-            )
+        saved = next((one for one in alike if one.digest == use.digest), alike[0])
+        self._expected.remove(saved)
+        if saved.digest == use.digest:
+            self._unchecked.update({trace: saved} if saved.paths else {})
+        elif not self._is_new(trace):
+            self.report(_OTHER_VALUES.format(trace.graph.name))
+
+    def _is_new(self, trace: Any) -> bool:
+        return any(lifetimes.is_new_since(trace, site, self._state.values()) for site in self._passed())
+
+    def _paths(self) -> dict[str, set[int]]:
+        return {path: handles for path, holder in self.holders().items() if (handles := set(self._handles(holder)))}
+
+    def _compare_paths(self) -> None:
+        """The digest knows only the variables of `state` by name. A trace may have kept any other too."""
+        if not self._unchecked:
+            return
+        paths, unchecked, self._unchecked = self._paths(), dict(self._unchecked), weakref.WeakKeyDictionary()
+        for trace, saved in unchecked.items():
+            captured = set(map(id, trace.captured_inputs))
+            if any(paths[path].isdisjoint(captured) for path in saved.paths if path in paths) and not self._is_new(
+                trace
+            ):
+                self.report(_OTHER_VALUES.format(trace.graph.name))
 
     def _passed(self) -> list[frames.Site]:
         """Points of the running functions that the script has passed since the save."""
@@ -148,12 +179,17 @@ class KeptValues(Watcher):
         if self._uses and may_have_dropped and step is not self._collected:
             gc.collect()  # a function that the script has just dropped refers to itself
             self._collected = step
-        traces = [*self._expected, *self._uses.values()]
+        self._compare_paths()
+        traces, paths = list(self._expected), self._paths() if self._uses else {}
+        for trace, use in self._uses.items():
+            captured = set(map(id, trace.captured_inputs))
+            traces.append(use._replace(paths=[path for path in sorted(paths) if paths[path] & captured]))
         rows, shapes = sorted(map(list, traces)), self.shapes.capture()
         return {"rank": current().rank, "traces": rows, "shapes": shapes} if rows or shapes else None
 
     def load(self, saved: Mapping[str, Any] | None) -> None:
         self._uses.clear()
+        self._unchecked.clear()
         self._first, self._began_anew = None, False
         self._expected = [_Use(*one) for one in saved["traces"]] if saved and saved["rank"] == current().rank else []
         self.shapes.load(saved["shapes"] if saved else {})

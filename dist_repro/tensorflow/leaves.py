@@ -74,14 +74,17 @@ def _tensor(parts: Any) -> object:
 def _of_composite(value: Any) -> object:
     if isinstance(value, tf.RaggedTensor):
         return ["ragged", list(map(_of_tensor, [value.flat_values, *value.nested_row_splits]))]
-    return ["sparse", list(map(_of_tensor, [value.indices, value.values, value.dense_shape]))]
+    if isinstance(value, tf.SparseTensor):
+        return ["sparse", list(map(_of_tensor, [value.indices, value.values, value.dense_shape]))]
+    parts = (one for one in (value.values, value.indices, value.dense_shape) if one is not None)
+    return ["slices", [_of_tensor(tf.convert_to_tensor(one)) for one in parts]]
 
 
 def _composite(parts: Any) -> object:
     first, *rest = map(_tensor, parts[1])
-    return (
-        tf.RaggedTensor.from_nested_row_splits(first, rest) if parts[0] == "ragged" else tf.SparseTensor(first, *rest)
-    )
+    if parts[0] == "ragged":
+        return tf.RaggedTensor.from_nested_row_splits(first, rest)
+    return (tf.SparseTensor if parts[0] == "sparse" else tf.IndexedSlices)(first, *rest)
 
 
 def _average(values: list[variables.Value]) -> object:
@@ -98,9 +101,11 @@ def _assign_average(target: Any, source: Any) -> None:
 
 
 def _contents(holder: Any) -> object:
-    """Enough to tell that a lookup table, a queue or a `TensorArray` has changed. No checkpoint takes it."""
+    """Enough to tell that a table, a queue, a `TensorArray` or a v1 optimizer has changed. No checkpoint takes it."""
     if hasattr(holder, "stack"):  # its `write` returns it inside a `ShouldUseWrapper`
         held: object = private.tensors_in(holder)
+    elif isinstance(holder, tf.compat.v1.train.Optimizer):
+        held = holder.variables() or None
     elif isinstance(holder, tf.queue.QueueBase):  # a look would take its items out
         held = next(_LOOKS) if holder.size() else None
     else:
@@ -148,7 +153,7 @@ _BY_CLASS_NAME = {
     **dict.fromkeys(["Generator", "SeedGenerator"], _GENERATOR),
     **dict.fromkeys(["TrackedList", "TrackedDict", "TrackedOrderedDict", "TrackedSet"], _KERAS_CONTAINER),
     **dict.fromkeys(["ListWrapper", "_DictWrapper", "_TupleWrapper"], _WRAPPER),
-    **dict.fromkeys(["RaggedTensor", "SparseTensor"], _COMPOSITE),
+    **dict.fromkeys(["IndexedSlices", "RaggedTensor", "SparseTensor"], _COMPOSITE),
     **dict.fromkeys(["LookupInterface", "QueueBase", "ShouldUseWrapper", "TensorArray"], _UNSTORABLE),
     "EagerTensor": _TENSOR,
     "ExponentialMovingAverage": _AVERAGE,
@@ -157,6 +162,8 @@ _BY_CLASS_NAME = {
 
 @objects.remembered
 def leaf_of(cls: type) -> Leaf | None:
+    if issubclass(cls, tf.compat.v1.train.Optimizer):  # Keras has a class of this name too
+        return _UNSTORABLE
     names = (base.__name__ for base in cls.__mro__ if private.is_frameworks(base))
     return next(filter(None, map(_BY_CLASS_NAME.get, names)), None)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, TypedDict
 
@@ -299,10 +298,11 @@ def check_iterable(iterable: object) -> None:
         )
 
 
-def _handles(owners: Mapping[str, _Module]) -> dict[int, str]:
-    """Name the variables in `state`, by the ids of their handles."""
-    held = ((f"{name} {index}", one) for name, owner in owners.items() for index, one in enumerate(owner.variables()))
-    return {id(copy.handle): name for name, variable in held for copy in variables.copies(variable)}
+def _handles(target: object) -> list[int]:
+    """The ids of the handles of the variables in a model, a module or a variable."""
+    entry = adapt(target) if inspector.is_module(target) or private.is_variable(target) else None
+    held = entry.variables() if isinstance(entry, _Variables) else []
+    return [id(copy.handle) for variable in held for copy in variables.copies(variable)]
 
 
 def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
@@ -331,7 +331,11 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     observers: list[Observer] = [OverlapCheck(shared)]
     observers += [entry for entry in entries.values() if isinstance(entry, IteratorEntry)]
     held = [entry.target for entry in entries.values()]
-    observers += [KeptValues(held, functools.partial(_handles, owners)), LooseData(held), Reshuffles()]
+    observers += [
+        KeptValues({name: entry.target for name, entry in entries.items()}, _handles),
+        LooseData(held),
+        Reshuffles(),
+    ]
     optimizers = [entry.target for entry in entries.values() if isinstance(entry, _Optimizer)]
     observers += [_UnreadCheck(entries, sources), *horovod.observers(owners, optimizers)]
     return [*observers, StepWatcher(), UntrackedCheck(held)]

@@ -81,9 +81,10 @@ def a_moving_average(job):
 
 def ragged_and_sparse_tensors(job):
     ragged, sparse = tf.ragged.constant([[1.0], [2.0, 3.0]]), tf.sparse.from_dense([0.0, 1.0])
+    slices = tf.IndexedSlices(tf.ones([1]), tf.constant([0]))
     for _ in job.resume().steps(6):
-        ragged, sparse = ragged + 1, sparse * 2
-        job.mix(ragged), job.mix(sparse.values)
+        ragged, sparse, slices = ragged + 1, sparse * 2, tf.IndexedSlices(slices.values + 1, slices.indices)
+        job.mix(ragged), job.mix(sparse.values), job.mix(slices.values)
 
 
 def tables_that_are_only_read(job):
@@ -133,6 +134,15 @@ def a_trace_that_reports_the_launch(job):
     training(job.resume(), step)
 
 
+def models_that_take_turns(job):
+    models, run = [dense(), dense()], job.resume()
+    for epoch in run.epochs(3):
+        model = models[epoch % 2]
+        step = traced(lambda: job.mix(model(X)))  # noqa: B023
+        for _ in run.steps(range(2)):
+            step()
+
+
 def a_pipeline_inside_a_trace(job):
     training(job.resume(), traced(lambda: job.mix(add_up(Dataset.range(4).map(lambda x: x + 1)))))
 
@@ -153,6 +163,7 @@ SHUFFLING = [shuffled_validation, a_batch_of_a_new_pass_in_each_step, a_pipeline
         tables_that_are_only_read,
         a_trace_that_reports_the_launch,
         a_pipeline_inside_a_trace,
+        models_that_take_turns,
     ],
 )
 def test_it_comes_back(tmp_path, monkeypatch, case):
@@ -190,6 +201,14 @@ def kept_under_a_tape(job):
         scale *= 2
 
 
+def another_loose_variable(job):
+    pair, index = [tf.Variable(1.0), tf.Variable(2.0)], 0
+    step, run = traced(lambda: job.mix(pair[index])), job.resume()
+    for _ in run.steps(6):
+        step()
+        index = 1
+
+
 def averages_that_a_step_makes(job):
     average = tf.train.ExponentialMovingAverage(0.5)
     training(job.resume(), lambda: [average.apply([job.total]), job.mix(average.average(job.total) + 1)])
@@ -219,6 +238,7 @@ STOPPING = {
     "an op's option": (keeping(lambda job, alpha: tf.nn.leaky_relu(-job.other, alpha), 0.1, 0.2), KEPT),
     "an order": (keeping(lambda job, pair: job.other * pair[0] + pair[1], (1.0, 3.0), (3.0, 1.0)), KEPT),
     "a variable": (keeping(lambda job, name: getattr(job, name) + 1, "other", "total"), KEPT),
+    "a variable outside state": (another_loose_variable, KEPT),
     "under a tape": (kept_under_a_tape, KEPT),
     "averages": (averages_that_a_step_makes, r"apply\(\) before the Run"),
     "other seeds": (built_after_the_resume, "got other seeds"),
@@ -267,7 +287,13 @@ def a_vocabulary(job):
         layer.set_vocabulary([3 + step, 1])
 
 
-@pytest.mark.parametrize("case", [a_table, a_queue, a_tensor_array, a_vocabulary])
+def an_optimizer_of_version_1(job):
+    optimizer = tf.compat.v1.train.AdamOptimizer()
+    for _ in job.resume().steps(3):
+        optimizer.apply_gradients([(tf.constant(1.0), job.total)])
+
+
+@pytest.mark.parametrize("case", [a_table, a_queue, a_tensor_array, a_vocabulary, an_optimizer_of_version_1])
 def test_it_stops_the_first_launch(tmp_path, case):
     with pytest.raises(ReproError, match="cannot store"):
         launch(case, tmp_path, is_first=True)
