@@ -11,13 +11,14 @@ import multiprocessing
 import os
 import resource
 import signal
-import socket
 import tempfile
 import time
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple, Optional
+
+from tests.harness.processes import free_port
 
 _DEADLINE = 180
 #: Less than the weights, and more than any other file that a contender writes.
@@ -133,9 +134,7 @@ def _await(processes):
 
 def start(contender, path, launch):
     path.mkdir(exist_ok=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, str(rank)) for rank in range(launch.ranks)]
         processes = []

@@ -68,7 +68,8 @@ def install() -> None:
 def _label(trace: Any) -> str:
     """The function's name, the arguments that it was traced for, and the words of the statement that calls it."""
     arguments = tf.nest.flatten(trace.structured_input_signature)
-    shown = [one for one in arguments if isinstance(one, (int, float, str))], traced_shapes.shapes_in(arguments)
+    plain = [one for one in arguments if isinstance(one, (int, float, str))]
+    shown = plain, traced_shapes.shapes_in(arguments), len(arguments)
     caller = frames.caller() if trace in _of_keras else None  # all its models' functions have the same names
     site = sorted(flow_of(caller.f_code).at(caller.f_lasti).mentions) if caller else []
     return f"{trace.graph.name} {xxhash.xxh3_64_hexdigest(repr([shown, site]).encode())}"
@@ -103,8 +104,9 @@ class KeptValues(Watcher):
         self._collected: Step | None = None
         #: The checkpoint's traces that this launch has yet to call.
         self._expected: list[_Use] = []
-        #: Those that it has called, each with the paths that are yet to be compared.
-        self._unchecked: weakref.WeakKeyDictionary[Any, _Use] = weakref.WeakKeyDictionary()
+        #: All of the checkpoint's, and the traces whose paths are yet to be compared with theirs.
+        self._saved: list[_Use] = []
+        self._unchecked: weakref.WeakSet[Any] = weakref.WeakSet()
         #: Where a resume's first step was taken. None until that has begun.
         self._first: frames.Stack | None = ()
         #: Whether the innermost loop there has begun anew since the save.
@@ -141,7 +143,7 @@ class KeptValues(Watcher):
         saved = next((one for one in alike if one.digest == use.digest), alike[0])
         self._expected.remove(saved)
         if saved.digest == use.digest:
-            self._unchecked.update({trace: saved} if saved.paths else {})
+            self._unchecked.add(trace)
         elif not self._is_new(trace):
             self.report(_OTHER_VALUES.format(trace.graph.name))
 
@@ -155,12 +157,11 @@ class KeptValues(Watcher):
         """The digest knows only the variables of `state` by name. A trace may have kept any other too."""
         if not self._unchecked:
             return
-        paths, unchecked, self._unchecked = self._paths(), dict(self._unchecked), weakref.WeakKeyDictionary()
-        for trace, saved in unchecked.items():
-            captured = set(map(id, trace.captured_inputs))
-            if any(paths[path].isdisjoint(captured) for path in saved.paths if path in paths) and not self._is_new(
-                trace
-            ):
+        paths, unchecked, self._unchecked = self._paths(), list(self._unchecked), weakref.WeakSet()
+        for trace in unchecked:
+            others = {path for path, handles in paths.items() if handles.isdisjoint(map(id, trace.captured_inputs))}
+            twins = (one for one in self._saved if (one.label, one.digest) == self._uses[trace][:2])
+            if not any(others.isdisjoint(one.paths) for one in twins) and not self._is_new(trace):
                 self.report(_OTHER_VALUES.format(trace.graph.name))
 
     def _passed(self) -> list[frames.Site]:
@@ -191,5 +192,6 @@ class KeptValues(Watcher):
         self._uses.clear()
         self._unchecked.clear()
         self._first, self._began_anew = None, False
-        self._expected = [_Use(*one) for one in saved["traces"]] if saved and saved["rank"] == current().rank else []
+        self._saved = [_Use(*one) for one in saved["traces"]] if saved and saved["rank"] == current().rank else []
+        self._expected = list(self._saved)
         self.shapes.load(saved["shapes"] if saved else {})

@@ -13,7 +13,7 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 def test_a_tree_of_format_1_has_all_of_todays_keys():
     tree = open_checkpoint(FIXTURES / "format-1").tree(0)
-    assert set(tree) == {*RankState.__required_keys__, "loop", "set-up draws"}
+    assert set(tree) == {*RankState.__required_keys__, "loop", "set-up draws", "watched"}
     assert [set(entry) for entry in tree["entries"].values()] == [set(SavedEntry.__annotations__)] * 2
 
 

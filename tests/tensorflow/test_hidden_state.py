@@ -115,6 +115,22 @@ def a_pass_at_the_top_of_each_epoch(job):
             job.mix([sample, next(iter(own))])
 
 
+def an_iterator_from_the_top_of_each_epoch(job):
+    data, run = shuffled(), job.resume()
+    for _ in run.epochs(3):
+        items = iter(data)
+        for _ in run.steps(range(2)):
+            job.mix(1)
+        job.mix(list(items))
+
+
+def twins_outside_state(job):
+    models = [dense(), dense()]
+    steps, run = [traced(lambda model=model: job.mix(model(X))) for model in models], job.resume()
+    for step in run.steps(6):
+        steps[step % 2]()
+
+
 def a_pipeline_that_keras_evaluates(job):
     data, model = Dataset.from_tensor_slices((X, X[:, :1])).shuffle(4).batch(1).take(1), dense(run_eagerly=True)
     training(job.resume(data=data), lambda: job.mix(1), lambda: job.mix(model.evaluate(data, verbose=0)))
@@ -156,6 +172,8 @@ SHUFFLING = [shuffled_validation, a_batch_of_a_new_pass_in_each_step, a_pipeline
     [
         *SHUFFLING,
         a_pass_at_the_top_of_each_epoch,
+        an_iterator_from_the_top_of_each_epoch,
+        twins_outside_state,
         a_shuffle_before_a_cache,
         a_checkpoint_object,
         a_moving_average,
@@ -219,6 +237,15 @@ def built_after_the_resume(job):
     training(run, lambda: job.mix(1), lambda: job.mix(list(data)))
 
 
+def two_iterators_from_the_top_of_each_epoch(job):
+    data, run = shuffled(), job.resume()
+    for _ in run.epochs(3):
+        both = zip(data, data)
+        for _ in run.steps(range(2)):
+            job.mix(1)
+        job.mix(list(both))
+
+
 def reading(read):
     def case(job):
         data = shuffled()
@@ -242,6 +269,7 @@ STOPPING = {
     "under a tape": (kept_under_a_tape, KEPT),
     "averages": (averages_that_a_step_makes, r"apply\(\) before the Run"),
     "other seeds": (built_after_the_resume, "got other seeds"),
+    "two iterators": (two_iterators_from_the_top_of_each_epoch, UNCOUNTED),
     "a repeat": (reading(lambda data: list(data.repeat(2))), UNCOUNTED),
     "reduce": (reading(add_up), UNCOUNTED),
     "in a function": (reading(traced(add_up)), UNCOUNTED),

@@ -157,6 +157,7 @@ def launch_kept(path, loop, epochs, *, in_state=True):
         return float(kept.bias.numpy())
 
 
+@pytest.mark.only_in("tensorflow")
 @pytest.mark.parametrize(
     ("loop", "in_state"),
     [

@@ -11,11 +11,12 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
 
 from dist_repro.job import current
+from dist_repro.process import frames
 from dist_repro.process.steps import Step
 from dist_repro.state.watchers import Watcher
 from dist_repro.tensorflow import private, private_tracing
@@ -49,9 +50,18 @@ class _Stage:
     is_counted: bool = True
 
 
+class _Saved(NamedTuple):
+    passes: int
+    is_counted: bool
+    #: Whether the script had an iterator over it.
+    is_open: bool
+
+
 _stages: weakref.WeakKeyDictionary[tf.data.Dataset, _Stage] = weakref.WeakKeyDictionary()
 #: By the id of its tensor, each dataset that has such a stage in it.
 _by_tensor: weakref.WeakValueDictionary[int, tf.data.Dataset] = weakref.WeakValueDictionary()
+#: By iterator, its stages that draw.
+_open: weakref.WeakKeyDictionary[Any, list[tf.data.Dataset]] = weakref.WeakKeyDictionary()
 _seen = Counter[str]()
 #: That of the run which has last been made or begun a step.
 _current: Callable[[], Reshuffles | None] = lambda: None  # noqa: E731
@@ -59,6 +69,7 @@ _current: Callable[[], Reshuffles | None] = lambda: None  # noqa: E731
 
 def reset() -> None:
     _stages.clear()
+    _open.clear()
     _seen.clear()
 
 
@@ -82,16 +93,18 @@ def _drawing(dataset: tf.data.Dataset, *, is_counted: bool) -> Iterator[tuple[tf
         yield from _drawing(source, is_counted=is_counted and kind in _ONE_FOR_ONE)
 
 
-def _note_pass(dataset: tf.data.Dataset, *, is_counted: bool = False) -> None:
-    for stage, is_once in _drawing(dataset, is_counted=is_counted) if tf.executing_eagerly() else ():
+def _note_pass(dataset: tf.data.Dataset, iterator: object = None) -> None:
+    for stage, is_once in _drawing(dataset, is_counted=iterator is not None) if tf.executing_eagerly() else ():
         if watcher := _current():
-            watcher.catch_up(stage)
+            watcher.catch_up(stage, iterator)
+        if iterator is not None:
+            _open.setdefault(iterator, []).append(stage)
         if (known := _stages[stage]).reshuffles:
             known.passes, known.is_counted = known.passes + 1, known.is_counted and is_once
 
 
 def _note_iterator(iterator: object, dataset: tf.data.Dataset, maker: str) -> None:
-    _note_pass(dataset, is_counted=True)
+    _note_pass(dataset, iterator)
 
 
 def _note_inputs(name: str, inputs: Sequence[object]) -> None:
@@ -113,34 +126,63 @@ class Reshuffles(Watcher):
     def __init__(self) -> None:
         global _current
         _current = weakref.ref(self)
-        #: By label, the passes of the checkpoint's stages and whether they are counted. None without a resume.
-        self._saved: dict[str, list[Any]] | None = None
+        #: By label, the checkpoint's stages. None without a resume.
+        self._saved: dict[str, _Saved] | None = None
         #: The labels of those that have been caught up with.
         self._met: set[str] = set()
+        #: The iterators that the script has opened a second time on its way back, and may go on to read.
+        self._reopened: weakref.WeakKeyDictionary[Any, list[tf.data.Dataset]] = weakref.WeakKeyDictionary()
 
     def before_step(self, step: Step) -> None:
         global _current
         _current = weakref.ref(self)
+        for stage in (one for stages in self._reopened.values() for one in stages) if self._reopened else ():
+            if problem := self._problem(stage, may_open_more=False):
+                self.report(problem, is_in_step=False)
+        self._reopened.clear()
 
-    def catch_up(self, stage: tf.data.Dataset) -> None:
+    def _problem(self, stage: tf.data.Dataset, *, may_open_more: bool) -> str | None:
+        known, saved = _stages[stage], (self._saved or {}).get(_stages[stage].label)
+        if saved is None:
+            return _OTHER_SEEDS if known.is_made_on_the_way else None
+        can_follow = may_open_more and saved.is_counted and known.is_counted and saved.passes > known.passes
+        return None if can_follow or saved.passes == known.passes else _UNCOUNTED
+
+    def catch_up(self, stage: tf.data.Dataset, iterator: object) -> None:
+        """The script is about to open a pass."""
         known = _stages[stage]
-        if self._saved is None or known.label in self._met or self.is_on_the_way():
+        if self._saved is None or known.label in self._met:
             return
-        self._met.add(known.label)
-        passes, is_counted = self._saved.get(known.label, (known.passes, True))
-        if known.is_made_on_the_way and known.label not in self._saved:
-            self.report(_OTHER_SEEDS)
-        elif passes != known.passes and not (is_counted and known.is_counted and passes > known.passes):
-            self.report(_UNCOUNTED)
-        else:
-            for _ in range(passes - known.passes):
-                iter(stage)
+        saved = self._saved.get(known.label, _Saved(0, False, False))
+        if not self.is_on_the_way():
+            self._met.add(known.label)
+            if problem := self._problem(stage, may_open_more=True):
+                self.report(problem)
+            else:
+                self._open_passes(stage, saved.passes)
+        elif iterator is not None:
+            self._reopened.setdefault(iterator, []).append(stage)
+            if saved.is_open and saved.is_counted and frames.open_loops(frames.stack()):
+                self._open_passes(stage, saved.passes - 1)
+
+    def _open_passes(self, stage: tf.data.Dataset, total: int) -> None:
+        saved, self._saved = self._saved, None  # these are not the script's
+        for _ in range(total - _stages[stage].passes):
+            iter(stage)
+        self._saved = saved
 
     def capture(self) -> Mapping[str, object] | None:
         waiting = {label: one for label, one in (self._saved or {}).items() if label not in self._met}
-        now = {one.label: waiting.get(one.label, [one.passes, one.is_counted]) for one in _stages.values()}
-        found = waiting if self.is_on_the_way() else now
-        return {"rank": current().rank, "stages": dict(sorted(found.items()))} if found else None
+        opened = {id(stage) for stages in _open.values() for stage in stages}
+        found = dict(waiting) if self.is_on_the_way() else {}
+        for stage, known in () if self.is_on_the_way() else _stages.items():
+            passes, is_counted = waiting.get(known.label, (known.passes, known.is_counted))[:2]
+            found[known.label] = _Saved(passes, is_counted, id(stage) in opened)
+        stages = {label: list(found[label]) for label in sorted(found)}
+        return {"rank": current().rank, "stages": stages} if stages else None
 
     def load(self, saved: Mapping[str, Any] | None) -> None:
-        self._saved, self._met = saved["stages"] if saved and saved["rank"] == current().rank else None, set()
+        is_own = saved and saved["rank"] == current().rank
+        self._saved = {label: _Saved(*one) for label, one in saved["stages"].items()} if saved and is_own else None
+        self._met.clear()
+        self._reopened.clear()

@@ -1,4 +1,7 @@
-"""The recipes of launch/ and the examples, each run to the end and then again from a checkpoint in mid-epoch."""
+"""The recipes of launch/ and the examples, each run to the end and then again from a checkpoint in mid-epoch.
+
+`cluster/horovod/test_verify.py` resumes horovod_records.py.
+"""
 
 import os
 import re
@@ -24,7 +27,6 @@ def weights(output):
         pytest.param(None, "tensorflow_loop.py", marks=pytest.mark.only_in("tensorflow")),
         pytest.param("horovodrun.sh", "horovod_torch.py", marks=pytest.mark.only_in("horovod")),
         pytest.param("horovodrun.sh", "horovod_keras.py", marks=pytest.mark.only_in("horovod")),
-        pytest.param("horovodrun.sh", "horovod_records.py", marks=pytest.mark.only_in("horovod")),
     ],
 )
 def test_an_example_resumes_in_new_processes(tmp_path, recipe, example):

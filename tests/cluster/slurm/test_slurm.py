@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.harness.processes import ROOT, eventually, free_port, script
+from tests.harness.processes import ROOT, Process, eventually, forking, free_port, script, torchrun
 
 # One string, because torchrun unbuffers output and the ranks' words would interleave.
 WHO = "import dist_repro; job = dist_repro.init(1); print(f'I am {job.rank} {job.world_size} {job.backend}')"
@@ -32,30 +32,26 @@ def test_srun_starting_torchrun(slurm, tmp_path):
     assert places(output) == [("0", "2", "torch"), ("1", "2", "torch")]
 
 
-def test_requeued_and_signalled_jobs_save_and_end_on_straights_bits(slurm, tmp_path):
-    def submit(name):
-        options = ["--parsable", "--ntasks=3", f"--output={tmp_path / name}.log", "--export=ALL,MASTER_ADDR=127.0.0.1"]
-        example = [ROOT / "examples" / "digits.py", tmp_path / name, "--workers=1", "--epochs=10"]
-        return slurm("sbatch", *options, ROOT / "launch" / "slurm.sbatch", *example).strip()
+def test_a_job_that_is_requeued_and_then_signalled_saves_and_ends_on_straights_bits(slurm, tmp_path):
+    def example(name):
+        return [ROOT / "examples" / "digits.py", tmp_path / name, "--workers=1", "--epochs=12"]
 
-    def log(name):
-        path = tmp_path / f"{name}.log"
-        return path.read_text() if path.exists() else ""
+    def log():
+        return (tmp_path / "log").read_text() if (tmp_path / "log").exists() else ""
 
-    def weights(name):
-        return eventually(lambda: re.search("weights sha256: (.{64})", log(name)), lambda: log(name))[1]
+    def shown(pattern):
+        return eventually(lambda: re.search(pattern, log(), re.DOTALL), log)[0]
 
-    job = submit("requeued")
-    eventually(lambda: "epoch 1," in log("requeued"), lambda: log("requeued"))
+    options = ["--parsable", "--ntasks=3", f"--output={tmp_path}/log", "--export=ALL,MASTER_ADDR=127.0.0.1"]
+    job = slurm("sbatch", *options, ROOT / "launch" / "slurm.sbatch", *example("stopped")).strip()
+    shown("epoch 1,")
     slurm("scontrol", "requeue", job)
-    warned = submit("warned")
-    eventually(lambda: "epoch 1," in log("warned"), lambda: log("warned"))
-    slurm("scancel", "--signal=USR1", warned)
-    submit("straight")
-    for name in ("requeued", "warned"):
-        assert weights(name) == weights("straight")
-        (saved,) = re.findall(r"stopping on a signal. Step (\d+)", log(name))
-        assert f"resumed at step {saved}:" in log(name)
+    shown(r"stopping on a signal.*resumed at step.*epoch \d+,")
+    slurm("scancel", "--signal=USR1", job)
+    straight = Process([*torchrun(3), *example("straight")], forking("sklearn.datasets")).finish()
+    assert shown("weights sha256: .{64}") in straight
+    saved = re.findall(r"stopping on a signal. Step (\d+)", log())
+    assert len(saved) == 2 and all(f"resumed at step {step}:" in log() for step in saved)
 
 
 #: How each recipe is submitted, and the options of `scancel` that send the warning that it asks for.

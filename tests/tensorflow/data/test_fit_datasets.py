@@ -56,7 +56,7 @@ def convolution():
     ],
 )
 def test_resumes_in_mid_epoch_and_at_its_end(tmp_path, make, options, steps):
-    assert check(tmp_path, make, (2, 3, 4), **options) == steps
+    assert check(tmp_path, make, (3, 4), **options) == steps  # an epoch has one of these lengths
 
 
 def test_images_with_random_layers_and_validation(tmp_path, folder):

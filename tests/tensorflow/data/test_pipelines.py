@@ -221,7 +221,7 @@ def inside_a_function(run, data, total):
         (by_a_for_loop, False, 2, "in the middle|not found its way back"),
         (by_a_for_loop, False, 3, None),
         (inside_a_function, False, 5, "in the middle"),
-        (inside_a_function, True, 6, None),
+        (inside_a_function, True, 6, "got other seeds"),
         (inside_a_function, False, 6, None),
     ],
 )
