@@ -46,7 +46,7 @@ def test_a_job_that_is_requeued_and_then_signalled_saves_and_ends_on_straights_b
     job = slurm("sbatch", *options, ROOT / "launch" / "slurm.sbatch", *example("stopped")).strip()
     shown("epoch 1,")
     slurm("scontrol", "requeue", job)
-    shown(r"stopping on a signal.*resumed at step.*epoch \d+,")
+    shown("stopping on a signal.*resumed at step.*: loss")
     slurm("scancel", "--signal=USR1", job)
     straight = Process([*torchrun(3), *example("straight")], forking("sklearn.datasets")).finish()
     assert shown("weights sha256: .{64}") in straight
