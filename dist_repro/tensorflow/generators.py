@@ -87,14 +87,14 @@ def reset() -> None:
 
 
 def rekey(key: bytes, devices: Devices) -> None:
-    if tf.inside_function():
+    graph = tf.compat.v1.get_default_graph()
+    if graph.building_function:
         raise ReproError(
             "A stream was opened inside a tf.function, where that happens only while tracing. Put "
             "`with run.step():` or `with shared(...):` around the call of the function."
         )
-    seed = keys.integer(key, _BITS)
+    graph.seed = seed = keys.integer(key, _BITS)
     private.set_eager_seeds(seed, _OpSeeds(key))
-    tf.compat.v1.get_default_graph().seed = seed
     private.forget_keras2_seed()
     graphs.drawing_calls = 0
     if devices is not HOST:  # TensorFlow cannot run ops in a forked loader worker

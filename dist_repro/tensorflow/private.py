@@ -131,9 +131,9 @@ def direct_call(concrete: tf.types.experimental.ConcreteFunction) -> Callable[[b
 
 def direct_read(variable: tf.Variable) -> Callable[[], list[tf.Tensor]]:
     """Return a quick way to read a plain variable. The public one takes several times as long."""
-    execute = need(_module("tensorflow.python.eager.execute"), "quick_execute")
+    execute, handle = need(_module("tensorflow.python.pywrap_tfe"), "TFE_Py_Execute"), variable.handle
     dtype = ("dtype", variable.dtype.as_datatype_enum)
-    return functools.partial(execute, b"ReadVariableOp", 1, [variable.handle], dtype, _context())
+    return functools.partial(execute, need(_context(), "_handle"), handle.device, b"ReadVariableOp", [handle], dtype, 1)
 
 
 def function_names() -> set[str]:
@@ -343,8 +343,9 @@ def is_accumulating(optimizer: Optimizer) -> bool:
 
 
 def keras_modules() -> list[ModuleType]:
-    modules = (sys.modules.get(name) for name in ("keras", "tf_keras"))
-    return [module for module in modules if module and hasattr(module, "__version__")]
+    return [
+        module for module in map(sys.modules.get, ("keras", "tf_keras")) if module and hasattr(module, "__version__")
+    ]
 
 
 @functools.cache

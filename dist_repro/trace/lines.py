@@ -74,7 +74,7 @@ def unseal(line: bytes) -> Any:
 
 
 def step_line(step: int, record: Record) -> bytes:
-    batch, generators, gradients, logged = (record.get(kind, {}) for kind in EVERY_STEP)
+    batch, generators, gradients, logged = [record.get(kind, {}) for kind in EVERY_STEP]
     return seal([step, batch.get(""), generators, gradients.get(""), logged])
 
 

@@ -15,6 +15,7 @@ from dist_repro.errors import ReproError
 from dist_repro.job import current, started
 from dist_repro.process.steps import Observer, Step
 from dist_repro.rng import derivations
+from dist_repro.rng.global_generators import counters
 from dist_repro.startup.initialization import cluster
 from dist_repro.state.registry import path
 from dist_repro.tensorflow import private
@@ -120,7 +121,7 @@ def _set_up_key(seed: int, rank: int) -> bytes:
 def watch_shuffles(key: bytes) -> None:
     """Begin to watch if TensorFlow has just been put on the stream of `init`."""
     global _watcher
-    if started() and (job := current()).world_size > 1 and key == _set_up_key(job.seed, job.rank):
+    if counters.step < 0 and started() and (job := current()).world_size > 1 and key == _set_up_key(job.seed, job.rank):
         stop_watching()
         private.watch_calls(_watcher := _Watcher(), on=True)
 
