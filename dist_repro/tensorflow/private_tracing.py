@@ -247,6 +247,19 @@ def before_reads(callback: Callable[[Any], None]) -> None:
         _replace(_find("data.ops.iterator_ops:OwnedIterator"), name, take)
 
 
+def after_passes(callback: Callable[[Any], None]) -> None:
+    """The callback gets an iterator that an eager read has found at its end."""
+
+    def take(stock: Function, iterator: object) -> object:
+        try:
+            return stock(iterator)
+        except tf.errors.OutOfRangeError:
+            callback(iterator)
+            raise
+
+    _replace(_find("data.ops.iterator_ops:OwnedIterator"), "_next_internal", take)
+
+
 def note_use(variable: tf.Variable) -> None:
     """List a variable among those of the function that is being traced, which reaches it by its handle."""
     _find("ops.resource_variable_ops:variable_accessed")(variable)

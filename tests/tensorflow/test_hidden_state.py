@@ -138,7 +138,8 @@ def a_pipeline_that_keras_evaluates(job):
 
 def a_shuffle_before_a_cache(job):
     data = shuffled().cache()
-    training(job.resume(), lambda: job.mix(1), lambda: job.mix(list(data)))
+    next(iter(data))
+    training(job.resume(), lambda: job.mix(1), lambda: job.mix([*data, *data.take(1)]))
 
 
 def a_trace_that_reports_the_launch(job):
@@ -237,6 +238,11 @@ def built_after_the_resume(job):
     training(run, lambda: job.mix(1), lambda: job.mix(list(data)))
 
 
+def a_cache_that_is_never_filled(job):
+    data = Dataset.range(50).shuffle(50).cache()
+    training(job.resume(), lambda: job.mix(1), lambda: job.mix(list(data.take(3))))
+
+
 def two_iterators_from_the_top_of_each_epoch(job):
     data, run = shuffled(), job.resume()
     for _ in run.epochs(3):
@@ -270,6 +276,7 @@ STOPPING = {
     "averages": (averages_that_a_step_makes, r"apply\(\) before the Run"),
     "other seeds": (built_after_the_resume, "got other seeds"),
     "two iterators": (two_iterators_from_the_top_of_each_epoch, UNCOUNTED),
+    "a cache": (a_cache_that_is_never_filled, UNCOUNTED),
     "a repeat": (reading(lambda data: list(data.repeat(2))), UNCOUNTED),
     "reduce": (reading(add_up), UNCOUNTED),
     "in a function": (reading(traced(add_up)), UNCOUNTED),

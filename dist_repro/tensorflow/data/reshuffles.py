@@ -29,7 +29,8 @@ _ONE_FOR_ONE = frozenset(
 _REMEDY = "Put the finished tf.data.Dataset into `state`, and loop over that very object."
 _UNCOUNTED = (
     "The script reads a tf.data pipeline whose shuffle has started over. A resume cannot count its passes behind "
-    f"another shuffle, a repeat or a concatenate, nor those inside a tf.function. {_REMEDY}"
+    "another shuffle, a repeat, a concatenate or a cache that is never filled, nor those inside a tf.function. "
+    + _REMEDY
 )
 _OTHER_SEEDS = (
     "The script reads a tf.data pipeline that it has built since the resume, and that has got other seeds than in the "
@@ -62,6 +63,8 @@ _stages: weakref.WeakKeyDictionary[tf.data.Dataset, _Stage] = weakref.WeakKeyDic
 _by_tensor: weakref.WeakValueDictionary[int, tf.data.Dataset] = weakref.WeakValueDictionary()
 #: By iterator, its stages that draw.
 _open: weakref.WeakKeyDictionary[Any, list[tf.data.Dataset]] = weakref.WeakKeyDictionary()
+#: By iterator, the caches that are full once it has ended.
+_filling: weakref.WeakKeyDictionary[Any, list[tf.data.Dataset]] = weakref.WeakKeyDictionary()
 _seen = Counter[str]()
 #: That of the run which has last been made or begun a step.
 _current: Callable[[], Reshuffles | None] = lambda: None  # noqa: E731
@@ -85,11 +88,11 @@ def _note_stage(stage: tf.data.Dataset) -> None:
 
 
 def _drawing(dataset: tf.data.Dataset, *, is_counted: bool) -> Iterator[tuple[tf.data.Dataset, bool]]:
-    """The stages that draw in a pass, each with whether it is opened once. What a cache holds is drawn only once."""
+    """The stages that draw in a pass, each with whether it is opened once."""
     if dataset in _stages:
         yield dataset, is_counted
     kind = private.kind_of_stage(dataset)
-    for source in private.inputs_of(dataset) if kind != "Cache" else ():
+    for source in private.inputs_of(dataset):
         yield from _drawing(source, is_counted=is_counted and kind in _ONE_FOR_ONE)
 
 
@@ -103,8 +106,25 @@ def _note_pass(dataset: tf.data.Dataset, iterator: object = None) -> None:
             known.passes, known.is_counted = known.passes + 1, known.is_counted and is_once
 
 
+def _caches_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """The caches that a whole pass would fill."""
+    kind = private.kind_of_stage(dataset)
+    sources = private.inputs_of(dataset) if kind != "Take" else []
+    return [*([dataset] if kind == "Cache" else []), *(one for source in sources for one in _caches_in(source))]
+
+
+def _note_filled(caches: Sequence[tf.data.Dataset]) -> None:
+    """A cache that is left early draws again in the next pass. A full one does not, so its passes no longer count."""
+    for stage in (one for cache in caches for one in private.stages_of(cache) if one in _stages):
+        _stages[stage].passes, _stages[stage].is_counted, _stages[stage].reshuffles = 0, False, False
+
+
 def _note_iterator(iterator: object, dataset: tf.data.Dataset, maker: str) -> None:
     _note_pass(dataset, iterator)
+    if maker in ("keras", "tf_keras"):  # it may read inside a traced function, where no end shows
+        _note_filled(_caches_in(dataset))
+    elif caches := _caches_in(dataset):
+        _filling[iterator] = caches
 
 
 def _note_inputs(name: str, inputs: Sequence[object]) -> None:
@@ -117,6 +137,7 @@ def _note_inputs(name: str, inputs: Sequence[object]) -> None:
 def install() -> None:
     private_tracing.follow_datasets(_note_stage, _note_pass)
     private_tracing.before_iterators(_note_iterator)
+    private_tracing.after_passes(lambda iterator: _note_filled(_filling.get(iterator, ())))
     private_tracing.before_calls(_note_inputs)
 
 
@@ -146,7 +167,8 @@ class Reshuffles(Watcher):
         if saved is None:
             return _OTHER_SEEDS if known.is_made_on_the_way else None
         can_follow = may_open_more and saved.is_counted and known.is_counted and saved.passes > known.passes
-        return None if can_follow or saved.passes == known.passes else _UNCOUNTED
+        is_cached = not saved.passes and not saved.is_counted  # see `_note_filled`
+        return None if can_follow or is_cached or saved.passes == known.passes else _UNCOUNTED
 
     def catch_up(self, stage: tf.data.Dataset, iterator: object) -> None:
         """The script is about to open a pass."""
