@@ -20,6 +20,7 @@ from dist_repro.tensorflow.private import need
 
 Function = Callable[..., Any]
 CallListener = Callable[[str, Sequence[object]], None]
+IteratorListener = Callable[[Any, tf.data.Dataset, str], None]
 
 
 @functools.cache
@@ -224,16 +225,26 @@ def follow_datasets(made: Callable[[tf.data.Dataset], None], read: Callable[[tf.
     _replace(tf.data.Dataset, "get_single_element", take)
 
 
-def before_iterators(callback: Callable[[Any, tf.data.Dataset, str], None]) -> None:
-    """The callback gets each new iterator, its dataset and the package that asks for it."""
+@functools.cache
+def _iterator_listeners() -> list[IteratorListener]:
+    """They share one look at the stack."""
+    listeners: list[IteratorListener] = []
 
     def create(stock: Function, iterator: object, dataset: tf.data.Dataset) -> None:
         modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
         packages = (objects.package_of(module) for module in modules if module != __name__)
-        callback(iterator, dataset, next((package for package in packages if package != "tensorflow"), ""))
+        maker = next((package for package in packages if package != "tensorflow"), "")
+        for listener in reversed(listeners):
+            listener(iterator, dataset, maker)
         stock(iterator, dataset)
 
     _replace(_find("data.ops.iterator_ops:OwnedIterator"), "_create_iterator", create)
+    return listeners
+
+
+def before_iterators(callback: IteratorListener) -> None:
+    """The callback gets each new iterator, its dataset and the package that asks for it."""
+    _iterator_listeners().append(callback)
 
 
 def before_reads(callback: Callable[[Any], None]) -> None:

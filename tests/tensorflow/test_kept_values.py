@@ -159,23 +159,23 @@ def launch_kept(path, loop, epochs, *, in_state=True):
 
 @pytest.mark.only_in("tensorflow")
 @pytest.mark.parametrize(
-    ("loop", "in_state"),
+    ("loop", "in_state", "epochs"),
     [
-        (Kept.made_after_the_resume, True),
-        (Kept.made_after_the_resume, False),
-        (Kept.made_on_first_use, True),
-        (Kept.made_by_a_method_if_missing, True),
-        (Kept.called_only_between_epochs, True),
-        (Kept.replaced_for_a_while, True),
-        (Kept.replaced_for_a_while_or_if_missing, True),
-        (Kept.taken_from_a_cache, True),
+        (Kept.made_after_the_resume, True, 1),
+        (Kept.made_after_the_resume, False, 1),
+        (Kept.made_on_first_use, True, 1),
+        (Kept.made_by_a_method_if_missing, True, 1),
+        (Kept.called_only_between_epochs, True, 1),
+        (Kept.replaced_for_a_while, True, 2),
+        (Kept.replaced_for_a_while_or_if_missing, True, 2),
+        (Kept.taken_from_a_cache, True, 2),
     ],
 )
-def test_a_trace_that_outlives_its_epoch_stops_and_loses_nothing(tmp_path, monkeypatch, loop, in_state):
-    launch_kept(tmp_path / "run", loop, 2, in_state=in_state)
+def test_a_trace_that_outlives_its_epoch_stops_and_loses_nothing(tmp_path, monkeypatch, loop, in_state, epochs):
+    launch_kept(tmp_path / "run", loop, epochs, in_state=in_state)
     saved = sorted(tmp_path.glob("run/checkpoints/*"))
     with pytest.raises(ReproError, match="traced with other Python values"):
-        launch_kept(tmp_path / "run", loop, 3, in_state=in_state)
+        launch_kept(tmp_path / "run", loop, epochs + 1, in_state=in_state)
     assert sorted(tmp_path.glob("run/checkpoints/*")) == saved
     monkeypatch.setenv("DIST_REPRO_EXACT", "0")
     assert launch_kept(tmp_path / "run", loop, 4, in_state=in_state) != launch_kept(tmp_path / "straight", loop, 4)

@@ -13,9 +13,9 @@ from dist_repro.process.steps import Step
 from dist_repro.state.watchers import Watcher
 from dist_repro.tensorflow import private, private_tracing
 
-_REMEDY = "Put the finished tf.data.Dataset into `state`, and loop over that very object."
-_IN_MID_PASS = f"The saved run was in the middle of a tf.data pipeline that is not in `state`. {_REMEDY}"
-_DRAWS = f"The steps read a tf.data pipeline that is not in `state`, whose functions draw or keep state. {_REMEDY}"
+REMEDY = "Put the finished tf.data.Dataset into `state`, and loop over that very object."
+_IN_MID_PASS = f"The saved run was in the middle of a tf.data pipeline that is not in `state`. {REMEDY}"
+_DRAWS = f"The steps read a tf.data pipeline that is not in `state`, whose functions draw or keep state. {REMEDY}"
 
 #: The iterators that the script has made, each with its dataset, and those that it has read since the last step.
 _made: weakref.WeakKeyDictionary[Any, tf.data.Dataset] = weakref.WeakKeyDictionary()

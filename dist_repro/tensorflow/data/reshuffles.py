@@ -20,17 +20,17 @@ from dist_repro.process import frames
 from dist_repro.process.steps import Step
 from dist_repro.state.watchers import Watcher
 from dist_repro.tensorflow import private, private_tracing
+from dist_repro.tensorflow.data import loose
 
 #: Stages that open one pass over each of their inputs, as their own pass opens.
 _ONE_FOR_ONE = frozenset(
     """AssertCardinality Batch Filter FlatMap Interleave Map Options PaddedBatch ParallelBatch ParallelInterleave
     ParallelMap Prefetch Shard Skip Take Unbatch Zip""".split()  # noqa: SIM905
 )
-_REMEDY = "Put the finished tf.data.Dataset into `state`, and loop over that very object."
 _UNCOUNTED = (
     "The script reads a tf.data pipeline whose shuffle has started over. A resume cannot count its passes behind "
     "another shuffle, a repeat, a concatenate or a cache that is never filled, nor those inside a tf.function. "
-    + _REMEDY
+    + loose.REMEDY
 )
 _OTHER_SEEDS = (
     "The script reads a tf.data pipeline that it has built since the resume, and that has got other seeds than in the "
@@ -193,13 +193,15 @@ class Reshuffles(Watcher):
             iter(stage)
         self._saved = saved
 
+    def _as_they_stand(self, waiting: Mapping[str, _Saved]) -> Iterator[tuple[str, _Saved]]:
+        opened = {id(stage) for stages in _open.values() for stage in stages}
+        for stage, known in _stages.items():
+            passes, is_counted = waiting.get(known.label, (known.passes, known.is_counted))[:2]
+            yield known.label, _Saved(passes, is_counted, id(stage) in opened)
+
     def capture(self) -> Mapping[str, object] | None:
         waiting = {label: one for label, one in (self._saved or {}).items() if label not in self._met}
-        opened = {id(stage) for stages in _open.values() for stage in stages}
-        found = dict(waiting) if self.is_on_the_way() else {}
-        for stage, known in () if self.is_on_the_way() else _stages.items():
-            passes, is_counted = waiting.get(known.label, (known.passes, known.is_counted))[:2]
-            found[known.label] = _Saved(passes, is_counted, id(stage) in opened)
+        found = waiting if self.is_on_the_way() else dict(self._as_they_stand(waiting))
         stages = {label: list(found[label]) for label in sorted(found)}
         return {"rank": current().rank, "stages": stages} if stages else None
 
