@@ -152,7 +152,7 @@ def test_the_fingerprints_of_datasets():
     many = Dataset(size=1, parts=[part(number, inner=part(-number)) for number in range(70)], tail=[7])
     assert list(map(contents.fingerprint, [nested, subset, many, Dataset(size=3)])) == [
         "b4af46d05a962a3c",
-        "689dcdae71c2dd05",
+        "689dcdae71c2dd05+751f2fb9a7e585ed",
         "fa4d8616e4d89454",
         None,
     ]

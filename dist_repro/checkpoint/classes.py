@@ -8,7 +8,7 @@ import hashlib
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from dist_repro import objects
@@ -35,12 +35,19 @@ _PLAIN = frozenset({"Callback", "Constraint", "LearningRateSchedule", "Loss", "R
 _REPORTING_CALLBACKS = frozenset({"ProgbarLogger", "TensorBoard"})
 #: Libraries that only show or report things.
 REPORTING = frozenset({"matplotlib", "mlflow", "tensorboard", "tensorboardX", "wandb"})
+#: The parts of Python whose objects deal with the process and the world outside it.
+_OF_THE_PROCESS = frozenset(
+    """argparse asyncio atexit builtins cProfile concurrent contextlib contextvars csv ctypes email functools gettext
+    http importlib inspect json os pathlib posix pstats re sched selectors signal socket socketserver ssl subprocess
+    sys tempfile thread timeit traceback tracemalloc types typing unittest urllib warnings weakref weakrefset
+    frozen_importlib frozen_importlib_external""".split()  # noqa: SIM905
+)
 #: Models, datasets and queues, whatever methods they have.
 _TRAINED = ("queue.Queue", "torch.nn.modules.", "torch.utils.data.dataset", "torch.utils.data.sampler")
 #: The parts of Python, and of the libraries that drive training, whose objects hold data.
 _OF_DATA = (
     *("argparse.Namespace", "array.", "builtins.dict", "builtins.list", "builtins.tuple", "builtins.set"),
-    *("builtins.frozenset", "collections.", "types.SimpleNamespace"),
+    *("builtins.frozenset", "builtins.mappingproxy", "collections.", "types.SimpleNamespace"),
     *("torch.amp.", "torch.ao.", "torch.cuda.amp.", "torch.distributed.algorithms.ddp_comm_hooks."),
     *("torch.distributions.", "torch.nn.utils.", "torch.optim.", "torch.quasirandom."),
     *("transformers.cache_utils.", "transformers.configuration_utils.", "transformers.data."),
@@ -86,7 +93,10 @@ def belongs_to_launch(cls: type, *, is_users: bool) -> bool:
     if any(hasattr(cls, name) for name in _OF_RESOURCES):
         return True
     package = objects.package_of(cls.__module__)
-    is_machinery = objects.is_standard(package) or package in objects.MACHINERY | REPORTING
+    if objects.is_standard(package) and package not in objects.MACHINERY:
+        is_machinery = package.lstrip("_") in _OF_THE_PROCESS or issubclass(cls, BaseException)
+    else:
+        is_machinery = package in objects.MACHINERY | REPORTING
     return is_machinery and not any(name.startswith(_OF_DATA) for name in names)
 
 
@@ -96,9 +106,20 @@ def is_users(code: Any, home: Container[str] = ()) -> bool:
     return package not in objects.MACHINERY and (package in home or not objects.is_library(package, home))
 
 
+def _is_struct(cls: type) -> bool:
+    """Whether it is a named tuple of compiled code, such as `torch.max` returns."""
+    return issubclass(cls, tuple) and "n_sequence_fields" in vars(cls)
+
+
+def make_tuple(cls: Any, items: Iterable[object]) -> object:
+    return cls(items) if _is_struct(cls) else tuple.__new__(cls, items)
+
+
 @objects.remembered
 def base_of(cls: type) -> Any:
     """Which of `BASES` a class builds on. None if its objects keep state in compiled code."""
+    if _is_struct(cls):
+        return tuple
     for base in cls.__mro__:
         if base in BASES.values():
             return base

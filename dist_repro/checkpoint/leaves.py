@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import ast
+import ctypes
 import datetime
 import decimal
 import fractions
@@ -33,6 +34,8 @@ class Leaf(NamedTuple):
     write: Callable[[Any, Any], object] | None = None
     #: Whether traced code may hold on to such an object, so that it is written into rather than replaced.
     is_captured: bool = False
+    #: Whether one that never changes is followed all the same, since training may replace it.
+    is_followed: bool = False
 
 
 class Leaves(Protocol):
@@ -140,6 +143,27 @@ def _of_records(records: Any) -> object:
     return [np.lib.format.dtype_to_descr(records.dtype), list(records.shape), flat.view(np.uint8)]
 
 
+def _numbers_in(shared: Any) -> Any:
+    """The memory of a `multiprocessing.Value` or `Array`, with or without a lock."""
+    memory = shared.get_obj() if hasattr(shared, "get_obj") else shared
+    return np.ctypeslib.as_array(memory)
+
+
+def _shared(parts: Any) -> object:
+    numbers, has_lock = parts
+    sharedctypes = importlib.import_module("multiprocessing.sharedctypes")
+    made = sharedctypes.copy(np.ctypeslib.as_ctypes(np.array(numbers)))
+    return sharedctypes.synchronized(made) if has_lock else made
+
+
+def _holds_numbers(cls: Any) -> bool:
+    if issubclass(cls, ctypes.Array):
+        return _holds_numbers(cls._type_)
+    if cls.__module__ == "multiprocessing.sharedctypes":
+        return cls.__name__ in ("Synchronized", "SynchronizedArray")
+    return cls.__module__ == "ctypes" and getattr(cls, "_type_", None) in tuple("?bBhHiIlLqQfd")
+
+
 def _of_ufunc(function: Any) -> object:
     """Only NumPy's own can be found again. No checkpoint takes the parts of any other."""
     name = function.__name__
@@ -151,6 +175,12 @@ GENERATOR = Leaf("generator", _of_generator, _generator)
 RECORDS = Leaf("records", _of_records, lambda p: p[2].view(np.lib.format.descr_to_dtype(p[0])).reshape(p[1]), _fill)
 _BITS = Leaf("BitGenerator", lambda bits: bits.state, _bit_generator, lambda to, of: setattr(to, "state", of.state))
 _DTYPE = Leaf("dtype", np.lib.format.dtype_to_descr, np.lib.format.descr_to_dtype)
+SHARED = Leaf(
+    "shared numbers",
+    lambda shared: [_numbers_in(shared).copy(), hasattr(shared, "get_obj")],
+    _shared,
+    lambda to, of: np.copyto(_numbers_in(to), _numbers_in(of)),
+)
 _TABLES = [Leaf("Series", _of_table, _series, _initialize), Leaf("DataFrame", _of_table, _frame, _initialize)]
 #: Values that are stored as one text.
 TEXTS: dict[type, Leaf] = {
@@ -178,7 +208,7 @@ _BY_CLASS: dict[type, Leaf] = {
         lambda target, source: np.random.SeedSequence.__init__(target, **source.state),
     ),
 }
-_BY_NAME = {leaf.name: leaf for leaf in (*_BY_CLASS.values(), GENERATOR, RECORDS, _BITS, _DTYPE, *_TABLES)}
+_BY_NAME = {leaf.name: leaf for leaf in (*_BY_CLASS.values(), GENERATOR, RECORDS, _BITS, _DTYPE, SHARED, *_TABLES)}
 
 
 def named(name: str) -> Leaf:
@@ -202,6 +232,8 @@ def _of_class(cls: type) -> Leaf | None:
         return next((leaf for leaf in _TABLES if leaf.name == cls.__name__), None)
     if issubclass(cls, (np.random.BitGenerator, np.dtype)):
         return _DTYPE if issubclass(cls, np.dtype) else _BITS
+    if _holds_numbers(cls):
+        return SHARED
     return _BY_CLASS.get(cls) or next(filter(None, (one.leaf_of(cls) for one in LEAVES.active())), None)
 
 

@@ -157,7 +157,8 @@ class _Unpacking:
 
     def _maker(self, table: Table) -> Callable[[list[Any]], object]:
         if table["kind"] == "record":
-            return functools.partial(classes.BASES[table["base"]].__new__, self._class(table))
+            make = classes.make_tuple if table["base"] == "tuple" else frozenset.__new__
+            return functools.partial(make, self._class(table))
         return _MADE_FROM_PARTS[table["kind"]] if self._outside else tuple
 
     def _fill_fields(self, rows: list[Any], table: Table) -> None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import UserDict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,8 @@ _MAX_VALUES = 4096
 @dataclass
 class _Column:
     rows: list[object]
+    #: Whether it stands in a tuple or a dict of columns, as in a `TensorDataset`.
+    is_grouped: bool = False
 
 
 def _portable(value: Any, depth: int = 2) -> object:
@@ -74,6 +77,12 @@ def _is_dataset(value: object) -> bool:
     return hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and not is_foreign
 
 
+def _grouped(group: Any, size: int) -> Iterator[_Column]:
+    members = group.values() if isinstance(group, Mapping) else group
+    columns = (_sample(member, size) for member in itertools.islice(members, _MAX_PARTS))
+    return (_Column(column.rows, is_grouped=True) for column in columns if column)
+
+
 def _inside(dataset: Any) -> Iterator[object]:
     """A dataset's own columns, and the datasets that it is made of."""
     size = len(dataset)
@@ -91,6 +100,8 @@ def _inside(dataset: Any) -> Iterator[object]:
                     yield column
                 elif _is_dataset(member) or (isinstance(member, list) and hasattr(dataset, "indices")):
                     yield member
+            if type(value) in (dict, list, tuple) or isinstance(value, UserDict):
+                yield from _grouped(value, size)
 
 
 def _columns(dataset: object) -> list[_Column]:
@@ -106,9 +117,14 @@ def _columns(dataset: object) -> list[_Column]:
     return [node.value for node in nodes if isinstance(node.value, _Column)]
 
 
+def _hash(columns: list[_Column]) -> str:
+    return fingerprints.of([list(map(_portable, column.rows)) for column in columns]).result() if columns else ""
+
+
 def fingerprint(dataset: object) -> str | None:
-    """A hash of some rows of the dataset. None if nothing of its content can be seen."""
+    """A hash of some rows, and after a "+" one of the grouped columns' rows. None if no content can be seen."""
     with suppress(Exception):  # a dataset is the user's code, and this is only a diagnostic
-        columns = [[_portable(row) for row in column.rows] for column in _columns(dataset)]
-        return fingerprints.of(columns).result() if columns else None
+        columns = _columns(dataset)
+        plain, grouped = (_hash([one for one in columns if one.is_grouped is kind]) for kind in (False, True))
+        return f"{plain}+{grouped}" if grouped else plain or None
     return None

@@ -193,6 +193,10 @@ class Passes:
         return self._main is not None
 
     @property
+    def is_open(self) -> bool:
+        return bool(self._open)
+
+    @property
     def is_trained_on(self) -> bool:
         return self._trained
 

@@ -254,6 +254,17 @@ class ResumableLoader:
         """Choose the next pass's epoch. Naming a resumed epoch keeps its position."""
         reader_of(self).passes.set_epoch(epoch)
 
+    @property
+    def _idle_epoch(self) -> int | None:
+        """The epoch of its next pass, if it is in no run's `state` and is not being read."""
+        passes = reader_of(self).passes
+        return None if passes.managed or passes.is_open else passes.epoch
+
+    @_idle_epoch.setter
+    def _idle_epoch(self, epoch: int | None) -> None:
+        if epoch is not None and self._idle_epoch is not None:
+            self.set_epoch(epoch)
+
     def state_dict(self) -> dict[str, Any]:
         return dict(reader_of(self).state())
 

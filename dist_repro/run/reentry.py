@@ -49,6 +49,16 @@ def _too_late(name: str) -> str:
     )
 
 
+def _is_remade(label: str, old: object, scopes: Sequence[Scope]) -> bool:
+    """Whether the top of the loop has given a variable a new value, without reading the old one."""
+    for scope in (one for one in scopes if one.loops and label.startswith(one.prefix)):
+        name = label.removeprefix(scope.prefix)
+        first = next((one for one in scope.since(scope.loops[0].span.start) if name in {*one.stores, *one.reads}), None)
+        if first and name not in first.reads and scope.read().get(name) is not old:
+            return True
+    return False
+
+
 class Reentry:
     def __init__(
         self, script: Script, moment: SavedMoment, changes: dict[str, Change], undo: Undo | None, steps_done: int
@@ -66,6 +76,8 @@ class Reentry:
         self.missing: list[str] = []
         #: By label, the `PuttingBack.unmade` in it.
         self._unmade: dict[str, dict[str, list[str]]] = {}
+        #: By label, what the top of the loop has yet to replace, and what to say if it does not.
+        self._postponed: dict[str, tuple[object, str]] = {}
         script.selection.start_over()
         script.variables.note(changes)
 
@@ -189,8 +201,10 @@ class Reentry:
 
     def still_unmade(self) -> Iterator[str]:
         """Call it after the first step, in which the script has had its chance to make the functions that it lacked."""
+        scopes = self._script.stack.scopes()
+        yield from (text for label, (old, text) in self._postponed.items() if not _is_remade(label, old, scopes))
         for label, unmade in (pair for pair in self._unmade.items() if pair[1]):
-            places, (prefix, colon, name) = self._places(self._script.stack.scopes()), label.rpartition(":")
+            places, (prefix, colon, name) = self._places(scopes), label.rpartition(":")
             if label in places[SOURCE][0] or prefix + colon in places:
                 search = variables.Search(self._script.variables)
                 value = (
@@ -237,8 +251,13 @@ class Reentry:
                 before = values.get(name, ABSENT)
                 value = putting.value(label, before, change, in_place=label in self.moment["iterated"])
             except Missing as error:
-                missing.append(f"In the saved run {error}, {_BUILD_IT}")
+                text = f"In the saved run {error}, {_BUILD_IT}"
+                if putting.is_early and change[0] in ("code", "recipe"):
+                    self._postponed[label] = before, text
+                else:
+                    missing.append(text)
                 continue
+            self._postponed.pop(label, None)
             self._unmade[label], putting.unmade = putting.unmade, {}
             if value is not before and value is not ABSENT:
                 write({name: value})

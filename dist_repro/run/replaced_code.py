@@ -60,5 +60,6 @@ def _describe(name: str, place: str, value: str, beside: str | None = None) -> s
         )
     return (
         f"The saved run had put {value.partition('[')[0]} into {path(name)}{place}, but a checkpoint holds no code. "
-        "Make it after a resume too, as with `if epoch >= 3` in place of `if epoch == 3`."
+        "Make it after a resume too, as with `if epoch >= 3` in place of `if epoch == 3`. If it belongs to the "
+        "launch, name it in its class's dist_repro_exempt."
     )

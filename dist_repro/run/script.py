@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from dist_repro.run.scopes import Scope, Stack, innermost_loop
 from dist_repro.run.selection import Selection
+from dist_repro.state import recipes
 from dist_repro.state.registry import Registry
 from dist_repro.state.sorts import Sort
 from dist_repro.state.variables import Variables
@@ -88,7 +89,11 @@ class Script:
             has_run_out = running.is_at_head and running.loops == scope.loops[:1]
             if running.flow is scope.flow and (has_run_out or is_flat):
                 wanted, sorter = scope.flow.live(scope.loops[0].span.start), self.variables.sorter
-                values = {n: v for n, v in running.read().items() if n in wanted and sorter.sort(v) is not Sort.LAUNCH}
+                values = {
+                    name: value
+                    for name, value in running.read().items()
+                    if name in wanted and (sorter.sort(value) is not Sort.LAUNCH or recipes.name_of(value))
+                }
                 self.outermost = self._lasting = dataclasses.replace(scope, source=values, loops=[])
 
     def forget(self) -> None:

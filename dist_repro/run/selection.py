@@ -16,7 +16,7 @@ from dist_repro.process import counters
 from dist_repro.run.effects import Effects
 from dist_repro.run.moments import ScriptState
 from dist_repro.run.scopes import Globals, Scope, Stack, modules_of
-from dist_repro.state import iterators, signatures
+from dist_repro.state import iterators, recipes, signatures
 from dist_repro.state.sorts import Sort
 from dist_repro.state.variables import Change, Search, Unstorable, Variables
 
@@ -162,7 +162,8 @@ class Selection:
             return False
         sort, size = self._variables.sorter.sort(one.value), signatures.measure(one.value)
         if one.label in self._from_state:
-            return type(one.value) is float or sort is Sort.STATEFUL or (sort is not Sort.VALUE and size != 0)
+            is_built = sort is Sort.STATEFUL or recipes.name_of(one.value) is not None
+            return is_built or type(one.value) is float or (sort is not Sort.VALUE and size != 0)
         return _is_order(one.value) or (
             sort in (Sort.VALUE, Sort.ARRAY) and size is not None and size <= signatures.SMALL
         )

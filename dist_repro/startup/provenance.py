@@ -146,6 +146,12 @@ def masked(recorded: Provenance) -> Provenance:
     return {**recorded, **{part: {n: value_of(n, v) for n, v in recorded[part].items()} for part in typed}}
 
 
+def _differ(part: str, then: Scalar, now: Scalar) -> bool:
+    if part == "data":  # format 2 has only the first of a fingerprint's two hashes
+        return any(a != b for a, b in zip(str(then).split("+"), str(now).split("+")))
+    return then != now
+
+
 def changes(then: Provenance, now: Provenance) -> Changes:
     """The values that differ. What only one side recorded is left out, except for single settings of a config."""
     found: Changes = {}
@@ -153,7 +159,7 @@ def changes(then: Provenance, now: Provenance) -> Changes:
     for part in then.keys() & now.keys():
         names = {**then[part], **now[part]} if part == "config" else [name for name in then[part] if name in now[part]]
         pairs = {name: (then[part].get(name, "absent"), now[part].get(name, "absent")) for name in names}
-        if differing := {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}:
+        if differing := {name: pair for name, pair in pairs.items() if _differ(part, *pair)}:
             found[part] = differing
     return found
 

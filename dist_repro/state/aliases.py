@@ -139,7 +139,7 @@ class Originals:
                 holder: Any = list(value) if isinstance(value, tuple) else value
                 for key, item in children:
                     holder[key] = merged(item, (*place, key))
-                value = tuple.__new__(type(value), holder) if isinstance(value, tuple) else holder
+                value = classes.make_tuple(type(value), holder) if isinstance(value, tuple) else holder
             return written_into(originals[place], value) if place in originals else value
 
         refill(self._container, merged(saved, ()) if originals else saved)

@@ -26,7 +26,7 @@ from dist_repro.checkpoint.packing import NotPacked, Packer, Why, items_of
 from dist_repro.process.counters import is_iterator
 from dist_repro.rng import global_generators
 from dist_repro.rng.global_generators import counters
-from dist_repro.state import iterators, open_files, signatures, sorts, writing_back
+from dist_repro.state import iterators, open_files, recipes, signatures, sorts, writing_back
 from dist_repro.state.heap import CONTENTS, OF_DATA, Boundary, Heap, Reading
 from dist_repro.state.inspection import INSPECTORS, Hooks
 from dist_repro.state.signatures import SCALARS
@@ -229,6 +229,9 @@ class _Saving:
         except NotPacked as error:
             state = signatures.sign(value, name_of=self._refer) if not self._heap.is_of_data else None
             is_launchs = type(value) is not Hooks and self._heap.sorter.sort(value) is Sort.LAUNCH
+            recipe = recipes.name_of(value) if is_launchs and not self._heap.is_of_data else None
+            if recipe and recipe != self._heap.recipes.get(change.path):
+                return [Unsaved(change, Why.CODE, recipe[1], state)]
             why = Why.RESOURCE if is_launchs else error.why
             if why is Why.DATA and self._heap.is_of_data and not is_iterator(value):
                 why = Why.CODE  # a dataset's reader or tokenizer, which the script can make again

@@ -80,6 +80,10 @@ class Entry:
         """The objects whose weights are part of `state`."""
         return []
 
+    def differences(self, notes: Any) -> list[str]:
+        """How it still differs from the saved one after loading. Each text follows its name."""
+        return []
+
     def replaceable(self) -> Mapping[str, object]:
         """By role, its parts that the script may replace between two loops. They are followed like variables."""
         return {}
@@ -340,7 +344,7 @@ class LoaderEntry(Entry):
         return None
 
     def follow_attributes(self, boundary: Boundary) -> None:
-        self.attributes = Attributes(self.reader.user_objects(), boundary, of_data=True)
+        self.attributes = Attributes({**self.reader.user_objects(), "": self.target}, boundary, of_data=True)
         self.attributes.caches = self.reader.caches
 
     def held_per_rank(self, differing: Collection[str]) -> str | None:

@@ -22,7 +22,7 @@ from dist_repro.checkpoint import classes, leaves
 from dist_repro.checkpoint.packing import items_of
 from dist_repro.process.flow import flow_of
 from dist_repro.rng import global_generators
-from dist_repro.state import iterators, open_files, signatures
+from dist_repro.state import iterators, open_files, recipes, signatures
 from dist_repro.state.inspection import INSPECTORS, Hooks
 from dist_repro.state.signatures import SCALARS, Effort
 from dist_repro.state.sorts import Sort, Sorter, parts_of
@@ -107,6 +107,8 @@ class Heap:
         #: By name, each object as it was, and the names of those in a container that is judged as a whole.
         self.first: dict[str, Reading] = {}
         self.inside: dict[str, list[str]] = {}
+        #: By path, how each loader or the like was built.
+        self.recipes: dict[str, list[str] | None] = {}
         self._unread: deque[str] = deque()
         self._waiting: deque[tuple[str, object]] = deque()
         for path, root in roots.items():
@@ -135,6 +137,8 @@ class Heap:
         if len(path) > _LENGTH:
             path = f"<{xxhash.xxh3_64_hexdigest(path.encode(errors='replace'))}>{path[-80:]}"
         is_new, self._objects[path] = self.name_of(value) is None, _reference(value)
+        if not self.is_of_data and self.sorter.sort(value) is Sort.LAUNCH:
+            self.recipes[path] = recipes.name_of(value)
         if not is_new:
             return
         self._names[id(value)] = path
@@ -205,6 +209,10 @@ class Heap:
             return {}
         is_users = self.sorter.is_users(cls)
         is_root = any(owner is root for root in self._roots.values())
+        # A loader's dataset is followed by its entry, or else by the script's variables.
+        wanted = ("collate_fn",) if is_root else () if self.is_of_data else ("generator", "_idle_epoch")
+        if sort is Sort.LAUNCH and (of_loader := recipes.parts_of_loader(owner, wanted)):
+            return of_loader
         is_given = is_root and (is_users or classes.is_keras_dataset(cls))
         if not is_given and (sort is Sort.LAUNCH or classes.belongs_to_launch(cls, is_users=is_users)):
             return {}

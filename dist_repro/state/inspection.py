@@ -35,6 +35,9 @@ class Inspector(Protocol):
     def saves_itself(self, value: object) -> bool:
         """Whether it is an optimizer or the like, which is saved as an entry wherever it is found."""
 
+    def recipe(self, value: object) -> object:
+        """For a dataset, a loader or the like, plain values that say how it was built. None for any other value."""
+
     def fields(self, owner: object, *, with_weights: bool) -> dict[str, object] | None:
         """The attributes of a framework's object, without its machinery. None for another object."""
 

@@ -11,7 +11,7 @@ from dist_repro.checkpoint import classes, leaves, unpacking
 from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.checkpoint.unpacking import Missing
 from dist_repro.process import secrets
-from dist_repro.state import aliases, iterators, memoized, open_files, signatures
+from dist_repro.state import aliases, iterators, memoized, open_files, recipes, signatures
 from dist_repro.state.inspection import INSPECTORS
 from dist_repro.state.known import Known
 from dist_repro.state.sorts import Sort, cells_of, parts_of
@@ -19,7 +19,7 @@ from dist_repro.state.variables import Change, Variables
 
 #: Stands for a variable, an attribute or an item that the script does not have.
 ABSENT: Any = object()
-_NESTED = ("items", "object", "code", "entry", "iterator", "file", "packed", "memoized")
+_NESTED = ("items", "object", "code", "entry", "iterator", "file", "packed", "memoized", "recipe")
 _REFILLED = (dict, list, deque, set, bytearray)
 
 
@@ -130,7 +130,7 @@ class PuttingBack:
             else:
                 raise Missing(f"{where}[{key}] was something that training had made")
         if container is None:
-            return tuple.__new__(cls, items.values())
+            return classes.make_tuple(cls, items.values())
         container.clear()
         if isinstance(container, dict):
             for key, item in items.items():
@@ -215,6 +215,11 @@ class PuttingBack:
         saved = open_files.Position(*payload)
         if open_files.is_read(present) and not open_files.move(present, saved):
             raise Missing(f"{where} was at a place in the file {saved.name!r} that it does not have now")
+        return present
+
+    def _recipe(self, where: str, present: Any, name: list[str]) -> object:
+        if recipes.name_of(present) != name:
+            raise Missing(f"{where} was {name[1].partition('[')[0]}")
         return present
 
     def _memoized(self, where: str, present: Any, payload: Any) -> object:

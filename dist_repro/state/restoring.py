@@ -330,6 +330,7 @@ class _Restoring:
 
     def _read_back(self, name: str) -> None:
         entry = self._entries[name]
+        self.changes += [f"{path(name)} {one}" for one in entry.differences(self._decoded[name].notes)]
         if not entry.stable or name in self._resharded or name in self._with_secrets:
             return
         now = tree_of_state(entry.state(), path(name))

@@ -26,7 +26,7 @@ from dist_repro.data.reader import PassIterator, ResumableLoader
 from dist_repro.process import counters
 from dist_repro.process.flow import flow_of
 from dist_repro.rng import global_generators
-from dist_repro.state import iterators, memoized, open_files, signatures
+from dist_repro.state import iterators, memoized, open_files, recipes, signatures
 from dist_repro.state.inspection import INSPECTORS
 
 
@@ -43,7 +43,7 @@ class Sort(enum.Enum):
     CODE = enum.auto()
     #: A value that is stored as a text.
     TEXT = enum.auto()
-    #: It can change, and is stored as its parts, as a table of pandas is.
+    #: It is stored as its parts, as a table of pandas is.
     LEAF = enum.auto()
     #: A function that keeps its results.
     MEMOIZED = enum.auto()
@@ -55,6 +55,9 @@ class Sort(enum.Enum):
     UNKNOWN = enum.auto()
 
 
+#: What is followed of a dataset's attributes, and of those that may be its cache.
+_SMALL = (Sort.VALUE, Sort.STATEFUL)
+_OF_DATA = (*_SMALL, Sort.ARRAY, Sort.CONTAINER, Sort.LEAF, Sort.OBJECT)
 _CONTAINERS = (dict, list, tuple, deque)
 
 _CLOCKS = (time.time, time.time_ns, time.monotonic, time.monotonic_ns, time.perf_counter, time.perf_counter_ns)
@@ -133,7 +136,7 @@ class Sorter:
             return Sort.STATEFUL
         if any(inspector.is_module(value) or inspector.saves_itself(value) for inspector in inspectors):
             return Sort.STATEFUL
-        if getattr(leaves.leaf_of(value), "write", None):
+        if (leaf := leaves.leaf_of(value)) and (leaf.write or leaf.is_followed):
             return Sort.LEAF
         if (not issubclass(cls, _CONTAINERS) or cls.__module__ == "torch") and can_store(value):  # a dtype or a shape
             return Sort.VALUE
@@ -152,9 +155,11 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
     if sort is Sort.CONTAINER:
         return dict(packing.items_of(value) if isinstance(value, dict) else enumerate(value))
     if sort is Sort.OBJECT:
+        if sorter.sort(value) is Sort.LAUNCH:
+            return recipes.parts_of_loader(value)
         found = objects.followed_attributes(value)
-        if any(inspector.is_part(value) for inspector in INSPECTORS.active()):  # a dataset's containers hold data
-            return {name: item for name, item in found.items() if sorter.sort(item) in (Sort.VALUE, Sort.STATEFUL)}
+        if any(inspector.is_part(value) for inspector in INSPECTORS.active()):  # a dataset or a sampler
+            return _without_caches(value, found, sorter)
         return found
     if classes.is_traced(type(value)):
         return {"__wrapped__": classes.traced_code(value)}
@@ -171,6 +176,16 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
         with suppress(ValueError):  # it is empty
             found[name] = cell.cell_contents
     return found
+
+
+def _without_caches(dataset: object, attributes: dict[str, Any], sorter: Sorter) -> dict[str, Any]:
+    """A flag that fetching sets may say that a cache is full, and so stays out with it."""
+    fetched = recipes.written_by_fetching(dataset.__class__)
+    sorts = {name: sorter.sort(item) for name, item in attributes.items()}
+    left_out = {name for name, sort in sorts.items() if sort not in (_SMALL if name in fetched else _OF_DATA)}
+    if not left_out.isdisjoint(fetched):
+        left_out |= {name for name in fetched if isinstance(attributes.get(name), (bool, str, PurePath))}
+    return {name: item for name, item in attributes.items() if name not in left_out}
 
 
 def _has_state(default: object) -> bool:

@@ -15,6 +15,7 @@ script. A change is a tuple of a tag and a value:
     items               A container's `form`, and a change for each of its `items`
     object, code        An object's `class` or a function's `name`, the changes to its `parts`, and whether those are
                         the `whole` of it
+    recipe              The name that `recipes.py` gives to the dataset or loader that training has put there
     packed              The `tables` of a long container or another object, and whether to write it `in place`
     packed with         The path of such a change, and a number in it
     entry               The `class`, `state`, `notes` and `attributes` of an object that could be in `state`
@@ -45,7 +46,7 @@ from dist_repro.checkpoint.encoding import Encoder, Mesh, can_store, copy_of
 from dist_repro.checkpoint.packing import NotPacked, Packer, Why
 from dist_repro.errors import ReproError
 from dist_repro.process import secrets
-from dist_repro.state import attributes, entries, iterators, memoized, open_files, signatures, sorts
+from dist_repro.state import attributes, entries, iterators, memoized, open_files, recipes, signatures, sorts
 from dist_repro.state.entries import Entry
 from dist_repro.state.known import Known
 from dist_repro.state.registry import Registry
@@ -79,6 +80,8 @@ class Seen:
     identity: int = 0
     #: The path at which the same object had been met before.
     alias: str | None = None
+    #: Of a dataset, a loader or the like: how it was built.
+    recipe: list[str] | None = None
 
 
 class Unstorable(Exception):
@@ -113,14 +116,17 @@ class Search:
             return Seen(sort, (type(value), _value_signature(value)))
         if name := self._known.name_of(value, sort):
             return Seen(Sort.LAUNCH, name, identity=id(value))
+        if sort is Sort.LAUNCH and recipes.parts_of_loader(value):
+            sort = Sort.OBJECT
         if sort is Sort.LAUNCH:
-            return Seen(Sort.LAUNCH)
+            return Seen(Sort.LAUNCH, recipe=recipes.name_of(value))
         if id(value) in self.met:
             first, seen, _ = self.met[id(value)]
             return replace(seen, alias=first)
         if depth > _MAX_DEPTH and sort in (Sort.OBJECT, Sort.CONTAINER, Sort.CODE):
             return Seen(Sort.UNKNOWN, signatures.sign(value, name_of=self._name_so_far))
         seen = Seen(sort, self._signature(value, sort, quick=quick), identity=id(value))
+        seen.recipe = recipes.name_of(value) if sort is Sort.OBJECT else None
         self.met[id(value)] = where, seen, value
         if sort is Sort.ARRAY:
             seen.reference = weakref.ref(value)
@@ -190,6 +196,8 @@ class Search:
             is_new |= _name_in(where) in self._variables.set_early
         if self._everything and now.sort in (Sort.VALUE, Sort.ARRAY, Sort.CONTAINER):
             is_new |= signatures.is_within(value, signatures.SMALL)
+        if now.recipe and (is_new or first is None or first.recipe != now.recipe):
+            return "recipe", now.recipe
         is_same = first is not None and first.identity == now.identity
         if not is_same and now.identity in self._variables.identities:
             first = None  # it is another variable's, as after `current = harder`

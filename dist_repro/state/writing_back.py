@@ -13,6 +13,7 @@ import numpy as np
 from dist_repro import objects
 from dist_repro.checkpoint import leaves
 from dist_repro.checkpoint.unpacking import Missing, unpack
+from dist_repro.data.reader import ResumableLoader
 from dist_repro.process import secrets
 from dist_repro.rng import global_generators
 from dist_repro.state import aliases, iterators, open_files, signatures
@@ -136,6 +137,8 @@ def set_field(owner: Any, field: str, value: object) -> None:
         return
     if field in (cells := cells_of(owner)):
         cells[field].cell_contents = value
+    elif isinstance(owner, ResumableLoader):
+        setattr(owner, field, value)
     elif value is not ...:
         objects.set_attribute(owner, field, value)
     else:

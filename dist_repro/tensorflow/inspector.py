@@ -13,7 +13,7 @@ import tensorflow as tf
 from dist_repro import objects
 from dist_repro.checkpoint import classes
 from dist_repro.state.signatures import SCALARS
-from dist_repro.tensorflow import leaves, private
+from dist_repro.tensorflow import leaves, private, tensors, trace_digests
 
 #: The public attributes in which Keras keeps its own machinery. All its private ones are that, too.
 _MACHINERY = frozenset(
@@ -47,6 +47,22 @@ def is_part(value: object) -> bool:
 
 def saves_itself(value: object) -> bool:
     return private.is_optimizer(value)
+
+
+def recipe(value: Any) -> object:
+    return list(map(_of_stage, private.stages_of(value))) if issubclass(type(value), tf.data.Dataset) else None
+
+
+def _of_stage(stage: tf.data.Dataset) -> object:
+    functions = [trace_digests.of_trace(trace, {}) for trace in private.traces_of(stage)]
+    return private.kind_of_stage(stage), functions, list(map(_portable, private.options_of(stage)))
+
+
+def _portable(option: Any) -> object:
+    """Of a path only the last part counts, since each host may keep the data somewhere else."""
+    if tf.is_tensor(option) and option.dtype == tf.string:
+        return b"\0".join(text.rpartition(b"/")[2] for text in tensors.as_array(option).flat)
+    return option
 
 
 def is_module(value: object) -> bool:

@@ -14,10 +14,11 @@ import tensorflow as tf
 from dist_repro import objects
 from dist_repro.checkpoint.leaves import Leaf
 from dist_repro.checkpoint.unpacking import Missing
-from dist_repro.tensorflow import private, variables
+from dist_repro.tensorflow import private, tensors, variables
 
 #: A variable that was built from a checkpoint has, under this name, the value of each replica.
 _REPLICAS = "_dist_repro_replicas"
+_OF_REPLICAS = ("Mirrored", "PerReplica")
 _LOOKS, _NOT_STORED = itertools.count(), object()
 #: The generators that the search for changed state has come to. A checkpoint holds them once they change.
 followed: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -62,7 +63,7 @@ def _of_tensor(tensor: tf.Tensor) -> object:
     """NumPy lacks some types, so the numbers are stored as bytes."""
     if tensor.dtype in (tf.resource, tf.variant) or tf.is_symbolic_tensor(tensor):
         return id(tensor), _NOT_STORED
-    flat = np.asarray(tensor).reshape(-1)
+    flat = tensors.as_array(tensor).reshape(-1)
     return [tensor.dtype.name, tensor.shape.as_list(), flat.tolist() if flat.dtype.hasobject else flat.view(np.uint8)]
 
 
@@ -72,6 +73,8 @@ def _tensor(parts: Any) -> object:
 
 
 def _of_composite(value: Any) -> object:
+    if isinstance(value, tf.distribute.DistributedValues):
+        return [type(value).__name__, list(value.values)]
     if isinstance(value, tf.RaggedTensor):
         return ["ragged", list(map(_of_tensor, [value.flat_values, *value.nested_row_splits]))]
     if isinstance(value, tf.SparseTensor):
@@ -81,6 +84,8 @@ def _of_composite(value: Any) -> object:
 
 
 def _composite(parts: Any) -> object:
+    if parts[0] in _OF_REPLICAS:
+        return private.distributed_values(*parts)
     first, *rest = map(_tensor, parts[1])
     if parts[0] == "ragged":
         return tf.RaggedTensor.from_nested_row_splits(first, rest)
@@ -101,11 +106,15 @@ def _assign_average(target: Any, source: Any) -> None:
 
 
 def _contents(holder: Any) -> object:
-    """Enough to tell that a table, a queue, a `TensorArray` or a v1 optimizer has changed. No checkpoint takes it."""
+    """Enough to tell that a table, a queue or another such object has changed. No checkpoint takes it."""
     if hasattr(holder, "stack"):  # its `write` returns it inside a `ShouldUseWrapper`
         held: object = private.tensors_in(holder)
     elif isinstance(holder, tf.compat.v1.train.Optimizer):
         held = holder.variables() or None
+    elif isinstance(holder, tf.experimental.Optional):
+        held = holder.get_value() if holder.has_value() else None
+    elif isinstance(holder, tf.experimental.ExtensionType):
+        held = tf.nest.flatten(holder, expand_composites=True)
     elif isinstance(holder, tf.queue.QueueBase):  # a look would take its items out
         held = next(_LOOKS) if holder.size() else None
     else:
@@ -136,9 +145,10 @@ _TENSOR = Leaf("tensorflow.Tensor", _of_tensor, _tensor)
 #: Keras 3's containers are subclasses of the built-in ones. TensorFlow's, which Keras 2 uses too, wrap one.
 _KERAS_CONTAINER = Leaf("keras container", _plain, lambda plain: plain)
 _WRAPPER = Leaf("tensorflow container", _plain, tf.__internal__.tracking.wrap, _refill)
-#: These two have a `write` only so that they are followed. The first never changes, and the second is never stored.
-_COMPOSITE = Leaf("tensorflow composite", _of_composite, _composite, lambda *_: None)
-_UNSTORABLE = Leaf("tensorflow resource", _contents, lambda _: None, lambda *_: None)
+_COMPOSITE = Leaf("tensorflow composite", _of_composite, _composite, is_followed=True)
+_SHAPE = Leaf("tensorflow.TensorShape", lambda one: one.as_list() if one else None, tf.TensorShape, is_followed=True)
+_DTYPE = Leaf("tensorflow.DType", lambda dtype: dtype.name, tf.as_dtype, is_followed=True)
+_UNSTORABLE = Leaf("tensorflow resource", _contents, lambda _: None, is_followed=True)
 _AVERAGE = Leaf(
     "tensorflow.ExponentialMovingAverage",
     lambda average: variables.read(private.averages_of(average).values()),
@@ -146,16 +156,19 @@ _AVERAGE = Leaf(
     _assign_average,
     is_captured=True,
 )
-ALL = (VARIABLE, _GENERATOR, _TENSOR, _KERAS_CONTAINER, _WRAPPER, _COMPOSITE, _UNSTORABLE, _AVERAGE)
+ALL = (VARIABLE, _GENERATOR, _TENSOR, _KERAS_CONTAINER, _WRAPPER, _COMPOSITE, _SHAPE, _DTYPE, _UNSTORABLE, _AVERAGE)
 
 _BY_CLASS_NAME = {
-    **dict.fromkeys(["Variable", "KerasVariable"], VARIABLE),
+    **dict.fromkeys(["Variable", "DistributedVariable", "KerasVariable"], VARIABLE),
     **dict.fromkeys(["Generator", "SeedGenerator"], _GENERATOR),
     **dict.fromkeys(["TrackedList", "TrackedDict", "TrackedOrderedDict", "TrackedSet"], _KERAS_CONTAINER),
     **dict.fromkeys(["ListWrapper", "_DictWrapper", "_TupleWrapper"], _WRAPPER),
-    **dict.fromkeys(["IndexedSlices", "RaggedTensor", "SparseTensor"], _COMPOSITE),
+    **dict.fromkeys(["IndexedSlices", "RaggedTensor", "SparseTensor", *_OF_REPLICAS], _COMPOSITE),
     **dict.fromkeys(["LookupInterface", "QueueBase", "ShouldUseWrapper", "TensorArray"], _UNSTORABLE),
+    **dict.fromkeys(["ExtensionType", "Optional"], _UNSTORABLE),
+    "DType": _DTYPE,
     "EagerTensor": _TENSOR,
+    "TensorShape": _SHAPE,
     "ExponentialMovingAverage": _AVERAGE,
 }
 

@@ -299,6 +299,21 @@ def undistributed(
     return dataset, lambda one: strategy.distribute_datasets_from_function(lambda _: one, options), False
 
 
+def distributed_values(kind: str, values: Sequence[object]) -> object:
+    """A `PerReplica` or a `Mirrored`."""
+    return need(_module("tensorflow.python.distribute.values"), kind)(values)
+
+
+def options_of(stage: tf.data.Dataset) -> list[object]:
+    """The tensors and plain values that one stage was made from."""
+    held = (one for value in vars(stage).values() for one in (value if isinstance(value, (list, tuple)) else [value]))
+    return [one for one in held if isinstance(one, (tf.__internal__.EagerTensor, int, float))]
+
+
+def traces_of(stage: tf.data.Dataset) -> list[Any]:
+    return [need(function, "function") for function in need(stage, "_functions")()]
+
+
 def averages_of(average: tf.train.ExponentialMovingAverage) -> dict[object, tf.Variable]:
     held: dict[object, tf.Variable] = need(average, "_averages")
     return held
@@ -419,6 +434,14 @@ def keras_global_seeds(*, create: bool) -> Any:
     if create:
         return need(_module("keras.src.random.seed_generator"), "global_seed_generator")()
     return need(_module("keras.src.backend.common.global_state"), "get_global_attribute")("global_seed_generator")
+
+
+def global_policy(keras: ModuleType) -> str:
+    """Keras 3's public getter would fix it, so that a later `set_floatx` had no effect."""
+    if not is_keras3(keras):
+        return str(keras.mixed_precision.global_policy().name)
+    policy = need(_module("keras.src.backend.common.global_state"), "get_global_attribute")("dtype_policy")
+    return str(policy.name if policy else keras.backend.floatx())
 
 
 def forget_keras2_seed() -> None:

@@ -60,6 +60,7 @@ def environment() -> dict[str, Scalar]:
     found = {
         "tensorflow": tf.__version__,
         **{keras.__name__: keras.__version__ for keras in private.keras_modules()},
+        **{f"{keras.__name__}.policy": private.global_policy(keras) for keras in private.keras_modules()},
         "tensorflow.op_determinism": private.op_determinism(),
         "tensorflow.intra_op_threads": within,
         "tensorflow.inter_op_threads": between,

@@ -17,13 +17,18 @@ def _has_data(value: object) -> bool:
     return isinstance(value, tf.__internal__.EagerTensor) and value.dtype not in (tf.variant, tf.resource)
 
 
+def as_array(tensor: tf.Tensor) -> np.ndarray:
+    """`np.asarray` fails on a scalar of a type that NumPy lacks."""
+    return np.asarray(tensor if tensor.shape.rank else tensor.numpy(), object if tensor.dtype == tf.string else None)
+
+
 def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
     if not _has_data(value):
         return None
     node = {"$": "tensorflow.Tensor", "dtype": value.dtype.name, "shape": value.shape.as_list()}
     if value.dtype == tf.string:
         return {**node, "strings": encoder.encode(tf.reshape(value, [-1]).numpy().tolist(), path)}
-    data = encoder.add(value.dtype.name, node["shape"], lambda: np.asarray(value).reshape(-1).view(np.uint8).data)
+    data = encoder.add(value.dtype.name, node["shape"], lambda: as_array(value).reshape(-1).view(np.uint8).data)
     return {**node, "data": data}
 
 
@@ -37,7 +42,7 @@ def decode(node: Node, decoder: Decoder) -> tf.Tensor:
 def _array(value: Any) -> np.ndarray | None:
     if private.is_variable(value):
         value = variables.first_copy(value).read_value() if tf.executing_eagerly() else None
-    return np.asarray(value, object if value.dtype == tf.string else None) if _has_data(value) else None
+    return as_array(value) if _has_data(value) else None
 
 
 def part(value: object) -> Part | None:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from dist_repro.tensorflow import private
 from dist_repro.tensorflow.private import Variable
+from dist_repro.trace import fingerprints
 
 #: An array, or a tensor for the types that NumPy lacks.
 Value = Union[np.ndarray, tf.Tensor]
@@ -44,7 +45,7 @@ def write(variables: Sequence[Variable], values: Sequence[Value]) -> None:
 def read_replicas(variables: Iterable[Variable]) -> ByReplica:
     """Return every copy of the variables whose local replicas differ, as a metric's or a moving average's may."""
     values = {index: read(all_of) for index, one in enumerate(variables) if len(all_of := copies(one)) > 1}
-    return {i: of for i, of in values.items() if len({np.asarray(value).tobytes() for value in of}) > 1}
+    return {index: of for index, of in values.items() if len({fingerprints.of(value).result() for value in of}) > 1}
 
 
 def write_replicas(variables: Sequence[Variable], values: ByReplica) -> None:

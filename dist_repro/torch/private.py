@@ -418,3 +418,7 @@ def fsdp_has_custom_reduce_scatter(unit: object) -> bool:
 
 def fsdp_has_several_meshes(unit: object) -> bool:
     return len(getattr(need(unit, "_get_fsdp_state")(), "_fsdp_param_groups", ())) > 1
+
+
+def autocast_options(context: torch.autocast) -> list[str]:
+    return [str(need(context, name)) for name in ("device", "fast_dtype", "_enabled")]

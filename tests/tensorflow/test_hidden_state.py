@@ -87,6 +87,22 @@ def ragged_and_sparse_tensors(job):
         job.mix(ragged), job.mix(sparse.values), job.mix(slices.values)
 
 
+def shapes_types_and_small_floats(job):
+    shape, dtype, level = tf.TensorShape([1]), tf.float32, tf.constant(0, tf.bfloat16)
+    for _ in job.resume().steps(6):
+        job.mix(shape.rank), job.mix(tf.cast(1.1, dtype)), job.mix(level)
+        shape, dtype, level = shape.concatenate([2]), tf.float16, level + 1
+
+
+def a_pipeline_from_the_top_of_later_epochs(job):
+    data, run = Dataset.range(3), job.resume()
+    for epoch in run.epochs(3):
+        if epoch >= 1:
+            data = Dataset.from_tensor_slices(["a/b", "c"]).map(tf.strings.length).batch(epoch)
+        for _ in run.steps(range(2)):
+            job.mix(next(iter(data)))
+
+
 def tables_that_are_only_read(job):
     table, layer = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0), keras.layers.IntegerLookup()
     table.insert(keys := tf.constant([4, 5], tf.int64), keys)
@@ -179,6 +195,8 @@ SHUFFLING = [shuffled_validation, a_batch_of_a_new_pass_in_each_step, a_pipeline
         a_checkpoint_object,
         a_moving_average,
         ragged_and_sparse_tensors,
+        shapes_types_and_small_floats,
+        a_pipeline_from_the_top_of_later_epochs,
         tables_that_are_only_read,
         a_trace_that_reports_the_launch,
         a_pipeline_inside_a_trace,
@@ -260,6 +278,17 @@ def reading(read):
     return case
 
 
+def replacing(change):
+    def case(job):
+        data, run = Dataset.range(9), job.resume()
+        for epoch in run.epochs(3):
+            for _ in run.steps(range(2)):
+                job.mix(next(iter(data)))
+            data = change(data, epoch)
+
+    return case
+
+
 def add_up(data):
     return data.reduce(np.int64(0), tf.add)
 
@@ -277,6 +306,8 @@ STOPPING = {
     "other seeds": (built_after_the_resume, "got other seeds"),
     "two iterators": (two_iterators_from_the_top_of_each_epoch, UNCOUNTED),
     "a cache": (a_cache_that_is_never_filled, UNCOUNTED),
+    "a shorter pipeline": (replacing(lambda data, _: data.skip(1)), "was another SkipDataset"),
+    "other rows": (replacing(lambda _, epoch: Dataset.from_tensor_slices(X + epoch)), "was another TensorSlice"),
     "a repeat": (reading(lambda data: list(data.repeat(2))), UNCOUNTED),
     "reduce": (reading(add_up), UNCOUNTED),
     "in a function": (reading(traced(add_up)), UNCOUNTED),
@@ -328,7 +359,25 @@ def an_optimizer_of_version_1(job):
         optimizer.apply_gradients([(tf.constant(1.0), job.total)])
 
 
-@pytest.mark.parametrize("case", [a_table, a_queue, a_tensor_array, a_vocabulary, an_optimizer_of_version_1])
+def an_extension_type(job):
+    class Pair(tf.experimental.ExtensionType):
+        left: tf.Tensor
+
+    pair = Pair(tf.ones([]))
+    for _ in job.resume().steps(3):
+        pair = Pair(pair.left + 1)
+
+
+def an_optional(job):
+    maybe = tf.experimental.Optional.from_value(1.0)
+    for _ in job.resume().steps(3):
+        maybe = tf.experimental.Optional.from_value(maybe.get_value() + 1)
+
+
+UNSTORABLE = [a_table, a_queue, a_tensor_array, a_vocabulary, an_optimizer_of_version_1, an_extension_type, an_optional]
+
+
+@pytest.mark.parametrize("case", UNSTORABLE)
 def test_it_stops_the_first_launch(tmp_path, case):
     with pytest.raises(ReproError, match="cannot store"):
         launch(case, tmp_path, is_first=True)

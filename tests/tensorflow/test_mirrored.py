@@ -76,3 +76,33 @@ def test_a_tpu_strategy_is_refused(tmp_path, mirrored, monkeypatch):
     monkeypatch.setattr(tf.distribute, "TPUStrategy", type(mirrored))  # a real one needs a TPU
     with pytest.raises(ReproError, match="TPUStrategy"):
         Run(tmp_path, {"weights": weights})
+
+
+@pytest.mark.parametrize("exempt", [(), ("hidden",)])
+def test_each_replicas_value_comes_back(tmp_path, mirrored, exempt):
+    def launch():
+        dist_repro.init(5)
+        hidden = mirrored.run(lambda: tf.distribute.get_replica_context().replica_id_in_sync_group + 1)
+        run = Run(tmp_path, {}, save_every=4, trace=False, exempt=exempt)
+        run.resume()
+        for _ in run.steps(6):
+            hidden = mirrored.run(lambda old: old * 2, (hidden,))
+        return list(map(int, mirrored.experimental_local_results(hidden)))
+
+    assert launch() == [64, 128, 192]
+    assert launch() == ([4, 8, 12] if exempt else [64, 128, 192])
+
+
+def test_another_precision_stops_the_resume(tmp_path):
+    def launch(policy):
+        keras.mixed_precision.set_global_policy(policy)
+        run = Run(tmp_path, {"model": network()}, save_every=1, trace=False)
+        run.resume()
+        list(run.steps(run.steps_done + 2))
+
+    launch("float32")
+    try:
+        with pytest.raises(ReproError, match="policy: float32 -> mixed_bfloat16"):
+            launch("mixed_bfloat16")
+    finally:
+        keras.mixed_precision.set_global_policy("float32")

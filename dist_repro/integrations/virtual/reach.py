@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from dist_repro import objects
+from dist_repro.checkpoint import leaves
 from dist_repro.errors import ReproError
 from dist_repro.integrations import listeners
 from dist_repro.integrations.trainer_state import Part
@@ -172,8 +173,8 @@ class Reach:
             return not is_constant and (use is Use.ANY or signatures.array_bytes(value) <= _LARGE)
         if isinstance(value, (dict, list, deque, set, bytearray)):
             return sort is not Sort.LAUNCH and (bool(use) or len(value) <= _LONG)
-        if sort is Sort.LEAF:
-            return bool(use)
+        if sort is Sort.LEAF:  # memory that other processes share cannot be each rank's own
+            return bool(use) and leaves.leaf_of(value) is not leaves.SHARED
         return sort in (Sort.OBJECT, Sort.STATEFUL) and not (isinstance(value, torch.nn.Module) or is_part(value))
 
     def _cell(self, value: Any) -> Cell:

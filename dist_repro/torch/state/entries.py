@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -88,7 +89,8 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
         dtensor.start_generator(shard.device_mesh)
     optimizers = [entry for entry in entries.values() if isinstance(entry, OptimizerEntry)]
     updates = Updates([entry.target for entry in optimizers if private.takes_hooks(entry.target)])
-    names = _parameter_names(entries)
+    holders = {name: entry for name, entry in entries.items() if isinstance(entry, (ModuleEntry, TensorEntry))}
+    names = _parameter_names(holders)
     optimized = {id(parameter) for entry in optimizers for parameter in entry.parameters()}
     for entry in entries.values():
         held = entry.bare.parameters() if isinstance(entry, ModuleEntry) else [entry.target]
@@ -98,6 +100,8 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
             entry.updates = updates
         if isinstance(entry, OptimizerEntry):
             entry.names = names
+            if shard is None:  # FSDP2 swaps parameters as it works
+                entry.still_held = functools.partial(_parameter_names, holders)
     return [updates, *(entry for entry in entries.values() if isinstance(entry, Observer))]
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch.optim import lr_scheduler
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from dist_repro import objects
 from dist_repro.checkpoint import classes
 from dist_repro.errors import ReproError
+from dist_repro.state import recipes
 from dist_repro.state.inspection import Hooks
 from dist_repro.torch import private
 from dist_repro.torch.state.private import hook_tables, scripted_attributes
@@ -58,6 +59,18 @@ def is_part(value: object) -> bool:
 
 def saves_itself(value: object) -> bool:
     return isinstance(value, (torch.optim.Optimizer, *SCHEDULERS))
+
+
+def recipe(value: Any) -> object:
+    if issubclass(type(value), DataLoader):
+        sampler, batches = value.sampler, value.batch_sampler
+        options = [getattr(batches, name, None) for name in ("batch_size", "drop_last")]
+        choice = [objects.attributes_of(sampler).get(name) for name in ("indices", "weights")]
+        code = list(map(classes.code_name, (sampler, batches, value.collate_fn, value.dataset)))
+        return options, choice, code, recipes.of_dataset(value.dataset)
+    if issubclass(type(value), torch.autocast):
+        return private.autocast_options(value)
+    return recipes.of_dataset(value) if issubclass(type(value), Dataset) else None
 
 
 def is_module(value: object) -> bool:

@@ -6,7 +6,7 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypedDict, cast
+from typing import Any, Callable, TypedDict, cast
 
 import torch
 
@@ -74,6 +74,8 @@ class OptimizerEntry(Entry, Observer):
         self.kind = f"torch optimizer {type(target).__name__}"
         #: By id, the name of each parameter that another entry saves. The others are saved here.
         self.names: Mapping[int, str] = {}
+        #: Returns the ids of those of them that are still their entries'.
+        self.still_held: Callable[[], Collection[int]] = lambda: self.names
         self.updates = Updates()
         self._first_groups = len(target.param_groups)
         #: Whether a resume has added groups, which the script may be about to add again.
@@ -115,7 +117,22 @@ class OptimizerEntry(Entry, Observer):
         }
         if len(self.target.param_groups) > self._first_groups:
             notes["first groups"] = self._first_groups
+        if orphans := self._orphans():
+            notes["orphans"] = orphans
         return cast(_Notes, notes)
+
+    def _orphans(self) -> list[str]:
+        """The parameters that it has, and that their models have since replaced."""
+        lost = (set(map(id, self.parameters())) & self.names.keys()).difference(self.still_held())
+        return sorted(self.names[key] for key in lost)
+
+    def differences(self, notes: Any) -> list[str]:
+        orphans = sorted(set((notes or {}).get("orphans", ())) - set(self._orphans()))
+        return [
+            f"no longer trained {name}, since the saved run had put another Parameter in its place. Change a parameter "
+            "in place, as with copy_() or requires_grad_(False)."
+            for name in orphans[:1]
+        ]
 
     def _on_host(self) -> list[str]:
         """The names of state that stays on the CPU beside a parameter on a device, as NAdam's `mu_product` does."""

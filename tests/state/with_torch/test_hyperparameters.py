@@ -1,5 +1,7 @@
 """A resume tells of settings and data that are not those of the saved run."""
 
+import collections
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import optim
 
 import dist_repro
 from dist_repro import ReproWarning, Run
+from dist_repro.startup import provenance
 from dist_repro.torch import DataLoader
 
 
@@ -67,6 +70,41 @@ def test_changed_data_is_refused_and_moved_data_is_not(tmp_path, other):
     with pytest.raises(dist_repro.ReproError, match=r"the data of state\['loader'\]"):
         save(tmp_path, other)
     save(tmp_path, NAMES, exact=False)
+
+
+class Encoded(Folder):
+    def __init__(self, encodings):
+        self.encodings = encodings
+
+    def __len__(self):
+        return 999
+
+
+GROUPED = [
+    lambda column: torch.utils.data.TensorDataset(torch.zeros(999), column),
+    lambda column: torch.utils.data.Subset(torch.utils.data.TensorDataset(column), range(500)),
+    lambda column: Encoded({"ids": column}),
+    lambda column: Encoded(collections.UserDict(ids=column.tolist())),
+]
+
+
+@pytest.mark.parametrize("make", GROUPED)
+def test_changed_columns_of_a_tuple_or_a_dict_are_refused(tmp_path, make):
+    def launch(column):
+        dist_repro.init(1)
+        run = Run(tmp_path, {"loader": DataLoader(make(column))})
+        run.resume()
+        run.save()
+
+    launch(torch.arange(999))
+    launch(torch.arange(999))
+    with pytest.raises(dist_repro.ReproError, match=r"the data of state\['loader'\]"):
+        launch(torch.arange(999) + 1)
+
+
+def test_a_fingerprint_of_format_2_matches_one_that_also_has_grouped_columns():
+    then, now, other = ({"data": {"loader": one}} for one in ("a1", "a1+b2", "c3+b2"))
+    assert not provenance.changes(then, now) and provenance.changes(then, other)
 
 
 def test_ranks_compare_their_data(three, tmp_path):
