@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_repro.tensorflow import private
+from dist_repro.tensorflow import private_keras
 
 
 def _loggers(callbacks: Mapping[str, object]) -> dict[str, Any]:
-    return {label: one for label, one in callbacks.items() if private.is_instance(one, "callbacks.CSVLogger")}
+    return {label: one for label, one in callbacks.items() if private_keras.is_instance(one, "callbacks.CSVLogger")}
 
 
 def _size(logger: Any) -> int:

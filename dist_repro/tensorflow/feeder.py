@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from dist_repro.tensorflow import private
+from dist_repro.tensorflow import private_keras
 from dist_repro.tensorflow.private import need
 
 
@@ -58,7 +58,7 @@ class Feeder:
         model = self._model
         stock: Any = stock_function(model, self._name)
         if self._ours is None or self._ours.stock is not stock:
-            keras3 = private.is_keras3(private.keras_of(model))
+            keras3 = private_keras.is_keras3(private_keras.keras_of(model))
             inner = stock if keras3 or model.run_eagerly else need(stock, "python_function")
 
             def run(batch: object) -> object:

@@ -14,7 +14,7 @@ from dist_repro.rng.portable import get_rng_state, set_rng_state
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.run.calls import Call
 from dist_repro.state.undoing import Undo
-from dist_repro.tensorflow import csv_logs, fit_state, private, variables
+from dist_repro.tensorflow import csv_logs, fit_state, private, private_keras, variables
 from dist_repro.tensorflow.data.inputs import Inputs
 from dist_repro.tensorflow.fit_loop import FORCED, FitLoop
 from dist_repro.tensorflow.fit_state import FitState
@@ -26,7 +26,7 @@ class FitCall:
         """`arguments` has the objects that hold the data."""
         self._loop, self._inputs, self._arguments = loop, inputs, arguments
         self._core, self._model, self._calls = loop.core, loop.model, loop.core.guide.calls
-        self._trainable = private.trainable_flags(self._model)
+        self._trainable = private_keras.trainable_flags(self._model)
         #: What a checkpoint of release 0.2.0 has of the call, and what puts its state and generators back.
         self._released: tuple[Any, Undo, dict[str, Any]] | None = None
 
@@ -123,7 +123,7 @@ class FitCall:
     def _take_up(self, saved: FitState) -> None:
         loop, plan = self._loop, self._loop.plan
         self._saved, self._trainable, loop.resume = saved, saved["trainable"], self
-        private.set_trainable_flags(self._model, self._trainable)
+        private_keras.set_trainable_flags(self._model, self._trainable)
         self._core.differences.add(self._inputs.load(copy.deepcopy(saved["data"])))
         loop.epoch, loop.in_epoch, loop.stopped = saved["epoch"], saved["in_epoch"], saved["stopped"]
         loop.batch = saved["batch"] if plan.steps else plan.feed.passes.next_start().batches
@@ -199,7 +199,7 @@ class FitCall:
         if plan.validate:
             plan.validate.trace()
         elif (data := options["validation_data"]) is not None:
-            parts = private.keras_of(self._model).utils.unpack_x_y_sample_weight(data)
+            parts = private_keras.keras_of(self._model).utils.unpack_x_y_sample_weight(data)
             arguments = dict(zip(("x", "y", "sample_weight"), parts), batch_size=options["validation_batch_size"])
             self._model.evaluate(**arguments, steps=options["validation_steps"], verbose=0)
 

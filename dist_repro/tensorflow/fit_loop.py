@@ -12,7 +12,7 @@ import tensorflow as tf
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Outcome, Step
 from dist_repro.run.core import RunCore
-from dist_repro.tensorflow import fit_state, private, replicas
+from dist_repro.tensorflow import fit_state, private_keras, replicas
 from dist_repro.tensorflow.data.feed import NO_BATCHES, UNKNOWN, Feed
 from dist_repro.tensorflow.data.inputs import Validation
 from dist_repro.tensorflow.feeder import Feeder
@@ -75,7 +75,7 @@ class FitLoop:
     def _callback_list(self, callbacks: Sequence[object]) -> Any:
         loop, plan = self, self.plan
 
-        class Driver(private.keras_of(self.model).callbacks.CallbackList):  # type: ignore[misc]
+        class Driver(private_keras.keras_of(self.model).callbacks.CallbackList):  # type: ignore[misc]
             """Keras takes a ready list as it is, which lets us decide what each callback sees, and when."""
 
             def on_train_begin(self, logs: Logs = None) -> None:
@@ -108,7 +108,7 @@ class FitLoop:
         length, verbose = plan.steps or plan.feed.length(), plan.options["verbose"]
         self._params = {"verbose": verbose, "epochs": plan.epochs, "steps": None if length == UNKNOWN else length}
         made = Driver(callbacks, add_history=True, add_progbar=verbose != 0, model=self.model, **self._params)
-        private.dispatch_in_order(made)
+        private_keras.dispatch_in_order(made)
         return made
 
     def use(self, callbacks: Sequence[object]) -> None:
@@ -119,7 +119,7 @@ class FitLoop:
 
     @property
     def history(self) -> tf.keras.callbacks.History:
-        return next(one for one in self.callbacks.values() if private.is_instance(one, "callbacks.History"))
+        return next(one for one in self.callbacks.values() if private_keras.is_instance(one, "callbacks.History"))
 
     def run(self) -> None:
         model, feed = self.model, self.plan.feed

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import tensorflow as tf
 
 from dist_repro.rng import global_generators
-from dist_repro.tensorflow import private, variables
+from dist_repro.tensorflow import private_keras, variables
 
 
 class FitState(TypedDict):
@@ -24,7 +24,7 @@ class FitState(TypedDict):
     #: The logs of the last epoch, and the callbacks that have yet to be told of its end.
     logs: dict[str, object] | None
     untold: list[str]
-    #: See `private.trainable_flags`. They are from the start of the call.
+    #: See `private_keras.trainable_flags`. They are from the start of the call.
     trainable: list[list[bool]]
     #: See `Inputs.capture`, `Traces.capture` and `csv_logs.sizes`.
     data: dict[str, Any]
@@ -69,7 +69,7 @@ def restore_from_notes(notes: Mapping[str, Any], callbacks: Mapping[str, tf.kera
             callback.load_state_dict(state["state_dict"])
             continue
         if state["monitoring"]:
-            private.choose_monitor_op(callback)
+            private_keras.choose_monitor_op(callback)
         for name, value in state["attributes"].items():
             if kind := global_generators.kind_of(vars(callback).get(name)):
                 kind.set(getattr(callback, name), kind.unpack(value))

@@ -14,7 +14,7 @@ from dist_repro.rng.streams import isolate_rng
 from dist_repro.run.core import RunCore
 from dist_repro.state.variables import Change
 from dist_repro.state.writing_back import Values
-from dist_repro.tensorflow import private
+from dist_repro.tensorflow import private_keras
 from dist_repro.tensorflow.feeder import stock_function
 from dist_repro.tensorflow.state import ModelEntry
 
@@ -32,8 +32,8 @@ class Then(TypedDict):
 class Traces:
     def __init__(self, core: RunCore, entry: ModelEntry) -> None:
         self._core, self._model, self._traced = core, entry.target, entry.traced
-        if not private.is_keras3(private.keras_of(self._model)):  # it traces the train step anew in each call
-            self._traced.pop(TRAIN, None)
+        if not private_keras.is_keras3(private_keras.keras_of(self._model)):
+            self._traced.pop(TRAIN, None)  # Keras 2 traces the train step anew in each call
 
     def _numbers(self) -> dict[str, Values]:
         entries = self._core.registry.all_entries().items()

@@ -10,7 +10,7 @@ import tensorflow as tf
 from dist_repro.errors import ReproError, check_integer
 from dist_repro.run.core import RunCore
 from dist_repro.run.run import Run, core_of
-from dist_repro.tensorflow import private, replicas
+from dist_repro.tensorflow import private_keras, replicas
 from dist_repro.tensorflow.data import inputs, pipelines
 from dist_repro.tensorflow.data.batches import Batches
 from dist_repro.tensorflow.data.feed import NO_BATCHES, Feed
@@ -122,7 +122,10 @@ def _preparation(
     model: tf.keras.Model, feed: Feed, class_weight: Mapping[int, float] | None
 ) -> Callable[[object], object]:
     """Return what Keras would do to a batch on its way from the dataset."""
-    strategy, weigh = model.distribute_strategy, private.class_weigher(model, class_weight) if class_weight else None
+    strategy, weigh = (
+        model.distribute_strategy,
+        private_keras.class_weigher(model, class_weight) if class_weight else None,
+    )
     if weigh and feed.distributed:
         raise ReproError("class_weight does not apply to a distributed dataset. Give its batches sample weights.")
 
@@ -140,13 +143,13 @@ def _entry_of(core: RunCore, model: tf.keras.Model) -> ModelEntry:
         raise ReproError(
             "The model is not in the run's `state`, so a resume would lose it. Add it: Run(path, dict(model=model))."
         )
-    if private.steps_per_execution(model) != 1:
+    if private_keras.steps_per_execution(model) != 1:
         raise ReproError("Each batch must be a step of its own. Compile the model with steps_per_execution=1.")
     return entry
 
 
 def _checked(model: tf.keras.Model, callbacks: Any) -> list[tf.keras.callbacks.Callback]:
-    keras = private.keras_of(model)
+    keras = private_keras.keras_of(model)
     given = callbacks.callbacks if isinstance(callbacks, keras.callbacks.CallbackList) else callbacks
     found = tf.nest.flatten(given or [])
     if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in found):

@@ -14,7 +14,7 @@ import tensorflow as tf
 from dist_repro.errors import ReproError
 from dist_repro.rng import derivations, generator_types, keys
 from dist_repro.rng.global_generators import HOST, Devices
-from dist_repro.tensorflow import graphs, private, seed_variables
+from dist_repro.tensorflow import graphs, private, private_keras, seed_variables
 from dist_repro.tensorflow.data import overlap, reshuffles
 
 NAME = "tensorflow"
@@ -95,7 +95,7 @@ def rekey(key: bytes, devices: Devices) -> None:
         )
     graph.seed = seed = keys.integer(key, _BITS)
     private.set_eager_seeds(seed, _OpSeeds(key))
-    private.forget_keras2_seed()
+    private_keras.forget_keras2_seed()
     graphs.drawing_calls = 0
     if devices is not HOST:  # TensorFlow cannot run ops in a forked loader worker
         seed_variables.rekey(key)

@@ -12,7 +12,7 @@ from dist_repro.startup import fusion
 from dist_repro.startup.initialization import cluster
 from dist_repro.state import agreement
 from dist_repro.state.entries import Entry
-from dist_repro.tensorflow import private
+from dist_repro.tensorflow import private, private_keras
 
 
 class _Accumulation(Observer):
@@ -22,7 +22,7 @@ class _Accumulation(Observer):
         self._optimizers = optimizers
 
     def after_step(self, step: Step) -> None:
-        step.may_save = step.may_save and not any(map(private.is_accumulating, self._optimizers))
+        step.may_save = step.may_save and not any(map(private_keras.is_accumulating, self._optimizers))
 
 
 class _Broadcast(Observer):

@@ -13,7 +13,7 @@ import tensorflow as tf
 from dist_repro import objects
 from dist_repro.checkpoint import classes
 from dist_repro.state.signatures import SCALARS
-from dist_repro.tensorflow import leaves, private, tensors, trace_digests
+from dist_repro.tensorflow import leaves, private_data, private_keras, tensors, trace_digests
 
 #: The public attributes in which Keras keeps its own machinery. All its private ones are that, too.
 _MACHINERY = frozenset(
@@ -46,16 +46,16 @@ def is_part(value: object) -> bool:
 
 
 def saves_itself(value: object) -> bool:
-    return private.is_optimizer(value)
+    return private_keras.is_optimizer(value)
 
 
 def recipe(value: Any) -> object:
-    return list(map(_of_stage, private.stages_of(value))) if issubclass(type(value), tf.data.Dataset) else None
+    return list(map(_of_stage, private_data.stages_of(value))) if issubclass(type(value), tf.data.Dataset) else None
 
 
 def _of_stage(stage: tf.data.Dataset) -> object:
-    functions = [trace_digests.of_trace(trace, {}) for trace in private.traces_of(stage)]
-    return private.kind_of_stage(stage), functions, list(map(_portable, private.options_of(stage)))
+    functions = [trace_digests.of_trace(trace, {}) for trace in private_data.traces_of(stage)]
+    return private_data.kind_of_stage(stage), functions, list(map(_portable, private_data.options_of(stage)))
 
 
 def _portable(option: Any) -> object:
@@ -68,11 +68,11 @@ def _portable(option: Any) -> object:
 def is_module(value: object) -> bool:
     if issubclass(type(value), tf.Module):
         return not saves_itself(value)
-    return private.is_layer(value) or private.is_metric(value)
+    return private_keras.is_layer(value) or private_keras.is_metric(value)
 
 
 def is_layer_with_weights(owner: object, value: Any) -> bool:
-    return private.is_layer(value) and private.is_built(value) and bool(value.weights)
+    return private_keras.is_layer(value) and private_keras.is_built(value) and bool(value.weights)
 
 
 @objects.remembered
@@ -85,45 +85,45 @@ def _users_names(cls: type) -> frozenset[str]:
 def _attributes(owner: object) -> dict[str, object]:
     own = _users_names(type(owner))
     return {
-        name: private.unwrapped(value)
+        name: private_keras.unwrapped(value)
         for name, value in objects.followed_attributes(owner).items()
-        if name not in _MACHINERY and (name[0] != "_" or (name in own and not private.is_bookkeeping(name)))
+        if name not in _MACHINERY and (name[0] != "_" or (name in own and not private_keras.is_bookkeeping(name)))
     }
 
 
 def fields(owner: object, *, with_weights: bool) -> dict[str, object] | None:
     if saves_itself(owner):  # its entry has its variables
         found = {name: value for name, value in _attributes(owner).items() if type(value) in SCALARS}
-        return found | private.schedule_of(owner)
+        return found | private_keras.schedule_of(owner)
     if not is_module(owner):
         return None
     own = dict(weights(owner))
     held = set(map(id, own.values()))
     found = {name: value for name, value in _attributes(owner).items() if id(value) not in held}
-    if private.is_layer(owner):
-        found[_TRAINABLE] = private.own_trainable(owner)
+    if private_keras.is_layer(owner):
+        found[_TRAINABLE] = private_keras.own_trainable(owner)
         found |= {f"{name} {_TRAINABLE}": bool(weight.trainable) for name, weight in own.items()}
-        found |= {f"layer {index}": layer for index, layer in enumerate(private.sublayers(owner))}
-        found |= {f"seeds {index}": one for index, one in enumerate(private.made_generators(owner))}
+        found |= {f"layer {index}": layer for index, layer in enumerate(private_keras.sublayers(owner))}
+        found |= {f"seeds {index}": one for index, one in enumerate(private_keras.made_generators(owner))}
     return found | (own if with_weights else {})
 
 
 def weights(owner: object) -> Iterator[tuple[str, Any]]:
-    if private.is_layer(owner) or private.is_metric(owner):
-        yield from ((f"weight {index}", weight) for index, weight in enumerate(private.own_weights(owner)))
+    if private_keras.is_layer(owner) or private_keras.is_metric(owner):
+        yield from ((f"weight {index}", weight) for index, weight in enumerate(private_keras.own_weights(owner)))
 
 
 def assign(owner: Any, name: str, value: Any) -> bool:
     if not is_module(owner):
         return False
     present = vars(owner).get(name)
-    if name == _TRAINABLE and private.is_layer(owner):
-        private.set_own_trainable(owner, value)
+    if name == _TRAINABLE and private_keras.is_layer(owner):
+        private_keras.set_own_trainable(owner, value)
     elif name.endswith(f" {_TRAINABLE}"):
         weight = dict(weights(owner)).get(name.rpartition(" ")[0])
         if weight is not None and not isinstance(weight, tf.Variable):  # TensorFlow's own flag is fixed
             weight.trainable = value
-    elif private.is_variable(present) and private.is_variable(value) and present.shape == value.shape:
+    elif private_keras.is_variable(present) and private_keras.is_variable(value) and present.shape == value.shape:
         leaves.VARIABLE.write(present, value)  # type: ignore[misc]  # a traced function may have captured it
     else:
         return " " in name  # the layer's own code makes its layers and weights

@@ -14,7 +14,7 @@ import tensorflow as tf
 from dist_repro import objects
 from dist_repro.checkpoint.leaves import Leaf
 from dist_repro.checkpoint.unpacking import Missing
-from dist_repro.tensorflow import private, tensors, variables
+from dist_repro.tensorflow import private, private_keras, tensors, variables
 
 #: A variable that was built from a checkpoint has, under this name, the value of each replica.
 _REPLICAS = "_dist_repro_replicas"
@@ -177,7 +177,7 @@ _BY_CLASS_NAME = {
 def leaf_of(cls: type) -> Leaf | None:
     if issubclass(cls, tf.compat.v1.train.Optimizer):  # Keras has a class of this name too
         return _UNSTORABLE
-    names = (base.__name__ for base in cls.__mro__ if private.is_frameworks(base))
+    names = (base.__name__ for base in cls.__mro__ if private_keras.is_frameworks(base))
     return next(filter(None, map(_BY_CLASS_NAME.get, names)), None)
 
 

@@ -1,7 +1,4 @@
-"""The private attributes of TensorFlow by which we follow the tracing and the calls of a `tf.function`.
-
-The rest are in `private`. Here too, a missing one is a clear error.
-"""
+"""The private attributes of TensorFlow by which we follow the tracing and the calls of a `tf.function`."""
 
 from __future__ import annotations
 

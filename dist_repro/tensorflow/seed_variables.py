@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from dist_repro.errors import ReproError
 from dist_repro.job import current
-from dist_repro.tensorflow import private, variables
+from dist_repro.tensorflow import private, private_keras, variables
 from dist_repro.tensorflow.private import Generator
 
 #: The stream that generators which do not exist yet are to start on, and by name the words of those that do.
@@ -32,11 +32,13 @@ def track(**objects: object) -> None:
     """
     current()
     for name, target in objects.items():
-        if not isinstance(target, tf.__internal__.tracking.Trackable) and not private.is_generator(target):
+        if not isinstance(target, tf.__internal__.tracking.Trackable) and not private_keras.is_generator(target):
             raise ReproError(f"{name} is a {type(target).__name__}. Pass a Keras layer, tf.Module or generator.")
-        if private.is_layer(target) and not private.is_built(target):
+        if private_keras.is_layer(target) and not private_keras.is_built(target):
             raise ReproError(f"{name} is not built, so its layers have no seeds yet. Call it on one batch first.")
-        generators = [] if private.is_generator(target) else list({id(g): g for g in generators_of(target)}.values())
+        generators = (
+            [] if private_keras.is_generator(target) else list({id(g): g for g in generators_of(target)}.values())
+        )
         _tracked[name] = weakref.ref(target, _search_again), generators
     _search_again()
 
@@ -52,20 +54,23 @@ def _search_again(_: object = None) -> None:
 
 
 def generators_of(target: Any) -> Iterator[Generator]:
-    if private.is_generator(target):
+    if private_keras.is_generator(target):
         yield target
-    elif private.is_layer(target):
-        for layer in private.layers_of(target):
-            yield from private.layer_generators(layer)
+    elif private_keras.is_layer(target):
+        for layer in private_keras.layers_of(target):
+            yield from private_keras.layer_generators(layer)
     else:
         for part in tf.train.TrackableView(target).descendants()[1:]:
-            if private.is_generator(part) or private.is_layer(part):
+            if private_keras.is_generator(part) or private_keras.is_layer(part):
                 yield from generators_of(part)
 
 
 def all_generators() -> list[Generator]:
     """Every generator on the heap that has a TensorFlow variable. Keras 3 also keeps generators of other backends."""
-    kinds = (tf.random.Generator, *(k.random.SeedGenerator for k in private.keras_modules() if private.is_keras3(k)))
+    kinds = (
+        tf.random.Generator,
+        *(k.random.SeedGenerator for k in private.keras_modules() if private_keras.is_keras3(k)),
+    )
     found = (value for value in gc.get_objects() if issubclass(type(value), kinds) and "pending" not in vars(value))
     return [*(one for one in found if isinstance(variables.first_copy(one.state), tf.Variable)), *_op_counters.values()]
 
@@ -153,14 +158,14 @@ def owners(*, create: bool) -> dict[str, list[Generator]]:
         generator.wake()
     if generator is not None and "pending" not in vars(generator):
         found["tf.random"] = [generator]
-    if (seeds := private.keras_global_seeds(create=create and private.started())) is not None:
+    if (seeds := private_keras.keras_global_seeds(create=create and private.started())) is not None:
         found["keras.random"] = [seeds]
     for name, (reference, generators) in list(_tracked.items()):
         target = reference()
         if target is None:
             del _tracked[name]
         else:
-            found[f"tracked {name}"] = [target] if private.is_generator(target) else generators
+            found[f"tracked {name}"] = [target] if private_keras.is_generator(target) else generators
     return {name: generators for name, generators in found.items() if generators}
 
 
@@ -215,7 +220,7 @@ def _current_bank(*, create: bool) -> _Bank | None:
     if not tf.executing_eagerly():  # a tf.compat.v1 graph
         return None
     # Every step comes through here, so the full search runs only when its answer may have changed.
-    globals_now = private.global_generator(), private.keras_global_seeds(create=False)
+    globals_now = private.global_generator(), private_keras.keras_global_seeds(create=False)
     if _checked is None or globals_now[0] is not _checked[0] or globals_now[1] is not _checked[1]:
         by_name = owners(create=create)
         if _bank is None or _bank.identity != _identity(by_name):

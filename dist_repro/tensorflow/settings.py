@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dist_repro.job import Scalar
 from dist_repro.startup import determinism
-from dist_repro.tensorflow import private
+from dist_repro.tensorflow import private, private_keras
 
 
 def _threads() -> tuple[int, int]:
@@ -42,7 +42,7 @@ def make_deterministic(undo: ExitStack, *, strict: bool) -> None:
             undo.callback(private.disable_op_determinism)
         tf.config.experimental.enable_op_determinism()
     for keras in private.keras_modules():
-        if not private.is_keras3(keras):
+        if not private_keras.is_keras3(keras):
             # Or layers draw from stateful ops, whose counters cannot be saved.
             switches = keras.backend.experimental
             if not switches.is_tf_random_generator_enabled():
@@ -60,7 +60,7 @@ def environment() -> dict[str, Scalar]:
     found = {
         "tensorflow": tf.__version__,
         **{keras.__name__: keras.__version__ for keras in private.keras_modules()},
-        **{f"{keras.__name__}.policy": private.global_policy(keras) for keras in private.keras_modules()},
+        **{f"{keras.__name__}.policy": private_keras.global_policy(keras) for keras in private.keras_modules()},
         "tensorflow.op_determinism": private.op_determinism(),
         "tensorflow.intra_op_threads": within,
         "tensorflow.inter_op_threads": between,

@@ -13,7 +13,7 @@ from dist_repro.process.steps import Observer, Step
 from dist_repro.state.attributes import Boundary
 from dist_repro.state.entries import Entry, LoaderEntry, check_shapes
 from dist_repro.state.registry import path
-from dist_repro.tensorflow import horovod, inspector, private, seed_variables, variables
+from dist_repro.tensorflow import horovod, inspector, private, private_keras, seed_variables, variables
 from dist_repro.tensorflow.data import pipelines
 from dist_repro.tensorflow.data.iterators import PASS_THE_DATASET, IteratorEntry
 from dist_repro.tensorflow.data.loose import LooseData
@@ -39,22 +39,22 @@ class _Variables(Entry):
 
     def variables(self) -> list[Variable]:
         target = self.target
-        if private.is_metric(target):
+        if private_keras.is_metric(target):
             return list(target.variables)
         if not isinstance(target, tf.__internal__.tracking.Trackable) or isinstance(target, tf.Variable):
             return [target]
         seeds = {id(variables.first_copy(generator.state)) for generator in seed_variables.generators_of(target)}
-        reached = filter(private.is_variable, tf.train.TrackableView(target).descendants())
+        reached = filter(private_keras.is_variable, tf.train.TrackableView(target).descendants())
         distinct = {id(variables.first_copy(variable)): variable for variable in reached}
         return [variable for key, variable in distinct.items() if key not in seeds]
 
     def roots(self) -> Mapping[str, object]:
-        return {} if private.is_variable(self.target) else {"": self.target}
+        return {} if private_keras.is_variable(self.target) else {"": self.target}
 
     def covered(self) -> Sequence[object]:
-        if private.is_layer(self.target):
-            return private.layers_of(self.target)
-        is_module = isinstance(self.target, tf.Module) and not private.is_metric(self.target)
+        if private_keras.is_layer(self.target):
+            return private_keras.layers_of(self.target)
+        is_module = isinstance(self.target, tf.Module) and not private_keras.is_metric(self.target)
         parts = tf.train.TrackableView(self.target).descendants() if is_module else [self.target]
         return list(filter(inspector.is_module, parts))
 
@@ -109,7 +109,7 @@ class _Module(_Variables):
         return sum(int(tf.math.count_nonzero(~tf.math.is_finite(one))) for one in floating)
 
     def facts(self) -> Mapping[str, str]:
-        reduction = next(map(private.reduction_of, self.variables()), None)
+        reduction = next(map(private_keras.reduction_of, self.variables()), None)
         return {"reduction": reduction} if reduction else {}
 
     def weights(self) -> Mapping[str, object]:
@@ -134,11 +134,11 @@ class ModelEntry(_Module):
         self.released_fit: dict[str, Any] | None = None
 
     def variables(self) -> list[Variable]:
-        return private.weights_of(self.target) if private.is_built(self.target) else []
+        return private_keras.weights_of(self.target) if private_keras.is_built(self.target) else []
 
     def replaceable(self) -> Mapping[str, object]:
         optimizer = vars(self.target).get("optimizer")
-        return {"optimizer": optimizer} if private.is_optimizer(optimizer) else {}
+        return {"optimizer": optimizer} if private_keras.is_optimizer(optimizer) else {}
 
     def notes(self) -> Mapping[str, object] | None:
         return {**(self.released_fit or {}), **(super().notes() or {})} or None
@@ -164,7 +164,7 @@ class _Optimizer(_Variables):
 
     def __init__(self, target: private.Optimizer) -> None:
         super().__init__(target)
-        if private.counts_in_python(target):
+        if private_keras.counts_in_python(target):
             raise ReproError(
                 "is Keras 2's Nadam, whose updates depend on the step at which it was traced. Use "
                 "keras.optimizers.legacy.Nadam."
@@ -176,7 +176,7 @@ class _Optimizer(_Variables):
         self._waiting: tuple[_OptimizerState, object] | None = None
 
     def variables(self) -> list[Variable]:
-        return private.optimizer_variables(self.target)
+        return private_keras.optimizer_variables(self.target)
 
     def covered(self) -> Sequence[object]:
         return []
@@ -184,9 +184,9 @@ class _Optimizer(_Variables):
     def follow_attributes(self, boundary: Boundary) -> None:
         """`prepare` names the holders for an optimizer in `state`."""
         held = {name: one for name, one in boundary.names.items() if name.endswith(("']", "] itself"))}
-        wanted = {name: one for name, one in held.items() if inspector.is_module(one) or private.is_variable(one)}
+        wanted = {name: one for name, one in held.items() if inspector.is_module(one) or private_keras.is_variable(one)}
         self.holders = {
-            name: ModelEntry(one) if private.is_layer(one) else _Module(one) for name, one in wanted.items()
+            name: ModelEntry(one) if private_keras.is_layer(one) else _Module(one) for name, one in wanted.items()
         }
         self._is_in_state = any(one is self.target for one in held.values())
         Entry.follow_attributes(self, boundary)
@@ -197,36 +197,36 @@ class _Optimizer(_Variables):
     def state(self) -> _OptimizerState:
         if self._waiting:
             return self._waiting[0]
-        if not self._is_in_state and private.accumulates(self.target):
+        if not self._is_in_state and private_keras.accumulates(self.target):
             raise ReproError(
                 f"A {self.kind} has backward_passes_per_step, so saves must wait for its updates. Make it before the "
                 "Run, and add it to `state`."
             )
         places = {
-            private.variable_key(variable): [name, index]
+            private_keras.variable_key(variable): [name, index]
             for name, owner in self.holders.items()
             for index, variable in enumerate(owner.variables())
         }
-        trained = [places.get(key) for key in private.optimized_keys(self.target)]
+        trained = [places.get(key) for key in private_keras.optimized_keys(self.target)]
         if None in trained and self._is_in_state:
             raise ReproError(
                 f"A {self.kind} updates variables that are not in `state`. Add every model and variable it trains."
             )
         found = _OptimizerState(trains=trained, variables=super().state())
         if None in trained:
-            found["settings"] = variables.read(private.optimizer_settings(self.target))
+            found["settings"] = variables.read(private_keras.optimizer_settings(self.target))
         return found
 
     def _must_wait(self, state: _OptimizerState) -> bool:
         """Only its first update shows which variables outside `state` it trains."""
-        return None in state["trains"] and not private.optimized_keys(self.target)
+        return None in state["trains"] and not private_keras.optimized_keys(self.target)
 
     def check(self, state: _OptimizerState, *, exact: bool) -> None:
         if self._must_wait(state):
             return
-        if state["trains"] and not private.optimized_keys(self.target):
+        if state["trains"] and not private_keras.optimized_keys(self.target):
             held = {name: owner.variables() for name, owner in self.holders.items()}
-            private.build_optimizer(self.target, [held[name][index] for name, index in state["trains"]])
+            private_keras.build_optimizer(self.target, [held[name][index] for name, index in state["trains"]])
         now = self.state()
         if state["trains"] != now["trains"]:
             raise ReproError("it was built for other variables. Resume before the optimizer's first update.")
@@ -237,14 +237,14 @@ class _Optimizer(_Variables):
             super().load(state["variables"], notes, exact=exact)
             return
         if not self._waiting:
-            private.after_build(self.target, self._load_waiting)
+            private_keras.after_build(self.target, self._load_waiting)
         self._waiting = state, notes
-        variables.write(private.optimizer_settings(self.target), state["settings"])
+        variables.write(private_keras.optimizer_settings(self.target), state["settings"])
 
     def _load_waiting(self) -> None:
         assert self._waiting is not None
         (state, notes), self._waiting = self._waiting, None
-        kept = private.optimizer_settings(self.target)
+        kept = private_keras.optimizer_settings(self.target)
         values = variables.read(kept)  # the script may have set the learning rate since
         try:
             self.check(state, exact=True)
@@ -267,11 +267,11 @@ class _Generator(Entry):
 
 
 def adapt(target: Any) -> Entry | None:
-    if private.is_generator(target):
+    if private_keras.is_generator(target):
         return _Generator(target)
-    if private.is_layer(target):
+    if private_keras.is_layer(target):
         return ModelEntry(target)
-    if private.is_optimizer(target):
+    if private_keras.is_optimizer(target):
         return _Optimizer(target)
     if isinstance(target, tf.data.Iterator):
         return IteratorEntry(target)
@@ -279,11 +279,11 @@ def adapt(target: Any) -> Entry | None:
         raise ReproError(f"is the iterator of a distributed dataset, which cannot be saved. {PASS_THE_DATASET}")
     if isinstance(target, pipelines.DATASETS):
         return LoaderEntry(pipelines.adopt(target))
-    if private.is_py_dataset(target):
+    if private_keras.is_py_dataset(target):
         return LoaderEntry(PyDatasetLoader(target))
-    if private.is_metric(target):
+    if private_keras.is_metric(target):
         return _Variables(target)
-    if isinstance(target, tf.Module) or private.is_variable(target):
+    if isinstance(target, tf.Module) or private_keras.is_variable(target):
         return _Module(target)
     return None
 
@@ -291,7 +291,7 @@ def adapt(target: Any) -> Entry | None:
 def check_iterable(iterable: object) -> None:
     if isinstance(iterable, ResumableLoader):
         return
-    if isinstance(iterable, (*pipelines.DATASETS, tf.data.Iterator)) or private.is_py_dataset(iterable):
+    if isinstance(iterable, (*pipelines.DATASETS, tf.data.Iterator)) or private_keras.is_py_dataset(iterable):
         warn(
             f"run.steps() was given a {type(iterable).__name__.lstrip('_')} that is not in `state`, so a resume starts "
             "it again. Put the finished tf.data.Dataset or PyDataset into `state`, and pass that very object."
@@ -300,7 +300,7 @@ def check_iterable(iterable: object) -> None:
 
 def _handles(target: object) -> list[int]:
     """The ids of the handles of the variables in a model, a module or a variable."""
-    entry = adapt(target) if inspector.is_module(target) or private.is_variable(target) else None
+    entry = adapt(target) if inspector.is_module(target) or private_keras.is_variable(target) else None
     held = entry.variables() if isinstance(entry, _Variables) else []
     return [id(copy.handle) for variable in held for copy in variables.copies(variable)]
 
@@ -309,16 +309,16 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     owners = {name: entry for name, entry in entries.items() if isinstance(entry, _Module)}
     sources: dict[str, Source] = {}
     for name, entry in entries.items():
-        if isinstance(entry, ModelEntry) and not private.is_built(entry.target):
+        if isinstance(entry, ModelEntry) and not private_keras.is_built(entry.target):
             raise ReproError(
                 f"{path(name)} is not built. Give it an Input, or call it on one batch, inside "
                 "dist_repro.shared('setup')."
             )
-        if isinstance(entry, _Module) and any(map(private.is_on_tpu, entry.variables()[:1])):
+        if isinstance(entry, _Module) and any(map(private_keras.is_on_tpu, entry.variables()[:1])):
             raise ReproError(f"{path(name)} is under a TPUStrategy, which is not supported. Train on CPUs or GPUs.")
         if isinstance(entry, _Optimizer):
             entry.holders = owners
-        elif isinstance(entry, (_Module, _Generator)) and not private.is_variable(entry.target):
+        elif isinstance(entry, (_Module, _Generator)) and not private_keras.is_variable(entry.target):
             seed_variables.track(**{name: entry.target})
         elif isinstance(entry, IteratorEntry):
             sources[name] = entry

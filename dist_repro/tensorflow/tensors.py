@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_repro.checkpoint.encoding import Decoder, Encoder, Node
-from dist_repro.tensorflow import private, variables
+from dist_repro.tensorflow import private_keras, variables
 from dist_repro.trace import fingerprints
 from dist_repro.trace.fingerprints import Part
 
@@ -40,7 +40,7 @@ def decode(node: Node, decoder: Decoder) -> tf.Tensor:
 
 
 def _array(value: Any) -> np.ndarray | None:
-    if private.is_variable(value):
+    if private_keras.is_variable(value):
         value = variables.first_copy(value).read_value() if tf.executing_eagerly() else None
     return as_array(value) if _has_data(value) else None
 

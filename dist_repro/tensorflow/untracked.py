@@ -16,23 +16,23 @@ from dist_repro.errors import ReproError
 from dist_repro.process import frame_variables, frames, lifetimes
 from dist_repro.process.steps import Observer, Step
 from dist_repro.run.scopes import helpers
-from dist_repro.tensorflow import leaves, private, seed_variables, variables
+from dist_repro.tensorflow import leaves, private, private_keras, seed_variables, variables
 from dist_repro.tensorflow.data import overlap
 from dist_repro.trace import fingerprints
 
 
 def find(objects: Sequence[object], known: Sequence[object]) -> Iterator[tuple[object, Callable[[], object]]]:
     """The optimizers that `known` does not cover."""
-    optimizers = [value for value in known if private.is_optimizer(value)]
+    optimizers = [value for value in known if private_keras.is_optimizer(value)]
     covered = {id(inner) for value in optimizers for inner in (value, *vars(value).values())}
     candidates = {cls for cls in set(map(type, objects)) if any("Optimizer" in b.__name__ for b in cls.__mro__)}
     for value in objects:
-        if type(value) in candidates and id(value) not in covered and private.is_optimizer(value):
+        if type(value) in candidates and id(value) not in covered and private_keras.is_optimizer(value):
             yield value, functools.partial(_count_of_updates, value)
 
 
 def _count_of_updates(optimizer: object) -> object:
-    return variables.read(private.optimizer_variables(optimizer)[:1])
+    return variables.read(private_keras.optimizer_variables(optimizer)[:1])
 
 
 def _digest(variable: private.Variable) -> str:

@@ -8,7 +8,7 @@ from typing import Union
 import numpy as np
 import tensorflow as tf
 
-from dist_repro.tensorflow import private
+from dist_repro.tensorflow import private_keras
 from dist_repro.tensorflow.private import Variable
 from dist_repro.trace import fingerprints
 
@@ -23,7 +23,7 @@ def copies(variable: Variable) -> Sequence[tf.Variable]:
 
     Going through a distributed variable would average over workers on reading, or broadcast on writing.
     """
-    backing = private.backing_variable(variable)
+    backing = private_keras.backing_variable(variable)
     return tuple(backing.values) if isinstance(backing, tf.distribute.DistributedValues) else (backing,)
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow import keras
 
 import dist_repro
-from dist_repro.tensorflow import Batches, fit, private, variables
+from dist_repro.tensorflow import Batches, fit, private_keras, variables
 
 
 class Stop(Exception):
@@ -66,7 +66,7 @@ class Job:
         self.start = self.run.resume()
 
     def result(self):
-        return digest(variables.read([*self.model.weights, *private.optimizer_variables(self.optimizer)]))
+        return digest(variables.read([*self.model.weights, *private_keras.optimizer_variables(self.optimizer)]))
 
     def update(self, x, y, wrap_tape=lambda tape: tape):
         x += self.generator.normal(tf.shape(x)) + tf.random.get_global_generator().uniform([])

@@ -19,7 +19,7 @@ import xxhash
 
 from dist_repro.errors import ReproError
 from dist_repro.rng import derivations, keys
-from dist_repro.tensorflow import graphs, private, seed_variables, variables
+from dist_repro.tensorflow import graphs, private, private_data, seed_variables, variables
 from dist_repro.tensorflow.data import host_copies
 from dist_repro.trace import fingerprints
 
@@ -136,7 +136,7 @@ class Pipeline:
         Without `own_seeds`, only the order of its seeds counts, since it may have been built after a resume.
         """
         self._dataset, self._sharded_later, self._own_seeds = dataset, sharded_later, own_seeds
-        held = {id(variable): variable for variable in private.variables_read_by(dataset)}
+        held = {id(variable): variable for variable in private_data.variables_read_by(dataset)}
         states = {id(variables.first_copy(one.state)) for one in seed_variables.all_generators()} if held else set()
         self._states = [variable for key, variable in held.items() if key in states]
         self._others = [variable for key, variable in held.items() if key not in states]

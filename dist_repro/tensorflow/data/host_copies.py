@@ -12,7 +12,7 @@ from typing import Callable, NamedTuple
 
 import tensorflow as tf
 
-from dist_repro.tensorflow import private, variables
+from dist_repro.tensorflow import private, private_data, variables
 
 _HOST = "/device:CPU:0"
 #: The attribute of a dataset's tensor that holds its `_Recipe`.
@@ -57,7 +57,7 @@ def _noting(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
 
 @functools.cache
 def install() -> None:
-    private.wrap_dataset_ops(_noting)
+    private_data.wrap_dataset_ops(_noting)
 
 
 def graph_of(dataset: tf.data.Dataset, read: Iterable[tf.Variable]) -> tf.compat.v1.GraphDef:
@@ -76,4 +76,4 @@ def graph_of(dataset: tf.data.Dataset, read: Iterable[tf.Variable]) -> tf.compat
             op, arguments, options = recipe.replacing(on_host)
             return op(*arguments, **options)
 
-        return private.graph_of(on_host(tf.data.experimental.to_variant(dataset)))
+        return private_data.graph_of(on_host(tf.data.experimental.to_variant(dataset)))

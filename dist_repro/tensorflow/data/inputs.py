@@ -17,7 +17,7 @@ from dist_repro.errors import ReproError, check_integer
 from dist_repro.run.core import RunCore
 from dist_repro.state.entries import LoaderEntry
 from dist_repro.state.known import Known
-from dist_repro.tensorflow import private, replicas
+from dist_repro.tensorflow import private_keras, replicas
 from dist_repro.tensorflow.data.batches import Batches
 from dist_repro.tensorflow.data.feed import Feed
 from dist_repro.tensorflow.data.pipelines import DATASETS, PipelineReader
@@ -48,7 +48,7 @@ def split_off(arrays: tuple[Any, ...], share: float) -> tuple[tuple[Any, ...], t
 
 def as_arrays(model: tf.keras.Model, *parts: object) -> tuple[Any, ...]:
     """`x`, `y` and the sample weights, in the types that Keras would train on."""
-    floats = private.keras_of(model).backend.floatx()
+    floats = private_keras.keras_of(model).backend.floatx()
 
     def convert(value: Any) -> object:
         if isinstance(value, Mapping):
@@ -114,7 +114,7 @@ class Inputs:
             feed = kept[id(data)] = kept.get(id(data)) or GeneratorReader(data, role)
         elif isinstance(data, DATASETS):
             feed = PipelineReader(data, own_seeds=False)
-        elif private.is_py_dataset(data):
+        elif private_keras.is_py_dataset(data):
             feed = PyDatasetReader(data)
         else:
             raise ReproError(f"is a {type(data).__name__}, which cannot be resumed. {_WHAT_IT_TAKES}")

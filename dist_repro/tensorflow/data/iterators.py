@@ -12,7 +12,7 @@ import xxhash
 from dist_repro.errors import ReproError
 from dist_repro.process.steps import Observer, Step
 from dist_repro.state.entries import Entry
-from dist_repro.tensorflow import private
+from dist_repro.tensorflow import private_data
 from dist_repro.tensorflow.data.overlap import Reading
 from dist_repro.trace import fingerprints
 
@@ -47,13 +47,13 @@ class IteratorEntry(Entry, Observer):
 
     def __init__(self, target: tf.data.Iterator) -> None:
         super().__init__(target)
-        self._first = private.next_element(target)
+        self._first = private_data.next_element(target)
 
     def after_step(self, step: Step) -> None:
         """A stage shows only from its first element to its last, so the saves alone might miss it."""
         if not self._looked:
             self._looked = True
-            self._check_repeat(b"".join(private.iterator_records(self.target)))
+            self._check_repeat(b"".join(private_data.iterator_records(self.target)))
 
     def state(self) -> list[bytes]:
         try:
@@ -83,7 +83,7 @@ class IteratorEntry(Entry, Observer):
         TensorFlow reads ahead on a thread, so ranks that read alike may stand at different states. Their first
         elements are equal all the same. The state serves where a `tf.function` reads the iterator.
         """
-        data = b"".join(sorted(private.iterator_records(self.target)))
+        data = b"".join(sorted(private_data.iterator_records(self.target)))
         stages = b" ".join(_STAGE.findall(data))
         if b"::Shuffle" not in stages or b"::Shard" in stages:
             return Reading()

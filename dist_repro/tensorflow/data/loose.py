@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from dist_repro.process.steps import Step
 from dist_repro.state.watchers import Watcher
-from dist_repro.tensorflow import private, private_tracing
+from dist_repro.tensorflow import private_data, private_tracing
 
 REMEDY = "Put the finished tf.data.Dataset into `state`, and loop over that very object."
 _IN_MID_PASS = f"The saved run was in the middle of a tf.data pipeline that is not in `state`. {REMEDY}"
@@ -35,7 +35,7 @@ def _note_read(iterator: tf.data.Iterator) -> None:
 def _note_inputs(name: str, inputs: Sequence[object]) -> None:
     """A traced function gets an iterator as its handle."""
     for iterator in list(_made) if _made else ():
-        if id(private.iterator_handle(iterator)) in map(id, inputs):
+        if id(private_data.iterator_handle(iterator)) in map(id, inputs):
             _read.add(iterator)
 
 
@@ -66,8 +66,8 @@ class LooseData(Watcher):
         self._steps, self._saved = self._steps + 1, None
         read = [one for one in _read if id(one) not in self._held and step.of_script] if _read else []
         for iterator in (one for one in read if one in self._feeding and one not in self._judged):
-            stages = private.stages_of(_made[iterator])
-            self._draws |= any(map(private.has_stateful_function, stages))
+            stages = private_data.stages_of(_made[iterator])
+            self._draws |= any(map(private_data.has_stateful_function, stages))
             self._judged.add(iterator)
         if self._steps == 2:
             self._feeding.clear()

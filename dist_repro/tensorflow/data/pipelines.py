@@ -18,7 +18,7 @@ from dist_repro.data.reader import FirstBatches, ResumableLoader
 from dist_repro.errors import ReproError
 from dist_repro.job import current
 from dist_repro.rng import dataset_generators, global_generators
-from dist_repro.tensorflow import private
+from dist_repro.tensorflow import private_data
 from dist_repro.tensorflow.data import iterators
 from dist_repro.tensorflow.data.feed import UNKNOWN, Feed, replay
 from dist_repro.tensorflow.data.graph import Pipeline
@@ -50,7 +50,7 @@ class _Element(NamedTuple):
 
 class PipelineReader(Feed):
     def __init__(self, given: tf.data.Dataset | tf.distribute.DistributedDataset, *, own_seeds: bool = True) -> None:
-        dataset, self._distribute, sharded_later = private.undistributed(given)
+        dataset, self._distribute, sharded_later = private_data.undistributed(given)
         self._pipeline = Pipeline(dataset, sharded_later=sharded_later, own_seeds=own_seeds)
         super().__init__("data", sharding.choose(shard=False), shuffled=False)
         self._spec, self.endless = given.element_spec, self._pipeline.endless
@@ -187,10 +187,10 @@ class PipelineReader(Feed):
 
 def draws(data: tf.data.Dataset | tf.distribute.DistributedDataset) -> bool:
     """Whether two passes over it may differ."""
-    stages = list(private.stages_of(private.undistributed(data)[0]))
+    stages = list(private_data.stages_of(private_data.undistributed(data)[0]))
     names = (base.__name__ for stage in stages for base in type(stage).__mro__)
     return any("Shuffle" in name or "Random" in name for name in names) or any(
-        map(private.has_stateful_function, stages)
+        map(private_data.has_stateful_function, stages)
     )
 
 

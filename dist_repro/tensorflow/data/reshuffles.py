@@ -19,7 +19,7 @@ from dist_repro.job import current
 from dist_repro.process import frames
 from dist_repro.process.steps import Step
 from dist_repro.state.watchers import Watcher
-from dist_repro.tensorflow import private, private_tracing
+from dist_repro.tensorflow import private_data, private_tracing
 from dist_repro.tensorflow.data import loose
 
 #: Stages that open one pass over each of their inputs, as their own pass opens.
@@ -79,11 +79,11 @@ def reset() -> None:
 def _note_stage(stage: tf.data.Dataset) -> None:
     if not tf.executing_eagerly():
         return
-    if seeds := private.seeds_of(stage):
+    if seeds := private_data.seeds_of(stage):
         watcher, _seen[seeds] = _current(), _seen[seeds] + 1
         is_on_the_way = watcher is not None and watcher.is_on_the_way()
-        _stages[stage] = _Stage(f"{seeds} {_seen[seeds]}", is_on_the_way, private.reshuffles(stage))
-    if any(map(_stages.__contains__, private.stages_of(stage))):
+        _stages[stage] = _Stage(f"{seeds} {_seen[seeds]}", is_on_the_way, private_data.reshuffles(stage))
+    if any(map(_stages.__contains__, private_data.stages_of(stage))):
         _by_tensor[id(tf.data.experimental.to_variant(stage))] = stage
 
 
@@ -91,8 +91,8 @@ def _drawing(dataset: tf.data.Dataset, *, is_counted: bool) -> Iterator[tuple[tf
     """The stages that draw in a pass, each with whether it is opened once."""
     if dataset in _stages:
         yield dataset, is_counted
-    kind = private.kind_of_stage(dataset)
-    for source in private.inputs_of(dataset):
+    kind = private_data.kind_of_stage(dataset)
+    for source in private_data.inputs_of(dataset):
         yield from _drawing(source, is_counted=is_counted and kind in _ONE_FOR_ONE)
 
 
@@ -108,14 +108,14 @@ def _note_pass(dataset: tf.data.Dataset, iterator: object = None) -> None:
 
 def _caches_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """The caches that a whole pass would fill."""
-    kind = private.kind_of_stage(dataset)
-    sources = private.inputs_of(dataset) if kind != "Take" else []
+    kind = private_data.kind_of_stage(dataset)
+    sources = private_data.inputs_of(dataset) if kind != "Take" else []
     return [*([dataset] if kind == "Cache" else []), *(one for source in sources for one in _caches_in(source))]
 
 
 def _note_filled(caches: Sequence[tf.data.Dataset]) -> None:
     """A cache that is left early draws again in the next pass. A full one does not, so its passes no longer count."""
-    for stage in (one for cache in caches for one in private.stages_of(cache) if one in _stages):
+    for stage in (one for cache in caches for one in private_data.stages_of(cache) if one in _stages):
         _stages[stage].passes, _stages[stage].is_counted, _stages[stage].reshuffles = 0, False, False
 
 
