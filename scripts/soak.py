@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import random
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ import torch.distributed as dist
 from torch import nn
 
 import dist_repro
+from tests.harness.processes import free_port
 
 RANKS = 3
 FORK = multiprocessing.get_context("fork")
@@ -51,9 +51,7 @@ def train(rank, port, path, total, background, progress):
 
 
 def start(path, total, background=False):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     progress = FORK.RawValue("q", -1)
     ranks = [FORK.Process(target=train, args=(rank, port, path, total, background, progress)) for rank in range(RANKS)]
     for process in ranks:

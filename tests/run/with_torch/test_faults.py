@@ -136,7 +136,7 @@ def test_sigusr1_to_every_process_of_one_rank(three, tmp_path):
 @pytest.mark.only_in("torch")
 @pytest.mark.slow
 def test_a_few_sigkills_at_random_moments():
-    assert "equal to straight" in Process([sys.executable, ROOT / "scripts" / "soak.py", "--kills=8"]).finish()
+    assert "equal to straight" in Process([sys.executable, "-m", "scripts.soak", "--kills=8"], cwd=ROOT).finish()
 
 
 @pytest.mark.slow
