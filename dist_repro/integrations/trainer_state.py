@@ -14,7 +14,7 @@ from dist_repro.integrations import listeners
 from dist_repro.integrations.shadows import Shadow
 from dist_repro.integrations.trainer_run import TrainerRun
 from dist_repro.integrations.user_code import VARIABLES, UserCode, variables_of
-from dist_repro.state import signatures
+from dist_repro.state import loader_draws, signatures
 from dist_repro.state.attributes import Attributes, Boundary
 from dist_repro.state.entries import Entry
 
@@ -110,6 +110,8 @@ class TrainerEntry(Entry):
         self._machinery = [model, *machinery, *(part.owner for part in parts.values())]
         #: Where the trainer's loop stands. Its driver sets this before a save, and reads it after a resume.
         self.loop: Any = None
+        #: Returns the loaders or datasets that it evaluates on. Given True, it first makes any that are not there.
+        self.evaluation: Callable[[bool], Iterable[object]] = lambda _: ()
         self._first = {id(value): value for part in parts.values() for value in vars(part.owner).values()}
 
     def owners(self) -> Mapping[str, object]:
@@ -138,7 +140,9 @@ class TrainerEntry(Entry):
 
     def state(self) -> dict[str, object]:
         whole = {name: getattr(self.target, name) for name in self._whole}
-        return {**whole, "loop": self.loop, "adopted": {path: value.state_dict() for path, value in self._adopted()}}
+        adopted = {path: value.state_dict() for path, value in self._adopted()}
+        draws = list(map(loader_draws.capture, self.evaluation(False)))
+        return {**whole, "loop": self.loop, "adopted": adopted, "draws": draws}
 
     def load(self, state: Any, notes: object, *, exact: bool) -> None:
         self.loop, saved = state.get("loop"), state.get("adopted", {})
@@ -147,6 +151,9 @@ class TrainerEntry(Entry):
             raise ReproError(f"the saved run made {missing[0]} as training began. Make it in every launch.")
         for path in saved.keys() & present.keys():
             present[path].load_state_dict(saved[path])
+        if exact and any(state.get("draws", ())):
+            for source, draws in zip(self.evaluation(True), state["draws"]):
+                loader_draws.restore(source, draws)
         if exact:
             vars(self.target).update({name: state[name] for name in self._whole if name in state})
 

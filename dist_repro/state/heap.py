@@ -22,7 +22,7 @@ from dist_repro.checkpoint import classes, leaves
 from dist_repro.checkpoint.packing import items_of
 from dist_repro.process.flow import flow_of
 from dist_repro.rng import global_generators
-from dist_repro.state import iterators, open_files, recipes, signatures
+from dist_repro.state import iterators, loader_draws, open_files, recipes, signatures
 from dist_repro.state.inspection import INSPECTORS, Hooks
 from dist_repro.state.signatures import SCALARS, Effort
 from dist_repro.state.sorts import Sort, Sorter, parts_of
@@ -209,10 +209,10 @@ class Heap:
             return {}
         is_users = self.sorter.is_users(cls)
         is_root = any(owner is root for root in self._roots.values())
-        # A loader's dataset is followed by its entry, or else by the script's variables.
-        wanted = ("collate_fn",) if is_root else () if self.is_of_data else ("generator", "_idle_epoch")
-        if sort is Sort.LAUNCH and (of_loader := recipes.parts_of_loader(owner, wanted)):
-            return of_loader
+        if sort is Sort.LAUNCH and (of_loader := recipes.parts_of_loader(owner)):
+            if is_root:  # its entry has the rest
+                return {name: of_loader[name] for name in of_loader if name == "collate_fn"}
+            return {} if self.is_of_data else loader_draws.parts_of(owner)
         is_given = is_root and (is_users or classes.is_keras_dataset(cls))
         if not is_given and (sort is Sort.LAUNCH or classes.belongs_to_launch(cls, is_users=is_users)):
             return {}

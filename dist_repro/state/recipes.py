@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from dist_repro import objects
@@ -51,12 +51,12 @@ def _recipe(value: object) -> object:
     return () if issubclass(type(value), (ResumableLoader, contextlib.nullcontext)) else None
 
 
-def parts_of_loader(value: object, names: Collection[str] = _OF_LOADERS) -> dict[str, object]:
+def parts_of_loader(value: object) -> dict[str, object]:
     """What training may change in a loader that is not in `state`. Any other value has none."""
     stock = getattr(sys.modules.get("torch.utils.data"), "DataLoader", ResumableLoader)
     if not issubclass(type(value), (ResumableLoader, stock)):
         return {}
-    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return {name: getattr(value, name) for name in _OF_LOADERS if hasattr(value, name)}
 
 
 @objects.remembered

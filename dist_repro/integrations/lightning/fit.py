@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import sys
 import threading
@@ -60,6 +61,8 @@ class Fit:
         self.loaders = TrainingLoaders(trainer, is_virtual=self._turns is not None)
         state.exempt_machinery(trainer)
         self._entry = state.entry_of(trainer)
+        if not self._turns:
+            self._entry.evaluation = functools.partial(private.validation_loaders, trainer)
         parts = {"trainer": self._entry, "model": trainer.strategy.model, **_numbered("loader", self.loaders.all)}
         parts["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
         parts.update(_numbered("optimizer", trainer.optimizers))

@@ -54,6 +54,16 @@ def training_loaders(trainer: pl.Trainer) -> tuple[list[Any], str]:
     return list(need(trainer, "fit_loop._combined_loader.flattened")), need(trainer, "fit_loop._combined_loader._mode")
 
 
+def validation_loaders(trainer: pl.Trainer, sets_up: bool) -> list[object]:
+    """Lightning may set them up only for the first validation."""
+    loop = need(trainer, "fit_loop.epoch_loop.val_loop")
+    if sets_up and need(loop, "_combined_loader") is None:
+        stage, trainer.validating = trainer.state.stage, True
+        loop.setup_data()
+        trainer.state.stage = stage
+    return list(getattr(need(loop, "_combined_loader"), "flattened", ()))
+
+
 def shards_loaders(trainer: pl.Trainer) -> bool:
     return bool(need(trainer, "_accelerator_connector.use_distributed_sampler"))
 

@@ -103,6 +103,8 @@ def whole(loader):
 
 COMING_BACK = {
     "a loader's generator": (lambda: data.DataLoader(X, 4, True, generator=torch.Generator()), same, whole),
+    "a stock loader's noise": (lambda: data.DataLoader(Noisy(), 2), same, whole),
+    "our loader's noise": (lambda: DataLoader(Noisy(), 2), same, whole),
     "our loader's epoch": (lambda: DataLoader(X, 4, True), same, whole),
     "labelled rows": (lambda: data.Subset(X, [0]), in_place(lambda subset, step: subset.indices.append(step)), len),
     "corrected labels": (
@@ -137,8 +139,6 @@ def test_it_comes_back(tmp_path, train, name):
 
 BEHIND_A_VARIABLE = {
     "a count beside a cache": (Counting, same, lambda dataset: dataset[dataset.reads % 4]),
-    "a stock loader's noise": (lambda: data.DataLoader(Noisy(), 2), same, whole),
-    "our loader's noise": (lambda: DataLoader(Noisy(), 2), same, whole),
     "a stock loader's rows": (lambda: data.DataLoader(X.clone()), in_place(lambda one, _: one.dataset.add_(1)), whole),
 }
 
