@@ -208,6 +208,7 @@ class Calls:
     def step_ended(self) -> None:
         if reentry := self._arrived:
             self._arrived = None
+            self._differences.add(reentry.not_remade())
             self._differences.add_unless_repeated(reentry.still_unmade())
 
     # A call

@@ -199,12 +199,15 @@ class Reentry:
         places[SOURCE] = sources, lambda new: given.update({label: new[label] for label in new if label in given})
         return places
 
+    def not_remade(self) -> list[str]:
+        """Call it after the first step. No repeated step clears these, since only an evaluation may use them."""
+        scopes = self._script.stack.scopes() if self._postponed else []
+        return [text for label, (old, text) in self._postponed.items() if not _is_remade(label, old, scopes)]
+
     def still_unmade(self) -> Iterator[str]:
         """Call it after the first step, in which the script has had its chance to make the functions that it lacked."""
-        scopes = self._script.stack.scopes()
-        yield from (text for label, (old, text) in self._postponed.items() if not _is_remade(label, old, scopes))
         for label, unmade in (pair for pair in self._unmade.items() if pair[1]):
-            places, (prefix, colon, name) = self._places(scopes), label.rpartition(":")
+            places, (prefix, colon, name) = self._places(self._script.stack.scopes()), label.rpartition(":")
             if label in places[SOURCE][0] or prefix + colon in places:
                 search = variables.Search(self._script.variables)
                 value = (

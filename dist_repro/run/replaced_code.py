@@ -48,8 +48,12 @@ class ReplacedCode(Observer):
         expected, self._expected = self._expected, None
         idle = [name for name, entry in self._registry.loaders.items() if entry.reader.passes not in self._inbox.used]
         for name in (name for name, one in expected.items() if one and name not in idle):
-            unmet = self._unmet(name, expected[name], is_last=True)
-            self._differences.add_unless_repeated(_describe(name, place, *saved) for place, saved in unmet)
+            attributes = self._registry.all_entries()[name].attributes
+            for place, saved in self._unmet(name, expected[name], is_last=True):
+                # A loader that has taken another's place may serve only an evaluation, which no repeated step shows.
+                is_loader = attributes is not None and attributes.heap.recipes.get(place)
+                add = self._differences.add if is_loader else self._differences.add_unless_repeated
+                add([_describe(name, place, *saved)])
 
 
 def _describe(name: str, place: str, value: str, beside: str | None = None) -> str:

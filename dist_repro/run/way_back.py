@@ -236,7 +236,7 @@ class WayBack:
 
     def step_ended(self) -> None:
         self.resume_sources(self._sources)
-        self._differences.add(self._lost_iterators())
+        self._differences.add([*self._lost_iterators(), *self.reentry.not_remade()])
         self._differences.add_unless_repeated(self.reentry.still_unmade())
         ahead = self.saved.get("ahead", {})
         for passes in self._place.loaders:

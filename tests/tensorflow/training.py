@@ -8,7 +8,10 @@ import tensorflow as tf
 from tensorflow import keras
 
 import dist_repro
-from dist_repro.tensorflow import Batches, fit, private_keras, variables
+from dist_repro.tensorflow import Batches, fit, private, variables
+
+# Earlier releases run this job too, and have all their private names in one module.
+private_keras = getattr(dist_repro.tensorflow, "private_keras", private)
 
 
 class Stop(Exception):

@@ -17,6 +17,7 @@ from torch.utils import data
 import dist_repro
 from dist_repro import ReproError, Run
 from dist_repro.torch import DataLoader
+from tests.torch.training import Stop
 
 X = torch.arange(16.0).sin().reshape(8, 2)
 
@@ -230,7 +231,32 @@ def test_the_top_of_the_loop_may_make_it_again(tmp_path, make):
         launch(growing, tmp_path / "once", lambda epoch: epoch == 1, make)
 
 
-def test_but_not_from_the_one_before(tmp_path):
+@pytest.mark.parametrize("is_attribute", [False, True])
+def test_repeated_steps_do_not_vouch_for_a_loader_that_only_an_evaluation_reads(tmp_path, is_attribute):
+    def train(path, last):
+        seen, owner, held_out = [], torch.nn.Linear(1, 1), data.DataLoader(X)
+        owner.held_out = held_out
+        run = Run(path, {"seen": seen, "owner": owner})
+        run.resume()
+        for epoch in run.epochs(3):
+            if epoch == 1 and is_attribute:
+                owner.held_out = data.DataLoader(X, 2)
+            elif epoch == 1:
+                held_out = data.DataLoader(X, 2)
+            for _ in run.steps(range(3)):
+                if run.steps_done == last:
+                    raise Stop
+                owner.weight.data += 1
+            seen.append(len(held_out) + len(owner.held_out))
+            run.save()
+
+    with pytest.raises(Stop):
+        launch(train, tmp_path, 8)
+    with pytest.raises(ReproError, match="another DataLoader"):
+        launch(train, tmp_path, None)
+
+
+def test_one_that_is_made_from_the_one_before_stops_the_resume(tmp_path):
     launch(doubling, tmp_path)
     go_back(tmp_path)
     with pytest.raises(ReproError, match="another DataLoader"):
