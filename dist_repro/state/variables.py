@@ -116,6 +116,8 @@ class Search:
             return Seen(sort, (type(value), _value_signature(value)))
         if name := self._known.name_of(value, sort):
             return Seen(Sort.LAUNCH, name, identity=id(value))
+        if sort is Sort.LEAF and leaves.leaf_of(value) is leaves.SHARED:
+            sort = Sort.LAUNCH  # outside `state` it is a message between processes, such as a flag to stop
         if sort is Sort.LAUNCH and recipes.parts_of_loader(value):
             sort = Sort.OBJECT
         if sort is Sort.LAUNCH:

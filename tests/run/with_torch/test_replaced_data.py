@@ -119,6 +119,8 @@ COMING_BACK = {
     "torch's named tuple": (lambda: X.max(0), lambda best, _: (X + best.values).max(0), lambda best: best.values),
     "Python's named tuple": (lambda: time.gmtime(0), lambda _, step: time.gmtime(step), lambda moment: moment.tm_sec),
     "a distribution": (statistics.NormalDist, lambda normal, _: normal + 1, lambda normal: normal.mean),
+}
+SHARED = {
     "a shared number": (lambda: multiprocessing.Value("i"), in_place(count_up), lambda shared: shared.value),
     "one without a lock": (lambda: multiprocessing.RawValue("d"), in_place(count_up), lambda shared: shared.value),
     "a new shared array": (
@@ -136,6 +138,19 @@ def test_it_comes_back(tmp_path, train, name):
     straight = launch(train, tmp_path, *COMING_BACK[name])
     go_back(tmp_path)
     assert launch(train, tmp_path, *COMING_BACK[name]) == straight
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_shared_memory_comes_back_in_state(tmp_path, name):
+    straight = launch(in_an_attribute, tmp_path, *SHARED[name])
+    go_back(tmp_path)
+    assert launch(in_an_attribute, tmp_path, *SHARED[name]) == straight
+
+
+def test_in_a_variable_it_is_the_launchs(tmp_path):
+    assert launch(in_a_variable, tmp_path, *SHARED["a shared number"]) == [0, 1, 2, 3, 4, 5]
+    go_back(tmp_path)
+    assert launch(in_a_variable, tmp_path, *SHARED["a shared number"]) == [0, 1, 2, 3, 0, 1]
 
 
 BEHIND_A_VARIABLE = {
