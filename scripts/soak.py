@@ -95,8 +95,9 @@ def main():
         for count in range(1, args.kills + 1):
             ranks, progress = start(path, sys.maxsize, background=choose.random() < 0.5)
             try:
-                if choose.random() < 0.9:  # the others are killed as they start or resume
-                    wait_until(lambda progress=progress: progress.value >= 0, ranks)
+                # Most get further than any before, however slow the machine. The rest die as they start or resume.
+                goal = choose.choices([-1, 0, furthest + 1], [1, 3, 6])[0]
+                wait_until(lambda progress=progress, goal=goal: progress.value >= goal, ranks)
                 moment = time.monotonic() + choose.uniform(0, 0.4)
                 wait_until(lambda moment=moment: time.monotonic() > moment, ranks)
             finally:
