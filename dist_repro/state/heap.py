@@ -212,7 +212,7 @@ class Heap:
         if sort is Sort.LAUNCH and (of_loader := recipes.parts_of_loader(owner)):
             if is_root:  # its entry has the rest
                 return {name: of_loader[name] for name in of_loader if name == "collate_fn"}
-            return {} if self.is_of_data else loader_draws.parts_of(owner)
+            return {} if self.is_of_data else loader_draws.among(of_loader)
         is_given = is_root and (is_users or classes.is_keras_dataset(cls))
         if not is_given and (sort is Sort.LAUNCH or classes.belongs_to_launch(cls, is_users=is_users)):
             return {}

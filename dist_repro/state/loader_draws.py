@@ -9,14 +9,13 @@ from dist_repro.data.reader import ResumableLoader, reader_of
 from dist_repro.rng import dataset_generators
 from dist_repro.rng.dataset_generators import HeldGenerator
 from dist_repro.state import recipes
+from dist_repro.state.recipes import EPOCH
 
-_EPOCH = "_idle_epoch"
 
-
-def parts_of(loader: object) -> dict[str, object]:
-    """By path, the generators that it, its dataset or its sampler holds, and the epoch if it is our loader."""
-    found = {f"<{one.path}>": one.generator for one in _generators_of(loader)}
-    return found | {name: part for name, part in recipes.parts_of_loader(loader).items() if name == _EPOCH}
+def among(parts: Mapping[str, object]) -> dict[str, object]:
+    """By path, the generators that a loader's parts hold, and the epoch if it is our loader."""
+    found = {f"<{one.path}>": one.generator for one in dataset_generators.find(**parts)}
+    return found | {name: part for name, part in parts.items() if name == EPOCH}
 
 
 def _generators_of(source: object) -> list[HeldGenerator]:
@@ -27,7 +26,7 @@ def capture(source: object) -> dict[str, object]:
     """Of a loader or a dataset, between two evaluations. The last one's pass may still be open."""
     found = {path: kind.pack(kind.get(generator)) for path, kind, generator in _generators_of(source)}
     if isinstance(source, ResumableLoader):
-        found[_EPOCH] = reader_of(source).passes.next_start().epoch
+        found[EPOCH] = reader_of(source).passes.next_start().epoch
     return found
 
 
@@ -35,5 +34,5 @@ def restore(source: object, saved: Mapping[str, Any]) -> None:
     for path, kind, generator in _generators_of(source):
         if path in saved:
             kind.set(generator, kind.unpack(saved[path]))
-    if isinstance(source, ResumableLoader) and _EPOCH in saved:
-        source.set_epoch(saved[_EPOCH])
+    if isinstance(source, ResumableLoader) and EPOCH in saved:
+        source.set_epoch(saved[EPOCH])

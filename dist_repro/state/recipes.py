@@ -26,7 +26,9 @@ _DEPTH, _ITEMS = 5, 16
 #: An array of up to so many bytes, as of labels or indices, counts with all its values.
 _BYTES = 16 << 20
 _FETCHING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__call__")
-_OF_LOADERS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator", "_idle_epoch")
+#: The attribute in which a loader of ours has the epoch of its next pass.
+EPOCH = "_idle_epoch"
+_OF_LOADERS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator", EPOCH)
 _ACTING = (Kind.CALL, Kind.WRITE)
 
 #: By id. A name is that of the object as it was first seen, so only another object has another.
