@@ -15,7 +15,7 @@ is an object whose "$" names its type, as in `{"$": "tuple", "items": [0.9, 0.99
     secret                         None. It stands for a credential that was left out.
     scalar                         NumPy's: `dtype` and `hex`
     ndarray, torch.Tensor          `dtype`, `shape`, `data`, and `order`: the axes from slowest to fastest in memory.
-                                   A tensor also has `device`, the type of its device.
+                                   `layouts.py` explains `layout`. A tensor also has `device`, the type of its device.
     torch.sparse                   `shape`, `coalesced`, and `parts`: the indices and values of a COO tensor
     torch.DTensor                  `shape`, `stride`, `mesh` and `placements`. `chunk` has this rank's `offsets` and
                                    `tensor`. `whole` is a name that all chunks of one tensor share.
@@ -43,7 +43,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dist_repro import frameworks
-from dist_repro.checkpoint import blobs
+from dist_repro.checkpoint import blobs, layouts
 from dist_repro.checkpoint.blobs import Blob
 from dist_repro.checkpoint.packing import NotPacked, Packer, Rows
 from dist_repro.checkpoint.unpacking import Missing, note_if_set, unpack
@@ -86,15 +86,6 @@ class Codec(Protocol):
 
 
 CODECS = frameworks.Slot[Codec]()
-
-
-def memory_order(strides: Sequence[int]) -> list[int]:
-    """The axes from slowest to fastest. Layout is kept because kernels round differently by layout."""
-    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def chunked_nodes(tree: object) -> Iterator[Node]:
@@ -299,20 +290,38 @@ class Encoder:
     def _stacked(self, rows: list[Any]) -> Node:
         dtype, shape = rows[0].dtype, [len(rows), *rows[0].shape]
         data = self.add("", shape, lambda: np.array(rows, dtype).reshape(-1).view(np.uint8).data)
-        return {"$": "ndarray", "dtype": dtype.str, "shape": shape, "order": list(range(len(shape))), "data": data}
+        form = {"shape": shape, "order": list(range(len(shape))), "layout": None}
+        return {"$": "ndarray", "dtype": dtype.str, **form, "data": data}
 
     def _numpy(self, value: ArrayLike) -> Node:
         array = np.asarray(value)
         if isinstance(value, np.generic):
             return {"$": "scalar", "dtype": array.dtype.str, "hex": array.tobytes().hex()}
-        order = list(range(array.ndim)) if array.flags.c_contiguous else memory_order(array.strides)
+        order = list(range(array.ndim)) if array.flags.c_contiguous else layouts.memory_order(array.strides)
         stored = array.transpose(order)
         data = self.add(
             array.dtype.name if array.dtype.isnative else "",
             stored.shape,
             lambda: np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data,
         )
-        return {"$": "ndarray", "dtype": array.dtype.str, "shape": list(array.shape), "order": order, "data": data}
+        form = {"shape": list(array.shape), "order": order, "layout": _layout(array, order)}
+        return {"$": "ndarray", "dtype": array.dtype.str, **form, "data": data}
+
+
+def _layout(array: NDArray[Any], order: Sequence[int]) -> list[int] | None:
+    """NumPy aligns no array in particular, so its results do not depend on the offset."""
+    size = array.itemsize
+    if array.flags.c_contiguous or not size or any(stride % size for stride in array.strides):
+        return None
+    return layouts.of(array.shape, order, [stride // size for stride in array.strides], 0, size)
+
+
+def _laid_out(array: NDArray[Any], layout: Sequence[int]) -> NDArray[Any]:
+    (length, start), size = layouts.span(array.shape, layout), array.itemsize
+    strides = [stride * size for stride in layout[:-1]]
+    view: NDArray[Any] = np.ndarray(array.shape, array.dtype, np.empty(length, array.dtype), start * size, strides)
+    view[...] = array
+    return view
 
 
 class Trial(Encoder):
@@ -376,7 +385,8 @@ class Decoder:
         #: What a secret comes back as, and whether there has been one.
         self.secret: object = secrets.WITHHELD
         self.withheld = False
-        #: Whether packed objects get their classes. If not, they come back as namespaces and plain containers.
+        #: Whether packed objects get their classes. If not, they come back as namespaces and plain containers, and
+        #: arrays come back dense.
         self.builds = False
 
     def data(self, node: Node) -> Data:
@@ -425,7 +435,9 @@ class Decoder:
             return np.frombuffer(bytes.fromhex(node["hex"]), node["dtype"])[0]
         if tag == "ndarray":
             flat = np.frombuffer(self.own(node).data, node["dtype"])
-            return flat.reshape([node["shape"][axis] for axis in node["order"]]).transpose(inverse(node["order"]))
+            array = flat.reshape([node["shape"][axis] for axis in node["order"]])
+            array = array.transpose(layouts.inverse(node["order"]))
+            return _laid_out(array, node["layout"]) if self.builds and node.get("layout") else array
         framework = tag.partition(".")[0]
         if framework not in frameworks.NAMES:
             raise _unknown(tag)
@@ -433,10 +445,11 @@ class Decoder:
 
 
 def _unstacked(chunk: Any) -> list[Any]:
-    """Its rows, without a copy. A tensor must be aligned, and count its own changes."""
+    """Its rows, without a copy. A tensor must keep its alignment, and count its own changes."""
     if isinstance(chunk, np.ndarray):
         return list(chunk) if chunk.ndim > 1 else [chunk[index, ...] for index in range(len(chunk))]
-    return [row.data if row.nbytes % blobs.ALIGNMENT == 0 else row.clone() for row in chunk]
+    is_aligned = chunk.stride(0) * chunk.element_size() % blobs.ALIGNMENT == 0
+    return [row.data if is_aligned else row.clone() for row in chunk]
 
 
 def copy_of(value: T, meshes: Sequence[Mesh] = (), *, to_device: bool = True) -> T:

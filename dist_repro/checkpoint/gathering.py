@@ -72,8 +72,8 @@ def for_all_ranks(tree: RankState, held: Mapping[str, Blob], world_size: int) ->
 
 
 def _changed_entries(patch: Iterable[tree_diff.Replacement]) -> Differing:
-    """The entries that a patch changes in more than a tensor's chunk."""
-    paths = [path for path, _ in patch if path[:1] == ["entries"] and "chunk" not in path[2:]]
+    """The entries that a patch changes in more than a tensor's chunk or layout."""
+    paths = [path for path, _ in patch if path[:1] == ["entries"] and {"chunk", "layout"}.isdisjoint(path[2:])]
     state, notes = ([str(path[1]) for path in paths if path[2:3] == [part]] for part in ("state", "notes"))
     return Differing(state=sorted(set(state)), notes=sorted(set(notes)))
 

@@ -35,7 +35,7 @@ from typing import Any, Callable
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, leaves
+from dist_repro.checkpoint import classes, layouts, leaves
 from dist_repro.checkpoint.blobs import PIECE
 from dist_repro.process import counters, secrets
 
@@ -49,7 +49,7 @@ _KEYS = 32
 
 
 class Rows(list[Any]):
-    """Small contiguous arrays of one shape and type. A checkpoint stores many of them in each blob."""
+    """Small contiguous arrays of one shape, type and offset. A checkpoint stores many of them in each blob."""
 
 
 class Why(enum.Enum):
@@ -301,7 +301,8 @@ def _form_of_tensor(value: Any) -> tuple[Any, ...]:
     if type(value).__name__ == "Parameter":
         role = "parameter" if value.requires_grad else "frozen parameter"
     is_dense = type(value).__name__ == "Tensor" and str(value.layout) == "torch.strided" and not value.is_nested
-    return ("arrays", role, is_dense and value.is_contiguous(), value.dtype, is_dense and value.shape, value.device)
+    form = (value.shape, layouts.offset_of(value)) if is_dense else None
+    return ("arrays", role, is_dense and value.is_contiguous(), value.dtype, form, value.device)
 
 
 def _base(array: Any) -> Any:

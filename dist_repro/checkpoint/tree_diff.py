@@ -22,6 +22,14 @@ def _mapping(node: object) -> dict[str, object] | None:
     return None
 
 
+def _without_layouts(node: object) -> object:
+    if isinstance(node, list):
+        return [_without_layouts(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    return {name: _without_layouts(item) for name, item in node.items() if name != "layout" or "$" not in node}
+
+
 def on_host(node: object) -> object:
     """The same values, with every tensor on the CPU."""
     if isinstance(node, list):
@@ -32,14 +40,14 @@ def on_host(node: object) -> object:
 
 
 def differences(left: object, right: object, path: str) -> Iterator[tuple[str, object, object]]:
-    """The key path and both nodes of each value that differs in more than its device. A missing one is `...`."""
+    """The key path and both nodes of each value that differs in more than its device or layout. `...` is missing."""
     if isinstance(left, list) and isinstance(right, list) and len(left) == len(right):
         for index, pair in enumerate(zip(left, right)):
             yield from differences(*pair, f"{path}[{index}]")
     elif (ours := _mapping(left)) is not None and (theirs := _mapping(right)) is not None:
         for name in {**ours, **theirs}:
             yield from differences(ours.get(name, ...), theirs.get(name, ...), f"{path}[{name}]")
-    elif repr(left) != repr(right) and repr(on_host(left)) != repr(on_host(right)):
+    elif repr(left) != repr(right) and repr(_without_layouts(on_host(left))) != repr(_without_layouts(on_host(right))):
         yield path, left, right
 
 
@@ -52,7 +60,7 @@ def _canonical(node: object) -> object:
 
 
 def digest(tree: object) -> str:
-    return checksum(json.dumps(_canonical(tree), sort_keys=True).encode())[:12]
+    return checksum(json.dumps(_canonical(_without_layouts(tree)), sort_keys=True).encode())[:12]
 
 
 def diff(base: object, tree: object, path: tuple[str | int, ...] = ()) -> Iterator[Replacement]:

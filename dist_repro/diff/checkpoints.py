@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from dist_repro.checkpoint import tree_diff
 from dist_repro.checkpoint.contents import Checkpoint, well_formed
-from dist_repro.checkpoint.encoding import MAPPING_TAGS, Node, chunked_nodes, inverse
+from dist_repro.checkpoint.encoding import MAPPING_TAGS, Node, chunked_nodes
+from dist_repro.checkpoint.layouts import inverse
 from dist_repro.checkpoint.records import RankState
 from dist_repro.diff import arrays, causes
 from dist_repro.diff.report import Difference, Report, Value

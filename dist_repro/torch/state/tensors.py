@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from dist_repro.checkpoint import layouts
 from dist_repro.checkpoint.blobs import PIECE, describe
-from dist_repro.checkpoint.encoding import Decoder, Encoder, Node, chunks_of, inverse, memory_order
+from dist_repro.checkpoint.encoding import Decoder, Encoder, Node, chunks_of
 from dist_repro.checkpoint.packing import Rows
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import is_instance
@@ -66,7 +67,7 @@ def _stacked(rows: list[torch.Tensor], encoder: Encoder) -> Node:
     encoder.devices[first.device.type] = first.device
     data = encoder.add(_name(first.dtype), shape, lambda: raw_bytes(torch.stack(rows)))
     form = {"dtype": _name(first.dtype), "shape": shape, "order": list(range(len(shape))), "device": first.device.type}
-    return {"$": "torch.Tensor", **form, "data": data}
+    return {"$": "torch.Tensor", **form, "layout": layouts.of_stacked(first), "data": data}
 
 
 def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
@@ -90,7 +91,7 @@ def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
         return None
     if value.is_meta or value.is_quantized or value.is_nested or (value.requires_grad and value.is_leaf):
         return None
-    order = list(range(value.ndim)) if value.is_contiguous() else memory_order(value.stride())
+    order = list(range(value.ndim)) if value.is_contiguous() else layouts.memory_order(value.stride())
     stored = value.detach().permute(order)
     memory = value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
     encoder.devices[value.device.type] = value.device
@@ -99,6 +100,7 @@ def encode(value: Any, encoder: Encoder, path: str) -> Node | None:
         "dtype": _name(value.dtype),
         "shape": list(value.shape),
         "order": order,
+        "layout": layouts.of(value.shape, order, value.stride(), layouts.offset_of(value), value.element_size()),
         "device": value.device.type,
         "data": _add(stored, encoder, memory),
     }
@@ -123,8 +125,15 @@ def decode(node: Node, decoder: Decoder) -> torch.Tensor | torch.dtype | torch.d
     flat = torch.from_numpy(data).view(dtype) if data.size else torch.zeros(0, dtype=dtype, device="cpu")
     if data.size <= PIECE:
         flat = flat.clone()  # torch can resize only memory of its own
-    tensor = flat.view([node["shape"][axis] for axis in node["order"]]).permute(inverse(node["order"]))
+    tensor = flat.view([node["shape"][axis] for axis in node["order"]]).permute(layouts.inverse(node["order"]))
     device = node["device"]
     if decoder.to_device and device != "cpu" and getattr(torch, torch.device(device).type).is_available():
-        return tensor.to(decoder.devices.get(device, device))
-    return tensor
+        tensor = tensor.to(decoder.devices.get(device, device))
+    return _laid_out(tensor, node["layout"]) if decoder.builds and node.get("layout") else tensor
+
+
+def _laid_out(tensor: torch.Tensor, layout: list[int]) -> torch.Tensor:
+    length, start = layouts.span(tensor.shape, layout)
+    view = tensor.new_empty(length).as_strided(tensor.shape, layout[:-1], start)
+    view[layouts.distinct(layout)] = tensor[layouts.distinct(layout)]
+    return view.detach()

@@ -7,7 +7,7 @@ from typing import Any, Union
 
 import torch
 
-from dist_repro.checkpoint.encoding import memory_order
+from dist_repro.checkpoint.layouts import memory_order
 from dist_repro.process import memory
 from dist_repro.torch import private
 from dist_repro.torch.state.tensors import is_sharded
