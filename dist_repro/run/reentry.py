@@ -20,6 +20,7 @@ from dist_repro.run.scopes import Scope
 from dist_repro.run.script import Script
 from dist_repro.run.selection import SOURCE
 from dist_repro.state import variables
+from dist_repro.state.inspection import synchronized
 from dist_repro.state.putting_back import ABSENT, PuttingBack
 from dist_repro.state.signatures import is_number
 from dist_repro.state.sorts import Sort
@@ -218,6 +219,7 @@ class Reentry:
                 lacking = {where: one[1].partition("[")[0] for where, one in unmade.items() if one not in made}
                 yield from (f"In the saved run {where} was {what}, {_BUILD_IT}" for where, what in lacking.items())
 
+    @synchronized()
     def _put_back(
         self, scopes: Sequence[Scope], changes: Mapping[str, Change], *, skipped: Collection[str] = ()
     ) -> list[str]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from dist_repro import frameworks
@@ -52,6 +53,23 @@ class Inspector(Protocol):
     def is_layer_with_weights(self, owner: object, value: object) -> bool:
         """Whether the value adds to the weights of this module."""
 
+    def synchronize(self) -> None:
+        """Wait for the work on all streams of the devices that this process uses."""
+
 
 #: A framework whose objects are steered by no Python attributes has none.
 INSPECTORS = frameworks.Slot[Inspector]()
+
+
+def synchronize() -> None:
+    """Call it before reading the script's tensors. Another stream, or a copy to the host, may still be writing them."""
+    for inspector in INSPECTORS.active():
+        inspector.synchronize()
+
+
+@contextmanager
+def synchronized() -> Iterator[None]:
+    """For writing the script's tensors, which it may then use on any stream."""
+    synchronize()
+    yield
+    synchronize()

@@ -25,7 +25,7 @@ from dist_repro.startup.provenance import Provenance
 from dist_repro.state import aliases, entries
 from dist_repro.state.attributes import Boundary
 from dist_repro.state.entries import Entry, GeneratorEntry, LoaderEntry
-from dist_repro.state.inspection import INSPECTORS
+from dist_repro.state.inspection import INSPECTORS, synchronize
 from dist_repro.state.watchers import Watcher
 from dist_repro.trace import fingerprints
 
@@ -240,6 +240,7 @@ class Registry:
 
     def weights(self, earlier: Encoder | None = None, only: Collection[str] | None = None) -> dict[str, dict[str, str]]:
         """For each model that all ranks should have alike, a digest of each shard that this rank has."""
+        synchronize()
         encoder = Encoder(earlier)
         return {
             name: {shard: tree_diff.digest(encoder.encode(part, path(name))) for shard, part in entry.weights().items()}
@@ -262,6 +263,7 @@ class Registry:
         ]
 
     def comparable_states(self, encoder: Encoder) -> dict[str, object]:
+        synchronize()
         return {name: encoder.encode_state(e.state(), path(name)) for name, e in self.entries.items() if e.comparable}
 
     def digests(self, *, gather: bool = False) -> Digests:
@@ -279,7 +281,7 @@ class Registry:
         self, encoder: Encoder, *, by_hand: bool = False, variables: Mapping[str, object] | None = None
     ) -> SavedEntries:
         """Every entry, and these changes to the script's variables, as a checkpoint holds them."""
-
+        synchronize()
         trained: set[str] = set()
 
         def encode(name: str, entry: Entry) -> SavedEntry:

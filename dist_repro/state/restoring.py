@@ -22,6 +22,7 @@ from dist_repro.rng.set_up_draws import set_up_draws, splits_in
 from dist_repro.startup import environments, fusion, provenance
 from dist_repro.state import hyperparameters, joining
 from dist_repro.state.entries import GeneratorEntry
+from dist_repro.state.inspection import synchronized
 from dist_repro.state.registry import Registry, path
 from dist_repro.state.variables import Change
 
@@ -253,6 +254,7 @@ class _Restoring:
         self._compare_environment()
         return self._warnings
 
+    @synchronized()
     def load_entries(self) -> None:
         registry, entries = self._registry, self._entries
         loaded = [name for name, entry in entries.items() if self._own_streams or not isinstance(entry, GeneratorEntry)]

@@ -6,6 +6,7 @@ from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.rng.portable import get_rng_state, set_rng_state
 from dist_repro.state import signatures
 from dist_repro.state.attributes import Attributes
+from dist_repro.state.inspection import synchronize, synchronized
 from dist_repro.state.registry import Registry
 from dist_repro.state.snapshots import Snapshot
 
@@ -23,6 +24,7 @@ def _snapshot(attributes: Attributes) -> Snapshot:
 
 class Rollback:
     def __init__(self, registry: Registry) -> None:
+        synchronize()
         self._entries = list(registry.all_entries().values())
         self._copies = [
             copy_of([entry.state(), entry.notes()], registry.meshes, to_device=entry.to_device)
@@ -31,6 +33,7 @@ class Rollback:
         self._attributes = [_snapshot(entry.attributes) for entry in self._entries if entry.attributes]
         self._rng = get_rng_state()
 
+    @synchronized()
     def apply(self) -> None:
         for snapshot in self._attributes:
             snapshot.undo_changes()

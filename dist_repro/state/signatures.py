@@ -39,8 +39,10 @@ class Effort(NamedTuple):
 
     #: Of a larger tensor, its own count of its changes and a sample are enough.
     most_bytes: float = math.inf
-    #: Whether a larger array or container is sampled too, so that a change may be missed. No device is read then.
+    #: Whether a larger array or container is sampled too, so that a change may be missed.
     is_glance: bool = False
+    #: If not, a tensor on a device goes by its count of changes, which misses those of a CUDA graph.
+    reads_devices: bool = True
 
 
 EXACT = Effort()
@@ -71,7 +73,7 @@ def _of_array(array: Any, effort: Effort) -> object:
     form = array.dtype.str if is_numpy else str(array.dtype), tuple(array.shape)
     if is_numpy and not array.flags.writeable and is_large:
         return form
-    is_remote = not is_numpy and effort.is_glance and not array.is_cpu  # a loader's worker cannot use a GPU
+    is_remote = not is_numpy and not effort.reads_devices and not array.is_cpu
     if not (is_large or is_remote):
         return form, fingerprints.of_array(array) if is_numpy else fingerprints.of(array).result()
     version = next(filter(None, (one.version(array) for one in INSPECTORS.active())), None)

@@ -10,6 +10,7 @@ from dist_repro.cluster.group import Cluster
 from dist_repro.errors import ReproError
 from dist_repro.state import signatures
 from dist_repro.state.entries import Entry
+from dist_repro.state.inspection import synchronize, synchronized
 from dist_repro.state.registry import Registry, path
 from dist_repro.state.writing_back import Values, without_packed
 from dist_repro.trace import fingerprints
@@ -42,6 +43,7 @@ class Undo:
 
     def __init__(self, cluster: Cluster, registry: Registry, read_again: ReadAgain | None) -> None:
         self._cluster, self._registry, self._read_again = cluster, registry, read_again
+        synchronize()
         everything = registry.all_entries()
         self._entries = {
             name: one for name, one in everything.items() if name not in registry.loaders and one.comparable
@@ -81,6 +83,7 @@ class Undo:
         return _signature(_attributes(self._registry.all_entries()[name])) != self._signatures[name]
 
     def _changed(self) -> list[str]:
+        synchronize()
         found = [name for name, entry in self._entries.items() if _fingerprint(entry) != self._fingerprints[name]]
         return [*found, *filter(self._differs, self._partial)]
 
@@ -95,6 +98,7 @@ class Undo:
         """Whether nothing would have to be read again."""
         return set(self._uncopied()).isdisjoint(self._changed())
 
+    @synchronized()
     def apply(self, call: str) -> list[str]:
         """Collective: put all back, and return the entries whose state had changed on any rank."""
 

@@ -48,6 +48,7 @@ from dist_repro.errors import ReproError
 from dist_repro.process import secrets
 from dist_repro.state import attributes, entries, iterators, memoized, open_files, recipes, signatures, sorts
 from dist_repro.state.entries import Entry
+from dist_repro.state.inspection import synchronize
 from dist_repro.state.known import Known
 from dist_repro.state.registry import Registry
 from dist_repro.state.sorts import Sort, Sorter, parts_of
@@ -93,6 +94,7 @@ class Search:
 
     def __init__(self, variables: Variables, *, everything: bool = False) -> None:
         """With `everything`, all small values count as changed."""
+        synchronize()
         self._variables, self._sorter, self._everything = variables, variables.sorter, everything
         self._known = Known(variables.registry)
         #: By id, the first path of each object so far. The objects are held, so that no id is used twice.
@@ -247,7 +249,7 @@ class Search:
             return None if is_written else ("file", tuple(open_files.position(value)))
         if sort is Sort.ITERATOR and not iterators.is_hidden(value):
             return "iterator", iterators.place(value)
-        if sort is Sort.STATEFUL and first is None and leaves.leaf_of(value):
+        if sort is Sort.STATEFUL and (first is None or first.sort is not sort) and leaves.leaf_of(value):
             return self._packed(where, value, first)  # a generator that training has made
         if sort is Sort.STATEFUL and (entry := self._variables.entry_for(value, self._known)):
             changed = entry.attributes.changes() if entry.attributes else attributes.Changes({}, [])

@@ -37,6 +37,10 @@ def version(array: object) -> None:
     return None
 
 
+def synchronize() -> None:
+    """Reading a variable waits for the ops that write it."""
+
+
 def with_gradient(tensor: Any, lost: str | None) -> Any:
     return tensor
 

@@ -300,6 +300,10 @@ def has_comm_hook(ddp: torch.nn.Module) -> bool:
     return bool(need(ddp, "_get_ddp_logging_data")().get("comm_hook"))
 
 
+def has_cuda_context(device: int) -> bool:
+    return bool(need(torch, "_C._cuda_hasPrimaryContext")(device))
+
+
 def mps_is_usable() -> bool:
     return not need(torch, "mps._is_in_bad_fork")()
 

@@ -33,10 +33,10 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "exact": Part("gpu/test_exact.py gpu/test_start.py torch/test_device_costs.py"),
+    "exact": Part("gpu/test_exact.py gpu/test_start.py gpu/test_streams.py torch/test_device_costs.py"),
     "kernels": Part("torch/kernels/test_forms.py torch/kernels/test_registration.py gpu/test_models.py", "ops"),
     "nccl": Part("gpu/test_exact.py gpu/test_sharded.py", backend="nccl"),
-    "features": Part("gpu/test_features.py gpu/test_trainers.py"),
+    "features": Part("gpu/test_features.py gpu/test_graphs.py gpu/test_trainers.py"),
     "costs": Part(benchmarks="checkpoint step tiny_tensors epoch kernels"),
     "scaling": Part(benchmarks="ddp virtual sharded reduction"),
 }

@@ -9,6 +9,7 @@ from torch import nn
 
 import dist_repro
 from dist_repro.torch import VirtualRanks
+from tests.checkpoint.with_torch import test_layouts
 from tests.harness.device import DEVICE
 from tests.torch.sharded import Sharded
 from tests.torch.state import test_state
@@ -18,6 +19,11 @@ from tests.torch.training import Job, Stop, bits, network
 
 def test_fingerprints_see_every_bit(alone):
     alone.run(lambda: test_trace.test_the_fingerprint_for_devices_sees_every_bit(DEVICE))
+
+
+def test_slices_keep_their_layout(alone):
+    alone.run(test_layouts.test_any_view_computes_as_before, 300)
+    alone.run(test_layouts.test_many_rows_keep_their_offsets)
 
 
 def test_a_grad_scaler(alone, tmp_path):

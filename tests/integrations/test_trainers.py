@@ -50,6 +50,7 @@ SAVES = {
     "after the epoch's validation": ({"saving": {"save_on_train_epoch_end": False}}, 3),
     "after a validation inside an accumulation": ({"saving": {"every_n_epochs": 1}, "val_check_interval": 3}, 4),
     "with limited batches": ({"limit_train_batches": 4}, 2),
+    "in double precision": ({"precision": "64-true"}, 2),
 }
 
 

@@ -82,6 +82,8 @@ class ReproCallback(Callback):  # type: ignore[misc]
             self._loaded = Loaded(str(trainer.ckpt_path), None if stored is None else stored.cpu().numpy().tobytes())
             # That is rank 0's position, and each rank gets its own from us.
             checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", None)
+            if trainer.precision == "64-true":  # Lightning would convert the module after loading rounded weights
+                pl_module.double()
             if self._is_exact:
                 saves.keep_best_models(trainer, checkpoint)
 

@@ -19,8 +19,9 @@ from dist_repro.trace import fingerprints
 
 T = TypeVar("T")
 
-#: A worker must read little, since each page that it touches is copied.
-_IN_WORKER, _IN_PROCESS = Effort(1 << 16, is_glance=True), Effort(64 << 20, is_glance=True)
+#: A worker must read little, since each page that it touches is copied. It cannot use a GPU.
+_IN_WORKER = Effort(1 << 16, is_glance=True, reads_devices=False)
+_IN_PROCESS = _IN_WORKER._replace(most_bytes=64 << 20)
 #: The batches of a launch at which we look for caches. The first may have been fetched before, for a look at it.
 _WATCHED = (1, 2, 16, 256)
 

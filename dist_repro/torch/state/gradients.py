@@ -20,8 +20,10 @@ SavedGradients = dict[int, Optional[torch.Tensor]]
 class _AtUpdate(NamedTuple):
     gradient: weakref.ref[torch.Tensor]
     version: int
-    #: Whether the update before had the same tensor, so that the script may never clear it.
+    #: Whether the script may never drop it, since the update before had no other tensor.
     kept: bool
+    #: A count of steps. A CUDA graph writes a gradient without changing its version.
+    step: int = -1
 
 
 class Updates(Observer):
@@ -29,7 +31,7 @@ class Updates(Observer):
 
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer] = ()) -> None:
         self._seen: dict[int, _AtUpdate] = {}
-        self._updated = False
+        self._updated, self._steps = False, 0
         #: With several optimizers, one's backward pass may add to the gradients that another is done with.
         self._are_several, self._added_to = len(optimizers) > 1, set[int]()
         for optimizer in optimizers:
@@ -37,22 +39,21 @@ class Updates(Observer):
             weakref.finalize(self, hook.remove)
 
     def _on_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._updated, seen, version = True, self._seen, private.version
+        self._updated, seen, version, step = True, self._seen, private.version, self._steps
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
                     before = seen.get(id(parameter))
-                    kept = before is not None and before.gradient() is gradient
+                    kept = before is None or before.gradient() is gradient
                     # Optimizers that wrap each other see the same gradient twice.
-                    if before is None or not kept or before.version != version(gradient):
-                        is_unknown = before is None and self._are_several
-                        seen[id(parameter)] = _AtUpdate(weakref.ref(gradient), version(gradient), kept or is_unknown)
+                    if before is None or not kept or (before.version, before.step) != (version(gradient), step):
+                        seen[id(parameter)] = _AtUpdate(weakref.ref(gradient), version(gradient), kept, step)
         for key, last in seen.items() if self._are_several else ():
             if (gradient := last.gradient()) is not None and version(gradient) != last.version:
                 self._added_to.add(key)
 
     def before_step(self, step: Step) -> None:
-        self._updated = False
+        self._updated, self._steps = False, self._steps + 1
 
     def after_step(self, step: Step) -> None:
         if self._updated:

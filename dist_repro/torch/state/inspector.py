@@ -38,6 +38,12 @@ def version(array: Any) -> tuple[int, int] | None:
     return (id(array), private.version(array)) if is_counted else None
 
 
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        for device in filter(private.has_cuda_context, range(torch.cuda.device_count())):
+            torch.cuda.synchronize(device)
+
+
 def with_gradient(tensor: torch.Tensor, lost: str | None) -> torch.Tensor:
     if lost is None:
         return tensor.requires_grad_()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Callable, Generic, TypeVar
 
 import numpy as np
@@ -24,7 +25,9 @@ _UNREAD = b"tensor"
 class _Transfer:
     """Small integer vectors that leave a device in one copy, which the host does not wait for."""
 
-    def __init__(self) -> None:
+    def __init__(self, stream: torch.cuda.Stream | None) -> None:
+        #: The one that computes them, which may no longer be current when they are sent.
+        self._stream = stream
         self.vectors: list[torch.Tensor] = []
         self.length = 0
         self.host: torch.Tensor | None = None
@@ -32,10 +35,9 @@ class _Transfer:
 
     def send(self) -> None:
         if self.host is None:
-            joined = torch.cat(self.vectors)
-            self.vectors, self.host = [], joined.to("cpu", non_blocking=True)
-            if joined.is_cuda:
-                self._event = torch.cuda.current_stream(joined.device).record_event()
+            with torch.cuda.stream(self._stream) if self._stream is not None else nullcontext():
+                self.vectors, self.host = [], torch.cat(self.vectors).to("cpu", non_blocking=True)
+            self._event = self._stream.record_event() if self._stream is not None else None
 
     def arrived(self) -> bool:
         self.send()
@@ -51,14 +53,15 @@ class _Transfer:
         return self.host.numpy()
 
 
-_loading: dict[torch.device, _Transfer] = {}
+_loading: dict[tuple[torch.device, torch.cuda.Stream | None], _Transfer] = {}
 
 
 class _FromDevice(Generic[T]):
     def __init__(self, vector: torch.Tensor, read: Callable[[NDArray[np.int64]], T]) -> None:
-        transfer = _loading.get(vector.device)
+        stream = devices.current_stream(vector.device)
+        transfer = _loading.get((vector.device, stream))
         if transfer is None or transfer.host is not None:
-            transfer = _loading[vector.device] = _Transfer()
+            transfer = _loading[vector.device, stream] = _Transfer(stream)
         self._transfer, self._read = transfer, read
         self._place = slice(transfer.length, transfer.length + len(vector))
         transfer.vectors.append(vector)

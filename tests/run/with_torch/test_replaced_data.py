@@ -118,6 +118,11 @@ COMING_BACK = {
     "a reading loader": (lambda: data.DataLoader(Counting()), lambda old, _: data.DataLoader(old.dataset), first_of),
     "torch's named tuple": (lambda: X.max(0), lambda best, _: (X + best.values).max(0), lambda best: best.values),
     "Python's named tuple": (lambda: time.gmtime(0), lambda _, step: time.gmtime(step), lambda moment: moment.tm_sec),
+    "a generator in place of None": (
+        lambda: None,
+        lambda made, _: made or torch.Generator(),
+        lambda made: torch.rand(2, generator=made),
+    ),
     "a distribution": (statistics.NormalDist, lambda normal, _: normal + 1, lambda normal: normal.mean),
 }
 SHARED = {

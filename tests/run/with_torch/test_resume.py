@@ -145,7 +145,8 @@ def test_what_ranks_share_is_stored_once_and_loads_without_wrappers(three, tmp_p
         dist_repro.init(1)
         model = DistributedDataParallel(nn.Sequential(nn.Linear(500, 500), nn.BatchNorm1d(500)))
         run = Run(tmp_path, {"model": model, "optimizer": (optimizer := torch.optim.SGD(model.parameters(), 0.1))})
-        with run.step():
+        for _ in run.steps(2):
+            optimizer.zero_grad()
             model(torch.randn(4, 500)).square().sum().backward()
             optimizer.step()
         run.save()
@@ -154,7 +155,7 @@ def test_what_ranks_share_is_stored_once_and_loads_without_wrappers(three, tmp_p
     by_rank = three.run(case)
     assert by_rank[0] != by_rank[1]
     assert [bits(dist_repro.load(tmp_path, rank=rank)["model"]) for rank in range(3)] == by_rank
-    assert files.file_of(tmp_path, 1, "tensors").stat().st_size < 1.05 * 4 * 500 * 500
+    assert files.file_of(tmp_path, 2, "tensors").stat().st_size < 1.05 * 4 * 500 * 500
 
 
 def test_ranks_need_no_shared_directory_and_may_swap_theirs(three, straight, tmp_path):

@@ -329,3 +329,26 @@ def test_what_cannot_be_resumed_is_refused_at_the_start(tmp_path, state, message
     dist_repro.init(1)
     with pytest.raises(ReproError, match=message):
         Run(tmp_path, state())
+
+
+@pytest.mark.parametrize("stop", [3, 5])
+def test_gradients_that_are_written_without_torch_counting_it(tmp_path, stop):
+    """A CUDA graph does that, and so does `.data`."""
+
+    def train(path, total):
+        dist_repro.init(1)
+        net = nn.Linear(2, 2, bias=False)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        with dist_repro.Run(path, {"net": net, "optimizer": optimizer}, trace=False) as run:
+            run.resume()
+            for step in run.steps(total):
+                if net.weight.grad is None:
+                    net.weight.grad = torch.zeros(2, 2)
+                net.weight.grad.data.add_(torch.randn(2, 2))
+                if step % 2:
+                    optimizer.step()
+                    net.weight.grad.data.zero_()
+        return bits(net)
+
+    train(tmp_path / "resumed", stop)
+    assert train(tmp_path / "resumed", 8) == train(tmp_path / "straight", 8)
