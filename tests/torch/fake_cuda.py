@@ -31,6 +31,8 @@ class FakeCuda:
         self.default_generators = ()
         #: The devices that were given a context.
         self.awake = set()
+        #: The devices that the host has waited for, in order.
+        self.waits = []
 
     def install(self, monkeypatch):
         for name in (
@@ -43,8 +45,10 @@ class FakeCuda:
             "get_rng_state",
             "is_current_stream_capturing",
             "get_device_properties",
+            "synchronize",
         ):
             monkeypatch.setattr(torch.cuda, name, getattr(self, name))
+        monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", self.awake.__contains__, raising=False)
         self._publish = lambda: monkeypatch.setattr(torch.cuda, "default_generators", self.default_generators)
         self._publish()
         return self
@@ -95,6 +99,10 @@ class FakeCuda:
     def get_device_properties(self, device):
         self.init()
         return type("Properties", (), {"name": "Fake", "multi_processor_count": 7})
+
+    def synchronize(self, device):
+        self.awake.add(device)
+        self.waits.append(device)
 
     def set_device(self, device):
         self.init()

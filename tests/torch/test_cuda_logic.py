@@ -140,3 +140,17 @@ def test_keying_during_graph_capture_is_refused(new_process):
     cuda.capturing = True
     with pytest.raises(ReproError, match="CUDA graph"), dist_repro.shared("a"):
         pass
+
+
+def test_a_save_waits_for_the_devices_in_use_and_a_step_for_none(new_process, tmp_path):
+    """The variables are also looked at in a launch's first steps, and as its first epoch ends."""
+    cuda, waits = new_process(), []
+    dist_repro.init(1)
+    loader = dist_repro.torch.DataLoader(range(10))
+    with Run(tmp_path, {"loader": loader}, save_every=25) as run:
+        for _ in run.epochs(3):
+            for _ in run.steps(loader):
+                cuda.draw(2)
+                waits.append(len(cuda.waits))
+    assert set(cuda.waits) == {2}
+    assert [step for step in range(3, 30) if waits[step] > waits[step - 1]] == [10, 25]
