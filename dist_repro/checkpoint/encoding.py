@@ -64,6 +64,9 @@ MAX_DEPTH = 64
 _MAX_NAMES = 512
 #: State with a longer container is packed, which is much quicker than a node for each item.
 _LONG = 1 << 16
+#: Of the changes in `state/variables.py`, those that hold only a path, and all that hold a single value.
+_TAGS_OF_PATHS = frozenset({"alias", "shared", "state"})
+_TAGS = _TAGS_OF_PATHS | {"value", "contents", "parameter", "result", "view"}
 
 _REMEDY = (
     "Use numbers, strings, bytes, dense tensors, numeric arrays and built-in containers of them. Any other object "
@@ -105,6 +108,11 @@ def chunks_of(rows: Rows) -> Iterator[list[Any]]:
     """So many rows at a time are stacked, which happens only while their bytes are being read."""
     count = 8 * blobs.PIECE // rows[0].nbytes
     return (rows[start : start + count] for start in range(0, len(rows), count))
+
+
+def _is_tagged(pair: tuple[object, ...]) -> bool:
+    """Whether it is a change that sets a variable to one value. Its tag is no secret, whatever the name."""
+    return len(pair) == 2 and type(pair[0]) is str and pair[0] in _TAGS and not isinstance(pair[1], (dict, list))
 
 
 def is_packed(tree: object) -> bool:
@@ -259,6 +267,9 @@ class Encoder:
             raise _NotPlain(f"{path} is long")
         if cls is list:
             return items()
+        if cls is tuple and _is_tagged(value):
+            payload = self.encode(value[1], f"{path}[1]", depth, None if value[0] in _TAGS_OF_PATHS else name)
+            return {"$": "tuple", "items": [value[0], payload]}
         if cls is tuple:
             return {"$": "tuple", "items": items()}
         if cls in (set, frozenset):

@@ -18,7 +18,7 @@ a range or an array. `items` is one column for all rows, which `lengths` cuts up
     rest      The `items` that an iterator over a sequence has left
     method    `items`: an object and a name
     partial   `items`: a function, its arguments and its keywords
-    view      `items`: a base, a shape, strides, an offset and a dtype
+    view      `items`: a base, and a place in it as `views.py` gives it
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from typing import Any, Callable
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, layouts, leaves
+from dist_repro.checkpoint import classes, layouts, leaves, views
 from dist_repro.checkpoint.blobs import PIECE
 from dist_repro.process import counters, secrets
 
@@ -88,9 +88,16 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
 
 
 class Packer:
-    def __init__(self, can_store: Callable[[object], bool], outside: Callable[[object], str | None]) -> None:
+    def __init__(
+        self,
+        can_store: Callable[[object], bool],
+        outside: Callable[[object], str | None],
+        bases: views.Bases | None = None,
+    ) -> None:
         """`can_store` tells what needs no packing. `outside` names the objects that whoever unpacks has already."""
-        self._can_store, self._outside = can_store, outside
+        self._can_store, self._outside, self._bases = can_store, outside, bases
+        #: By id, the base of each view.
+        self._base_of: dict[int, object] = {}
         self.tables: list[Table] = []
         #: By id, the number of each object. The objects are held, so that no id is used twice.
         self.numbers: dict[int, int] = {}
@@ -156,8 +163,18 @@ class Packer:
         if self._outside(value) is not None:
             return ("named",)
         form = self._form(value)
-        is_view = form[0] == "arrays" and (base := _base(value)) is not None and self._outside(base) is not None
-        return ("view",) if is_view else form
+        if form[0] != "arrays" or (base := self._base(value)) is None:
+            return form
+        self._base_of[id(value)] = base
+        return ("view",)
+
+    def _base(self, array: object) -> object:
+        if (parent := views.parent(array)) is not None and self._outside(parent) is not None:
+            return parent
+        if self._bases is None:
+            return None
+        self._bases.add(array)
+        return self._bases.of(array)
 
     def _form(self, value: Any) -> tuple[Any, ...]:
         if (cls := type(value)) not in self._forms:
@@ -222,7 +239,8 @@ class Packer:
         return {"shape": list(shape), **self._items([list(row.flat) for row in rows], name)}
 
     def _view(self, rows: Sequence[Any], name: str) -> Table:
-        return self._items([[_base(row), *_place_in_base(row)] for row in rows], "")
+        bases = (self._base_of[id(row)] for row in rows)
+        return self._items([[base, *views.place(base, row)] for base, row in zip(bases, rows)], "")
 
     def _method(self, rows: Sequence[Any], name: str) -> Table:
         return self._items([[row.__self__, row.__name__] for row in rows], "")
@@ -303,17 +321,3 @@ def _form_of_tensor(value: Any) -> tuple[Any, ...]:
     is_dense = type(value).__name__ == "Tensor" and str(value.layout) == "torch.strided" and not value.is_nested
     form = (value.shape, layouts.offset_of(value)) if is_dense else None
     return ("arrays", role, is_dense and value.is_contiguous(), value.dtype, form, value.device)
-
-
-def _base(array: Any) -> Any:
-    """The array of which this one is a view."""
-    if type(array) is np.ndarray:
-        return array.base if type(array.base) is np.ndarray and array.base.flags.c_contiguous else None
-    base: Any = getattr(array, "_base", None) if type(array).__name__ == "Tensor" else None
-    return base if type(base).__name__ == "Tensor" and base.dtype == array.dtype else None
-
-
-def _place_in_base(view: Any) -> list[object]:
-    if type(view) is np.ndarray:
-        return [view.shape, view.strides, view.ctypes.data - _base(view).ctypes.data, view.dtype]
-    return [tuple(view.shape), view.stride(), view.storage_offset() - _base(view).storage_offset(), None]

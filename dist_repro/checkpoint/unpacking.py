@@ -18,7 +18,7 @@ from typing import Any, Callable, TypeVar
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, leaves
+from dist_repro.checkpoint import classes, leaves, views
 from dist_repro.checkpoint.packing import Table
 
 T = TypeVar("T")
@@ -48,15 +48,9 @@ def _with_role(tensor: Any, role: str) -> object:
     return tensor.requires_grad_() if role == "leaf" else tensor
 
 
-def _view(base: Any, shape: Any, strides: Any, offset: int, dtype: Any) -> object:
-    if isinstance(base, np.ndarray):
-        return np.ndarray(shape, dtype, base, offset, strides)
-    return base.detach().as_strided(shape, strides, base.storage_offset() + offset)
-
-
 _MADE_FROM_PARTS: dict[str, Callable[[list[Any]], object]] = {
     "rest": iter,
-    "view": lambda parts: _view(*parts),
+    "view": lambda parts: views.at(*parts),
     "method": lambda parts: getattr(*parts),
     "partial": lambda parts: functools.partial(parts[0], *parts[1], **dict(parts[2])),
 }

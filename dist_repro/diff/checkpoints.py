@@ -62,6 +62,8 @@ def _plain(node: object) -> object:
     items = node["items"]
     if node["$"] == "tuple" and len(items) == 2 and items[0] in (*_PLAIN_CHANGES, *_OF_THE_LAUNCH):
         return items[1] if items[0] in _PLAIN_CHANGES else None
+    if node["$"] == "tuple" and len(items) == 2 and items[0] == "view" and isinstance(inner := _plain(items[1]), list):
+        return inner[0] if inner and _is_array(inner[0]) else inner
     if node["$"] in MAPPING_TAGS:
         return {**node, "items": [[key, _plain(item)] for key, item in items]}
     return _plain(items) if node["$"] == "tuple" else node

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dist_repro import objects
+from dist_repro.checkpoint import views
 from dist_repro.checkpoint.encoding import can_store
 from dist_repro.process import counters
 from dist_repro.run.effects import Effects
@@ -173,7 +174,8 @@ class Selection:
         variables, search = self._variables, Search(self._variables, everything=everything)
         found: dict[str, Change] = {}
         refusal = None
-        for one in self._named([(scope, self._without_flags(scope, names)) for scope, names in wanted]):
+        named = self._named([(scope, self._without_flags(scope, names)) for scope, names in wanted])
+        for one in sorted(named, key=lambda one: views.turn(one.value)):
             first = variables.first.get(one.label)
             if self._is_result(one):
                 variables.changed.setdefault(one.label, False)

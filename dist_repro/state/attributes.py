@@ -23,6 +23,7 @@ import numpy as np
 from dist_repro import objects
 from dist_repro.checkpoint.encoding import can_store
 from dist_repro.checkpoint.packing import NotPacked, Packer, Why, items_of
+from dist_repro.checkpoint.views import Bases
 from dist_repro.process.counters import is_iterator
 from dist_repro.rng import global_generators
 from dist_repro.rng.global_generators import counters
@@ -120,6 +121,8 @@ class Attributes:
         seen, saving, unsaved = set[str](), _Saving(self.heap), list[Unsaved]()
         found = list(self._differing(self.heap.roots, seen))
         caches = self._caches_among(found)
+        for change in (one for one in found if one.field and one.path not in caches):
+            saving.bases.add(change.value)
         while found:
             for change in found:
                 unsaved += [] if change.path in caches else saving.add(change)
@@ -187,7 +190,8 @@ class _Saving:
 
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
-        self.packer = Packer(can_store, self._outside)
+        self.bases = Bases(heap.arrays_anywhere)
+        self.packer = Packer(can_store, self._outside, self.bases)
         #: Numbers, texts and flags; the states of generators, iterators and files; and by path, what is packed.
         self.plain: list[Change] = []
         self.states: Values = {}

@@ -187,6 +187,20 @@ class Heap:
     def ids(self) -> Collection[int]:
         return self._names
 
+    def arrays(self) -> Iterator[object]:
+        """Those that have names here, and the first weights that the models still have."""
+        for value in map(self.get, () if self.is_of_data else self.first):  # a dataset's may be a cache
+            if id(value) in self.boundary.covered:
+                weights = (weight for inspector in self._inspectors for _, weight in inspector.weights(value))
+                yield from (weight for weight in weights if id(weight) in self._elsewhere)
+            elif leaves.is_array(value):
+                yield value
+
+    def arrays_anywhere(self) -> Iterator[object]:
+        yield from (one for one in self.boundary.names.values() if id(one) in self.boundary.entries)
+        for heap in dict.fromkeys([self, *self.others.values()]):
+            yield from heap.arrays()
+
     def get_anywhere(self, name: str) -> Any:
         if name in self._objects or name in self.boundary.names:
             return self.get(name) if name in self._objects else self.boundary.names[name]

@@ -7,6 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
+from dist_repro.checkpoint import leaves
 from dist_repro.state import signatures
 from dist_repro.state.attributes import Attributes, Boundary
 from dist_repro.state.registry import Registry, path
@@ -77,6 +78,21 @@ class Known:
             name = self._by_memory.get(_memory(value))
             return name and (name if getattr(value, "requires_grad", False) else name + _DETACHED)
         return self._names.get(id(value))
+
+    @functools.cached_property
+    def _arrays(self) -> dict[int, tuple[str, object]]:
+        _ = self._by_memory  # it adds the weights
+        found = [(name, one) for name, one in self.objects.items() if leaves.is_array(one)]
+        for prefix, heap in self._heaps:
+            found += [(prefix + name, array) for array in heap.arrays() if (name := heap.name_of(array))]
+        return {id(array): (name, array) for name, array in found}
+
+    def arrays(self) -> list[object]:
+        """Those that a resume puts back or leaves as they are."""
+        return [array for _, array in self._arrays.values()]
+
+    def name_of_array(self, array: object) -> str | None:
+        return self._arrays[id(array)][0] if id(array) in self._arrays else None
 
     def named(self, name: str) -> Any:
         whole = name.removesuffix(_DETACHED)

@@ -1,32 +1,55 @@
-"""Finds the generators that a function under `functools.cache` has made. A resume calls it to have them made again."""
+"""Finds the generators and arrays that a function under `functools.cache` has kept.
+
+A resume calls the function to have them made again, and then writes into them. They may have come from a draw, or from
+the model as it was at the first call.
+"""
 
 from __future__ import annotations
 
 import functools
 import gc
+from collections.abc import Iterator
 from typing import Any
 
+from dist_repro.checkpoint import leaves
 from dist_repro.checkpoint.encoding import can_store
 from dist_repro.rng import global_generators
+from dist_repro.rng.portable import get_rng_state, set_rng_state
+from dist_repro.state import aliases, signatures
 
 WRAPPER = type(functools.cache(abs))
+#: A function with more results, or with larger ones, is taken to load data.
+_RESULTS, _BYTES = 16, 1 << 20
 
 
 def states(function: Any) -> list[tuple[tuple[object, ...], object]]:
-    """The arguments of each call that has returned a generator, and that generator's state."""
+    """The arguments of each call that has returned such a value, and its state."""
     size, found = function.cache_info().currsize, []
     tables = (one for one in gc.get_referents(function) if type(one) is dict and one is not vars(function))
     for key in list(next((table for table in tables if len(table) == size), ())):
         arguments = key if type(key) is tuple else (key,)
         if not can_store(arguments) or function.cache_parameters()["typed"]:
             continue
-        if (kind := global_generators.kind_of(result := function(*arguments))) is None:
+        if kind := global_generators.kind_of(result := function(*arguments)):
+            found.append((arguments, kind.pack(kind.get(result))))
+        elif size <= _RESULTS and _is_small_array(result):
+            found.append((arguments, signatures.detached(result)))
+        else:
             break
-        found.append((arguments, kind.pack(kind.get(result))))
     return found
 
 
-def restore(function: Any, saved: list[tuple[tuple[object, ...], object]]) -> None:
+def _is_small_array(value: object) -> bool:
+    return leaves.is_array(value) and signatures.array_bytes(value) <= _BYTES and can_store(signatures.detached(value))
+
+
+def restore(function: Any, saved: list[tuple[tuple[object, ...], object]]) -> Iterator[tuple[object, ...]]:
+    """Yields the arguments of the calls whose results cannot be put back."""
     for arguments, state in saved:
-        if kind := global_generators.kind_of(generator := function(*arguments)):
-            kind.set(generator, kind.unpack(state))
+        generators = get_rng_state()
+        result = signatures.detached(function(*arguments))
+        set_rng_state(generators)
+        if kind := global_generators.kind_of(result):
+            kind.set(result, kind.unpack(state))
+        elif signatures.sign(result) != signatures.sign(state) and aliases.written_into(result, state) is not result:
+            yield arguments

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
-from dist_repro.checkpoint import classes, leaves, unpacking
+from dist_repro.checkpoint import classes, leaves, unpacking, views
 from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.checkpoint.unpacking import Missing
 from dist_repro.process import secrets
@@ -59,6 +60,8 @@ class PuttingBack:
             found = present if self._known.name_of(present, self._sorter.sort(present)) == payload else found
         elif tag in ("value", "contents", "parameter", "result"):
             found = self._plain(where, present, "contents" if in_place else tag, payload)
+        elif tag == "view":
+            found = self._plain(where, present, "contents", payload[0]) if in_place else self._view(*payload)
         elif tag == "packed with":
             found = self._unpacked[payload[0]][payload[1]] if payload[0] in self._unpacked else present
         elif tag == "clock":
@@ -88,6 +91,16 @@ class PuttingBack:
             return aliases.written_into(present, saved)
         for inspector in INSPECTORS.active() if tag in ("parameter", "result") else ():
             saved = inspector.with_gradient(saved, where if tag == "result" else None)
+        return saved
+
+    def _view(self, saved: Any, places: dict[str, list[Any]]) -> object:
+        """If this pass has not put its base back, it gets memory of its own."""
+        ((name, place),) = places.items()
+        base = self._made[name] if name in self._made else self._known.named(name)
+        with suppress(RuntimeError, TypeError, ValueError):  # the base has another size or device
+            view = views.at(base, *place) if leaves.is_array(base) else saved
+            if signatures.sign(view) == signatures.sign(saved):
+                return view
         return saved
 
     def _packed(self, where: str, present: Any, payload: dict[str, Any]) -> object:
@@ -224,7 +237,8 @@ class PuttingBack:
 
     def _memoized(self, where: str, present: Any, payload: Any) -> object:
         if type(present) is memoized.WRAPPER:
-            memoized.restore(present, payload)
+            for arguments in memoized.restore(present, payload):
+                raise Missing(f"{where} had kept another result for the arguments {arguments}")
         return present
 
     def _iterator(self, where: str, present: Any, place: str) -> object:

@@ -7,6 +7,7 @@ A checkpoint keeps each change under a label: `function:name`, `module:name`, or
 script. A change is a tuple of a tag and a value:
 
     value, contents     The value takes the variable's place, or is written into its array.
+    view                An array, and by the path or name of the one whose memory it shares, its place there
     parameter, result   A tensor that required gradients, as a leaf or as a result
     text                The type and text of a Decimal, Fraction, UUID, date or datetime. A timedelta's microseconds.
     clock               A change to an attribute that holds a clock's reading. It counts only if the object lacks it.
@@ -19,7 +20,7 @@ script. A change is a tuple of a tag and a value:
     packed              The `tables` of a long container or another object, and whether to write it `in place`
     packed with         The path of such a change, and a number in it
     entry               The `class`, `state`, `notes` and `attributes` of an object that could be in `state`
-    memoized            Under `functools.cache`, the arguments of each call that returned a generator, and its state
+    memoized            Under `functools.cache`, each call that returned a generator or an array, and its state
     iterator            A fingerprint of its place
     alias, shared       The path of an earlier change to the same object. `shared`: both names held it from the start.
     state               The name of an object that `state` holds
@@ -41,7 +42,7 @@ from typing import Any, Callable, Optional, cast
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, leaves
+from dist_repro.checkpoint import classes, leaves, views
 from dist_repro.checkpoint.encoding import Encoder, Mesh, can_store, copy_of
 from dist_repro.checkpoint.packing import NotPacked, Packer, Why
 from dist_repro.errors import ReproError
@@ -105,6 +106,7 @@ class Search:
         self._unchanged: set[int] = set()
         #: By path, what has packed the value there.
         self._packers: dict[str, Packer] = {}
+        self._bases = views.Bases(self._known.arrays)
 
     def is_trained(self, value: object) -> bool:
         """Whether it is a model or an optimizer in `state`."""
@@ -156,7 +158,7 @@ class Search:
         if sort is Sort.CONTAINER:
             return type(value), tuple(value) if isinstance(value, dict) else len(value)
         if sort is Sort.MEMOIZED:
-            return memoized.states(value)
+            return signatures.sign(memoized.states(value))
         if sort is Sort.FILE:
             return open_files.position(value), open_files.size(value)
         if sort is Sort.ITERATOR:
@@ -232,10 +234,15 @@ class Search:
         if sort is Sort.ARRAY and (type(value) is not np.ndarray or can_store(value)):
             was_replaced = self._variables.changed.get(where, False)
             if first and first.reference and first.reference() is value and not was_replaced:
+                self._bases.add(value)
                 return "contents", signatures.detached(value)
             if getattr(value, "requires_grad", False):
                 return "parameter" if value.is_leaf else "result", signatures.detached(value)
-            return "value", signatures.detached(value)
+            if (base := self._bases.of(value)) is not None:
+                name = self._known.name_of_array(base) or self._saved[id(base)][0]
+                return "view", (value, {name: views.place(base, value)})  # a key is never taken for a secret
+            self._bases.add(value)
+            return "value", value
         if sort is Sort.VALUE:
             name = _name_in(where)
             return None if type(value) is str and secrets.is_secret(name, value, secrets.known()) else ("value", value)
@@ -288,9 +295,8 @@ class Search:
         before = (first.parts if first and is_alike else None) or {}
         parts, looks = self._parts(where, value, sort), now.parts or {}
         changes: Changes = {}
-        for key, item in parts.items():
-            below = _below(where, key, sort)
-            changes[key] = self.change(below, item, before.get(key), looks.get(key))
+        for key in parts if sort is Sort.CONTAINER else sorted(parts, key=lambda name: views.turn(parts[name])):
+            changes[key] = self.change(_below(where, key, sort), parts[key], before.get(key), looks.get(key))
         opened = any(self._is_new_resource(item, changes.get(key), before.get(key)) for key, item in parts.items())
         if not (differs or any(changes.values())) or (opened and sort is Sort.CONTAINER):  # such as a list of futures
             del self._saved[id(value)]

@@ -181,3 +181,17 @@ def test_verify_keeps_and_reports_none(tmp_path, crashes):
     kept = written(tmp_path / "scratch").decode(errors="replace") + done.stdout + done.stderr
     assert "<masked>" in kept and not [secret for secret in given.values() if secret in kept]
     assert [folder.stat().st_mode & 0o777 for folder in (tmp_path / "scratch").iterdir()] == [0o700]
+
+
+def test_a_number_or_an_array_comes_back_under_a_secrets_name(tmp_path):
+    def train(path, total):
+        dist_repro.init(1)
+        cookies, password = 0, np.zeros(2, np.uint8)
+        with dist_repro.Run(path, {}, trace=False) as run:
+            run.resume()
+            for _ in run.steps(total):
+                cookies += 1
+                password += 2
+        return cookies, password.tolist()
+
+    assert [train(tmp_path, 2), train(tmp_path, 5)] == [(2, [4, 4]), (5, [10, 10])]

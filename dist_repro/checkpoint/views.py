@@ -1,0 +1,108 @@
+"""Finds the array whose memory another one shares, so that after a resume a write to either still changes both.
+
+A view's place in its base is a shape, strides, an offset and a dtype. For an array of NumPy they are in bytes. For a
+tensor they are in elements, and the dtype is None.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any, Callable
+
+import numpy as np
+
+from dist_repro.checkpoint import layouts, leaves
+
+
+def _is_in_memory(array: Any) -> bool:
+    if type(array) is np.ndarray:
+        return array.size > 0 and array.dtype.kind in "biufc"
+    if not leaves.is_array(array) or type(array).__name__ not in ("Tensor", "Parameter") or array.is_nested:
+        return False
+    is_plain = str(array.layout) == "torch.strided" and not (array.is_quantized or array.is_conj() or array.is_neg())
+    return bool(is_plain and array.numel() and array.data_ptr())
+
+
+def _allocation(array: Any) -> int:
+    """The address at which the memory that it lies in begins."""
+    while isinstance(array, np.ndarray) and leaves.is_array(array.base):
+        array = array.base
+    return _address(array) if isinstance(array, np.ndarray) else int(array.untyped_storage().data_ptr())
+
+
+def _address(array: Any) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr())
+
+
+def _bounds(array: Any) -> tuple[int, int]:
+    size = array.itemsize
+    strides = array.strides if isinstance(array, np.ndarray) else [stride * size for stride in array.stride()]
+    length, start = layouts.span(array.shape, [*strides, 0])
+    return _address(array) - start, _address(array) - start + length - 1 + size
+
+
+def _covers(base: Any, view: Any) -> bool:
+    """A base has no gaps, so that a checkpoint holds all of its memory."""
+    (start, end), (first, last) = _bounds(base), _bounds(view)
+    is_dense = start == _address(base) and end - start == base.nbytes
+    is_alike = str(base.dtype).removeprefix("torch.") == str(view.dtype).removeprefix("torch.")
+    return is_dense and is_alike and start <= first and last <= end
+
+
+def parent(value: Any) -> Any:
+    """The array that this one was cut from, if it remembers that. `Bases` finds more, but must be given them."""
+    if type(value) is np.ndarray:
+        return value.base if type(value.base) is np.ndarray and value.base.flags.c_contiguous else None
+    base: Any = getattr(value, "_base", None) if leaves.is_array(value) and type(value).__name__ == "Tensor" else None
+    return base if type(base).__name__ == "Tensor" and base.dtype == value.dtype else None
+
+
+def turn(value: Any) -> float:
+    """A key that sorts each view after its base, and leaves other values in their order."""
+    base = getattr(value, "base" if type(value) is np.ndarray else "_base") if _is_in_memory(value) else None
+    return 0 if base is None else 1 / value.nbytes
+
+
+class Bases:
+    """The arrays that a resume puts back, or that the script has built itself, by their memory."""
+
+    def __init__(self, existing: Callable[[], Iterable[object]] = tuple) -> None:
+        """`existing` gives those that are there before any view is made. It is called only if it is needed."""
+        self._find: Callable[[], Iterable[object]] | None = existing
+        self._existing: dict[int, list[Any]] = {}
+        #: Of the others in one allocation, only the largest is kept: a buffer may have a million of its rows.
+        self._largest: dict[int, Any] = {}
+
+    def add(self, array: Any) -> None:
+        if _is_in_memory(array) and array.nbytes > self._largest.setdefault(key := _allocation(array), array).nbytes:
+            self._largest[key] = array
+
+    def of(self, view: Any) -> Any:
+        """Its base, or None. A trainable tensor has none, since it must come back as a leaf."""
+        if not _is_in_memory(view) or type(view).__name__ == "Parameter":
+            return None
+        if getattr(view, "requires_grad", False) and view.is_leaf:
+            return None
+        for array in filter(_is_in_memory, self._find() if self._find else ()):
+            self._existing.setdefault(_allocation(array), []).append(array)
+        self._find, key = None, _allocation(view)
+        largest = self._largest.get(key, view)
+        found = [*self._existing.get(key, ()), *([] if largest is view else [largest])]
+        return next((one for one in found if _covers(one, view)), None)
+
+
+def place(base: Any, view: Any) -> list[object]:
+    offset = _address(view) - _address(base)
+    if isinstance(view, np.ndarray):
+        return [view.shape, view.strides, offset, view.dtype.str]
+    return [tuple(view.shape), view.stride(), offset // view.itemsize, None]
+
+
+def at(base: Any, shape: Any, strides: Any, offset: int, dtype: Any) -> Any:
+    """The view that has this place."""
+    if dtype is not None:
+        whole = base if isinstance(base, np.ndarray) else base.detach().numpy()
+        return np.ndarray(shape, dtype, whole.transpose(layouts.memory_order(whole.strides)), offset, strides)
+    whole = sys.modules["torch"].from_numpy(base) if isinstance(base, np.ndarray) else base.detach()
+    return whole.as_strided(shape, strides, whole.storage_offset() + offset)
