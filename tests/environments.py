@@ -53,7 +53,19 @@ QUICK = "quick"
 
 #: The longest first, so that those that run side by side end together.
 ENVIRONMENTS = {
-    QUICK: Environment("development", ".venv", "core torch", only_quick="core torch", shards=2),
+    QUICK: Environment(
+        "development",
+        ".venv",
+        "core torch",
+        only_quick="core torch",
+        spared="""
+            checkpoint/with_torch/test_layouts.py run/with_torch/test_replaced_data.py
+            run/with_torch/test_shared_memory.py state/test_object_graphs.py state/with_torch/test_structure.py
+            torch/data/test_iterables.py torch/data/test_position_model.py torch/reduction/test_sharded_default.py
+            torch/state/test_sharded.py torch/test_device_costs.py
+        """,
+        shards=2,
+    ),
     "torch": Environment("development", ".venv", "torch manual", between="oldest newest-torch"),
     "peers": Environment("development; torchvision", ".venv", "peers manual"),
     "horovod": Environment(

@@ -74,6 +74,9 @@ def _of_array(array: Any, effort: Effort) -> object:
     if is_numpy and not array.flags.writeable and is_large:
         return form
     is_remote = not is_numpy and not effort.reads_devices and not array.is_cpu
+    if not (is_numpy or is_remote) and "sparse" in str(array.layout):
+        entries = array.detach().to_sparse_coo().coalesce()
+        return form, fingerprints.of([entries.indices(), entries.values()]).result()
     if not (is_large or is_remote):
         return form, fingerprints.of_array(array) if is_numpy else fingerprints.of(array).result()
     version = next(filter(None, (one.version(array) for one in INSPECTORS.active())), None)

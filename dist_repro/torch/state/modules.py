@@ -16,6 +16,7 @@ from dist_repro.state.attributes import Changes
 from dist_repro.state.entries import ArrayEntry, Entry, check_shapes
 from dist_repro.torch import private
 from dist_repro.torch.reduction import ddp_hook, fsdp_hook
+from dist_repro.torch.state import arrangements
 from dist_repro.torch.state.gradients import SavedGradients, Updates
 from dist_repro.torch.state.private import comm_hook_states, unreduced_gradients
 from dist_repro.torch.state.tensors import is_sharded, placed_like
@@ -31,6 +32,8 @@ class _TensorNotes(TypedDict):
 class _RareNotes(TypedDict, total=False):
     #: The buffers that training has added, or given another shape.
     reshaped: list[str]
+    #: The weights that training has laid out otherwise, or made to share memory or stop sharing it.
+    arranged: dict[str, arrangements.Arrangement]
 
 
 class _ModuleNotes(_TensorNotes, _RareNotes):
@@ -61,6 +64,38 @@ class ModuleEntry(Entry, Observer):
         #: The buffers that do not fit the state that was checked last, which is right if training has made them so.
         self._misfits: tuple[set[str], ReproError] | None = None
         self._fsdp_units = private.fsdp_units(self.bare)
+        self.follow_weights({})
+
+    def follow_weights(self, earlier: Mapping[str, ModuleEntry]) -> None:
+        """`earlier` has the models that are loaded before this one, with whose weights it may come to share memory."""
+        self._earlier = earlier
+        self._first_arrangements = arrangements.of(self._with_earlier())
+
+    def _with_earlier(self) -> dict[str, Any]:
+        """FSDP moves weights as it works, so its models have none here."""
+        found = {
+            f"{prefix}:{name}": one for prefix, other in self._earlier.items() for name, one in other.named().items()
+        }
+        return {} if self._fsdp_units else found | self.named()
+
+    def _rearranged(self) -> dict[str, arrangements.Arrangement]:
+        now, first = arrangements.of(self._with_earlier()), self._first_arrangements
+        return {
+            name: now[name] for name in self.named() if name in now and now[name] != first.get(name, arrangements.PLAIN)
+        }
+
+    def _arrange(self, wanted: Mapping[str, arrangements.Arrangement]) -> None:
+        weights = self._with_earlier() if wanted else {}
+        present, buffers = arrangements.of(weights), self.buffers() if wanted else {}
+        for name in (name for name in wanted if present.get(name, wanted[name]) != wanted[name]):
+            layout, owner = wanted[name]
+            new = arrangements.arranged(weights[name], layout, weights.get(owner or ""))
+            if name in buffers:  # the same tensor may be another buffer too
+                *above, own = name.split(".")
+                setattr(bare(functools.reduce(getattr, above, self.bare)), own, new)
+                weights[name] = new
+            else:
+                weights[name].data = new
 
     def before_step(self, step: Step) -> None:
         for wrapper in self.wrappers:
@@ -126,6 +161,8 @@ class ModuleEntry(Entry, Observer):
         notes = _ModuleNotes(sync_buffers=buffer_syncs(self.wrappers), gradients=gradients)
         if reshaped := [name for name, form in self._buffer_forms().items() if form != self._first_buffers.get(name)]:
             notes["reshaped"] = reshaped
+        if arranged := self._rearranged():
+            notes["arranged"] = arranged
         return notes
 
     def _buffer_forms(self) -> dict[str, object]:
@@ -186,6 +223,7 @@ class ModuleEntry(Entry, Observer):
     def load(self, state: Mapping[str, object], notes: Any, *, exact: bool) -> None:
         if "reshaped" in notes or self._buffer_forms() != self._first_buffers:
             self._reshape_buffers(state)
+        self._arrange(notes.get("arranged", {}))
         present = self.bare.state_dict()
         renamed = OrderedDict((name, placed_like(state[plain_name(name)], now)) for name, now in present.items())
         private.copy_metadata(renamed, present)
@@ -217,6 +255,7 @@ class ModuleEntry(Entry, Observer):
         return f"a buffer {own[0]} of its own" if own else None
 
     def load_remainder(self, buffers: Mapping[str, torch.Tensor], notes: _ModuleNotes) -> None:
+        self._arrange(notes.get("arranged", {}))
         present = self.buffers()
         for name, saved in buffers.items():
             present[name].detach().copy_(saved)

@@ -129,10 +129,10 @@ def decode(node: Node, decoder: Decoder) -> torch.Tensor | torch.dtype | torch.d
     device = node["device"]
     if decoder.to_device and device != "cpu" and getattr(torch, torch.device(device).type).is_available():
         tensor = tensor.to(decoder.devices.get(device, device))
-    return _laid_out(tensor, node["layout"]) if decoder.builds and node.get("layout") else tensor
+    return laid_out(tensor, node["layout"]) if decoder.builds and node.get("layout") else tensor
 
 
-def _laid_out(tensor: torch.Tensor, layout: list[int]) -> torch.Tensor:
+def laid_out(tensor: torch.Tensor, layout: list[int]) -> torch.Tensor:
     length, start = layouts.span(tensor.shape, layout)
     view = tensor.new_empty(length).as_strided(tensor.shape, layout[:-1], start)
     view[layouts.distinct(layout)] = tensor[layouts.distinct(layout)]

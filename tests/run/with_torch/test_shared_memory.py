@@ -11,7 +11,8 @@ from torch import nn
 
 import dist_repro
 from tests.harness.cli import diff
-from tests.run.with_torch.test_replaced_data import go_back
+from tests.run.with_torch.test_replaced_data import go_back, in_a_variable, launch
+from tests.torch.training import bits
 
 
 def own_base(make, cut):
@@ -92,3 +93,54 @@ def test_a_cached_draw_comes_back(tmp_path):
     straight = train()
     go_back(tmp_path)
     assert train() == straight
+
+
+def orthogonalize(net, target, step):
+    net[0].weight.data = torch.linalg.qr(net[0].weight.data)[0]
+
+
+def flatten(net, target, step):
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(net.parameters()).detach(), net.parameters())
+
+
+def share(net, target, step):
+    if step == 1:
+        target[0].weight.data = net[0].weight.data
+        target[1].running_mean = net[1].running_mean
+
+
+def stop_sharing(net, target, step):
+    target[1].bias.data = 0.9 * target[1].bias.data + 0.1
+    target[1].running_var = target[1].running_var * 0.9
+
+
+@pytest.mark.parametrize("change", [orthogonalize, flatten, share, stop_sharing])
+def test_weights_lie_in_memory_as_training_left_them(tmp_path, change):
+    def train():
+        dist_repro.init(1)
+        net, target = (nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)) for _ in range(2))
+        target[1].bias.data, target[1].running_var = net[1].bias.data, net[1].running_var
+        optimizer, net.memory = torch.optim.Adam(net.parameters(), 0.1), 0
+        state, places = {"net": net, "target": target, "optimizer": optimizer}, []
+        with dist_repro.Run(tmp_path, state, save_every=1, keep=9, trace=False) as run:
+            run.resume()
+            for step in run.steps(6):
+                places.append([(one.stride(), one.data_ptr() % 64) for one in net.parameters()])
+                update(net, optimizer)
+                change(net, target, step)
+        return bits(state), places
+
+    straight = train()
+    for step in (4, 3):
+        go_back(tmp_path, step)
+        assert train() == straight
+
+
+def test_a_sparse_tensor_whose_indices_alone_change(tmp_path):
+    def edges(step):
+        return types.SimpleNamespace(matrix=torch.eye(7).roll(step, 0).to_sparse())
+
+    case = lambda: edges(0), lambda _, step: edges(step + 1), lambda held: held.matrix.to_dense()
+    straight = launch(in_a_variable, tmp_path, *case)
+    go_back(tmp_path)
+    assert launch(in_a_variable, tmp_path, *case) == straight
