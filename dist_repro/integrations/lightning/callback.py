@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from contextlib import ExitStack
 from types import ModuleType
@@ -58,6 +59,9 @@ class ReproCallback(Callback):  # type: ignore[misc]
             self._shadows.close()
             sanity_check, withheld = private.withhold_sanity_check(trainer)
             self._shadows.enter_context(withheld)
+            if trainer.precision == "64-true":
+                load = functools.partial(_load_in_double_precision, pl_module)
+                self._shadows.enter_context(wrapped(trainer.strategy, load_model_state_dict=load))
             self._shadows.enter_context(
                 wrapped(trainer.fit_loop, run=lambda stock: self._train(stock, trainer, sanity_check))
             )
@@ -82,8 +86,6 @@ class ReproCallback(Callback):  # type: ignore[misc]
             self._loaded = Loaded(str(trainer.ckpt_path), None if stored is None else stored.cpu().numpy().tobytes())
             # That is rank 0's position, and each rank gets its own from us.
             checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", None)
-            if trainer.precision == "64-true":  # Lightning would convert the module after loading rounded weights
-                pl_module.double()
             if self._is_exact:
                 saves.keep_best_models(trainer, checkpoint)
 
@@ -115,6 +117,12 @@ class ReproCallback(Callback):  # type: ignore[misc]
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is not None:
             self._fit.run.close()
+
+
+def _load_in_double_precision(module: LightningModule, stock: Callable[..., None], *given: Any, **options: Any) -> None:
+    """Lightning converts the module only after loading, which would round the weights."""
+    module.double()
+    stock(*given, **options)
 
 
 def _check_strategy(strategy: Strategy, known: ModuleType) -> None:
