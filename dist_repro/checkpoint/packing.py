@@ -171,10 +171,7 @@ class Packer:
     def _base(self, array: object) -> object:
         if (parent := views.parent(array)) is not None and self._outside(parent) is not None:
             return parent
-        if self._bases is None:
-            return None
-        self._bases.add(array)
-        return self._bases.of(array)
+        return None if self._bases is None else self._bases.add(array)
 
     def _form(self, value: Any) -> tuple[Any, ...]:
         if (cls := type(value)) not in self._forms:

@@ -44,6 +44,8 @@ def _bounds(array: Any) -> tuple[int, int]:
 
 def _covers(base: Any, view: Any) -> bool:
     """A base has no gaps, so that a checkpoint holds all of its memory."""
+    if not 0 <= _address(view) - _address(base) < base.nbytes:  # as for nearly every row of a buffer
+        return False
     (start, end), (first, last) = _bounds(base), _bounds(view)
     is_dense = start == _address(base) and end - start == base.nbytes
     is_alike = str(base.dtype).removeprefix("torch.") == str(view.dtype).removeprefix("torch.")
@@ -74,22 +76,21 @@ class Bases:
         #: Of the others in one allocation, only the largest is kept: a buffer may have a million of its rows.
         self._largest: dict[int, Any] = {}
 
-    def add(self, array: Any) -> None:
-        if _is_in_memory(array) and array.nbytes > self._largest.setdefault(key := _allocation(array), array).nbytes:
-            self._largest[key] = array
-
-    def of(self, view: Any) -> Any:
-        """Its base, or None. A trainable tensor has none, since it must come back as a leaf."""
-        if not _is_in_memory(view) or type(view).__name__ == "Parameter":
+    def add(self, array: Any) -> Any:
+        """Note one that is being saved, and return its base, or None. A trainable tensor must come back as a leaf."""
+        if not _is_in_memory(array):
             return None
-        if getattr(view, "requires_grad", False) and view.is_leaf:
+        for other in filter(_is_in_memory, self._find() if self._find else ()):
+            self._existing.setdefault(_allocation(other), []).append(other)
+        self._find, key = None, _allocation(array)
+        if array.nbytes > (largest := self._largest.setdefault(key, array)).nbytes:
+            self._largest[key] = largest = array
+        if type(array).__name__ == "Parameter" or (getattr(array, "requires_grad", False) and array.is_leaf):
             return None
-        for array in filter(_is_in_memory, self._find() if self._find else ()):
-            self._existing.setdefault(_allocation(array), []).append(array)
-        self._find, key = None, _allocation(view)
-        largest = self._largest.get(key, view)
-        found = [*self._existing.get(key, ()), *([] if largest is view else [largest])]
-        return next((one for one in found if _covers(one, view)), None)
+        for other in self._existing.get(key, ()):
+            if _covers(other, array):
+                return other
+        return largest if largest is not array and _covers(largest, array) else None
 
 
 def place(base: Any, view: Any) -> list[object]:

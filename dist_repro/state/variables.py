@@ -238,10 +238,9 @@ class Search:
                 return "contents", signatures.detached(value)
             if getattr(value, "requires_grad", False):
                 return "parameter" if value.is_leaf else "result", signatures.detached(value)
-            if (base := self._bases.of(value)) is not None:
+            if (base := self._bases.add(value)) is not None:
                 name = self._known.name_of_array(base) or self._saved[id(base)][0]
                 return "view", (value, {name: views.place(base, value)})  # a key is never taken for a secret
-            self._bases.add(value)
             return "value", value
         if sort is Sort.VALUE:
             name = _name_in(where)
