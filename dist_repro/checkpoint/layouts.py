@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-#: No kernel asks for more bytes of alignment, or for more than the second where a row is shorter than the first.
-_ALIGNMENT, _OF_SHORT_ROWS = 64, 16
+from dist_repro.checkpoint.blobs import ALIGNMENT
+
+#: The bytes of alignment that are kept for a row that is shorter than `ALIGNMENT`.
+_OF_SHORT_ROWS = 16
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:
@@ -24,13 +26,13 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 def offset_of(tensor: Any) -> int:
     """How many elements it begins after an aligned address."""
-    return int(tensor.storage_offset() % (_ALIGNMENT // tensor.element_size())) if tensor.numel() > 1 else 0
+    return int(tensor.storage_offset() % (ALIGNMENT // tensor.element_size())) if tensor.numel() > 1 else 0
 
 
 def of_stacked(row: Any) -> list[int] | None:
     """For contiguous tensors like this one, when they are the rows of another."""
     offset = offset_of(row)
-    return [row.numel() + -row.numel() % (_ALIGNMENT // row.element_size()), *row.stride(), offset] if offset else None
+    return [row.numel() + -row.numel() % (ALIGNMENT // row.element_size()), *row.stride(), offset] if offset else None
 
 
 def of(shape: Sequence[int], order: Sequence[int], strides: Sequence[int], offset: int, size: int) -> list[int] | None:
@@ -55,7 +57,7 @@ def _narrowed(shape: Sequence[int], strides: Sequence[int], size: int) -> list[i
             if stride and shape[axis] > 1:
                 return list(strides)
             continue
-        period = max(1, (_ALIGNMENT if narrow_extent * size >= _ALIGNMENT else _OF_SHORT_ROWS) // size)
+        period = max(1, (ALIGNMENT if narrow_extent * size >= ALIGNMENT else _OF_SHORT_ROWS) // size)
         narrow = narrow_extent + (0 if stride == extent else (stride - narrow_extent - 1) % period + 1)
         narrowed[axis] = narrow if strides[axis] > 0 else -narrow
         if shape[axis] > 1:

@@ -69,7 +69,7 @@ def turn(value: Any) -> float:
 class Bases:
     """The arrays that a resume puts back, or that the script has built itself, by their memory."""
 
-    def __init__(self, existing: Callable[[], Iterable[object]] = tuple) -> None:
+    def __init__(self, existing: Callable[[], Iterable[object]]) -> None:
         """`existing` gives those that are there before any view is made. It is called only if it is needed."""
         self._find: Callable[[], Iterable[object]] | None = existing
         self._existing: dict[int, list[Any]] = {}

@@ -14,7 +14,7 @@ from typing import Any
 from dist_repro.checkpoint import leaves
 from dist_repro.checkpoint.encoding import can_store
 from dist_repro.rng import global_generators
-from dist_repro.rng.portable import get_rng_state, set_rng_state
+from dist_repro.rng.streams import isolate_rng
 from dist_repro.state import aliases, signatures
 
 WRAPPER = type(functools.cache(abs))
@@ -46,9 +46,8 @@ def _is_small_array(value: object) -> bool:
 def restore(function: Any, saved: list[tuple[tuple[object, ...], object]]) -> Iterator[tuple[object, ...]]:
     """Yields the arguments of the calls whose results cannot be put back."""
     for arguments, state in saved:
-        generators = get_rng_state()
-        result = signatures.detached(function(*arguments))
-        set_rng_state(generators)
+        with isolate_rng():
+            result = signatures.detached(function(*arguments))
         if kind := global_generators.kind_of(result):
             kind.set(result, kind.unpack(state))
         elif signatures.sign(result) != signatures.sign(state) and aliases.written_into(result, state) is not result:

@@ -1,12 +1,11 @@
 """A loop on the card that is resumed from each of its checkpoints in turn."""
 
-import shutil
-
 import torch
 from torch import nn
 
 import dist_repro
 from tests.harness.device import DEVICE
+from tests.run.with_torch.test_replaced_data import go_back
 from tests.torch.training import bits
 
 STEPS = 7
@@ -48,7 +47,6 @@ def inexact_steps(loop, path, *, trace=False):
     """The checkpoints whose resumes end on other bits. Without the trace, no repeated step can stop one."""
     straight, found = loop().train(path, trace), []
     for step in (5, 4, 1):
-        for later in (one for one in path.glob("checkpoints/step-*") if int(one.name[5:17]) > step):
-            shutil.rmtree(later)
+        go_back(path, step)
         found += [step] * (loop().train(path, trace) != straight)
     return found

@@ -72,11 +72,12 @@ class ModuleEntry(Entry, Observer):
         self._first_arrangements = arrangements.of(self._with_earlier())
 
     def _with_earlier(self) -> dict[str, Any]:
-        """FSDP moves weights as it works, so its models have none here."""
-        found = {
-            f"{prefix}:{name}": one for prefix, other in self._earlier.items() for name, one in other.named().items()
-        }
-        return {} if self._fsdp_units else found | self.named()
+        if self._fsdp_units:  # FSDP moves weights as it works
+            return {}
+        others = self._earlier.items()
+        return {
+            f"{prefix}:{name}": one for prefix, other in others for name, one in other.named().items()
+        } | self.named()
 
     def _rearranged(self) -> dict[str, arrangements.Arrangement]:
         now, first = arrangements.of(self._with_earlier()), self._first_arrangements
@@ -85,8 +86,10 @@ class ModuleEntry(Entry, Observer):
         }
 
     def _arrange(self, wanted: Mapping[str, arrangements.Arrangement]) -> None:
-        weights = self._with_earlier() if wanted else {}
-        present, buffers = arrangements.of(weights), self.buffers() if wanted else {}
+        if not wanted:
+            return
+        weights, buffers = self._with_earlier(), self.buffers()
+        present = arrangements.of(weights)
         for name in (name for name in wanted if present.get(name, wanted[name]) != wanted[name]):
             layout, owner = wanted[name]
             new = arrangements.arranged(weights[name], layout, weights.get(owner or ""))
