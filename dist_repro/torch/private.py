@@ -59,10 +59,8 @@ version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 foreach_copy, foreach_add = need(torch, "_foreach_copy_"), need(torch, "_foreach_add_")
 foreach_multiply, foreach_norm = need(torch, "_foreach_mul_"), need(torch, "_foreach_norm")
 need(torch.Tensor, "_base")
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
+#: The tensor that one is a view of.
+base: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 
 def with_local_tensor(dtensor: TensorT, local: torch.Tensor) -> TensorT:

@@ -54,6 +54,8 @@ def _waiting(step: int, is_step: bool, by_rank: dict[int, Record]) -> _Waiting:
 
 def _in_order(groups: Sequence[Mapping[int, Part]]) -> Fingerprint:
     """The gradients by their parameters' indices. Those of one parameter stay in the order of their arrival."""
+    if len(groups) == 1:
+        return Fingerprint(map(groups[0].__getitem__, sorted(groups[0])))
     indices = list(itertools.chain.from_iterable(groups))
     parts = [part for group in groups for part in group.values()]
     return Fingerprint(map(parts.__getitem__, sorted(range(len(parts)), key=indices.__getitem__)))

@@ -112,7 +112,7 @@ class Reducer:
             adder.push(node, value)
         if (now.number + 1) * self.processes < now.leaves:
             # A view would keep the whole unit's buffer alive, and on one process that buffer is FSDP's.
-            adder.stack = [(n, value.clone() if private.is_view(value) else value) for n, value in adder.stack]
+            adder.stack = [(n, value if private.base(value) is None else value.clone()) for n, value in adder.stack]
             output_tensor.fill_(-0.0)
             return
         total, adder.stack = adder.stack[0][1], []

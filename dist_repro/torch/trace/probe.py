@@ -15,10 +15,12 @@ from contextlib import suppress
 from typing import Any, Callable
 
 import torch
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from dist_repro.job import current, started
 from dist_repro.torch import checksums, devices, hooks, private
+from dist_repro.torch.private import backward_id, base
 from dist_repro.torch.state import third_party
 from dist_repro.torch.trace.tensor_fingerprints import Group, is_plain, of_gradients, part, readable
 from dist_repro.torch.virtual import trainable
@@ -31,6 +33,8 @@ from dist_repro.trace.recorder import Recorder
 _LARGE = 64 << 10
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", bool)
+#: Only Dynamo traces a parameter's hook, and this is much quicker to ask.
+_is_traced: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", bool)
 
 
 class _Gradients:
@@ -56,11 +60,11 @@ class _Gradients:
         """`can_wait` says that nothing changes this parameter's gradient before the backward pass ends."""
 
         def at_once(parameter: torch.Tensor) -> None:
-            if is_compiling() or (recorder := self.recorder) is None or (gradient := parameter.grad) is None:
+            if _is_traced() or (recorder := self.recorder) is None or (gradient := parameter.grad) is None:
                 return
             waits = can_wait and devices.is_gpu(gradient) and self._expect_end_of_backward()
             # A view may lie in a bucket that is about to be reduced in place.
-            if waits and is_plain(gradient) and not private.is_view(gradient) and gradient.nbytes < checksums.LARGE:
+            if waits and is_plain(gradient) and base(gradient) is None and gradient.nbytes < checksums.LARGE:
                 found: Part | None = self._add_to_group(gradient)
             else:
                 found = part(gradient)
@@ -70,11 +74,11 @@ class _Gradients:
                     recorder.add("backward", name, Fingerprint([found]))
 
         def later(parameter: torch.Tensor) -> None:
-            if is_compiling():
+            if _is_traced():
                 return
             gradient: Any = parameter.grad
-            is_own = type(gradient) is torch.Tensor and not private.is_view(gradient)
-            if is_own and (private.backward_id() == self._collecting or self._start_collecting()):
+            is_own = type(gradient) is Tensor and base(gradient) is None
+            if is_own and (backward_id() == self._collecting or self._start_collecting()):
                 self._on_host[index] = gradient
             else:
                 at_once(parameter)
@@ -97,12 +101,12 @@ class _Gradients:
         """A detailed step records the gradients' order too, so it reads each at once."""
         if self.recorder is None or self.recorder.detailed or not self._expect_end_of_backward():
             return False
-        self._collecting = private.backward_id()
+        self._collecting = backward_id()
         return True
 
     def _expect_end_of_backward(self) -> bool:
         """DDP puts the means in place as the innermost pass ends, in a callback that it queues later than this."""
-        if (backward := private.backward_id()) != -1 and backward not in self._passes:
+        if (backward := backward_id()) != -1 and backward not in self._passes:
             self._passes.add(backward)
             private.after_backward(self._read_waiting)
         return backward != -1
