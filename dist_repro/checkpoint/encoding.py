@@ -111,8 +111,12 @@ def chunks_of(rows: Rows) -> Iterator[list[Any]]:
 
 
 def _is_tagged(pair: tuple[object, ...]) -> bool:
-    """Whether it is a change that sets a variable to one value. Its tag is no secret, whatever the name."""
-    return len(pair) == 2 and type(pair[0]) is str and pair[0] in _TAGS and not isinstance(pair[1], (dict, list))
+    """Whether it is a change that sets a variable to one value. Its tag is no secret, whatever the name.
+
+    Under a name such as `credentials` any other change loses its tag, so that a resume leaves that object alone.
+    """
+    tag = pair[0] if len(pair) == 2 and type(pair[0]) is str else None
+    return tag == "tensor" or (tag in _TAGS and not isinstance(pair[1], (dict, list)))
 
 
 def is_packed(tree: object) -> bool:

@@ -170,6 +170,11 @@ def _of_ufunc(function: Any) -> object:
     return name if _UFUNCS.get(name) is function else [name, object()]
 
 
+def _limits(parts: Any) -> object:
+    torch = sys.modules["torch"]
+    return (torch.finfo if parts[0] == "finfo" else torch.iinfo)(getattr(torch, parts[1]))
+
+
 _UFUNCS = {one.__name__: one for one in vars(np).values() if type(one) is np.ufunc}
 GENERATOR = Leaf("generator", _of_generator, _generator)
 RECORDS = Leaf("records", _of_records, lambda p: p[2].view(np.lib.format.descr_to_dtype(p[0])).reshape(p[1]), _fill)
@@ -181,6 +186,7 @@ SHARED = Leaf(
     _shared,
     lambda to, of: np.copyto(_numbers_in(to), _numbers_in(of)),
 )
+_LIMITS = Leaf("limits", lambda limits: [type(limits).__name__, limits.dtype], _limits, is_followed=True)
 _TABLES = [Leaf("Series", _of_table, _series, _initialize), Leaf("DataFrame", _of_table, _frame, _initialize)]
 #: Values that are stored as one text.
 TEXTS: dict[type, Leaf] = {
@@ -208,7 +214,9 @@ _BY_CLASS: dict[type, Leaf] = {
         lambda target, source: np.random.SeedSequence.__init__(target, **source.state),
     ),
 }
-_BY_NAME = {leaf.name: leaf for leaf in (*_BY_CLASS.values(), GENERATOR, RECORDS, _BITS, _DTYPE, SHARED, *_TABLES)}
+_BY_NAME = {
+    leaf.name: leaf for leaf in (*_BY_CLASS.values(), GENERATOR, RECORDS, _BITS, _DTYPE, SHARED, _LIMITS, *_TABLES)
+}
 
 
 def named(name: str) -> Leaf:
@@ -232,6 +240,8 @@ def _of_class(cls: type) -> Leaf | None:
         return next((leaf for leaf in _TABLES if leaf.name == cls.__name__), None)
     if issubclass(cls, (np.random.BitGenerator, np.dtype)):
         return _DTYPE if issubclass(cls, np.dtype) else _BITS
+    if cls.__module__ == "torch" and cls.__name__ in ("finfo", "iinfo"):
+        return _LIMITS
     if _holds_numbers(cls):
         return SHARED
     return _BY_CLASS.get(cls) or next(filter(None, (one.leaf_of(cls) for one in LEAVES.active())), None)

@@ -8,7 +8,7 @@ a range or an array. `items` is one column for all rows, which `lengths` cuts up
 
     values    `values` or `scalars`, or `same` for one that all rows share. Values stand under the name of the
               attribute that held them.
-    arrays    `values`, and a `role` if they are parameters or required gradients
+    arrays    `values`, a `role` if they are parameters or required gradients, and any `fields` such as `grad`
     record    A container or an object: its built-in `base`, its `class`, its `items` and `keys` or a dict's `columns`,
               a column for each of its `fields`, and as `option` a `maxlen` or `default_factory`
     objects   The `shape` and `items` of NumPy's arrays of objects
@@ -18,6 +18,7 @@ a range or an array. `items` is one column for all rows, which `lengths` cuts up
     rest      The `items` that an iterator over a sequence has left
     method    `items`: an object and a name
     partial   `items`: a function, its arguments and its keywords
+    weak      `items`: an object that the script has built itself, to which this is a weak reference
     view      `items`: a base, and a place in it as `views.py` gives it
 """
 
@@ -28,6 +29,7 @@ import enum
 import functools
 import itertools
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Callable
@@ -35,7 +37,7 @@ from typing import Any, Callable
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, layouts, leaves, views
+from dist_repro.checkpoint import classes, layouts, leaves, tensor_fields, views
 from dist_repro.checkpoint.blobs import PIECE
 from dist_repro.process import counters, secrets
 
@@ -189,6 +191,8 @@ class Packer:
             return _form_of_code
         if cls not in classes.BASES.values() and not isinstance(value, dict) and self._can_store(value):
             return lambda _: ("values",)
+        if issubclass(cls, weakref.ref):
+            return self._form_of_weak
         if cls in counters.SEQUENCE_ITERATORS:
             return lambda _: ("rest",)
         if cls.__module__ in ("builtins", "itertools") and counters.is_iterator(value):
@@ -197,6 +201,14 @@ class Packer:
             is_resource = classes.belongs_to_launch(cls, is_users=classes.is_users(cls)) or cls is np.memmap
             raise NotPacked(Why.RESOURCE if is_resource else Why.DATA, value)
         return _form_of_record
+
+    def _form_of_weak(self, reference: Any) -> tuple[Any, ...]:
+        """One to anything else is taken for a part of a cache."""
+        if (target := reference()) is None or self._outside(target) is None:
+            raise NotPacked(Why.RESOURCE, reference)
+        if type(reference) not in (weakref.ref, weakref.KeyedRef):
+            raise NotPacked(Why.DATA, reference)
+        return ("weak",)
 
     # The tables
 
@@ -229,7 +241,10 @@ class Packer:
         if not self._can_store(values[0]):
             raise NotPacked(Why.DATA, rows[0])
         is_rows = is_plain and len(rows) >= _MANY and 0 < values[0].nbytes < PIECE
-        return {"role": role, "values": Rows(values) if is_rows else values}
+        table: Table = {"role": role, "values": Rows(values) if is_rows else values}
+        if fields := list(tensor_fields.added(rows[0])):
+            table["fields"] = self._columns(list(map(tensor_fields.added, rows)), fields, "")
+        return table
 
     def _objects(self, rows: Sequence[Any], name: str, shape: tuple[int, ...]) -> Table:
         """NumPy's arrays of any objects."""
@@ -238,6 +253,9 @@ class Packer:
     def _view(self, rows: Sequence[Any], name: str) -> Table:
         bases = (self._base_of[id(row)] for row in rows)
         return self._items([[base, *views.place(base, row)] for base, row in zip(bases, rows)], "")
+
+    def _weak(self, rows: Sequence[Any], name: str) -> Table:
+        return self._items([[row()] for row in rows], "")
 
     def _method(self, rows: Sequence[Any], name: str) -> Table:
         return self._items([[row.__self__, row.__name__] for row in rows], "")
@@ -317,4 +335,12 @@ def _form_of_tensor(value: Any) -> tuple[Any, ...]:
         role = "parameter" if value.requires_grad else "frozen parameter"
     is_dense = type(value).__name__ == "Tensor" and str(value.layout) == "torch.strided" and not value.is_nested
     form = (value.shape, layouts.offset_of(value)) if is_dense else None
-    return ("arrays", role, is_dense and value.is_contiguous(), value.dtype, form, value.device)
+    return (
+        "arrays",
+        role,
+        is_dense and value.is_contiguous(),
+        value.dtype,
+        form,
+        value.device,
+        *tensor_fields.added(value),
+    )

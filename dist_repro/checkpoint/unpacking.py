@@ -51,6 +51,7 @@ def _with_role(tensor: Any, role: str) -> object:
 _MADE_FROM_PARTS: dict[str, Callable[[list[Any]], object]] = {
     "rest": iter,
     "view": lambda parts: views.at(*parts),
+    "weak": lambda parts: weakref.ref(*parts),
     "method": lambda parts: getattr(*parts),
     "partial": lambda parts: functools.partial(parts[0], *parts[1], **dict(parts[2])),
 }
@@ -78,7 +79,7 @@ class _Unpacking:
         # A key may take its hash from its fields, so dicts and sets come last.
         for fill in (self._fill_fields, self._fill_items):
             for start, table in reversed(placed):
-                if table["kind"] in ("record", "objects"):
+                if table["kind"] in ("record", "objects") or (fill == self._fill_fields and "fields" in table):
                     fill(self.values[start : start + table["count"]], table)
 
     def _find(self, name: list[str]) -> Any:

@@ -6,13 +6,18 @@ tensor they are in elements, and the dtype is None.
 
 from __future__ import annotations
 
+import itertools
 import sys
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, Callable
 
 import numpy as np
 
+from dist_repro import objects
 from dist_repro.checkpoint import layouts, leaves
+
+_FEW = 8
 
 
 def _is_in_memory(array: Any) -> bool:
@@ -60,10 +65,22 @@ def parent(value: Any) -> Any:
     return base if type(base).__name__ == "Tensor" and base.dtype == value.dtype else None
 
 
-def turn(value: Any) -> float:
-    """A key that sorts each view after its base, and leaves other values in their order."""
-    base = getattr(value, "base" if type(value) is np.ndarray else "_base") if _is_in_memory(value) else None
-    return 0 if base is None else 1 / value.nbytes
+def _is_view(value: Any) -> bool:
+    return _is_in_memory(value) and getattr(value, "base" if type(value) is np.ndarray else "_base") is not None
+
+
+def _holds_view(value: Any, depth: int = 2) -> bool:
+    """Judged by its first few items or attributes."""
+    if type(value) in (list, tuple, deque):
+        held = value
+    else:
+        held = dict.values(value if isinstance(value, dict) else objects.attributes_of(value))
+    return any(_is_view(one) or (depth > 1 and _holds_view(one, depth - 1)) for one in itertools.islice(held, _FEW))
+
+
+def turn(value: Any) -> tuple[int, int]:
+    """A key that sorts views, and what holds some, after their bases. Other values stay in their order."""
+    return (2, -value.nbytes) if _is_view(value) else (int(_holds_view(value)), 0)
 
 
 class Bases:

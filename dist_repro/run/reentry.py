@@ -237,6 +237,9 @@ class Reentry:
         present = [value for prefix in places.keys() - {*borrowers, SOURCE} for value in places[prefix][0].values()]
         present += script.selection.sources
         putting = PuttingBack(script.variables, self.steps_done, present)
+        putting.in_reach = {
+            prefix + name: value for prefix in places.keys() - {SOURCE} for name, value in places[prefix][0].items()
+        }
         putting.skipped, putting.is_early = skipped, self.moment["level"] == OUTER
         for label, change in changes.items():  # a variable that is meant to hold another's object may share it
             prefix, colon, name = label.rpartition(":")

@@ -67,6 +67,7 @@ def environment() -> Environment:
         "numpy": np.__version__,
         "system": f"{platform.system()} {platform.machine()}",
         "processor": _processor(),
+        "flushes_denormals": sys.float_info.min / 2 == 0,
         "deterministic": determinism.mode(),
         **{name: os.environ.get(name) for name in VARIABLES},
         **fusion.environment(),

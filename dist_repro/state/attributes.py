@@ -14,6 +14,7 @@ read-only array, and a tensor above 16 MiB that torch has seen no write to.
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from dist_repro.checkpoint.views import Bases
 from dist_repro.process.counters import is_iterator
 from dist_repro.rng import global_generators
 from dist_repro.rng.global_generators import counters
-from dist_repro.state import iterators, open_files, recipes, signatures, sorts, writing_back
+from dist_repro.state import clocks, iterators, memoized, open_files, recipes, signatures, writing_back
 from dist_repro.state.heap import CONTENTS, OF_DATA, Boundary, Heap, Reading
 from dist_repro.state.inspection import INSPECTORS, Hooks
 from dist_repro.state.signatures import SCALARS
@@ -79,7 +80,10 @@ class Attributes:
             now = Reading(
                 {field: heap.token(item) for field, item in fields.items()},
                 first.contents if is_known else heap.contents(name, value),
+                type(value),
             )
+            if now.cls is not first.cls and heap.sorter.is_users(now.cls):
+                yield Change(f"{name}.__class__", name, "__class__", now.cls)
             if now.fields != first.fields:
                 for field in {**first.fields, **fields}:
                     is_exempt = field not in fields and field in objects.attributes_of(value)
@@ -190,7 +194,7 @@ class _Saving:
 
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
-        self.bases = Bases(heap.arrays_anywhere)
+        self.bases = Bases(lambda: [*heap.arrays_anywhere(), *(array for _, array in self._moments.values())])
         self.packer = Packer(can_store, self._outside, self.bases)
         #: Numbers, texts and flags; the states of generators, iterators and files; and by path, what is packed.
         self.plain: list[Change] = []
@@ -200,11 +204,18 @@ class _Saving:
         self.generators: list[object] = []
         self._referred: list[str] = []
 
+    @functools.cached_property
+    def _moments(self) -> dict[int, tuple[str, object]]:
+        others = self._heap.others.items()
+        return {id(one): (prefix + name, one) for prefix, heap in others for name, one in heap.moments().items()}
+
     def _outside(self, value: object) -> str | None:
         if (name := self._heap.name_anywhere(value)) is not None:
             self._referred.append(name)
         elif id(value) in self._heap.boundary.entries:
             raise NotPacked(Why.RESOURCE, value)
+        elif id(value) in self._moments:
+            return self._moments[id(value)][0]
         return name
 
     def take_names(self) -> list[str]:
@@ -248,10 +259,10 @@ class _Saving:
         return name
 
     def _is_clock_reading(self, change: Change) -> bool:
-        if not sorts.is_clock_reading(change.value, timed=True):
+        if not clocks.is_clock_reading(change.value, timed=True):
             return False
         owner = self._heap.get(change.owner)
-        return sorts.is_clock_reading(change.value, timed=change.field in sorts.timed_attributes(type(owner)))
+        return clocks.is_clock_reading(change.value, timed=change.field in clocks.timed_attributes(type(owner)))
 
     def _refuse_code(self, change: Change) -> None:
         """A hook has a handle, and a layer's weights have an optimizer. Neither would know of one that we had built."""
@@ -274,6 +285,8 @@ class _Saving:
             then: Any = self._heap.first[change.owner].contents
             if then and then[1] == open_files.size(value):
                 self.states[change.path] = tuple(open_files.position(value)), True
+        elif sort is Sort.MEMOIZED:
+            self.states[change.path] = memoized.states(value), True
         elif sort is Sort.ITERATOR:
             self.states[change.path] = (iterators.place(value), counters.step + 1), True
         elif sort is Sort.CONTAINER:

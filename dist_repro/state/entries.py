@@ -92,6 +92,9 @@ class Entry:
         if roots := self.roots():
             self.attributes = Attributes(roots, boundary)
 
+    def follow_weights(self, earlier: Mapping[str, Entry]) -> None:
+        """`earlier` has the models that are loaded before this one, with whose weights it may come to share memory."""
+
     def changed_attributes(self, *, by_hand: bool) -> Changes:
         """The attributes to save. `by_hand` says that the script itself has asked for the save, between two steps."""
         return self.attributes.changes() if self.attributes else Changes({}, [])

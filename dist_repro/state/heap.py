@@ -18,11 +18,11 @@ import numpy as np
 import xxhash
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, leaves
+from dist_repro.checkpoint import classes, leaves, tensor_fields
 from dist_repro.checkpoint.packing import items_of
 from dist_repro.process.flow import flow_of
 from dist_repro.rng import global_generators
-from dist_repro.state import iterators, loader_draws, open_files, recipes, signatures
+from dist_repro.state import iterators, loader_draws, memoized, open_files, recipes, signatures
 from dist_repro.state.inspection import INSPECTORS, Hooks
 from dist_repro.state.signatures import SCALARS, Effort
 from dist_repro.state.sorts import Sort, Sorter, parts_of
@@ -38,6 +38,7 @@ _LENGTH = 400
 OF_DATA = Effort(16 << 20)
 #: After an object's name, it stands for what the object holds, as opposed to the attribute that holds the object.
 CONTENTS = "[:]"
+_MOMENT = ".<state>"
 
 
 class Boundary(NamedTuple):
@@ -58,6 +59,7 @@ class Reading(NamedTuple):
 
     fields: dict[str, object]
     contents: object
+    cls: type
 
 
 def _is_short(container: Any, most: int) -> bool:
@@ -109,6 +111,8 @@ class Heap:
         self.inside: dict[str, list[str]] = {}
         #: By path, how each loader or the like was built.
         self.recipes: dict[str, list[str] | None] = {}
+        #: The ids of the modules' weights, whose attributes count as their modules'.
+        self._weights: set[int] = set()
         self._unread: deque[str] = deque()
         self._waiting: deque[tuple[str, object]] = deque()
         for path, root in roots.items():
@@ -122,6 +126,7 @@ class Heap:
         while self._waiting or self._unread:
             while self._waiting:
                 name, owner = self._waiting.popleft()
+                self._weights.update(id(weight) for one in self._inspectors for _, weight in one.weights(owner))
                 for field, value in self.fields(owner).items():
                     self._name(f"{name}.{field}", value)
             name = self._unread.popleft()
@@ -165,7 +170,17 @@ class Heap:
 
     def get(self, path: str) -> Any:
         """The object that was found at a path, or None."""
-        return self._objects[path]() if path in self._objects else None
+        if path in self._objects:
+            return self._objects[path]()
+        return self.moments().get(path) if path.startswith(_MOMENT) else None
+
+    def moments(self) -> dict[str, object]:
+        """By name, the arrays in the state of an optimizer that is a root. Loading replaces them."""
+        found = [one for inspector in self._inspectors for one in inspector.moments(self._roots.get(""))]
+        return {
+            f"{_MOMENT}[{self._elsewhere.get(id(parameter), index)}].{key}": array
+            for index, (parameter, key, array) in enumerate(found)
+        }
 
     def name_of(self, value: object) -> str | None:
         name = self._names.get(id(value))
@@ -219,6 +234,8 @@ class Heap:
         cls = type(owner)
         if sort is Sort.ARRAY and isinstance(owner, np.ndarray):
             return objects.attributes_of(owner)
+        if sort is Sort.ARRAY:
+            return {} if id(owner) in self._weights else tensor_fields.of(owner)
         if sort not in (Sort.OBJECT, Sort.STATEFUL, Sort.CONTAINER, Sort.LAUNCH) or cls in (dict, list, tuple):
             return {}
         is_users = self.sorter.is_users(cls)
@@ -268,7 +285,7 @@ class Heap:
 
     def read(self, name: str, value: object, *, names_more: bool = False) -> Reading:
         fields = {field: self.token(item) for field, item in self.fields(value).items()}
-        return Reading(fields, self.contents(name, value, names_more=names_more))
+        return Reading(fields, self.contents(name, value, names_more=names_more), type(value))
 
     def contents(self, name: str, value: Any, *, names_more: bool = False) -> object:
         """A signature of what an object holds besides its attributes."""
@@ -282,6 +299,8 @@ class Heap:
             return open_files.position(value), open_files.size(value)
         if sort is Sort.ITERATOR:
             return iterators.place(value)
+        if sort is Sort.MEMOIZED and not self.is_of_data:
+            return signatures.sign(memoized.states(value))
         if sort in (Sort.CONTAINER, Sort.ARRAY, Sort.LEAF, Sort.VALUE) or global_generators.kind_of(value):
             namer = functools.partial(self._name_inside, name) if names_more else self._first_name
             return signatures.sign(value, self.effort, namer)

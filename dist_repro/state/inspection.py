@@ -48,6 +48,9 @@ class Inspector(Protocol):
     def weights(self, owner: object) -> Iterable[tuple[str, object]]:
         """By name, a module's own parameters and persistent buffers."""
 
+    def moments(self, owner: object) -> Iterable[tuple[object, str, object]]:
+        """The arrays of an optimizer's state that loading replaces, each with its parameter and its key."""
+
     def is_module(self, value: object) -> bool: ...
 
     def is_layer_with_weights(self, owner: object, value: object) -> bool:

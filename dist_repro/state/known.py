@@ -85,6 +85,7 @@ class Known:
         found = [(name, one) for name, one in self.objects.items() if leaves.is_array(one)]
         for prefix, heap in self._heaps:
             found += [(prefix + name, array) for array in heap.arrays() if (name := heap.name_of(array))]
+            found += [(prefix + name, array) for name, array in heap.moments().items()]
         return {id(array): (name, array) for name, array in found}
 
     def arrays(self) -> list[object]:

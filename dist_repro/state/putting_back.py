@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from dist_repro.checkpoint import classes, leaves, unpacking, views
 from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.checkpoint.unpacking import Missing
 from dist_repro.process import secrets
-from dist_repro.state import aliases, iterators, memoized, open_files, recipes, signatures
+from dist_repro.state import aliases, iterators, memoized, open_files, recipes, signatures, writing_back
 from dist_repro.state.inspection import INSPECTORS
 from dist_repro.state.known import Known
 from dist_repro.state.sorts import Sort, cells_of, parts_of
-from dist_repro.state.variables import Change, Variables
+from dist_repro.state.variables import Change, Search, Variables
 
 #: Stands for a variable, an attribute or an item that the script does not have.
 ABSENT: Any = object()
@@ -36,7 +38,10 @@ class PuttingBack:
         #: By path, what stood there with its change, and what has been made of that.
         self._met: dict[str, tuple[object, Change | None]] = {}
         self._made: dict[str, object] = {}
+        self._found: dict[str, object] = {}
         self._unpacked: dict[str, list[object]] = {}
+        #: By label, the script's variables. One that training has left alone may be the base of a view.
+        self.in_reach: Mapping[str, object] = {}
         #: The attributes that are left alone in this pass.
         self.skipped: Collection[str] = ()
         #: Whether the top of the loop, which may make objects, has yet to run.
@@ -62,6 +67,8 @@ class PuttingBack:
             found = self._plain(where, present, "contents" if in_place else tag, payload)
         elif tag == "view":
             found = self._plain(where, present, "contents", payload[0]) if in_place else self._view(*payload)
+        elif tag == "tensor":
+            found = self._tensor(where, present, payload, in_place=in_place)
         elif tag == "packed with":
             found = self._unpacked[payload[0]][payload[1]] if payload[0] in self._unpacked else present
         elif tag == "clock":
@@ -93,10 +100,30 @@ class PuttingBack:
             saved = inspector.with_gradient(saved, where if tag == "result" else None)
         return saved
 
+    def _tensor(self, where: str, present: Any, payload: dict[str, Any], *, in_place: bool) -> object:
+        found = self.value(where, present, payload["own"], in_place=in_place)
+        if not leaves.is_array(found) or isinstance(found, np.ndarray):
+            return present  # the script has yet to make it, or has been edited
+        self._made[where] = found
+        for name in payload["without"]:
+            writing_back.set_field(found, name, ...)
+        self._fill(where, found, Sort.ARRAY, payload["parts"])
+        return found
+
+    def _array_at(self, path: str) -> object:
+        if (found := self._made[path] if path in self._made else self._known.named(path)) is not None:
+            return found
+        if path not in self._found:
+            search = Search(self._variables)
+            for label in filter(path.startswith, self.in_reach):
+                search.look(label, self.in_reach[label], quick=True)
+            self._found |= {path: None} | {where: value for where, _, value in search.met.values()}
+        return self._found[path]
+
     def _view(self, saved: Any, places: dict[str, list[Any]]) -> object:
         """If this pass has not put its base back, it gets memory of its own."""
         ((name, place),) = places.items()
-        base = self._made[name] if name in self._made else self._known.named(name)
+        base = self._array_at(name)
         with suppress(RuntimeError, TypeError, ValueError):  # the base has another size or device
             view = views.at(base, *place) if leaves.is_array(base) else saved
             if signatures.sign(view) == signatures.sign(saved):
@@ -196,6 +223,8 @@ class PuttingBack:
                 continue
             if name in cells:
                 cells[name].cell_contents = value
+            elif sort is Sort.ARRAY:
+                writing_back.set_field(owner, name, value)
             elif sort is Sort.OBJECT:
                 object.__setattr__(owner, name, value)
             elif isinstance(owner, type) or (hasattr(owner, "__closure__") and name != "__self__"):

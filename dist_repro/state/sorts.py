@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import datetime
 import enum
 import functools
 import io
 import queue
 import sys
 import threading
-import time
 import traceback
 import types
 from collections import deque
@@ -20,11 +18,10 @@ from typing import Any
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, leaves, packing
+from dist_repro.checkpoint import classes, leaves, packing, tensor_fields
 from dist_repro.checkpoint.encoding import can_store
 from dist_repro.data.reader import PassIterator, ResumableLoader
 from dist_repro.process import counters
-from dist_repro.process.flow import flow_of
 from dist_repro.rng import global_generators
 from dist_repro.state import iterators, memoized, open_files, recipes, signatures
 from dist_repro.state.inspection import INSPECTORS
@@ -59,25 +56,6 @@ class Sort(enum.Enum):
 _SMALL = (Sort.VALUE, Sort.STATEFUL)
 _OF_DATA = (*_SMALL, Sort.ARRAY, Sort.CONTAINER, Sort.LEAF, Sort.OBJECT)
 _CONTAINERS = (dict, list, tuple, deque)
-
-_CLOCKS = (time.time, time.time_ns, time.monotonic, time.monotonic_ns, time.perf_counter, time.perf_counter_ns)
-#: What each read as the process began, or a little before that.
-_BEGAN = [clock() - (60 * 10**9 if type(clock()) is int else 60) for clock in _CLOCKS]
-
-
-def is_clock_reading(value: object, *, timed: bool) -> bool:
-    """`timed` says that the code sets it from a clock. If not, only a date is told: a sum may look like uptime."""
-    if type(value) not in (int, float):
-        return isinstance(value, (datetime.date, datetime.timedelta))
-    clocks = zip(_BEGAN, _CLOCKS if timed else _CLOCKS[:2])
-    return any(began <= value <= clock() for began, clock in clocks)  # type: ignore[operator]
-
-
-@objects.remembered
-def timed_attributes(cls: Any) -> frozenset[str]:
-    """The attributes that a class's methods set from a clock."""
-    methods = (method for base in cls.__mro__[:-1] for method in classes.functions_in(vars(base)))
-    return frozenset(name for method in methods for name in flow_of(method.__code__).timed)
 
 
 def _is_in_another_threads_reach(value: object) -> bool:
@@ -154,6 +132,8 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
     """By key, index or name, what a value holds. For a function, those are the variables that it closes over."""
     if sort is Sort.CONTAINER:
         return dict(packing.items_of(value) if isinstance(value, dict) else enumerate(value))
+    if sort is Sort.ARRAY:
+        return tensor_fields.of(value)
     if sort is Sort.OBJECT:
         if sorter.sort(value) is Sort.LAUNCH:
             return recipes.parts_of_loader(value)

@@ -9,6 +9,8 @@ script. A change is a tuple of a tag and a value:
     value, contents     The value takes the variable's place, or is written into its array.
     view                An array, and by the path or name of the one whose memory it shares, its place there
     parameter, result   A tensor that required gradients, as a leaf or as a result
+    tensor              Any such change to a tensor's `own` values, the changes to the `parts` that `tensor_fields.py`
+                        lists, and those that it is now `without`
     text                The type and text of a Decimal, Fraction, UUID, date or datetime. A timedelta's microseconds.
     clock               A change to an attribute that holds a clock's reading. It counts only if the object lacks it.
     file                The name of a file that is read, and an offset. If its lines are iterated over, the offset ends
@@ -20,7 +22,7 @@ script. A change is a tuple of a tag and a value:
     packed              The `tables` of a long container or another object, and whether to write it `in place`
     packed with         The path of such a change, and a number in it
     entry               The `class`, `state`, `notes` and `attributes` of an object that could be in `state`
-    memoized            Under `functools.cache`, each call that returned a generator or an array, and its state
+    memoized            Under `functools.cache`, each call that returned a generator, an array or a float, and its state
     iterator            A fingerprint of its place
     alias, shared       The path of an earlier change to the same object. `shared`: both names held it from the start.
     state               The name of an object that `state` holds
@@ -42,12 +44,12 @@ from typing import Any, Callable, Optional, cast
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, leaves, views
+from dist_repro.checkpoint import classes, leaves, tensor_fields, views
 from dist_repro.checkpoint.encoding import Encoder, Mesh, can_store, copy_of
 from dist_repro.checkpoint.packing import NotPacked, Packer, Why
 from dist_repro.errors import ReproError
 from dist_repro.process import secrets
-from dist_repro.state import attributes, entries, iterators, memoized, open_files, recipes, signatures, sorts
+from dist_repro.state import attributes, clocks, entries, iterators, memoized, open_files, recipes, signatures
 from dist_repro.state.entries import Entry
 from dist_repro.state.inspection import synchronize
 from dist_repro.state.known import Known
@@ -136,7 +138,7 @@ class Search:
         self.met[id(value)] = where, seen, value
         if sort is Sort.ARRAY:
             seen.reference = weakref.ref(value)
-        elif sort in (Sort.OBJECT, Sort.CODE) or (sort is Sort.CONTAINER and not _is_whole(value)):
+        if sort in (Sort.ARRAY, Sort.OBJECT, Sort.CODE) or (sort is Sort.CONTAINER and not _is_whole(value)):
             seen.parts = {}
             for key, item in self._parts(where, value, sort).items():
                 seen.parts[key] = self.look(_below(where, key, sort), item, quick=quick, depth=depth + 1)
@@ -144,9 +146,9 @@ class Search:
 
     def _parts(self, where: str, value: Any, sort: Sort) -> dict[Any, Any]:
         found = parts_of(value, sort, self._sorter)
-        if sort is Sort.CONTAINER:
+        if sort is Sort.CONTAINER or not found:
             return found
-        timed = self._variables.timed | (sorts.timed_attributes(value.__class__) if sort is Sort.OBJECT else set())
+        timed = self._variables.timed | (clocks.timed_attributes(value.__class__) if sort is Sort.OBJECT else set())
         return {name: item for name, item in found.items() if self._variables.follows(where, name, item, timed)}
 
     def _signature(self, value: Any, sort: Sort, *, quick: bool) -> object:
@@ -224,24 +226,50 @@ class Search:
                 return self._of_parts(where, value, first, now, differs=differs)
             finally:
                 self._open.discard(id(value))
+        if now.sort is Sort.ARRAY:
+            return self._of_array(where, value, first, now, differs=differs or (bool(now.parts) and not is_same))
         if not differs:
             return None
         if now.sort is not Sort.VALUE or type(value) is float:
             self._saved[id(value)] = where, value
         return self._of_leaf(where, value, first, now.sort)
 
+    def _of_array(self, where: str, value: Any, first: Seen | None, now: Seen, *, differs: bool) -> Change | None:
+        self._saved[id(value)] = where, value
+        own = self._of_values(where, value, first) if differs else None
+        is_in_place = own is None or own[0] == "contents"
+        if is_in_place:
+            self._bases.add(value)
+        before = (first.parts if first and is_in_place else None) or {}
+        parts, looks = self._parts(where, value, Sort.ARRAY), now.parts or {}
+        names = parts if is_in_place else [name for name in tensor_fields.added(value) if name in parts]
+        changes = {
+            name: self.change(f"{where}.{name}", parts[name], before.get(name), looks.get(name)) for name in names
+        }
+        changed = {name: one for name, one in changes.items() if one}
+        had = {*before, *(name for name in tensor_fields.BUILT_IN if f"{where}.{name}" in self._variables.changed)}
+        without = sorted(had - parts.keys()) if is_in_place else []
+        if changed or without:
+            return "tensor", {"own": own, "parts": changed, "without": without}
+        if own is None:
+            del self._saved[id(value)]
+        return own
+
+    def _of_values(self, where: str, array: Any, first: Seen | None) -> Change | None:
+        if type(array) is np.ndarray and not can_store(array):
+            return self._of_leaf(where, array, first, Sort.ARRAY)
+        if not can_store(signatures.detached(array)):
+            raise Unstorable(f"{where} is a {type(array).__name__} ({getattr(array, 'layout', array.dtype)})")
+        if first and first.reference and first.reference() is array and not self._variables.changed.get(where):
+            return "contents", signatures.detached(array)
+        if getattr(array, "requires_grad", False):
+            return "parameter" if array.is_leaf else "result", signatures.detached(array)
+        if (base := self._bases.add(array)) is None:
+            return "value", array
+        name = self._known.name_of_array(base) or (self._saved.get(id(base)) or self.met[id(base)])[0]
+        return "view", (array, {name: views.place(base, array)})  # a key is never taken for a secret
+
     def _of_leaf(self, where: str, value: Any, first: Seen | None, sort: Sort) -> Change | None:
-        if sort is Sort.ARRAY and (type(value) is not np.ndarray or can_store(value)):
-            was_replaced = self._variables.changed.get(where, False)
-            if first and first.reference and first.reference() is value and not was_replaced:
-                self._bases.add(value)
-                return "contents", signatures.detached(value)
-            if getattr(value, "requires_grad", False):
-                return "parameter" if value.is_leaf else "result", signatures.detached(value)
-            if (base := self._bases.add(value)) is not None:
-                name = self._known.name_of_array(base) or self._saved[id(base)][0]
-                return "view", (value, {name: views.place(base, value)})  # a key is never taken for a secret
-            return "value", value
         if sort is Sort.VALUE:
             name = _name_in(where)
             return None if type(value) is str and secrets.is_secret(name, value, secrets.known()) else ("value", value)
@@ -313,11 +341,11 @@ class Search:
 
     def _clock_readings(self, value: Any) -> dict[str, Change]:
         """An object that a resume builds needs these too, as when a record says when it was made."""
-        timed = self._variables.timed | sorts.timed_attributes(value.__class__)
+        timed = self._variables.timed | clocks.timed_attributes(value.__class__)
         return {
             name: ("clock", self._of_leaf(name, item, None, self._sorter.sort(item)))
             for name, item in objects.followed_attributes(value).items()
-            if sorts.is_clock_reading(item, timed=name in timed) and self._sorter.sort(item) in (Sort.VALUE, Sort.TEXT)
+            if clocks.is_clock_reading(item, timed=name in timed) and self._sorter.sort(item) in (Sort.VALUE, Sort.TEXT)
         }
 
     def _is_new_resource(self, value: object, change: Change | None, first: Seen | None) -> bool:
@@ -389,7 +417,7 @@ class Variables:
         """Whether a variable or an attribute is training's, and not the launch's."""
         dotted = f"{owner.partition(':')[2] or owner}.{name}"
         is_exempt = name in self.exempt or dotted in self.exempt
-        return not is_exempt and not sorts.is_clock_reading(value, timed=name in timed)
+        return not is_exempt and not clocks.is_clock_reading(value, timed=name in timed)
 
     def entry_for(self, value: object, known: Known) -> Entry | None:
         """None for a wrapper around a model in `state`, and for an object that could not be in `state`."""
@@ -399,6 +427,7 @@ class Variables:
                 entry = entries.adapt("", value)
             except ReproError:
                 return None
+            entry.follow_weights({name: one for name, one in self.registry.entries.items() if one.is_model()})
             covered = entry.covered() or [entry.target]
             if all(known.name_of(part, Sort.STATEFUL) for part in covered):
                 return None
@@ -463,9 +492,12 @@ def named(changes: Mapping[str, Change], names: Collection[str], above: str = ""
 
 def _paths(where: str, change: Change) -> Iterator[tuple[str, bool]]:
     tag, payload = change
-    if tag != "shared" and (tag not in ("object", "code") or payload["whole"]):
+    if tag == "tensor":
+        yield from _paths(where, payload["own"]) if payload["own"] else ()
+        yield from ((f"{where}.{name}", True) for name in payload["without"])
+    elif tag != "shared" and (tag not in ("object", "code") or payload["whole"]):
         yield where, tag != "contents" and not (tag == "packed" and payload["in place"])
-    parts = payload["items"] if tag == "items" else payload["parts"] if tag in ("object", "code") else {}
+    parts = payload["items"] if tag == "items" else payload["parts"] if tag in ("object", "code", "tensor") else {}
     for key, part in parts.items() if len(parts) <= _MAX_PARTS else ():
         if part is not None:
             yield from _paths(_below(where, key, Sort.CONTAINER if tag == "items" else Sort.OBJECT), part)

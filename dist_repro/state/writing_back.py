@@ -16,7 +16,7 @@ from dist_repro.checkpoint.unpacking import Missing, unpack
 from dist_repro.data.reader import ResumableLoader
 from dist_repro.process import secrets
 from dist_repro.rng import global_generators
-from dist_repro.state import aliases, iterators, open_files, signatures
+from dist_repro.state import aliases, iterators, memoized, open_files, signatures
 from dist_repro.state.heap import CONTENTS, Heap
 from dist_repro.state.inspection import INSPECTORS
 from dist_repro.state.sorts import Sort, cells_of
@@ -81,6 +81,8 @@ def write_into(heap: Heap, target: Any, value: Any, *, uses_up: bool = False) ->
         kind.set(target, kind.unpack(value))
     elif sort is Sort.ITERATOR:
         return iterators.run_on(target, *value)
+    elif sort is Sort.MEMOIZED:
+        return not list(memoized.restore(target, value))
     elif sort is Sort.FILE:
         return open_files.move(target, open_files.Position(*value))
     elif sort is Sort.ARRAY:
@@ -137,6 +139,8 @@ def set_field(owner: Any, field: str, value: object) -> None:
         return
     if field in (cells := cells_of(owner)):
         cells[field].cell_contents = value
+    elif field == "__class__":
+        object.__setattr__(owner, field, value)
     elif isinstance(owner, ResumableLoader):
         setattr(owner, field, value)
     elif value is not ...:

@@ -112,6 +112,11 @@ def fields(owner: object, *, with_weights: bool) -> dict[str, object] | None:
     return found | (own if with_weights else {})
 
 
+def moments(owner: object) -> Iterator[tuple[object, str, object]]:
+    """There are none to find anew, since loading writes into an optimizer's variables."""
+    return iter(())
+
+
 def weights(owner: object) -> Iterator[tuple[str, Any]]:
     if private_keras.is_layer(owner) or private_keras.is_metric(owner):
         yield from ((f"weight {index}", weight) for index, weight in enumerate(private_keras.own_weights(owner)))

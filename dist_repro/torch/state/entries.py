@@ -91,11 +91,10 @@ def prepare(entries: Mapping[str, Entry], *, pin: bool) -> Sequence[Observer]:
     updates = Updates([entry.target for entry in optimizers if private.takes_hooks(entry.target)])
     holders = {name: entry for name, entry in entries.items() if isinstance(entry, (ModuleEntry, TensorEntry))}
     names = _parameter_names(holders)
-    earlier: dict[str, ModuleEntry] = {}
+    earlier: dict[str, Entry] = {}
     for name, entry in entries.items():
-        if isinstance(entry, ModuleEntry):
-            entry.follow_weights(earlier)
-            earlier = earlier if entry.is_meter() else {**earlier, name: entry}
+        entry.follow_weights(earlier)
+        earlier |= {name: entry} if entry.is_model() else {}
     optimized = {id(parameter) for entry in optimizers for parameter in entry.parameters()}
     for entry in entries.values():
         held = entry.bare.parameters() if isinstance(entry, ModuleEntry) else [entry.target]

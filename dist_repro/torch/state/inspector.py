@@ -10,12 +10,13 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes
+from dist_repro.checkpoint import classes, tensor_fields
 from dist_repro.errors import ReproError
 from dist_repro.state import recipes
 from dist_repro.state.inspection import Hooks
 from dist_repro.torch import private
 from dist_repro.torch.state.private import hook_tables, scripted_attributes
+from dist_repro.torch.state.tensors import laid_out
 from dist_repro.torch.wrappers import bare
 
 #: In old releases of torch the second is no subclass of the first.
@@ -130,10 +131,27 @@ def _of_module(module: torch.nn.Module, *, with_weights: bool) -> dict[str, obje
     return found | _hooks(module) | (dict(weights(module)) if with_weights else {})
 
 
+def moments(owner: object) -> Iterator[tuple[object, str, object]]:
+    if isinstance(owner, torch.optim.Optimizer):
+        for parameter, state in owner.state.items():
+            yield from (
+                ((parameter, key, one) for key, one in state.items() if is_array(one)) if type(state) is dict else ()
+            )
+
+
 def weights(owner: object) -> Iterator[tuple[str, object]]:
     if isinstance(owner, torch.nn.Module):
         yield from ((name, value) for name, value in private.own_parameters(owner).items() if value is not None)
         yield from private.persistent_buffers(owner).items()
+
+
+def _set_built_in(tensor: torch.Tensor, name: str, value: Any) -> None:
+    if name == "requires_grad":
+        tensor.requires_grad = bool(value)
+    elif name == "grad":
+        tensor.grad = value
+    elif value != tensor.stride():
+        tensor.data = laid_out(tensor.detach(), [*value, 0]) if value else tensor.detach().contiguous()
 
 
 def assign(owner: Any, name: str, value: Any) -> bool:
@@ -146,6 +164,9 @@ def assign(owner: Any, name: str, value: Any) -> bool:
             for key, hook in list(table.items()):
                 if _shapes_training(hook) and (value is ... or not any(hook is kept for kept in value)):
                     del table[key]
+        return True
+    if is_array(owner) and name in tensor_fields.BUILT_IN:
+        _set_built_in(owner, name, None if value is ... else value)
         return True
     if is_module(owner):
         tables = private.buffer_table(owner), private.submodules(owner), private.own_parameters(owner)

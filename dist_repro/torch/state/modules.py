@@ -66,9 +66,8 @@ class ModuleEntry(Entry, Observer):
         self._fsdp_units = private.fsdp_units(self.bare)
         self.follow_weights({})
 
-    def follow_weights(self, earlier: Mapping[str, ModuleEntry]) -> None:
-        """`earlier` has the models that are loaded before this one, with whose weights it may come to share memory."""
-        self._earlier = earlier
+    def follow_weights(self, earlier: Mapping[str, Entry]) -> None:
+        self._earlier = {name: other for name, other in earlier.items() if isinstance(other, ModuleEntry)}
         self._first_arrangements = arrangements.of(self._with_earlier())
 
     def _with_earlier(self) -> dict[str, Any]:

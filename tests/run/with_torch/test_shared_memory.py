@@ -1,7 +1,9 @@
 """Arrays that training makes share memory, and results that a cache keeps. Each is resumed without a step to repeat."""
 
 import functools
+import random
 import shutil
+import time
 import types
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch import nn
 
 import dist_repro
 from tests.harness.cli import diff
-from tests.run.with_torch.test_replaced_data import go_back, in_a_variable, launch
+from tests.run.with_torch.test_replaced_data import go_back, in_a_variable, in_an_attribute, launch
 from tests.torch.training import bits
 
 
@@ -72,6 +74,53 @@ def test_a_view_still_follows_its_base(tmp_path, name, place):
         assert train(tmp_path, VIEWS[name], place) == straight
 
 
+@pytest.mark.parametrize("place", ["variable", "attribute"])
+@pytest.mark.parametrize("cut", [lambda moment: moment, lambda moment: moment[1]], ids=["whole", "row"])
+def test_an_optimizers_moment_is_still_its_own(tmp_path, cut, place):
+    def train():
+        dist_repro.init(1)
+        net, seen = nn.Sequential(nn.Linear(3, 3)), []
+        optimizer, net.memory = torch.optim.Adam(net.parameters()), 0
+        box = net if place == "attribute" else types.SimpleNamespace()
+        state = {"net": net, "optimizer": optimizer, "seen": seen}
+        with dist_repro.Run(tmp_path, state, save_every=1, keep=9, trace=False) as run:
+            run.resume()
+            for step in run.steps(6):
+                update(net, optimizer)
+                if step == 0:
+                    box.moment = cut(optimizer.state[net[0].bias]["exp_avg"])
+                seen.append(box.moment.tolist())
+        return seen
+
+    straight = train()
+    assert straight[4] != straight[5]
+    for step in (4, 3):
+        go_back(tmp_path, step)
+        assert train() == straight
+
+
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_a_view_of_a_variable_that_has_not_changed_yet(tmp_path, zeros):
+    def train():
+        dist_repro.init(1)
+        table, box, rows, seen = zeros((3, 2)), types.SimpleNamespace(table=zeros((3, 2))), [], []
+        with dist_repro.Run(tmp_path, {"seen": seen}, save_every=1, keep=9, trace=False) as run:
+            run.resume()
+            for step in run.steps(6):
+                if step == 1:
+                    rows = [table[1], box.table[:, 1]]
+                for row in rows if step > 4 else ():
+                    row += 1
+                seen.append([table.tolist(), box.table.tolist()])
+        return seen
+
+    straight = train()
+    assert straight[4] != straight[5]
+    for step in (4, 3):
+        go_back(tmp_path, step)
+        assert train() == straight
+
+
 def test_a_resumed_run_saves_the_same_views(tmp_path):
     train(tmp_path / "a", VIEWS["a weight's row"], "variable")
     go_back(shutil.copytree(tmp_path / "a", tmp_path / "b"))
@@ -80,19 +129,26 @@ def test_a_resumed_run_saves_the_same_views(tmp_path):
     assert diff(*last)["verdict"] == "identical"
 
 
-def test_a_cached_draw_comes_back(tmp_path):
-    def train():
-        dist_repro.init(1)
-        projection, seen = functools.cache(lambda width: torch.randn(width)), []
-        with dist_repro.Run(tmp_path, {"seen": seen}, save_every=1, keep=9, trace=False) as run:
-            run.resume()
-            for step in run.steps(6):
-                seen.append(projection(2 + step % 2).tolist())
-        return seen
-
-    straight = train()
+@pytest.mark.parametrize("train", [in_a_variable, in_an_attribute])
+def test_a_cached_draw_comes_back(tmp_path, train):
+    case = lambda: functools.cache(lambda width: torch.randn(width)), lambda f, _: f, lambda f: torch.cat([f(2), f(3)])
+    straight = launch(train, tmp_path, *case)
     go_back(tmp_path)
-    assert train() == straight
+    assert launch(train, tmp_path, *case) == straight
+
+
+@pytest.mark.parametrize("train", [in_a_variable, in_an_attribute])
+def test_a_cached_float_must_come_out_the_same(tmp_path, train):
+    def resumed(name, compute):
+        case = lambda: functools.lru_cache(4)(compute), lambda f, _: f, lambda f: f(2) % 1 < 2
+        straight = launch(train, tmp_path / name, *case)
+        go_back(tmp_path / name)
+        return launch(train, tmp_path / name, *case) == straight
+
+    assert resumed("pure", lambda base: base**0.5)
+    assert resumed("clock", lambda _: time.time())
+    with pytest.raises(dist_repro.ReproError, match=r"not exact.*value"):
+        resumed("drawn", lambda _: random.random())
 
 
 def orthogonalize(net, target, step):
@@ -114,21 +170,22 @@ def stop_sharing(net, target, step):
     target[1].running_var = target[1].running_var * 0.9
 
 
+@pytest.mark.parametrize("is_in_state", [True, False])
 @pytest.mark.parametrize("change", [orthogonalize, flatten, share, stop_sharing])
-def test_weights_lie_in_memory_as_training_left_them(tmp_path, change):
+def test_weights_lie_in_memory_as_training_left_them(tmp_path, change, is_in_state):
     def train():
         dist_repro.init(1)
         net, target = (nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)) for _ in range(2))
         target[1].bias.data, target[1].running_var = net[1].bias.data, net[1].running_var
         optimizer, net.memory = torch.optim.Adam(net.parameters(), 0.1), 0
-        state, places = {"net": net, "target": target, "optimizer": optimizer}, []
+        state, places = {"net": net, "target": target if is_in_state else None, "optimizer": optimizer}, []
         with dist_repro.Run(tmp_path, state, save_every=1, keep=9, trace=False) as run:
             run.resume()
             for step in run.steps(6):
                 places.append([(one.stride(), one.data_ptr() % 64) for one in net.parameters()])
                 update(net, optimizer)
                 change(net, target, step)
-        return bits(state), places
+        return bits([net, target, optimizer]), places
 
     straight = train()
     for step in (4, 3):

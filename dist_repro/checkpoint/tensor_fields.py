@@ -1,0 +1,33 @@
+"""What a tensor of torch has besides its values. These count as its attributes, and one that is not set is left out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dist_repro.checkpoint import leaves
+
+STRIDES = "<strides>"
+#: Those that any tensor may come to have.
+BUILT_IN = ("requires_grad", STRIDES, "grad")
+
+
+def _is_plain(value: object) -> bool:
+    return type(value).__name__ in ("Tensor", "Parameter") and leaves.is_array(value)
+
+
+def added(tensor: Any) -> dict[str, Any]:
+    """Those that a stored copy of it lacks."""
+    if not _is_plain(tensor):
+        return {}
+    found = {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+    return {**found, "grad": tensor.grad} if tensor.is_leaf and tensor.grad is not None else found
+
+
+def of(tensor: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if _is_plain(tensor):
+        if tensor.requires_grad and tensor.is_leaf:
+            found["requires_grad"] = True
+        if str(tensor.layout) == "torch.strided" and not tensor.is_nested and not tensor.is_contiguous():
+            found[STRIDES] = tensor.stride()
+    return found | added(tensor)

@@ -1,0 +1,150 @@
+"""What a tensor or an object outside `state` has besides its values. Each is resumed without a step to repeat."""
+
+import types
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import dist_repro
+from dist_repro import ReproError, Run
+from tests.harness.cli import diff
+from tests.run.with_torch.test_replaced_data import go_back, in_a_variable, in_an_attribute, in_place, launch
+
+
+def in_an_object(path, make, change, use):
+    def change_inside(box, step):
+        box.secret = change(box.secret, step)
+        return box
+
+    return in_a_variable(path, lambda: types.SimpleNamespace(secret=make()), change_inside, lambda b: use(b.secret))
+
+
+def trainable():
+    return torch.ones(3, requires_grad=True)
+
+
+def with_gradient(weight):
+    return [weight.tolist(), [-1.0] * 3 if weight.grad is None else weight.grad.tolist()]
+
+
+def descend(weight, step):
+    (weight * torch.randn(3)).sum().backward()
+    if step % 3 == 2:
+        with torch.no_grad():
+            weight -= weight.grad
+        weight.grad = None
+    return weight
+
+
+def descend_anew(weight, step):
+    return descend(trainable() if step % 3 == 0 else weight, step)
+
+
+def aged(tensor, step):
+    tensor.age = getattr(tensor, "age", 0) + 1
+    return tensor
+
+
+def lay_out_anew(matrix, step):
+    if step == 1:
+        matrix.data = matrix.contiguous() if matrix.stride(0) == 1 else matrix.T.contiguous().T
+    return matrix.add_(1)
+
+
+class Easy:
+    level = 1
+
+
+class Hard(Easy):
+    level = 2
+
+
+def at_step_1(change):
+    return in_place(lambda value, step: step == 1 and change(value))
+
+
+CASES = {
+    "a gradient": (trainable, descend, with_gradient),
+    "a parameter's gradient": (lambda: nn.Parameter(torch.ones(3)), descend, with_gradient),
+    "a new tensor's gradient": (trainable, descend_anew, with_gradient),
+    "a dropped gradient": (lambda: descend(trainable(), 0), at_step_1(lambda w: delattr(w, "grad")), with_gradient),
+    "thawed": (lambda: torch.ones(3), at_step_1(torch.Tensor.requires_grad_), lambda w: w.requires_grad),
+    "frozen": (trainable, at_step_1(lambda w: w.requires_grad_(False)), lambda w: w.requires_grad),
+    "an attribute": (lambda: aged(torch.ones(3), 0), aged, lambda w: w.age),
+    "a new tensor's attribute": (lambda: aged(torch.ones(3), 0), lambda w, _: aged(aged(w + 1, 0), 0), lambda w: w.age),
+    "strides": (lambda: torch.zeros(3, 4), lay_out_anew, torch.Tensor.stride),
+    "plain strides": (lambda: torch.zeros(4, 3).T, lay_out_anew, torch.Tensor.stride),
+    "limits": (lambda: torch.finfo(), lambda old, step: torch.finfo(torch.half) if step == 1 else old, lambda f: f.eps),
+    "a class": (Easy, at_step_1(lambda one: setattr(one, "__class__", Hard)), lambda one: one.level),
+}
+
+
+@pytest.mark.parametrize("train", [in_a_variable, in_an_object, in_an_attribute])
+@pytest.mark.parametrize("name", CASES)
+def test_it_comes_back(tmp_path, name, train):
+    straight = launch(train, tmp_path, *CASES[name])
+    assert straight[4] != straight[0]
+    for step in (2, 4, 5):  # the later checkpoints are those of a resumed run
+        go_back(tmp_path, step)
+        assert launch(train, tmp_path, *CASES[name]) == straight
+
+
+def test_a_tensor_is_no_secret_whatever_its_name(tmp_path):
+    def make():
+        return types.SimpleNamespace(api_key=aged(torch.ones(3), 0))
+
+    case = make, in_place(lambda box, step: aged(box.api_key, step)), lambda box: box.api_key.age
+    straight = launch(in_a_variable, tmp_path, *case)
+    go_back(tmp_path)
+    assert launch(in_a_variable, tmp_path, *case) == straight == [1, 2, 3, 4, 5, 6]
+
+
+def test_diff_sees_a_gradient(tmp_path):
+    for name, factor in (("a", 1), ("b", 1), ("c", 2)):
+        change = in_place(lambda weight, _, factor=factor: (weight * factor).sum().backward())
+        launch(in_a_variable, tmp_path / name, trainable, change, lambda _: 0)
+    a, b, c = (tmp_path / name / "checkpoints" / "step-000000000004" for name in "abc")
+    assert diff(a, b)["verdict"] == "identical"
+    assert diff(a, c)["verdict"] != "identical"
+
+
+@pytest.mark.parametrize("is_in_state", [True, False])
+def test_a_weak_dict_by_weight(tmp_path, is_in_state):
+    def train():
+        dist_repro.init(1)
+        net, seen = nn.Linear(1, 1), []
+        box = net if is_in_state else types.SimpleNamespace()
+        box.visits = weakref.WeakKeyDictionary()
+        with Run(tmp_path, {"net": net, "seen": seen}, save_every=1, keep=9, trace=False) as run:
+            run.resume()
+            for _ in run.steps(6):
+                box.visits[net] = box.visits.get(net, 0) + 1
+                seen.append(box.visits[net])
+        return seen
+
+    straight = train()
+    go_back(tmp_path)
+    assert train() == straight == [1, 2, 3, 4, 5, 6]
+
+
+def test_flushing_denormals_from_some_step_on_stops_the_resume(tmp_path):
+    case = lambda: 0, at_step_1(lambda _: torch.set_flush_denormal(True)), lambda _: torch.tensor(1e-40) * 1e30
+    try:
+        straight = launch(in_a_variable, tmp_path, *case)
+    finally:
+        torch.set_flush_denormal(False)
+    assert straight[4] != straight[0]
+    go_back(tmp_path)
+    with pytest.raises(ReproError, match="flushes_denormals: True -> False"):
+        launch(in_a_variable, tmp_path, *case)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_an_array_that_cannot_be_stored_is_named(tmp_path):
+    def sparse(*_):
+        return torch.randn(2, 2).to_sparse_csr()
+
+    with pytest.raises(ReproError, match=r"in_a_variable:value is a Tensor \(torch.sparse_csr\)"):
+        launch(in_a_variable, tmp_path, sparse, sparse, lambda matrix: matrix.to_dense())
