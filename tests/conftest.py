@@ -37,9 +37,9 @@ def runs_in(name, item):
 
 
 def left_to_others(item):
-    """Whether this run of scripts/test has it on both older and newer versions."""
+    """Whether this run of scripts/test has it on older or newer versions, and it does not ask for these."""
     others, company = ENVIRONMENTS[ENVIRONMENT].between.split(), os.environ.get("TEST_COMPANY", "").split()
-    return bool(others) and all(name in company and runs_in(name, item) for name in others)
+    return not item.get_closest_marker("only_in") and any(name in company and runs_in(name, item) for name in others)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -40,7 +40,7 @@ class Environment(NamedTuple):
     #: Here they run only when they are named.
     only_quick: str = ""
     spared: str = ""
-    #: Environments with older and newer versions. When they all run too, this one leaves out the tests that they share.
+    #: Environments with older and newer versions. This one leaves out the tests that one of them is running.
     between: str = ""
     #: It mostly waits, for a scheduler, a server or a launcher's grace period, so it needs no core of its own.
     waits: bool = False
@@ -60,7 +60,8 @@ ENVIRONMENTS = {
         only_quick="core torch",
         spared="""
             checkpoint/with_torch/test_layouts.py run/with_torch/test_replaced_data.py
-            run/with_torch/test_shared_memory.py state/test_object_graphs.py state/with_torch/test_structure.py
+            run/with_torch/test_shared_memory.py run/with_torch/test_tensor_fields.py
+            state/test_object_graphs.py state/with_torch/test_structure.py
             torch/data/test_iterables.py torch/data/test_position_model.py torch/reduction/test_sharded_default.py
             torch/state/test_sharded.py torch/test_device_costs.py
         """,
@@ -75,7 +76,18 @@ ENVIRONMENTS = {
         "micromamba",
         spared="tensorflow/test_proof.py tensorflow/test_strategy.py",
     ),
-    "oldest": Environment("oldest", ".venv-oldest", "core torch", "micromamba", only_quick="torch"),
+    "oldest": Environment(
+        "oldest",
+        ".venv-oldest",
+        "core torch",
+        "micromamba",
+        only_quick="torch",
+        spared="""
+            checkpoint/test_faults.py checkpoint/test_untrusted_files.py run/with_torch/test_replaced_data.py
+            state/test_object_graphs.py state/with_torch/test_structure.py torch/data/test_position_model.py
+            verify/test_isolation.py
+        """,
+    ),
     "newest-torch": Environment(
         "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", only_quick="torch"
     ),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dist_repro.checkpoint import leaves
+from dist_repro.checkpoint import classes, leaves
 
 STRIDES = "<strides>"
 #: Those that any tensor may come to have.
@@ -15,11 +15,18 @@ def _is_plain(value: object) -> bool:
     return type(value).__name__ in ("Tensor", "Parameter") and leaves.is_array(value)
 
 
+def _is_data(value: object) -> bool:
+    """Code or a resource on a tensor must not keep its values out of a checkpoint."""
+    cls = type(value)
+    is_launchs = classes.belongs_to_launch(cls, is_users=classes.is_users(cls))
+    return leaves.is_array(value) or cls in (bool, int, float, str, type(None)) or not (callable(value) or is_launchs)
+
+
 def added(tensor: Any) -> dict[str, Any]:
     """Those that a stored copy of it lacks."""
     if not _is_plain(tensor):
         return {}
-    found = {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+    found = {name: value for name, value in vars(tensor).items() if not name.startswith("_") and _is_data(value)}
     return {**found, "grad": tensor.grad} if tensor.is_leaf and tensor.grad is not None else found
 
 

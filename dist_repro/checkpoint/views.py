@@ -20,7 +20,7 @@ from dist_repro.checkpoint import layouts, leaves
 _FEW = 8
 
 
-def _is_in_memory(array: Any) -> bool:
+def is_in_memory(array: Any) -> bool:
     if type(array) is np.ndarray:
         return array.size > 0 and array.dtype.kind in "biufc"
     if not leaves.is_array(array) or type(array).__name__ not in ("Tensor", "Parameter") or array.is_nested:
@@ -66,7 +66,7 @@ def parent(value: Any) -> Any:
 
 
 def _is_view(value: Any) -> bool:
-    return _is_in_memory(value) and getattr(value, "base" if type(value) is np.ndarray else "_base") is not None
+    return is_in_memory(value) and getattr(value, "base" if type(value) is np.ndarray else "_base") is not None
 
 
 def _holds_view(value: Any, depth: int = 2) -> bool:
@@ -95,9 +95,9 @@ class Bases:
 
     def add(self, array: Any) -> Any:
         """Note one that is being saved, and return its base, or None. A trainable tensor must come back as a leaf."""
-        if not _is_in_memory(array):
+        if not is_in_memory(array):
             return None
-        for other in filter(_is_in_memory, self._find() if self._find else ()):
+        for other in filter(is_in_memory, self._find() if self._find else ()):
             self._existing.setdefault(_allocation(other), []).append(other)
         self._find, key = None, _allocation(array)
         if array.nbytes > (largest := self._largest.setdefault(key, array)).nbytes:

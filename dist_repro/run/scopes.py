@@ -169,6 +169,17 @@ class Globals:
     used: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
 
+    def add_classes(self) -> None:
+        """Any object may write into its class without naming it, as with `self.history.append(loss)`.
+
+        What a dataset writes there is taken for its cache.
+        """
+        own = {name: one for name, one in self.values.items() if issubclass(type(one), type)}
+        names = {name for name, cls in own.items() if cls.__module__ == self.values.get("__name__")}
+        names -= {name for name in names if any("__getitem__" in vars(base) for base in own[name].__mro__)}
+        self.used |= names
+        self.written |= names
+
     def add(self, code: CodeType) -> None:
         used = bytecode.globals_used(code)
         self.used |= used
@@ -184,6 +195,7 @@ def modules_of(scopes: Iterable[Scope]) -> dict[str, Globals]:
     namespaces += [vars(module) for namespace in namespaces for module in helpers(namespace)]
     found = {prefix_of(namespace.get("__name__")): Globals(namespace) for namespace in reversed(namespaces)}
     for module in found.values():
+        module.add_classes()
         for function in classes.functions_in(module.values):
             if function.__globals__ is module.values:
                 module.add(function.__code__)

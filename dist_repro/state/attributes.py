@@ -194,7 +194,7 @@ class _Saving:
 
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
-        self.bases = Bases(lambda: [*heap.arrays_anywhere(), *(array for _, array in self._moments.values())])
+        self.bases = Bases(lambda: [*heap.arrays_anywhere(), *(array for _, array in self._of_optimizers.values())])
         self.packer = Packer(can_store, self._outside, self.bases)
         #: Numbers, texts and flags; the states of generators, iterators and files; and by path, what is packed.
         self.plain: list[Change] = []
@@ -205,17 +205,19 @@ class _Saving:
         self._referred: list[str] = []
 
     @functools.cached_property
-    def _moments(self) -> dict[int, tuple[str, object]]:
+    def _of_optimizers(self) -> dict[int, tuple[str, object]]:
         others = self._heap.others.items()
-        return {id(one): (prefix + name, one) for prefix, heap in others for name, one in heap.moments().items()}
+        return {
+            id(one): (prefix + name, one) for prefix, heap in others for name, one in heap.optimizer_parts().items()
+        }
 
     def _outside(self, value: object) -> str | None:
         if (name := self._heap.name_anywhere(value)) is not None:
             self._referred.append(name)
         elif id(value) in self._heap.boundary.entries:
             raise NotPacked(Why.RESOURCE, value)
-        elif id(value) in self._moments:
-            return self._moments[id(value)][0]
+        elif id(value) in self._of_optimizers:
+            return self._of_optimizers[id(value)][0]
         return name
 
     def take_names(self) -> list[str]:

@@ -38,7 +38,7 @@ _LENGTH = 400
 OF_DATA = Effort(16 << 20)
 #: After an object's name, it stands for what the object holds, as opposed to the attribute that holds the object.
 CONTENTS = "[:]"
-_MOMENT = ".<state>"
+_OF_OPTIMIZER = ".<state>"
 
 
 class Boundary(NamedTuple):
@@ -172,14 +172,14 @@ class Heap:
         """The object that was found at a path, or None."""
         if path in self._objects:
             return self._objects[path]()
-        return self.moments().get(path) if path.startswith(_MOMENT) else None
+        return self.optimizer_parts().get(path) if path.startswith(_OF_OPTIMIZER) else None
 
-    def moments(self) -> dict[str, object]:
-        """By name, the arrays in the state of an optimizer that is a root. Loading replaces them."""
-        found = [one for inspector in self._inspectors for one in inspector.moments(self._roots.get(""))]
+    def optimizer_parts(self) -> dict[str, object]:
+        """By name, the parts of an optimizer that is a root. Loading may replace them."""
+        found = [one for inspector in self._inspectors for one in inspector.optimizer_parts(self._roots.get(""))]
         return {
-            f"{_MOMENT}[{self._elsewhere.get(id(parameter), index)}].{key}": array
-            for index, (parameter, key, array) in enumerate(found)
+            f"{_OF_OPTIMIZER}[{self._elsewhere.get(id(owner), index)}].{key}": part
+            for index, (owner, key, part) in enumerate(found)
         }
 
     def name_of(self, value: object) -> str | None:
@@ -235,7 +235,8 @@ class Heap:
         if sort is Sort.ARRAY and isinstance(owner, np.ndarray):
             return objects.attributes_of(owner)
         if sort is Sort.ARRAY:
-            return {} if id(owner) in self._weights else tensor_fields.of(owner)
+            own = {} if id(owner) in self._weights else tensor_fields.of(owner)
+            return {name: own[name] for name in own if name != "grad" or id(owner) not in self.boundary.entries}
         if sort not in (Sort.OBJECT, Sort.STATEFUL, Sort.CONTAINER, Sort.LAUNCH) or cls in (dict, list, tuple):
             return {}
         is_users = self.sorter.is_users(cls)
@@ -294,6 +295,8 @@ class Heap:
             items = itertools.chain.from_iterable(items_of(value)) if isinstance(value, dict) else value
             return list(map(self.token, items)) if len(value) <= _ITEMS else object()
         if sort in (Sort.FILE, Sort.ITERATOR, Sort.STATEFUL) and self.is_of_data:
+            return None
+        if sort is Sort.ARRAY and id(value) in self.boundary.entries:  # its entry has its values and its gradient
             return None
         if sort is Sort.FILE:
             return open_files.position(value), open_files.size(value)

@@ -48,8 +48,8 @@ class Inspector(Protocol):
     def weights(self, owner: object) -> Iterable[tuple[str, object]]:
         """By name, a module's own parameters and persistent buffers."""
 
-    def moments(self, owner: object) -> Iterable[tuple[object, str, object]]:
-        """The arrays of an optimizer's state that loading replaces, each with its parameter and its key."""
+    def optimizer_parts(self, owner: object) -> Iterable[tuple[object, str, object]]:
+        """An optimizer's groups and moments, if loading may replace them. Each comes after its parameter and a key."""
 
     def is_module(self, value: object) -> bool: ...
 

@@ -40,6 +40,8 @@ class Known:
         followed = [(name, entry) for name, entry in registry.all_entries().items() if name not in registry.loaders]
         self._attributes = {path(name): entry.attributes for name, entry in followed if entry.attributes}
         self._heaps = [(prefix, attributes.heap) for prefix, attributes in self._attributes.items()]
+        for prefix, heap in self._heaps:
+            self.objects |= {prefix + name: part for name, part in heap.optimizer_parts().items()}
         self.trained = {id(entry.given) for entry in registry.entries.values() if entry.is_saved_by_user()}
         self._names = {id(part): name for name, part in reversed(self.objects.items())}
 
@@ -85,7 +87,6 @@ class Known:
         found = [(name, one) for name, one in self.objects.items() if leaves.is_array(one)]
         for prefix, heap in self._heaps:
             found += [(prefix + name, array) for array in heap.arrays() if (name := heap.name_of(array))]
-            found += [(prefix + name, array) for name, array in heap.moments().items()]
         return {id(array): (name, array) for name, array in found}
 
     def arrays(self) -> list[object]:

@@ -92,6 +92,9 @@ class PuttingBack:
             target = signatures.detached(present)
             if aliases.written_into(target, saved) is target:
                 return present
+            if getattr(present, "requires_grad", False) and type(saved) is type(target):
+                present.data = copy_of(saved)  # it has been resized
+                return present
         if tag == "contents":
             saved = copy_of(saved)  # see `copy_for_script`
         if isinstance(present, _REFILLED) and self._may_refill(present):

@@ -15,8 +15,9 @@ import numpy as np
 import xxhash
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, leaves, packing
+from dist_repro.checkpoint import classes, leaves, packing, tensor_fields
 from dist_repro.checkpoint.packing import items_of
+from dist_repro.frameworks import is_instance
 from dist_repro.rng import global_generators
 from dist_repro.state.inspection import INSPECTORS
 from dist_repro.trace import fingerprints
@@ -59,7 +60,8 @@ def is_number(value: object) -> bool:
 
 
 def detached(array: Any) -> Any:
-    return array.detach() if getattr(array, "requires_grad", False) else array
+    is_trainable = getattr(array, "requires_grad", False) or is_instance(array, "torch.nn", "Parameter")
+    return array.detach() if is_trainable else array
 
 
 def array_bytes(array: Any) -> int:
@@ -136,7 +138,9 @@ class _Signer(pickle.Pickler):
         has_fields = classes.can_build(cls) and not isinstance(value, classes.CODE)
         if contents is None and not has_fields:
             return id(value)
-        return id(cls), contents, objects.followed_attributes(value) if has_fields else None
+        if has_fields:
+            return id(cls), contents, objects.followed_attributes(value)
+        return id(cls), contents, None if value is self._root else tensor_fields.added(value)
 
 
 def sign(value: object, effort: Effort = EXACT, name_of: Namer = lambda _: None) -> object:

@@ -150,6 +150,7 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
     if not isinstance(value, (types.FunctionType, type)) or not sorter.is_users(value):
         return {}
     found = {name: item for name, item in vars(value).items() if name[-1:] != "_" and not hasattr(item, "__get__")}
+    found = {name: item for name, item in found.items() if name not in objects.exempt_names(type, vars(value))}
     defaults = enumerate(getattr(value, "__defaults__", None) or ())
     found |= {f"default {index}": item for index, item in defaults if _has_state(item)}
     for name, cell in cells_of(value).items():

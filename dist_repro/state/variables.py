@@ -156,7 +156,8 @@ class Search:
             return signatures.sign(value, _GLANCE if quick else signatures.EXACT, self._name_in_state)
         if sort is Sort.STATEFUL and (entry := self._variables.entry_for(value, self._known)):
             changed = entry.attributes.changes() if entry.attributes else attributes.Changes({}, [])
-            return signatures.sign([entry.state(), changed.values, changed.refusal])
+            notes = entry.notes() if entry.is_optimizer() else None  # gradients gather before its first update
+            return signatures.sign([entry.state(), notes, changed.values, changed.refusal])
         if sort is Sort.CONTAINER:
             return type(value), tuple(value) if isinstance(value, dict) else len(value)
         if sort is Sort.MEMOIZED:
@@ -265,9 +266,10 @@ class Search:
         if getattr(array, "requires_grad", False):
             return "parameter" if array.is_leaf else "result", signatures.detached(array)
         if (base := self._bases.add(array)) is None:
-            return "value", array
+            return "value", signatures.detached(array)
         name = self._known.name_of_array(base) or (self._saved.get(id(base)) or self.met[id(base)])[0]
-        return "view", (array, {name: views.place(base, array)})  # a key is never taken for a secret
+        places = {name: views.place(base, array)}  # a key is never taken for a secret
+        return "view", (signatures.detached(array), places)
 
     def _of_leaf(self, where: str, value: Any, first: Seen | None, sort: Sort) -> Change | None:
         if sort is Sort.VALUE:

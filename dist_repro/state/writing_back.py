@@ -58,10 +58,12 @@ def write(heap: Heap, values: Values, *, uses_up: bool) -> list[str]:
     if secrets.holds_withheld(values):
         changes = dict(_with_own_secrets(heap, changes))
 
-    def is_iterator(path: str) -> bool:
-        return path.endswith(CONTENTS) and heap.sorter.sort(heap.get(path.removesuffix(CONTENTS))) is Sort.ITERATOR
+    def turn(path: str) -> int:
+        """Running an iterator on may change the rest. A tensor must have its shape before it gets its gradient."""
+        sort = heap.sorter.sort(heap.get(path.removesuffix(CONTENTS))) if path.endswith(CONTENTS) else None
+        return 0 if sort is Sort.ITERATOR else 2 if path.endswith(".grad") else 1
 
-    for path in sorted(changes, key=is_iterator, reverse=True):  # running one on may change the rest
+    for path in sorted(changes, key=turn):
         value, in_place = changes[path]
         name = path.removesuffix(CONTENTS)
         target = heap.get(name)

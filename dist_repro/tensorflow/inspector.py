@@ -112,7 +112,7 @@ def fields(owner: object, *, with_weights: bool) -> dict[str, object] | None:
     return found | (own if with_weights else {})
 
 
-def moments(owner: object) -> Iterator[tuple[object, str, object]]:
+def optimizer_parts(owner: object) -> Iterator[tuple[object, str, object]]:
     """There are none to find anew, since loading writes into an optimizer's variables."""
     return iter(())
 

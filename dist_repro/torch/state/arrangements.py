@@ -7,7 +7,7 @@ from typing import Any, Optional
 
 import torch
 
-from dist_repro.checkpoint import layouts
+from dist_repro.checkpoint import layouts, views
 from dist_repro.torch.state.tensors import laid_out
 
 #: A weight's layout unless it is contiguous and aligned, and the name of an earlier one whose memory it shares.
@@ -15,15 +15,10 @@ Arrangement = tuple[Optional[list[int]], Optional[str]]
 PLAIN: Arrangement = None, None
 
 
-def _has_memory(value: Any) -> bool:
-    is_dense = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
-    return is_dense and not (value.is_quantized or value.is_nested) and bool(value.numel() and value.data_ptr())
-
-
 def of(weights: Mapping[str, Any]) -> dict[str, Arrangement]:
     found, first = {}, dict[object, str]()
     for name, weight in weights.items():
-        if _has_memory(weight):
+        if isinstance(weight, torch.Tensor) and views.is_in_memory(weight):
             is_whole = layouts.span(weight.shape, [*weight.stride(), 0])[0] == weight.numel()
             owner = first.setdefault((weight.data_ptr(), weight.numel(), weight.dtype), name) if is_whole else name
             layout, offset = None, layouts.offset_of(weight)

@@ -131,12 +131,12 @@ def _of_module(module: torch.nn.Module, *, with_weights: bool) -> dict[str, obje
     return found | _hooks(module) | (dict(weights(module)) if with_weights else {})
 
 
-def moments(owner: object) -> Iterator[tuple[object, str, object]]:
+def optimizer_parts(owner: object) -> Iterator[tuple[object, str, object]]:
     if isinstance(owner, torch.optim.Optimizer):
+        yield from ((None, "group", group) for group in owner.param_groups)
         for parameter, state in owner.state.items():
-            yield from (
-                ((parameter, key, one) for key, one in state.items() if is_array(one)) if type(state) is dict else ()
-            )
+            items = state.items() if type(state) is dict else ()
+            yield from ((parameter, key, moment) for key, moment in items if is_array(moment))
 
 
 def weights(owner: object) -> Iterator[tuple[str, object]]:

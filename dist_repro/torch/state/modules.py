@@ -273,6 +273,9 @@ class TensorEntry(ArrayEntry):
         self.updates = Updates()
         self._sampler = Sampler([target])
 
+    def roots(self) -> dict[str, object]:
+        return {"": self.target}
+
     def sample(self, *, anew: bool = False) -> Sample:
         return self._sampler.take()
 

@@ -76,7 +76,7 @@ def test_a_view_still_follows_its_base(tmp_path, name, place):
 
 @pytest.mark.parametrize("place", ["variable", "attribute"])
 @pytest.mark.parametrize("cut", [lambda moment: moment, lambda moment: moment[1]], ids=["whole", "row"])
-def test_an_optimizers_moment_is_still_its_own(tmp_path, cut, place):
+def test_an_optimizers_moment_and_group_are_still_its_own(tmp_path, cut, place):
     def train():
         dist_repro.init(1)
         net, seen = nn.Sequential(nn.Linear(3, 3)), []
@@ -89,7 +89,9 @@ def test_an_optimizers_moment_is_still_its_own(tmp_path, cut, place):
                 update(net, optimizer)
                 if step == 0:
                     box.moment = cut(optimizer.state[net[0].bias]["exp_avg"])
-                seen.append(box.moment.tolist())
+                    box.group = optimizer.param_groups[0]
+                box.group["lr"] *= 2
+                seen.append([box.moment.tolist(), optimizer.param_groups[0]["lr"]])
         return seen
 
     straight = train()

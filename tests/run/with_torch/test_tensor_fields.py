@@ -1,5 +1,6 @@
 """What a tensor or an object outside `state` has besides its values. Each is resumed without a step to repeat."""
 
+import textwrap
 import types
 import weakref
 
@@ -10,6 +11,7 @@ from torch import nn
 import dist_repro
 from dist_repro import ReproError, Run
 from tests.harness.cli import diff
+from tests.harness.scripts import execute
 from tests.run.with_torch.test_replaced_data import go_back, in_a_variable, in_an_attribute, in_place, launch
 
 
@@ -53,6 +55,18 @@ def lay_out_anew(matrix, step):
     return matrix.add_(1)
 
 
+def grow(weight, step):
+    weight.grad, weight.data = None, torch.randn(4 + step)
+    weight.square().sum().backward()
+    return weight
+
+
+def with_code(tensor, step):
+    tensor = tensor + 1
+    tensor.shifted = lambda: step
+    return tensor
+
+
 class Easy:
     level = 1
 
@@ -70,6 +84,14 @@ CASES = {
     "a parameter's gradient": (lambda: nn.Parameter(torch.ones(3)), descend, with_gradient),
     "a new tensor's gradient": (trainable, descend_anew, with_gradient),
     "a dropped gradient": (lambda: descend(trainable(), 0), at_step_1(lambda w: delattr(w, "grad")), with_gradient),
+    "a gradient in a long list": (
+        lambda: [trainable() for _ in range(5000)],
+        in_place(lambda weights, step: weights[7].sum().backward()),
+        lambda weights: with_gradient(weights[7]),
+    ),
+    "a frozen parameter": (lambda: nn.Parameter(torch.ones(3), False), lambda w, _: w.add_(1), torch.clone),
+    "resized": (trainable, grow, with_gradient),
+    "code is left out": (lambda: torch.ones(3), with_code, torch.clone),
     "thawed": (lambda: torch.ones(3), at_step_1(torch.Tensor.requires_grad_), lambda w: w.requires_grad),
     "frozen": (trainable, at_step_1(lambda w: w.requires_grad_(False)), lambda w: w.requires_grad),
     "an attribute": (lambda: aged(torch.ones(3), 0), aged, lambda w: w.age),
@@ -89,6 +111,73 @@ def test_it_comes_back(tmp_path, name, train):
     for step in (2, 4, 5):  # the later checkpoints are those of a resumed run
         go_back(tmp_path, step)
         assert launch(train, tmp_path, *CASES[name]) == straight
+
+
+def test_a_tensor_in_state_has_them_too(tmp_path):
+    def train():
+        dist_repro.init(1)
+        scale, seen = torch.ones(3), []
+        with Run(tmp_path, {"scale": scale, "seen": seen}, save_every=1, keep=9, trace=False) as run:
+            run.resume()
+            for step in run.steps(6):
+                if step == 1:
+                    scale.requires_grad_()
+                seen.append([aged(scale, step).age, scale.requires_grad])
+        return seen
+
+    straight = train()
+    go_back(tmp_path)
+    assert train() == straight and straight[5] == [6, True]
+
+
+def test_gradients_before_the_first_update_of_an_optimizer_outside_state(tmp_path):
+    def make():
+        layer = nn.Linear(1, 1)
+        return layer, torch.optim.SGD(layer.parameters(), 0.1)
+
+    def change(held, step):
+        held[0](torch.ones(1)).backward()
+        if step == 4:
+            held[1].step()
+
+    case = make, in_place(change), lambda held: held[0].weight
+    straight = launch(in_a_variable, tmp_path, *case)
+    go_back(tmp_path)
+    assert launch(in_a_variable, tmp_path, *case) == straight
+
+
+def test_a_class_that_only_its_objects_write_into(tmp_path):
+    code = """
+        import zlib, dist_repro
+
+        class Meter:
+            history, dist_repro_exempt = [], ("digest",)
+
+            def add(self, value):
+                self.history.append(value)
+                type(self).last, type(self).digest = value, zlib.compressobj()
+
+        class Rows:
+            cache = {}
+
+            def __getitem__(self, index):
+                return self.cache.setdefault(index, zlib.compressobj())
+
+        def main(path):
+            dist_repro.init(1)
+            with dist_repro.Run(path, {}, save_every=1, keep=9, trace=False) as run:
+                run.resume()
+                for step in run.steps(6):
+                    seen = getattr(meter, "last", None), list(meter.history)
+                    meter.add(step), rows[step]
+            return seen
+
+        meter, rows = Meter(), Rows()
+        RESULT = main(PATH)
+    """
+    straight = execute(textwrap.dedent(code), str(tmp_path / "run"))
+    go_back(tmp_path / "run", 5)
+    assert execute(textwrap.dedent(code), str(tmp_path / "run")) == straight == (4, [0, 1, 2, 3, 4])
 
 
 def test_a_tensor_is_no_secret_whatever_its_name(tmp_path):
