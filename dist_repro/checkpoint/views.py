@@ -23,7 +23,7 @@ _FEW = 8
 def is_in_memory(array: Any) -> bool:
     if type(array) is np.ndarray:
         return array.size > 0 and array.dtype.kind in "biufc"
-    if not leaves.is_array(array) or type(array).__name__ not in ("Tensor", "Parameter") or array.is_nested:
+    if type(array).__name__ not in ("Tensor", "Parameter") or not leaves.is_array(array) or array.is_nested:
         return False
     is_plain = str(array.layout) == "torch.strided" and not (array.is_quantized or array.is_conj() or array.is_neg())
     return bool(is_plain and array.numel() and array.data_ptr())
@@ -74,8 +74,9 @@ def _holds_view(value: Any, depth: int = 2) -> bool:
     if type(value) in (list, tuple, deque):
         held = value
     else:
-        held = dict.values(value if isinstance(value, dict) else objects.attributes_of(value))
-    return any(_is_view(one) or (depth > 1 and _holds_view(one, depth - 1)) for one in itertools.islice(held, _FEW))
+        held = dict.values(value if issubclass(type(value), dict) else objects.attributes_of(value))
+    first = list(itertools.islice(held, _FEW))  # at once, since another thread may be changing it
+    return any(_is_view(one) or (depth > 1 and _holds_view(one, depth - 1)) for one in first)
 
 
 def turn(value: Any) -> tuple[int, int]:

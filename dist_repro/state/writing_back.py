@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint import leaves
+from dist_repro.checkpoint import classes, leaves
 from dist_repro.checkpoint.unpacking import Missing, unpack
 from dist_repro.data.reader import ResumableLoader
 from dist_repro.process import secrets
@@ -141,7 +141,7 @@ def set_field(owner: Any, field: str, value: object) -> None:
         return
     if field in (cells := cells_of(owner)):
         cells[field].cell_contents = value
-    elif field == "__class__":
+    elif field == "__class__" and classes.is_users(value):
         object.__setattr__(owner, field, value)
     elif isinstance(owner, ResumableLoader):
         setattr(owner, field, value)

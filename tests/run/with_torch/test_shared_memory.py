@@ -1,10 +1,13 @@
 """Arrays that training makes share memory, and results that a cache keeps. Each is resumed without a step to repeat."""
 
 import functools
+import logging
 import random
 import shutil
 import time
 import types
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -121,6 +124,14 @@ def test_a_view_of_a_variable_that_has_not_changed_yet(tmp_path, zeros):
     for step in (4, 3):
         go_back(tmp_path, step)
         assert train() == straight
+
+
+def test_the_search_for_views_wakes_no_proxy(tmp_path):
+    def make():
+        return types.SimpleNamespace(log=logging.LoggerAdapter(mock.Mock(spec=dict), weakref.proxy(set())), count=0)
+
+    case = make, lambda box, step: types.SimpleNamespace(log=box.log, count=step), lambda box: box.count
+    assert launch(in_a_variable, tmp_path, *case) == [0, 0, 1, 2, 3, 4]
 
 
 def test_a_resumed_run_saves_the_same_views(tmp_path):

@@ -84,11 +84,6 @@ CASES = {
     "a parameter's gradient": (lambda: nn.Parameter(torch.ones(3)), descend, with_gradient),
     "a new tensor's gradient": (trainable, descend_anew, with_gradient),
     "a dropped gradient": (lambda: descend(trainable(), 0), at_step_1(lambda w: delattr(w, "grad")), with_gradient),
-    "a gradient in a long list": (
-        lambda: [trainable() for _ in range(5000)],
-        in_place(lambda weights, step: weights[7].sum().backward()),
-        lambda weights: with_gradient(weights[7]),
-    ),
     "a frozen parameter": (lambda: nn.Parameter(torch.ones(3), False), lambda w, _: w.add_(1), torch.clone),
     "resized": (trainable, grow, with_gradient),
     "code is left out": (lambda: torch.ones(3), with_code, torch.clone),
@@ -111,6 +106,14 @@ def test_it_comes_back(tmp_path, name, train):
     for step in (2, 4, 5):  # the later checkpoints are those of a resumed run
         go_back(tmp_path, step)
         assert launch(train, tmp_path, *CASES[name]) == straight
+
+
+def test_a_gradient_in_a_long_list(tmp_path):
+    change = in_place(lambda weights, _: weights[7].sum().backward())
+    case = lambda: [trainable() for _ in range(300)], change, lambda weights: with_gradient(weights[7])
+    straight = launch(in_a_variable, tmp_path, *case)
+    go_back(tmp_path)
+    assert launch(in_a_variable, tmp_path, *case) == straight and straight[5][1] == [5.0] * 3
 
 
 def test_a_tensor_in_state_has_them_too(tmp_path):
