@@ -74,7 +74,10 @@ ENVIRONMENTS = {
         ".venv-oldest",
         "tensorflow backends launch horovod manual",
         "micromamba",
-        spared="tensorflow/test_proof.py tensorflow/test_strategy.py",
+        spared="""
+            tensorflow/data/test_fit_datasets.py tensorflow/data/test_sharding.py tensorflow/test_all_state.py
+            tensorflow/test_mirrored.py tensorflow/test_proof.py tensorflow/test_strategy.py
+        """,
     ),
     "oldest": Environment(
         "oldest",
@@ -83,9 +86,11 @@ ENVIRONMENTS = {
         "micromamba",
         only_quick="torch",
         spared="""
-            checkpoint/test_faults.py checkpoint/test_untrusted_files.py run/with_torch/test_replaced_data.py
+            checkpoint/test_faults.py checkpoint/test_untrusted_files.py cli/test_commands.py diff/test_coverage.py
+            run/with_torch/test_loops.py run/with_torch/test_own_checkpoints.py run/with_torch/test_replaced_data.py
+            run/with_torch/test_safe_saves.py run/with_torch/test_shared_memory.py run/with_torch/test_tensor_fields.py
             state/test_object_graphs.py state/with_torch/test_structure.py torch/data/test_position_model.py
-            verify/test_isolation.py
+            torch/test_device_costs.py verify/test_isolation.py
         """,
     ),
     "newest-torch": Environment(
