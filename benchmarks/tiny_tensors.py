@@ -3,11 +3,13 @@
 import tempfile
 
 import torch
+import xxhash
 
 import dist_repro
 from benchmarks import models
 from benchmarks.ranks import arguments, settle
 from benchmarks.timing import alternate, report
+from dist_repro.process import memory
 
 
 def trainer(device, optimizer_class):
@@ -24,15 +26,21 @@ def trainer(device, optimizer_class):
     return model, update
 
 
+def hash_gradient(parameter):
+    """The least that it can cost to trace one. That of a GPU is only looked at."""
+    if (gradient := parameter.grad).is_cpu:
+        xxhash.xxh3_64_digest(memory.window(gradient.data_ptr(), gradient.nbytes))
+
+
 def measure(args, optimizer_class):
     (_, bare), (model, ours), (other, hooked) = (trainer(args.device, optimizer_class) for _ in range(3))
-    for parameter in other.parameters():  # the least that it can cost to see each gradient
-        parameter.register_post_accumulate_grad_hook(lambda _: None)
+    for parameter in other.parameters():
+        parameter.register_post_accumulate_grad_hook(hash_gradient)
     with tempfile.TemporaryDirectory() as path:
         contenders = {"ours": dist_repro.Run(path, {"model": model}).step()(ours), "bare": bare, "hooked": hooked}
         seconds = alternate(contenders, rounds=args.rounds, calls=5, settle=settle, prepare=models.choose_kernels)
     report(f"{optimizer_class.__name__}: traced / bare", seconds["ours"], seconds["bare"])
-    report(f"{optimizer_class.__name__}: with an empty hook on each tensor / bare", seconds["hooked"], seconds["bare"])
+    report(f"{optimizer_class.__name__}: with a hashing hook / bare", seconds["hooked"], seconds["bare"])
 
 
 if __name__ == "__main__":

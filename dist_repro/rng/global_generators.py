@@ -116,7 +116,7 @@ def join_stream(name: str) -> None:
 
 
 def fingerprints() -> dict[str, str]:
-    return {library.NAME: f"{zlib.crc32(library.position(None)):08x}" for library in libraries()}
+    return {library.NAME: zlib.crc32(library.position(None)).to_bytes(4, "big").hex() for library in libraries()}
 
 
 def host_positions() -> list[bytes]:

@@ -33,7 +33,7 @@ class Doubt(NamedTuple):
 
 def _errors() -> tuple[object, object]:
     """The exception being handled, and the last one that reached a prompt or a notebook."""
-    return sys.exc_info()[1], getattr(sys, "last_value", None)
+    return sys.exc_info()[1], vars(sys).get("last_value")
 
 
 class Doubts(Observer):

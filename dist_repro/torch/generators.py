@@ -42,10 +42,13 @@ class _Form:
         self._state = state
         self._numbers = state.numpy().view(np.uint64)
         self.words = self._numbers[_FIRST_WORD : _FIRST_WORD + _WORDS]
+        self._digest = bytearray(4 * _WORDS)
+        self._narrow_words = np.frombuffer(self._digest, _WORD)
 
     def filled(self, key: bytes) -> torch.Tensor:
         self._numbers[0] = keys.integer(key, 63)
-        self.words[:] = np.frombuffer(hashlib.shake_128(key).digest(4 * _WORDS), _WORD)
+        self._digest[:] = hashlib.shake_128(key).digest(4 * _WORDS)
+        self.words[...] = self._narrow_words
         return self._state
 
 

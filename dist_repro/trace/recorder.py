@@ -19,6 +19,7 @@ from dist_repro.trace.segments import Follower, History, Writer
 
 #: A process with more virtual ranks than this opens their files anew at each step.
 _MAX_OPEN = 64
+_NO_STEP = Step(0)
 
 
 class _Unordered:
@@ -89,7 +90,7 @@ class Recorder:
         self._writers = {rank: Writer(home, rank, attempt, about, stay_open=len(ranks) <= _MAX_OPEN) for rank in ranks}
         self._earlier: dict[int, _Earlier] = {}
         self._waiting: deque[_Waiting] = deque()
-        self._step = Step(0)
+        self._step = _NO_STEP
         self._records: dict[int, Record] = {}
         self._gradients: dict[int, list[Mapping[int, Part]]] | None = None
         #: Whether the step in progress records each module.
@@ -163,7 +164,7 @@ class Recorder:
             if self._gradients is not None:
                 record["gradients"] = {"": _in_order(self._gradients[rank])}
         self._waiting.append(_waiting(self._step.number, True, self._records))
-        self._step, self._records, self._gradients = Step(0), {}, None
+        self._step, self._records, self._gradients = _NO_STEP, {}, None
 
     def event(self, step: int, record: Record) -> None:
         """Something about the whole process, which its first rank's trace holds."""
