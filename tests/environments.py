@@ -74,10 +74,7 @@ ENVIRONMENTS = {
         ".venv-oldest",
         "tensorflow backends launch horovod manual",
         "micromamba",
-        spared="""
-            tensorflow/data/test_fit_datasets.py tensorflow/data/test_sharding.py tensorflow/test_all_state.py
-            tensorflow/test_mirrored.py tensorflow/test_proof.py tensorflow/test_strategy.py
-        """,
+        spared="tensorflow/test_proof.py tensorflow/test_strategy.py",
     ),
     "oldest": Environment(
         "oldest",
