@@ -77,9 +77,9 @@ class _Unpacking:
         placed = list(zip(starts, tables))
         self._make_from_parts([pair for pair in reversed(placed) if self.values[pair[0]] is _PENDING])
         # A key may take its hash from its fields, so dicts and sets come last.
-        for fill in (self._fill_fields, self._fill_items):
+        for fill, kinds in ((self._fill_fields, ("record", "arrays")), (self._fill_items, ("record", "objects"))):
             for start, table in reversed(placed):
-                if table["kind"] in ("record", "objects") or (fill == self._fill_fields and "fields" in table):
+                if table["kind"] in kinds:
                     fill(self.values[start : start + table["count"]], table)
 
     def _find(self, name: list[str]) -> Any:

@@ -257,19 +257,20 @@ class Search:
         return own
 
     def _of_values(self, where: str, array: Any, first: Seen | None) -> Change | None:
-        if type(array) is np.ndarray and not can_store(array):
-            return self._of_leaf(where, array, first, Sort.ARRAY)
-        if not can_store(signatures.detached(array)):
+        values = signatures.detached(array)
+        if not can_store(values):
+            if type(array) is np.ndarray:
+                return self._of_leaf(where, array, first, Sort.ARRAY)
             raise Unstorable(f"{where} is a {type(array).__name__} ({getattr(array, 'layout', array.dtype)})")
         if first and first.reference and first.reference() is array and not self._variables.changed.get(where):
-            return "contents", signatures.detached(array)
+            return "contents", values
         if getattr(array, "requires_grad", False):
-            return "parameter" if array.is_leaf else "result", signatures.detached(array)
+            return "parameter" if array.is_leaf else "result", values
         if (base := self._bases.add(array)) is None:
-            return "value", signatures.detached(array)
+            return "value", values
         name = self._known.name_of_array(base) or (self._saved.get(id(base)) or self.met[id(base)])[0]
         places = {name: views.place(base, array)}  # a key is never taken for a secret
-        return "view", (signatures.detached(array), places)
+        return "view", (values, places)
 
     def _of_leaf(self, where: str, value: Any, first: Seen | None, sort: Sort) -> Change | None:
         if sort is Sort.VALUE:
@@ -429,10 +430,10 @@ class Variables:
                 entry = entries.adapt("", value)
             except ReproError:
                 return None
-            entry.follow_weights({name: one for name, one in self.registry.entries.items() if one.is_model()})
             covered = entry.covered() or [entry.target]
             if all(known.name_of(part, Sort.STATEFUL) for part in covered):
                 return None
+            entry.follow_weights({name: one for name, one in self.registry.entries.items() if one.is_model()})
             boundary = known.boundary()
             boundary.covered.update(map(id, covered))
             entry.follow_attributes(boundary)

@@ -45,6 +45,14 @@ def update(net, optimizer):
     net.memory += 1
 
 
+def check_resumes(path, train):
+    straight = train()
+    assert straight[4] != straight[5]
+    for step in (4, 3):
+        go_back(path, step)
+        assert train() == straight
+
+
 def train(path, make, place):
     dist_repro.init(1)
     net, seen = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), []
@@ -70,11 +78,7 @@ def train(path, make, place):
 @pytest.mark.parametrize("place", ["variable", "object", "attribute"])
 @pytest.mark.parametrize("name", VIEWS)
 def test_a_view_still_follows_its_base(tmp_path, name, place):
-    straight = train(tmp_path, VIEWS[name], place)
-    assert straight[4] != straight[5]
-    for step in (4, 3):
-        go_back(tmp_path, step)
-        assert train(tmp_path, VIEWS[name], place) == straight
+    check_resumes(tmp_path, lambda: train(tmp_path, VIEWS[name], place))
 
 
 @pytest.mark.parametrize("place", ["variable", "attribute"])
@@ -97,11 +101,7 @@ def test_an_optimizers_moment_and_group_are_still_its_own(tmp_path, cut, place):
                 seen.append([box.moment.tolist(), optimizer.param_groups[0]["lr"]])
         return seen
 
-    straight = train()
-    assert straight[4] != straight[5]
-    for step in (4, 3):
-        go_back(tmp_path, step)
-        assert train() == straight
+    check_resumes(tmp_path, train)
 
 
 @pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
@@ -119,11 +119,7 @@ def test_a_view_of_a_variable_that_has_not_changed_yet(tmp_path, zeros):
                 seen.append([table.tolist(), box.table.tolist()])
         return seen
 
-    straight = train()
-    assert straight[4] != straight[5]
-    for step in (4, 3):
-        go_back(tmp_path, step)
-        assert train() == straight
+    check_resumes(tmp_path, train)
 
 
 def test_the_search_for_views_wakes_no_proxy(tmp_path):
