@@ -134,7 +134,7 @@ class Reentry:
         for scope in scopes:
             statement = scope.flow.at(scope.offset)
             name = statement.chains[0][0] if statement.chains else ""
-            tag, saved = self.changes.get(scope.prefix + name, ("", None))
+            tag, saved = variables.of_values(self.changes.get(scope.prefix + name, ("", None)))
             if name in statement.stores and tag == "value" and _differ(saved, scope.read().get(name)):
                 yield _too_late(name)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dist_repro.data.sharding import Sharding
 from dist_repro.state import signatures
-from dist_repro.state.variables import Change, Changes
+from dist_repro.state.variables import Change, Changes, of_values
 from dist_repro.trace import fingerprints
 
 
@@ -40,8 +40,9 @@ def _change(first: Change | None, other: Change | None, own: range) -> Change | 
 
 def differing_arrays(by_process: Sequence[dict[str, Change]]) -> Iterator[str]:
     """The variables that hold another array on each process. A number is taken for a sum that is only logged."""
-    for label, (_, value) in by_process[0].items():
+    for label, change in by_process[0].items():
+        _, value = of_values(change)
         if signatures.is_array(value) and value.ndim:
-            others = (one[label][1] for one in by_process if label in one)
+            others = (of_values(one[label])[1] for one in by_process if label in one)
             if len({fingerprints.of(other).result() for other in others}) > 1:
                 yield label

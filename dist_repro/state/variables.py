@@ -484,6 +484,12 @@ def copy_for_script(changes: Mapping[str, Change], meshes: Sequence[Mesh]) -> di
     return {label: cast(Change, replaced(one, lambda index: shared[index[1]])) for label, one in copied.items()}
 
 
+def of_values(change: Change) -> Change:
+    """For a tensor whose attributes have changed too, the change to its values alone."""
+    tag, payload = change
+    return (payload["own"] or change) if tag == "tensor" else change
+
+
 def named(changes: Mapping[str, Change], names: Collection[str], above: str = "") -> Iterator[tuple[str, object]]:
     """The changes to the variables and attributes that have these names."""
     for label, (tag, payload) in changes.items():

@@ -10,6 +10,7 @@ from torch import nn
 
 import dist_repro
 from dist_repro import ReproError, Run
+from dist_repro.state import joining
 from tests.harness.cli import diff
 from tests.harness.scripts import execute
 from tests.run.with_torch.test_replaced_data import go_back, in_a_variable, in_an_attribute, in_place, launch
@@ -191,6 +192,15 @@ def test_a_tensor_is_no_secret_whatever_its_name(tmp_path):
     straight = launch(in_a_variable, tmp_path, *case)
     go_back(tmp_path)
     assert launch(in_a_variable, tmp_path, *case) == straight == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_tensor_that_differs_by_process_is_found_although_it_has_a_gradient():
+    def saved(number):
+        parts = {"grad": ("value", torch.ones(2))}
+        return {"w": ("tensor", {"own": ("contents", torch.full((2,), number)), "parts": parts, "without": []})}
+
+    assert list(joining.differing_arrays([saved(1.0), saved(1.0), saved(2.0)])) == ["w"]
+    assert list(joining.differing_arrays([saved(1.0)] * 3)) == []
 
 
 def test_diff_sees_a_gradient(tmp_path):
