@@ -33,6 +33,7 @@ class Switches(Protocol):
 
 
 SWITCHES = frameworks.Slot[Switches]()
+_OMP = "OMP_NUM_THREADS"
 
 _mode: Mode = False
 _threads: int | None = None
@@ -65,8 +66,10 @@ def choose_threads(enabled: Mode, threads: object) -> int | None:
         return check_integer("threads", threads, 1)
     if not enabled:
         return None
-    text = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip() or "1"
-    return check_integer("OMP_NUM_THREADS", int(text) if text.isdecimal() else text, 1)
+    text = os.environ.get(_OMP, "").split(",")[0].strip() or "1"
+    if _OMP in exported and text == str(_threads):
+        return 1
+    return check_integer(_OMP, int(text) if text.isdecimal() else text, 1)
 
 
 def set_deterministic(enabled: Mode = True) -> None:
@@ -94,6 +97,8 @@ def configure(enabled: Mode, threads: int | None) -> None:
     job.init_options().update({"deterministic": enabled, "threads": threads})
     if threads is not None:
         _undo.enter_context(threadpoolctl.threadpool_limits(threads, user_api="blas"))
+        if _OMP not in os.environ:  # Lightning and Accelerate would divide the cores among their processes
+            _export(_OMP, str(threads))
     if enabled:
         _fix_fusion()
     frameworks.on_import("settings", _configure_framework)
@@ -124,7 +129,7 @@ def _export(name: str, value: str, *, still_read: Callable[[], bool] = lambda: T
 
     def undo() -> None:
         exported.discard(name)
-        if still_read():
+        if still_read() and os.environ.get(name) == value:
             os.environ.pop(name, None)
             if before is not None:
                 os.environ[name] = before

@@ -1,7 +1,12 @@
 """Ranks that Lightning starts itself get all the options of the script's `init`."""
 
+import os
 import sys
 
+import torch
+from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
+
+import dist_repro
 from tests.harness.processes import Process, script
 
 JOB = """
@@ -37,6 +42,19 @@ JOB = """
 
 
 def test_spawned_ranks_keep_the_options_of_init(tmp_path):
-    Process([sys.executable, script(tmp_path, JOB), tmp_path]).finish()
+    Process([sys.executable, script(tmp_path, JOB), tmp_path], {"OMP_NUM_THREADS": None}).finish()
     (settings,) = {(tmp_path / f"rank-{rank}").read_text() for rank in range(3)}
     assert settings.startswith("(True, 2, [")
+
+
+def test_the_launchers_share_of_the_cores_does_not_replace_the_thread_count(monkeypatch):
+    def launched_with():
+        _set_num_threads_if_needed(num_processes=os.cpu_count())
+        return torch.get_num_threads()
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "")  # so that what Lightning sets is undone
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    dist_repro.init(7, threads=2)
+    assert launched_with() == 2
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert launched_with() == 1

@@ -84,6 +84,7 @@ def test_threads_follow_the_argument_then_the_variable(monkeypatch):
         return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert blas_threads(threads=3) == 3
     assert blas_threads() == 1
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     assert blas_threads() == 2
