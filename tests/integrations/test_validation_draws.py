@@ -1,5 +1,7 @@
 """Validation data with a generator of its own, whose results steer training."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -24,6 +26,14 @@ class Noisy(data.Dataset):
         return {"x": torch.full((8,), index + self.noise.random()), "labels": index % 4}
 
 
+class Stream(data.IterableDataset):
+    def __init__(self):
+        self.rows = Noisy()
+
+    def __iter__(self):
+        return map(self.rows.__getitem__, range(6))
+
+
 class Steered(jobs.Net):
     scale = 1.0
 
@@ -33,10 +43,10 @@ class Steered(jobs.Net):
         return super().forward(x * self.scale, labels)
 
 
-def lightning(path, step, make_loader, every):
+def lightning(path, step, make_loader, every, virtual_ranks=None):
     import lightning.pytorch as pl
 
-    from dist_repro.integrations.lightning import ReproCallback
+    from dist_repro.integrations.lightning import ReproCallback, VirtualRanksStrategy
 
     class Module(pl.LightningModule):
         def training_step(self, batch):
@@ -50,31 +60,39 @@ def lightning(path, step, make_loader, every):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    dist_repro.init(7)
+    job = dist_repro.init(7, per_rank=False)
     module, saver = Module(), pl.callbacks.ModelCheckpoint(path, "{step}", save_top_k=-1, every_n_train_steps=1)
     module.net = Steered()
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     options = {"accelerator": "cpu", "max_epochs": 5, "check_val_every_n_epoch": every, **quiet}
+    if virtual_ranks:
+        os.environ["LOCAL_RANK"] = os.environ.get("RANK", "0")  # or Lightning would start the other ranks itself
+        options.update(strategy=VirtualRanksStrategy(virtual_ranks), devices=job.world_size)
     trainer = pl.Trainer(callbacks=[saver, ReproCallback()], **options)
-    trainer.fit(module, data.DataLoader(jobs.Data(), 35), ckpt_path=step and path.parent / "a" / f"step={step}.ckpt")
+    batches = data.DataLoader(jobs.Data(), 12 if virtual_ranks else 35)
+    trainer.fit(module, batches, ckpt_path=step and path.parent / "a" / f"step={step}.ckpt")
     return bits(module)
 
 
-def hugging_face(path, step):
+def hugging_face(path, step, rows=Noisy, virtual_ranks=None):
     import transformers
 
     from dist_repro.integrations.transformers import ReproTrainer
 
-    dist_repro.init(7)
+    dist_repro.init(7, per_rank=False)
     options = {"max_steps": 8, "save_steps": 5, "eval_strategy": "steps", "eval_steps": 2, "disable_tqdm": True}
     args = transformers.TrainingArguments(str(path), use_cpu=True, **options)
-    trainer = ReproTrainer(Steered(), args, train_dataset=jobs.Data(), eval_dataset=Noisy())
+    trainer = ReproTrainer(Steered(), args, train_dataset=jobs.Data(), eval_dataset=rows(), virtual_ranks=virtual_ranks)
     trainer.train(resume_from_checkpoint=step and str(path.parent / "a" / f"checkpoint-{step}"))
     return bits(trainer.model)
 
 
 def shuffled():
     return data.DataLoader(list(map(Noisy().__getitem__, range(6))), 2, shuffle=True, generator=torch.Generator())
+
+
+def weighted():
+    return data.DataLoader(Noisy(), 2, sampler=data.WeightedRandomSampler([1] * 6, 6, generator=torch.Generator()))
 
 
 @pytest.mark.parametrize(
@@ -91,3 +109,25 @@ def test_it_goes_on_with_the_saved_runs_draws(tmp_path, monkeypatch, train, argu
     assert train(tmp_path / "b", 5, *arguments) == straight
     monkeypatch.setattr(loader_draws, "restore", lambda *_: None)
     assert train(tmp_path / "c", 5, *arguments) != straight
+
+
+def without_draws(train, *arguments):
+    loader_draws.restore = lambda *_: None
+    return train(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("train", "arguments"),
+    [
+        (lightning, (lambda: data.DataLoader(Stream(), 3), 1, 3)),
+        (lightning, (weighted, 2, 3)),
+        (hugging_face, (Stream, 3)),
+    ],
+)
+def test_on_virtual_ranks_and_another_number_of_processes(tmp_path, launch, train, arguments):
+    (straight,) = launch(1, train, tmp_path / "a", None, *arguments)
+    assert straight.value, straight.error
+    for resumed in launch(3, train, tmp_path / "b", 5, *arguments):
+        assert resumed.value == straight.value, resumed.error
+    (control,) = launch(1, without_draws, train, tmp_path / "c", 5, *arguments)
+    assert control.value not in (None, straight.value)

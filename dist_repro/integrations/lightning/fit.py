@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import signal
 import sys
 import threading
@@ -20,6 +19,7 @@ from dist_repro.integrations.lightning.packages import package_of
 from dist_repro.integrations.lightning.strategy import turns_of
 from dist_repro.integrations.shadows import nothing, shadowed, skipped_once, wrapped
 from dist_repro.integrations.trainer_run import TrainerRun, trainer_run
+from dist_repro.integrations.virtual.evaluation import unshared
 from dist_repro.process import signals
 
 if TYPE_CHECKING:
@@ -61,8 +61,7 @@ class Fit:
         self.loaders = TrainingLoaders(trainer, is_virtual=self._turns is not None)
         state.exempt_machinery(trainer)
         self._entry = state.entry_of(trainer)
-        if not self._turns:
-            self._entry.evaluation = functools.partial(private.validation_loaders, trainer)
+        self._entry.evaluation = lambda sets_up: map(unshared, private.validation_loaders(trainer, sets_up))
         parts = {"trainer": self._entry, "model": trainer.strategy.model, **_numbered("loader", self.loaders.all)}
         parts["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
         parts.update(_numbered("optimizer", trainer.optimizers))

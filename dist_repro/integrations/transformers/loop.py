@@ -153,8 +153,7 @@ class Loop:
         if self._virtual:
             self._virtual.begin()
         self._entry = state.entry_of(trainer)
-        if not self._virtual:
-            self._entry.evaluation = lambda _: [trainer.eval_dataset]
+        self._entry.evaluation = lambda _: [trainer.eval_dataset]
         parts = {
             "trainer": self._entry,
             "model": trainer.model_wrapped,

@@ -71,12 +71,8 @@ class SharedLoader:
     """Stands for an evaluation's loader, and yields a `Ticket` for each of its batches."""
 
     def __init__(self, loader: Any, count: int, find_surroundings: Callable[[], Surroundings], *, is_sharded: bool):
-        self._loader, self._count, self._find_surroundings, self._is_sharded = (
-            loader,
-            count,
-            find_surroundings,
-            is_sharded,
-        )
+        self._loader, self._count = loader, count
+        self._find_surroundings, self._is_sharded = find_surroundings, is_sharded
         is_stock = isinstance(getattr(loader, "base_dataloader", loader), data.DataLoader)
         self._arguments = None
         if is_stock and not isinstance(loader.dataset, data.IterableDataset):
@@ -133,6 +129,10 @@ class SharedLoader:
                 return
             own = {first + rank: found[rank] for rank in ranks if rank < len(found)}
             yield _Round(range(first, first + len(found)), own, found[0])
+
+
+def unshared(loader: object) -> object:
+    return vars(loader)["_loader"] if isinstance(loader, SharedLoader) else loader
 
 
 class _Evaluation:
