@@ -247,5 +247,10 @@ def _of_class(cls: type) -> Leaf | None:
     return _BY_CLASS.get(cls) or next(filter(None, (one.leaf_of(cls) for one in LEAVES.active())), None)
 
 
+def is_in_shared_memory(value: object) -> bool:
+    """Whether it is a `multiprocessing.Value` or `Array`. Without a lock, one has the class of any `ctypes` number."""
+    return leaf_of(value) is SHARED and (hasattr(value, "get_obj") or hasattr(value, "_wrapper"))
+
+
 def is_array(value: object) -> bool:
     return type(value) is np.ndarray or is_instance(value, "torch", "Tensor")

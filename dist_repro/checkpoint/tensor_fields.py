@@ -7,8 +7,9 @@ from typing import Any
 from dist_repro.checkpoint import classes, leaves
 
 STRIDES = "<strides>"
-#: Those that any tensor may come to have.
-BUILT_IN = ("requires_grad", STRIDES, "grad")
+#: Those that a stored copy of a tensor has, and all that any tensor may come to have.
+IN_A_COPY = ("requires_grad", STRIDES)
+BUILT_IN = (*IN_A_COPY, "grad")
 
 
 def _is_plain(value: object) -> bool:

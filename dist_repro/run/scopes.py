@@ -160,6 +160,16 @@ def helpers(namespace: Mapping[str, Any]) -> Iterator[ModuleType]:
                 yield module
 
 
+def own_classes(values: Mapping[str, object], module: Mapping[str, object]) -> set[str]:
+    """The variables that hold a class of this module, which any of its objects may write into without naming it.
+
+    `self.history.append(loss)` does that. What a dataset writes there is taken for its cache.
+    """
+    found: dict[str, Any] = {name: one for name, one in values.items() if issubclass(type(one), type)}
+    names = {name for name, cls in found.items() if cls.__module__ == module.get("__name__")}
+    return names - {name for name in names if any("__getitem__" in vars(base) for base in found[name].__mro__)}
+
+
 @dataclass
 class Globals:
     """A module's variables."""
@@ -170,13 +180,7 @@ class Globals:
     written: set[str] = field(default_factory=set)
 
     def add_classes(self) -> None:
-        """Any object may write into its class without naming it, as with `self.history.append(loss)`.
-
-        What a dataset writes there is taken for its cache.
-        """
-        own = {name: one for name, one in self.values.items() if issubclass(type(one), type)}
-        names = {name for name, cls in own.items() if cls.__module__ == self.values.get("__name__")}
-        names -= {name for name in names if any("__getitem__" in vars(base) for base in own[name].__mro__)}
+        names = own_classes(self.values, self.values)
         self.used |= names
         self.written |= names
 

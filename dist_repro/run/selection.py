@@ -16,7 +16,7 @@ from dist_repro.checkpoint.encoding import can_store
 from dist_repro.process import counters
 from dist_repro.run.effects import Effects
 from dist_repro.run.moments import ScriptState
-from dist_repro.run.scopes import Globals, Scope, Stack, modules_of
+from dist_repro.run.scopes import Globals, Scope, Stack, modules_of, own_classes
 from dist_repro.state import iterators, recipes, signatures
 from dist_repro.state.sorts import Sort
 from dist_repro.state.variables import Change, Search, Unstorable, Variables
@@ -135,9 +135,11 @@ class Selection:
             # All of a function that is called in a loop runs again in each round.
             assigned = flow.assigned if in_loop else flow.assigned_in(scope.loops[0]) if scope.loops else set()
             in_loop |= bool(scope.loops)
-            for name in sorted(name for name in names if name in values):
+            classes = set() if scope.is_module else own_classes(values, scope.globals)
+            from_the_start = {name for name in classes if scope.prefix + name in self._variables.first}
+            for name in sorted(values.keys() & {*names, *from_the_start}):
                 label = scope.prefix + name
-                is_written = name in written or (label in named and named[label].written)
+                is_written = name in written or name in classes or (label in named and named[label].written)
                 named[label] = _Variable(label, values[name], name in assigned, is_written)
             for name in {name for loop in scope.loops for name in set(loop.targets) - flow.assigned_in(loop)}:
                 named.pop(scope.prefix + name, None)

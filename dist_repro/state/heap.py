@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, leaves, tensor_fields
+from dist_repro.checkpoint import classes, leaves
 from dist_repro.checkpoint.packing import items_of
 from dist_repro.process.flow import flow_of
 from dist_repro.rng import global_generators
@@ -235,7 +235,7 @@ class Heap:
         if sort is Sort.ARRAY and isinstance(owner, np.ndarray):
             return objects.attributes_of(owner)
         if sort is Sort.ARRAY:
-            own = {} if id(owner) in self._weights else tensor_fields.of(owner)
+            own = {} if id(owner) in self._weights else parts_of(owner, sort, self.sorter)
             return {name: own[name] for name in own if name != "grad" or id(owner) not in self.boundary.entries}
         if sort not in (Sort.OBJECT, Sort.STATEFUL, Sort.CONTAINER, Sort.LAUNCH) or cls in (dict, list, tuple):
             return {}

@@ -10,7 +10,7 @@ from dist_repro import frameworks
 
 
 class Hooks(tuple[Any, ...]):
-    """The hooks on a module, a parameter or an optimizer. They count as one of its attributes."""
+    """The hooks on a module, a tensor or an optimizer. They count as one of its attributes."""
 
     __slots__ = ()
 
@@ -41,6 +41,9 @@ class Inspector(Protocol):
 
     def fields(self, owner: object, *, with_weights: bool) -> dict[str, object] | None:
         """The attributes of a framework's object, without its machinery. None for another object."""
+
+    def hooks(self, owner: object) -> dict[str, object]:
+        """As an attribute, the `Hooks` on a tensor, if it has any."""
 
     def assign(self, owner: object, name: str, value: object) -> bool:
         """Set one of those, or delete it if the value is `...`. False if it is a plain attribute, and is left alone."""

@@ -18,7 +18,7 @@ from dist_repro.data.reader import ResumableLoader
 from dist_repro.process.bytecode import Kind, Statement
 from dist_repro.process.flow import flow_of
 from dist_repro.state import signatures
-from dist_repro.state.inspection import INSPECTORS
+from dist_repro.state.inspection import INSPECTORS, Hooks
 from dist_repro.trace import fingerprints
 
 #: How deep a dataset's options are looked for, and the most items that a list of them has.
@@ -37,6 +37,8 @@ _names: dict[int, list[str]] = {}
 
 def name_of(value: object) -> list[str] | None:
     """A module, and its class's name with a digest. None for any other kind of value."""
+    if type(value) is Hooks:
+        return ["", ", ".join(classes.code_name(hook)[1] for hook in value)]
     if id(value) not in _names:
         if (recipe := _recipe(value)) is None:
             return None

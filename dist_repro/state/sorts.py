@@ -133,7 +133,8 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
     if sort is Sort.CONTAINER:
         return dict(packing.items_of(value) if isinstance(value, dict) else enumerate(value))
     if sort is Sort.ARRAY:
-        return tensor_fields.of(value)
+        inspectors = INSPECTORS.active() if getattr(value, "requires_grad", False) and value.is_leaf else ()
+        return tensor_fields.of(value) | {name: one for each in inspectors for name, one in each.hooks(value).items()}
     if sort is Sort.OBJECT:
         if sorter.sort(value) is Sort.LAUNCH:
             return recipes.parts_of_loader(value)

@@ -122,7 +122,7 @@ class Search:
             return Seen(sort, (type(value), _value_signature(value)))
         if name := self._known.name_of(value, sort):
             return Seen(Sort.LAUNCH, name, identity=id(value))
-        if sort is Sort.LEAF and leaves.leaf_of(value) is leaves.SHARED:
+        if sort is Sort.LEAF and leaves.is_in_shared_memory(value):
             sort = Sort.LAUNCH  # outside `state` it is a message between processes, such as a flag to stop
         if sort is Sort.LAUNCH and recipes.parts_of_loader(value):
             sort = Sort.OBJECT
@@ -243,12 +243,12 @@ class Search:
             self._bases.add(value)
         before = (first.parts if first and is_in_place else None) or {}
         parts, looks = self._parts(where, value, Sort.ARRAY), now.parts or {}
-        names = parts if is_in_place else [name for name in tensor_fields.added(value) if name in parts]
+        names = [name for name in parts if is_in_place or name not in tensor_fields.IN_A_COPY]
         changes = {
             name: self.change(f"{where}.{name}", parts[name], before.get(name), looks.get(name)) for name in names
         }
         changed = {name: one for name, one in changes.items() if one}
-        had = {*before, *(name for name in tensor_fields.BUILT_IN if f"{where}.{name}" in self._variables.changed)}
+        had = {*before, *self._variables.changed_attributes.get(where, ())}
         without = sorted(had - parts.keys()) if is_in_place else []
         if changed or without:
             return "tensor", {"own": own, "parts": changed, "without": without}
@@ -408,6 +408,8 @@ class Variables:
         self.identities: set[int] = set()
         #: The paths that have been seen to change, in any launch, each with whether an array there was replaced.
         self.changed: dict[str, bool] = {}
+        #: By their owner's path, the names of the attributes among them.
+        self.changed_attributes: dict[str, set[str]] = {}
         #: The names that the top of the loop changes. It had done so once already when they were first seen.
         self.set_early: set[str] = set()
         #: The names that the script sets from a clock.
@@ -463,7 +465,11 @@ class Variables:
     def note(self, changes: Mapping[str, Change]) -> None:
         """From now on these are saved, even if they return to their first values."""
         for where, change in changes.items():
-            self.changed.update(_paths(where, change))
+            for path, is_replaced in _paths(where, change):
+                self.changed[path] = is_replaced
+                if "." in path and not path.endswith("]"):
+                    owner, name = path.rsplit(".", 1)
+                    self.changed_attributes.setdefault(owner, set()).add(name)
 
 
 def copy_for_script(changes: Mapping[str, Change], meshes: Sequence[Mesh]) -> dict[str, Change]:

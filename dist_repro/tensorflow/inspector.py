@@ -37,6 +37,10 @@ def version(array: object) -> None:
     return None
 
 
+def hooks(owner: object) -> dict[str, object]:
+    return {}
+
+
 def synchronize() -> None:
     """Reading a variable waits for the ops that write it."""
 

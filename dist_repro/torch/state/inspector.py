@@ -94,7 +94,7 @@ def _shapes_training(hook: object) -> bool:
     return objects.package_of(module) not in _DRIVING or module == "torch" or module.startswith(_SHAPING)
 
 
-def _hooks(owner: object, prefix: str = "") -> dict[str, object]:
+def hooks(owner: object, prefix: str = "") -> dict[str, object]:
     found = [hook for table in hook_tables(owner) for hook in table.values() if _shapes_training(hook)]
     return {prefix + _HOOKS: Hooks(found)} if found else {}
 
@@ -105,7 +105,7 @@ def fields(owner: object, *, with_weights: bool) -> dict[str, object] | None:
     if isinstance(owner, torch.optim.Optimizer):
         found, machinery = objects.followed_attributes(owner), ("state", "param_groups", "defaults", "step")
         own = [name for name in found if name not in (*machinery, "add_param_group")]
-        return {name: found[name] for name in own if not private.is_optimizer_machinery(name)} | _hooks(owner)
+        return {name: found[name] for name in own if not private.is_optimizer_machinery(name)} | hooks(owner)
     return None
 
 
@@ -124,11 +124,11 @@ def _of_module(module: torch.nn.Module, *, with_weights: bool) -> dict[str, obje
         found |= {name: buffers[name] for name in buffers if not any(name in names for names in exempt)}
     for name, parameter in parameters.items():
         if parameter is not None:
-            found |= {f"{name}.requires_grad": parameter.requires_grad, **_hooks(parameter, f"{name}.")}
+            found |= {f"{name}.requires_grad": parameter.requires_grad, **hooks(parameter, f"{name}.")}
             added = vars(parameter) if type(parameter) is torch.nn.Parameter else {}
             found |= {f"{name}.{key}": added[key] for key in added if not key.startswith("_")}
     found |= {name: bare(child) for name, child in children.items() if child is not None}
-    return found | _hooks(module) | (dict(weights(module)) if with_weights else {})
+    return found | hooks(module) | (dict(weights(module)) if with_weights else {})
 
 
 def optimizer_parts(owner: object) -> Iterator[tuple[object, str, object]]:

@@ -1,5 +1,6 @@
 """What a tensor or an object outside `state` has besides its values. Each is resumed without a step to repeat."""
 
+import ctypes
 import textwrap
 import types
 import weakref
@@ -13,7 +14,7 @@ from dist_repro import ReproError, Run
 from dist_repro.state import joining
 from tests.harness.cli import diff
 from tests.harness.scripts import execute
-from tests.run.with_torch.test_replaced_data import go_back, in_a_variable, in_an_attribute, in_place, launch
+from tests.run.with_torch.test_replaced_data import count_up, go_back, in_a_variable, in_an_attribute, in_place, launch
 
 
 def in_an_object(path, make, change, use):
@@ -68,6 +69,19 @@ def with_code(tensor, step):
     return tensor
 
 
+def doubled(gradient):
+    return 2 * gradient
+
+
+def hooked():
+    weight = trainable()
+    return weight, weight.register_hook(doubled)
+
+
+def slope(weight):
+    return torch.autograd.grad(weight.sum(), weight)[0]
+
+
 class Easy:
     level = 1
 
@@ -91,10 +105,17 @@ CASES = {
     "thawed": (lambda: torch.ones(3), at_step_1(torch.Tensor.requires_grad_), lambda w: w.requires_grad),
     "frozen": (trainable, at_step_1(lambda w: w.requires_grad_(False)), lambda w: w.requires_grad),
     "an attribute": (lambda: aged(torch.ones(3), 0), aged, lambda w: w.age),
+    "a deleted attribute": (
+        lambda: aged(torch.ones(3), 0),
+        at_step_1(lambda w: delattr(w, "age")),
+        lambda w: hasattr(w, "age"),
+    ),
     "a new tensor's attribute": (lambda: aged(torch.ones(3), 0), lambda w, _: aged(aged(w + 1, 0), 0), lambda w: w.age),
     "strides": (lambda: torch.zeros(3, 4), lay_out_anew, torch.Tensor.stride),
     "plain strides": (lambda: torch.zeros(4, 3).T, lay_out_anew, torch.Tensor.stride),
     "limits": (lambda: torch.finfo(), lambda old, step: torch.finfo(torch.half) if step == 1 else old, lambda f: f.eps),
+    "a hook that is taken off": (hooked, at_step_1(lambda pair: pair[1].remove()), lambda pair: slope(pair[0])),
+    "a number of C": (ctypes.c_double, in_place(count_up), lambda number: number.value),
     "a class": (Easy, at_step_1(lambda one: setattr(one, "__class__", Hard)), lambda one: one.level),
 }
 
@@ -107,6 +128,38 @@ def test_it_comes_back(tmp_path, name, train):
     for step in (2, 4, 5):  # the later checkpoints are those of a resumed run
         go_back(tmp_path, step)
         assert launch(train, tmp_path, *CASES[name]) == straight
+
+
+@pytest.mark.parametrize("train", [in_a_variable, in_an_object, in_an_attribute])
+def test_a_hook_that_training_has_put_on_a_tensor_stops_the_resume(tmp_path, train):
+    case = trainable, at_step_1(lambda weight: weight.register_hook(doubled)), slope
+    assert launch(train, tmp_path, *case)[4] == [2.0] * 3
+    go_back(tmp_path)
+    with pytest.raises(ReproError, match=r"<hooks> was doubled|put doubled into"):
+        launch(train, tmp_path, *case)
+
+
+def test_a_class_of_the_training_function(tmp_path):
+    def train():
+        class Meter:
+            history = []  # noqa: RUF012
+
+        dist_repro.init(1)
+        meter = Meter()
+        with Run(tmp_path, {}, save_every=1, keep=9, trace=False) as run:
+            run.resume()
+            for step in run.steps(6):
+                meter.history.append(step)
+                if step == 1:
+
+                    class Unused:
+                        pass
+
+        return meter.history
+
+    assert train() == list(range(6))
+    go_back(tmp_path)
+    assert train() == list(range(6))
 
 
 def test_a_gradient_in_a_long_list(tmp_path):
