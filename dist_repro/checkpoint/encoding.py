@@ -64,7 +64,7 @@ MAX_DEPTH = 64
 _MAX_NAMES = 512
 #: State with a longer container is packed, which is much quicker than a node for each item.
 _LONG = 1 << 16
-#: Of the changes in `state/variables.py`, those that hold only a path, and all that hold a single value.
+#: Of the changes in `state/changes.py`, those that hold only a path, and all that hold a single value.
 _TAGS_OF_PATHS = frozenset({"alias", "shared", "state"})
 _TAGS = _TAGS_OF_PATHS | {"value", "contents", "parameter", "result", "view"}
 
@@ -111,12 +111,15 @@ def chunks_of(rows: Rows) -> Iterator[list[Any]]:
 
 
 def _is_tagged(pair: tuple[object, ...]) -> bool:
-    """Whether it is a change that sets a variable to one value. Its tag is no secret, whatever the name.
+    """Whether it is a change that sets a variable to one value, or to numbers. Its tag is no secret, whatever the name.
 
     Under a name such as `credentials` any other change loses its tag, so that a resume leaves that object alone.
     """
     tag = pair[0] if len(pair) == 2 and type(pair[0]) is str else None
-    return tag == "tensor" or (tag in _TAGS and not isinstance(pair[1], (dict, list)))
+    if tag not in _TAGS:
+        return tag == "tensor"
+    held = pair[1].values() if isinstance(pair[1], dict) else pair[1] if isinstance(pair[1], list) else ()
+    return all(isinstance(one, (int, float)) for one in held)
 
 
 def is_packed(tree: object) -> bool:

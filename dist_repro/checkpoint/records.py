@@ -10,7 +10,7 @@ A rank's tree has these keys. Version 1 has only the first three.
     nested         Entries for optimizers and schedulers that were found inside another object
     provenance     What the run was made from: `config`, `command`, `git` and `data`
     loop           Where the script stood. See `run/loop_place.py`.
-    variables      What training has changed in the script's variables. See `state/variables.py`.
+    variables      What training has changed in the script's variables. See `state/changes.py`.
     set-up draws   Each `shared()` block and `random_split` outside the training loop: its kind, its name or size, a
                    digest of its outcome, the key or generator state that repeats it, and whether it is inside a loop
     watched        What cannot be put back: under `traces` a digest of each `tf.function` in use, under `shuffles` the

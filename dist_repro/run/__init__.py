@@ -13,7 +13,7 @@ A save:
 
 1. `state/registry.py` reads each entry, and `state/attributes.py` finds what else has changed in it.
 2. `recording.py` describes where the loops stand. `selection.py` takes the variables that the code can still read, and
-   `state/variables.py` finds what training has changed in them.
+   `state/search.py` finds what training has changed in them.
 3. `checkpointer.py` has the ranks compare their weights. Each then sends rank 0 the parts of its tree that differ.
 4. `checkpoint/writing.py` writes the files and commits them. Only then are older checkpoints pruned.
 

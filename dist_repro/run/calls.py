@@ -28,9 +28,11 @@ from dist_repro.run.reentry import Reentry
 from dist_repro.run.scopes import Scope
 from dist_repro.run.script import Script
 from dist_repro.state import signatures
+from dist_repro.state.changes import Change, copy_for_script
 from dist_repro.state.putting_back import PuttingBack
+from dist_repro.state.search import Search, Unstorable
 from dist_repro.state.undoing import Undo
-from dist_repro.state.variables import Change, Search, Seen, Unstorable, copy_for_script
+from dist_repro.state.variables import Seen
 from dist_repro.trace import fingerprints
 
 #: Among a checkpoint's variables, the parts of the records that may hold arrays.

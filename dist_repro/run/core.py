@@ -37,11 +37,11 @@ from dist_repro.run.stepper import Stepper
 from dist_repro.run.tracer import Tracer
 from dist_repro.startup import provenance
 from dist_repro.startup.initialization import cluster
+from dist_repro.state.changes import Change
 from dist_repro.state.entries import ADAPTERS
 from dist_repro.state.registry import Registry
 from dist_repro.state.restoring import Restored
 from dist_repro.state.undoing import ReadAgain, Undo
-from dist_repro.state.variables import Change
 from dist_repro.state.watchers import Watcher
 from dist_repro.storage.folders import Folder
 

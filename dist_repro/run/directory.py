@@ -26,8 +26,8 @@ from dist_repro.run.script_saves import ScriptSaves
 from dist_repro.run.starting_point import Request
 from dist_repro.run.tracer import Moment
 from dist_repro.state.agreement import Claim
+from dist_repro.state.changes import Change
 from dist_repro.state.restoring import Restored
-from dist_repro.state.variables import Change
 
 logger = logging.getLogger("dist_repro")
 

@@ -23,9 +23,9 @@ from dist_repro.run.scopes import Scope, call_site, innermost_loop
 from dist_repro.run.script import Script
 from dist_repro.run.tracer import Moment
 from dist_repro.run.way_back import LOADER, WayBack
+from dist_repro.state.changes import Change
 from dist_repro.state.registry import Registry
 from dist_repro.state.undoing import Undo
-from dist_repro.state.variables import Change
 
 _REORDERED = (
     "run.steps() was given other items, or another order of them, than the loop in which the checkpoint was saved. "

@@ -9,7 +9,7 @@ from dist_repro import objects
 from dist_repro.process.flow import Loop
 from dist_repro.run.scopes import Scope
 from dist_repro.state import signatures
-from dist_repro.state.variables import Change
+from dist_repro.state.changes import Change
 from dist_repro.trace import fingerprints
 
 #: A step was beginning; the loop around the steps was about to take its next item; a loop further out was.

@@ -25,7 +25,8 @@ from dist_repro.run.core import RunCore
 from dist_repro.run.embedded import Embedded
 from dist_repro.run.recording import Recording
 from dist_repro.run.tracer import Moment
-from dist_repro.state import agreement, remainder, variables
+from dist_repro.state import agreement, remainder
+from dist_repro.state.changes import Change, named
 from dist_repro.state.registry import path
 
 _SAVE, _LOAD = "run.state_dict()", "run.load_state_dict()"
@@ -83,7 +84,7 @@ class OwnCheckpoints(Embedded):
         """By label, a digest of each variable that has changed, and that goes into training itself."""
         guide = self.core.guide
         names, changes = guide.script.selection.steering(), Recording(guide.script).by_hand().variables
-        return {label: remainder.digest_of(part, label) for label, part in variables.named(changes, names)}
+        return {label: remainder.digest_of(part, label) for label, part in named(changes, names)}
 
     def _compare_variables(self) -> None:
         """Collective: learn which of them another rank has changed otherwise than rank 0."""
@@ -120,7 +121,7 @@ class OwnCheckpoints(Embedded):
     def close(self, *, failed: bool) -> None:
         self.core.close()
 
-    def _describe(self) -> tuple[Additions, dict[str, variables.Change]]:
+    def _describe(self) -> tuple[Additions, dict[str, Change]]:
         progress = self.core.progress
         if progress.step is None:
             self.core.doubts.refuse_failed_step(even_if_caught=True)

@@ -19,13 +19,13 @@ from dist_repro.run.moments import OUTER, STEP, SavedMoment
 from dist_repro.run.scopes import Scope
 from dist_repro.run.script import Script
 from dist_repro.run.selection import SOURCE
-from dist_repro.state import variables
+from dist_repro.state.changes import Change, copy_for_script, of_values
 from dist_repro.state.inspection import synchronized
 from dist_repro.state.putting_back import ABSENT, PuttingBack
+from dist_repro.state.search import Search
 from dist_repro.state.signatures import is_number
 from dist_repro.state.sorts import Sort
 from dist_repro.state.undoing import Undo
-from dist_repro.state.variables import Change
 from dist_repro.trace import fingerprints
 
 logger = logging.getLogger("dist_repro")
@@ -134,7 +134,7 @@ class Reentry:
         for scope in scopes:
             statement = scope.flow.at(scope.offset)
             name = statement.chains[0][0] if statement.chains else ""
-            tag, saved = variables.of_values(self.changes.get(scope.prefix + name, ("", None)))
+            tag, saved = of_values(self.changes.get(scope.prefix + name, ("", None)))
             if name in statement.stores and tag == "value" and _differ(saved, scope.read().get(name)):
                 yield _too_late(name)
 
@@ -210,7 +210,7 @@ class Reentry:
         for label, unmade in (pair for pair in self._unmade.items() if pair[1]):
             places, (prefix, colon, name) = self._places(self._script.stack.scopes()), label.rpartition(":")
             if label in places[SOURCE][0] or prefix + colon in places:
-                search = variables.Search(self._script.variables)
+                search = Search(self._script.variables)
                 value = (
                     places[SOURCE][0].get(label) if label in places[SOURCE][0] else places[prefix + colon][0].get(name)
                 )
@@ -245,7 +245,7 @@ class Reentry:
             prefix, colon, name = label.rpartition(":")
             if change[0] in ("alias", "shared") and prefix + colon in places:
                 putting.holders[id(places[prefix + colon][0].get(name))] -= 1
-        for label, change in variables.copy_for_script(changes, script.variables.registry.meshes).items():
+        for label, change in copy_for_script(changes, script.variables.registry.meshes).items():
             prefix, colon, name = label.rpartition(":")
             if label in sources:
                 name, (values, write) = label, places[SOURCE]

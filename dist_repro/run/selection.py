@@ -18,8 +18,10 @@ from dist_repro.run.effects import Effects
 from dist_repro.run.moments import ScriptState
 from dist_repro.run.scopes import Globals, Scope, Stack, modules_of, own_classes
 from dist_repro.state import iterators, recipes, signatures
+from dist_repro.state.changes import Change
+from dist_repro.state.search import Search, Unstorable
 from dist_repro.state.sorts import Sort
-from dist_repro.state.variables import Change, Search, Unstorable, Variables
+from dist_repro.state.variables import Variables
 
 #: The label of an iterator or an object that `run.steps` has been given, which no variable need hold.
 SOURCE = "the source of run.steps() #{}"
@@ -77,7 +79,7 @@ class Selection:
         named = self._named([(scope, scope.flow.names) for scope in scopes])
         unseen = [one for one in named if one.label not in variables.first and not one.label.startswith(seen)]
         variables.add_first(
-            search, {one.label: search.look(one.label, one.value, quick=not one.written) for one in unseen}
+            search.met, {one.label: search.look(one.label, one.value, quick=not one.written) for one in unseen}
         )
         self._seen.update(scope.prefix for scope in scopes)
 
@@ -93,7 +95,7 @@ class Selection:
         for one in () if is_first else self._named([(scope, scope.flow.live(scope.offset)) for scope in scopes]):
             first = variables.first.get(one.label)
             if (first is None or first.identity != id(one.value)) and not can_store(one.value):
-                variables.add_first(search, {one.label: search.look(one.label, one.value)})
+                variables.add_first(search.met, {one.label: search.look(one.label, one.value)})
                 variables.note_results(one.label, variables.first[one.label])
 
     def unnamed(self) -> dict[str, object]:
@@ -190,7 +192,7 @@ class Selection:
                 refusal = refusal or _cannot_save(str(error), one)
         if not everything:
             variables.note(found)
-        variables.forget_all_but(search)
+        variables.forget_all_but(search.met)
         return ScriptState(None, found, refusal)
 
     def steering(self) -> set[str]:

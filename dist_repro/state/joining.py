@@ -7,7 +7,7 @@ from typing import Any
 
 from dist_repro.data.sharding import Sharding
 from dist_repro.state import signatures
-from dist_repro.state.variables import Change, Changes, of_values
+from dist_repro.state.changes import Change, Changes, of_values
 from dist_repro.trace import fingerprints
 
 

@@ -1,4 +1,4 @@
-"""Applies the changes that `state/variables.py` has found to the variables of a resumed script."""
+"""Applies the changes that `search.py` has found to the variables of a resumed script."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.checkpoint.unpacking import Missing
 from dist_repro.process import secrets
 from dist_repro.state import aliases, iterators, memoized, open_files, recipes, signatures, writing_back
+from dist_repro.state.changes import Change
 from dist_repro.state.inspection import INSPECTORS
 from dist_repro.state.known import Known
+from dist_repro.state.search import Search
 from dist_repro.state.sorts import Sort, cells_of, parts_of
-from dist_repro.state.variables import Change, Search, Variables
+from dist_repro.state.variables import Variables
 
 #: Stands for a variable, an attribute or an item that the script does not have.
 ABSENT: Any = object()

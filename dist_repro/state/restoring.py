@@ -21,10 +21,10 @@ from dist_repro.rng.portable import set_rng_state
 from dist_repro.rng.set_up_draws import set_up_draws, splits_in
 from dist_repro.startup import environments, fusion, provenance
 from dist_repro.state import hyperparameters, joining
+from dist_repro.state.changes import Change
 from dist_repro.state.entries import GeneratorEntry
 from dist_repro.state.inspection import synchronized
 from dist_repro.state.registry import Registry, path
-from dist_repro.state.variables import Change
 
 _OPT_IN = "accept other results with an inexact resume, run.resume(exact=False)"
 #: The name of a setting that only says how long to train.

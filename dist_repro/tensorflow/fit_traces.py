@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 from dist_repro.rng import derivations, global_generators
 from dist_repro.rng.streams import isolate_rng
 from dist_repro.run.core import RunCore
-from dist_repro.state.variables import Change
+from dist_repro.state.changes import Change
 from dist_repro.state.writing_back import Values
 from dist_repro.tensorflow import private_keras
 from dist_repro.tensorflow.feeder import stock_function

@@ -138,12 +138,33 @@ def test_a_resumed_run_saves_the_same_views(tmp_path):
     assert diff(*last)["verdict"] == "identical"
 
 
+CACHED = {
+    "one tensor": (lambda width: torch.randn(width), lambda f: torch.cat([f(2), f(3)])),
+    "keywords": (lambda rows, width: torch.randn(rows, width), lambda f: f(1, width=2) + f(width=2, rows=1)),
+    "a tuple": (lambda: ("batch", torch.randn(2), torch.randint(9, [2])), lambda f: f()[1] + f()[2]),
+    "a dict": (lambda: {"x": torch.randn(2), "noise": random.Random(1)}, lambda f: f()["x"] + f()["noise"].random()),
+}
+
+
 @pytest.mark.parametrize("train", [in_a_variable, in_an_attribute])
-def test_a_cached_draw_comes_back(tmp_path, train):
-    case = lambda: functools.cache(lambda width: torch.randn(width)), lambda f, _: f, lambda f: torch.cat([f(2), f(3)])
+@pytest.mark.parametrize("name", CACHED)
+def test_a_cached_draw_comes_back(tmp_path, name, train):
+    compute, use = CACHED[name]
+    case = lambda: functools.cache(compute), lambda f, _: f, use
     straight = launch(train, tmp_path, *case)
     go_back(tmp_path)
     assert launch(train, tmp_path, *case) == straight
+
+
+def test_diff_compares_only_the_calls_that_both_caches_have_kept(tmp_path):
+    def last_save(name, calls, offset=0):
+        case = lambda: functools.cache(lambda n: torch.ones(2) * n + offset), lambda f, _: f
+        launch(in_a_variable, tmp_path / name, *case, lambda f: len(list(map(f, calls))))
+        return tmp_path / name / "checkpoints" / "step-000000000004"
+
+    first = last_save("a", [1, 2])
+    assert diff(first, last_save("b", [3, 2]))["verdict"] == "identical"
+    assert diff(first, last_save("c", [3, 2], offset=1))["verdict"] == "different"
 
 
 @pytest.mark.parametrize("train", [in_a_variable, in_an_attribute])

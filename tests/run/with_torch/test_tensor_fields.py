@@ -247,6 +247,13 @@ def test_a_tensor_is_no_secret_whatever_its_name(tmp_path):
     assert launch(in_a_variable, tmp_path, *case) == straight == [1, 2, 3, 4, 5, 6]
 
 
+def test_nor_is_a_list_of_numbers(tmp_path):
+    case = lambda: types.SimpleNamespace(pwd=[]), in_place(lambda box, step: box.pwd.append(step)), lambda box: box.pwd
+    straight = launch(in_a_variable, tmp_path, *case)
+    go_back(tmp_path)
+    assert launch(in_a_variable, tmp_path, *case) == straight and straight[5] == [0, 1, 2, 3, 4]
+
+
 def test_a_tensor_that_differs_by_process_is_found_although_it_has_a_gradient():
     def saved(number):
         parts = {"grad": ("value", torch.ones(2))}
