@@ -24,7 +24,7 @@ from dist_repro.state.registry import path
 
 #: Tags of the changes that a checkpoint holds for the script's variables.
 _PLAIN_CHANGES, _OF_THE_LAUNCH = ("value", "contents", "parameter", "result"), ("clock", "file")
-_VARIABLE = "the variable "
+_VARIABLE, _CACHED = "the variable ", "a cached result of "
 
 
 def _elements(checkpoint: Checkpoint, node: Node) -> NDArray[Any]:
@@ -69,9 +69,19 @@ def _plain(node: object) -> object:
     return _plain(items) if node["$"] == "tuple" else node
 
 
+def _of_variables(tree: RankState) -> Iterator[tuple[str, object]]:
+    changes: Any = tree["variables"]
+    for label, change in changes.items():
+        if change.get("items", [None])[0] != "memoized":
+            yield f"{_VARIABLE}{label}", _plain(change)
+            continue
+        for call, states in (node["items"] for node in change["items"][1]):
+            yield f"{_CACHED}{label}[{tree_diff.digest(call)}]", states
+
+
 def _beyond_state(tree: RankState) -> dict[str, object]:
     """By path, what training has changed besides the entries' own state."""
-    found = {f"{_VARIABLE}{label}": _plain(change) for label, change in tree["variables"].items()}
+    found = dict(_of_variables(tree))
     for name, entry in tree["nested"].items():
         found[f"the nested {name}"] = entry["state"]
     for name, entry in {**tree["entries"], **tree["nested"]}.items():
@@ -87,7 +97,9 @@ def _beyond_state(tree: RankState) -> dict[str, object]:
 def _differences_beyond_state(ours: RankState, theirs: RankState) -> Iterator[tuple[str, object, object]]:
     left, right = _beyond_state(ours), _beyond_state(theirs)
     for where in {**left, **right}:
-        yield from tree_diff.differences(left.get(where, ...), right.get(where, ...), where)
+        # Which calls a cache has kept depends on the loader's workers.
+        if not where.startswith(_CACHED) or (where in left and where in right):
+            yield from tree_diff.differences(left.get(where, ...), right.get(where, ...), where)
 
 
 def listed(paths: Iterable[str]) -> str:
