@@ -9,19 +9,21 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
 
 
-def free_addresses(count):
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+def reserve_port():
+    """While this socket is open, the kernel gives its port to no connection, but a worker may listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
 
 
 def main():
     if len(sys.argv) < 3 or not sys.argv[1].isdecimal():
         sys.exit(__doc__)
-    addresses = free_addresses(int(sys.argv[1]))
+    holders = [reserve_port() for _ in range(int(sys.argv[1]))]
+    addresses = [f"127.0.0.1:{holder.getsockname()[1]}" for holder in holders]
     workers = []
     try:
         for index in range(len(addresses)):
