@@ -42,6 +42,8 @@ def _digest(variable: private.Variable) -> str:
 def _loose_variables(state: Sequence[object]) -> list[tf.Variable]:
     """Those to which neither `state` nor the script's variables lead, such as one in a library's globals."""
     heap, running = gc.get_objects(), [frame for frame, _ in frames.running()]
+    while running and objects.is_machinery(running[-1].f_globals):  # what has launched the script
+        running.pop()
     graphs = [one for one in heap if issubclass(type(one), tf.Graph)]
     modules = [vars(one) for one in list(sys.modules.values()) if type(one) is ModuleType]
     found = [one for one in heap if issubclass(type(one), tf.Variable) and private.is_plain_variable(one)]

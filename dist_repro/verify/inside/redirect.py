@@ -193,7 +193,10 @@ def _replace_everywhere(replacements: Mapping[int, Callable[..., object]]) -> No
         if inspect.ismodule(module) and name not in ("posix", "_io"):  # imports go through those, and stay as they are
             members = list(object.__getattribute__(module, "__dict__").values()) if name.startswith(_CLASSES) else []
             for owner in [module, *filter(inspect.isclass, members)]:
-                for key, value in list(object.__getattribute__(owner, "__dict__").items()):
+                namespace = object.__getattribute__(owner, "__dict__")
+                if owner is module and replacements.keys().isdisjoint(map(id, namespace.values())):
+                    continue
+                for key, value in list(namespace.items()):
                     if id(found := value.__func__ if type(value) is staticmethod else value) in replacements:
                         setattr(owner, key, replacements[id(found)])
     for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
