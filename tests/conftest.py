@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import dist_repro
 from dist_repro import job
 from dist_repro.process import signals
 from dist_repro.storage import locks
-from tests.environments import ENVIRONMENTS, QUICK, TESTS, foreign_paths, suite_of
+from tests.environments import ENVIRONMENTS, QUICK, foreign_paths, matches, suite_of
 from tests.harness import stored
 from tests.harness.pool import hide_heap
 from tests.harness.torch_ranks import five, four, launch, one, release, three, two  # noqa: F401
@@ -30,9 +31,9 @@ def is_too_slow(name, item):
 
 
 def runs_in(name, item):
-    environment = ENVIRONMENTS[name]
-    path, only_in = item.path.resolve().relative_to(TESTS), item.get_closest_marker("only_in")
-    collected = suite_of(item.path) in environment.suites.split() and str(path) not in environment.spared.split()
+    environment, only_in = ENVIRONMENTS[name], item.get_closest_marker("only_in")
+    is_whole = not matches(item.path, f"{environment.spared} {environment.sampled}")
+    collected = is_whole and suite_of(item.path) in environment.suites.split()
     return collected and not is_too_slow(name, item) and (not only_in or name in only_in.args)
 
 
@@ -42,14 +43,24 @@ def left_to_others(item):
     return not item.get_closest_marker("only_in") and any(name in company and runs_in(name, item) for name in others)
 
 
+def unsampled(items):
+    """The cases that this environment leaves to one that runs their files whole."""
+    cases = defaultdict(list)
+    for item in items:
+        if matches(item.path, ENVIRONMENTS[ENVIRONMENT].sampled) and not item.get_closest_marker("only_in"):
+            cases[item.path, item.originalname].append(item)
+    return {item for of_one_test in cases.values() for index, item in enumerate(of_one_test) if index % 3}
+
+
 def pytest_collection_modifyitems(config, items):
     named = {Path(argument.partition("::")[0]).resolve() for argument in config.args}
+    left_out = unsampled(item for item in items if item.path not in named and not item.get_closest_marker("gpu"))
 
     def belongs(item):
         """The quick environment has the packages of `torch`."""
         if is_too_slow(ENVIRONMENT, item) and item.path not in named:
             return False
-        if left_to_others(item):
+        if item in left_out or left_to_others(item):
             return False
         only_in = item.get_closest_marker("only_in")
         return not only_in or ("torch" if ENVIRONMENT == QUICK else ENVIRONMENT) in only_in.args

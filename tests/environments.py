@@ -1,5 +1,6 @@
 """The environments of scripts/test. Whatever their tests import must be installed there."""
 
+import functools
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +41,8 @@ class Environment(NamedTuple):
     #: Here they run only when they are named.
     only_quick: str = ""
     spared: str = ""
+    #: Patterns of the files that another environment runs whole. Here each of their tests runs on a third of its cases.
+    sampled: str = ""
     #: Environments with older and newer versions. This one leaves out the tests that one of them is running.
     between: str = ""
     #: It mostly waits, for a scheduler, a server or a launcher's grace period, so it needs no core of its own.
@@ -74,7 +77,11 @@ ENVIRONMENTS = {
         ".venv-oldest",
         "tensorflow backends launch horovod manual",
         "micromamba",
-        spared="tensorflow/test_proof.py tensorflow/test_strategy.py",
+        spared="tensorflow/test_mirrored.py tensorflow/test_proof.py tensorflow/test_strategy.py",
+        sampled="""
+            tensorflow/data/* tensorflow/test_all_state.py tensorflow/test_hidden_state.py
+            tensorflow/test_kept_values.py tensorflow/test_loops.py tensorflow/test_traced_ops.py
+        """,
     ),
     "oldest": Environment(
         "oldest",
@@ -89,6 +96,7 @@ ENVIRONMENTS = {
             state/test_object_graphs.py state/with_torch/test_structure.py torch/data/test_position_model.py
             torch/test_device_costs.py verify/test_isolation.py
         """,
+        sampled="checkpoint/with_torch/test_layouts.py run/* state/* torch/data/* torch/virtual/*",
     ),
     "newest-torch": Environment(
         "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", only_quick="torch"
@@ -98,7 +106,7 @@ ENVIRONMENTS = {
         "development; tensorflow", ".venv", "core gallery packaging", between="oldest newest-python"
     ),
     "gpu-script": Environment("development; torchvision", ".venv", "gpu_script"),
-    "newest-python": Environment("newest_python", ".venv-newest-python", "core", "micromamba"),
+    "newest-python": Environment("newest_python", ".venv-newest-python", "core", "micromamba", shards=2),
     "deepspeed": Environment("development; deepspeed", ".venv", "deepspeed"),
     "slurm": Environment("development", ".venv", "slurm", "slurmctld", waits=True),
     "launchers": Environment("development", ".venv", "backends launch", waits=True),
@@ -106,9 +114,14 @@ ENVIRONMENTS = {
 }
 
 
-def suite_of(file):
+@functools.cache
+def matches(file, patterns):
     path = file.resolve().relative_to(TESTS).as_posix()
-    return next(name for name, patterns in SUITES.items() if any(fnmatchcase(path, p) for p in patterns.split()))
+    return any(fnmatchcase(path, pattern) for pattern in patterns.split())
+
+
+def suite_of(file):
+    return next(name for name, patterns in SUITES.items() if matches(file, patterns))
 
 
 def is_foreign(name, path):

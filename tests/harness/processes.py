@@ -61,6 +61,7 @@ def forked(ranks):
 
 #: More ranks than cores, also as root, under MPICH and Open MPI.
 MPI_VARIABLES = {
+    "HOROVOD_CYCLE_TIME": 5,  # in milliseconds. Even idle ranks exchange messages in each cycle.
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": 1,
     "MPIR_CVAR_POLLS_BEFORE_YIELD": 1,
     "OMPI_ALLOW_RUN_AS_ROOT": 1,

@@ -18,7 +18,7 @@ from tests.harness.processes import Process, mpirun, script
 
 RING = {
     "MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": "ring",
-    "HOROVOD_CYCLE_TIME": 15,  # in milliseconds. Even idle ranks exchange messages in each cycle.
+    "HOROVOD_CYCLE_TIME": 15,
     "HOROVOD_FUSION_THRESHOLD": None,
     "HOROVOD_DISABLE_GROUP_FUSION": None,
 }
