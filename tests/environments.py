@@ -77,7 +77,7 @@ ENVIRONMENTS = {
         ".venv-oldest",
         "tensorflow backends launch horovod manual",
         "micromamba",
-        spared="tensorflow/test_mirrored.py tensorflow/test_proof.py tensorflow/test_strategy.py",
+        spared="tensorflow/test_proof.py tensorflow/test_strategy.py",
         sampled="""
             tensorflow/data/* tensorflow/test_all_state.py tensorflow/test_hidden_state.py
             tensorflow/test_kept_values.py tensorflow/test_loops.py tensorflow/test_traced_ops.py

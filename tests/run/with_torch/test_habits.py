@@ -8,7 +8,7 @@ from tests.harness import files
 from tests.torch import habits
 
 #: More can be asked for, to search for new faults.
-CASES = int(os.environ.get("HABIT_CASES", 16))
+CASES = int(os.environ.get("HABIT_CASES", 24))
 
 
 def problem(launch, path, size, chosen, stop):
@@ -31,7 +31,7 @@ def problem(launch, path, size, chosen, stop):
 
 
 @pytest.mark.parametrize(
-    ("size", "mistakes", "count"), [(1, False, CASES), (1, True, CASES // 2), (3, False, CASES // 8), (3, True, 2)]
+    ("size", "mistakes", "count"), [(1, False, CASES), (1, True, CASES // 2), (3, False, CASES // 10), (3, True, 2)]
 )
 @pytest.mark.slow
 def test_exact_or_stopped(launch, tmp_path, size, mistakes, count):
