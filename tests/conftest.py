@@ -43,18 +43,19 @@ def left_to_others(item):
     return not item.get_closest_marker("only_in") and any(name in company and runs_in(name, item) for name in others)
 
 
-def unsampled(items):
+def unsampled(items, named):
     """The cases that this environment leaves to one that runs their files whole."""
     cases = defaultdict(list)
     for item in items:
-        if matches(item.path, ENVIRONMENTS[ENVIRONMENT].sampled) and not item.get_closest_marker("only_in"):
+        is_kept = item.path in named or item.get_closest_marker("only_in") or item.get_closest_marker("gpu")
+        if matches(item.path, ENVIRONMENTS[ENVIRONMENT].sampled) and not is_kept:
             cases[item.path, item.originalname].append(item)
     return {item for of_one_test in cases.values() for index, item in enumerate(of_one_test) if index % 3}
 
 
 def pytest_collection_modifyitems(config, items):
     named = {Path(argument.partition("::")[0]).resolve() for argument in config.args}
-    left_out = unsampled(item for item in items if item.path not in named and not item.get_closest_marker("gpu"))
+    left_out = unsampled(items, named)
 
     def belongs(item):
         """The quick environment has the packages of `torch`."""
