@@ -10,6 +10,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Callable
 
 import numpy as np
@@ -110,6 +111,16 @@ class Bases:
                 return other
         return largest if largest is not array and _covers(largest, array) else None
 
+    def inside(self, base: Any) -> list[Any]:
+        """The existing tensors that lie in an array that has been added, as weights do in a flat buffer."""
+        others = self._existing.get(_allocation(base), ()) if is_in_memory(base) else ()
+        tensors = (one for one in others if not isinstance(one, np.ndarray) and one.nbytes < base.nbytes)
+        return [tensor for tensor in tensors if _covers(base, tensor)]
+
+    def flat_buffers(self) -> list[Any]:
+        """The arrays that have been added, and may have such tensors inside."""
+        return [base for key, base in self._largest.items() if key in self._existing]
+
 
 def place(base: Any, view: Any) -> list[object]:
     offset = _address(view) - _address(base)
@@ -125,3 +136,15 @@ def at(base: Any, shape: Any, strides: Any, offset: int, dtype: Any) -> Any:
         return np.ndarray(shape, dtype, whole.transpose(layouts.memory_order(whole.strides)), offset, strides)
     whole = sys.modules["torch"].from_numpy(base) if isinstance(base, np.ndarray) else base.detach()
     return whole.as_strided(shape, strides, whole.storage_offset() + offset)
+
+
+def move(tensor: Any, base: Any, *place: Any) -> bool:
+    """Give a tensor that place for its memory, and return whether it fits there."""
+    if not (is_in_memory(tensor) and is_in_memory(base)):
+        return False
+    with suppress(RuntimeError):  # the base has another size
+        view = at(base, *place)
+        if (view.shape, view.dtype, view.device) == (tensor.shape, tensor.dtype, tensor.device):
+            tensor.data = view
+            return True
+    return False

@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dist_repro import objects
+from dist_repro.checkpoint import views
 from dist_repro.checkpoint.encoding import can_store
 from dist_repro.checkpoint.packing import NotPacked, Packer, Why, items_of
-from dist_repro.checkpoint.views import Bases
 from dist_repro.process.counters import is_iterator
 from dist_repro.rng import global_generators
 from dist_repro.rng.global_generators import counters
@@ -34,7 +34,7 @@ from dist_repro.state.inspection import INSPECTORS, Hooks
 from dist_repro.state.signatures import SCALARS
 from dist_repro.state.sorts import Sort
 from dist_repro.state.unsaved import Change, History, Unsaved
-from dist_repro.state.writing_back import DELETED, PACKED, Values
+from dist_repro.state.writing_back import DELETED, MEMORY_OF, PACKED, Values
 
 __all__ = ["Attributes", "Boundary", "Changes"]
 
@@ -125,12 +125,13 @@ class Attributes:
         seen, saving, unsaved = set[str](), _Saving(self.heap), list[Unsaved]()
         found = list(self._differing(self.heap.roots, seen))
         caches = self._caches_among(found)
-        for change in (one for one in found if one.field and one.path not in caches):
+        for change in (one for one in found if one.path not in caches):
             saving.bases.add(change.value)
         while found:
             for change in found:
                 unsaved += [] if change.path in caches else saving.add(change)
             found = list(self._differing(saving.take_names(), seen)) or list(self._sharing(saving, seen))
+        saving.add_flat_buffers()
         verdict = self._history.judge(saving.plain, unsaved)
         values: Values = {one.path: (one.value, False) for one in saving.plain if one.path not in verdict.markers}
         values.update(saving.states)
@@ -194,7 +195,7 @@ class _Saving:
 
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
-        self.bases = Bases(lambda: [*heap.arrays_anywhere(), *(array for _, array in self._of_optimizers.values())])
+        self.bases = views.Bases(lambda: [*heap.arrays_anywhere(), *(array for _, array in self._of_optimizers.values())])
         self.packer = Packer(can_store, self._outside, self.bases)
         #: Numbers, texts and flags; the states of generators, iterators and files; and by path, what is packed.
         self.plain: list[Change] = []
@@ -254,6 +255,14 @@ class _Saving:
                 why = Why.CODE  # a dataset's reader or tokenizer, which the script can make again
             return [Unsaved(change, why, str(error), state)]
         return []
+
+    def add_flat_buffers(self) -> None:
+        """Note the weights, moments and gradients that lie in an array of this save."""
+        for base in self.bases.flat_buffers():
+            is_saved = id(base) in self.packer.numbers or self._heap.name_of(base) is not None
+            for tensor in self.bases.inside(base) if is_saved else ():
+                if name := self._outside(tensor):
+                    self.numbers[MEMORY_OF + name] = self.packer.add([base, *views.place(base, tensor)])
 
     def _refer(self, value: object) -> str | None:
         name = self._heap.name_anywhere(value)

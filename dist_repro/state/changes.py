@@ -7,7 +7,7 @@ script. A change is a tuple of a tag and a value:
     view                An array, and by the path or name of the one whose memory it shares, its place there
     parameter, result   A tensor that required gradients, as a leaf or as a result
     tensor              Any such change to a tensor's `own` values, the changes to the `parts` that `tensor_fields.py`
-                        lists, and those that it is now `without`
+                        lists, those that it is now `without`, and by name the places of `state`'s tensors `inside` it
     text                The type and text of a Decimal, Fraction, UUID, date or datetime. A timedelta's microseconds.
     clock               A change to an attribute that holds a clock's reading. It counts only if the object lacks it.
     file                The name of a file that is read, and an offset. If its lines are iterated over, the offset ends

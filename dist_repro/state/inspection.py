@@ -52,7 +52,7 @@ class Inspector(Protocol):
         """By name, a module's own parameters and persistent buffers."""
 
     def optimizer_parts(self, owner: object) -> Iterable[tuple[object, str, object]]:
-        """An optimizer's groups and moments, if loading may replace them. Each comes after its parameter and a key."""
+        """An optimizer's groups, moments and gradients, which loading may replace. Each follows its parameter and a key."""
 
     def is_module(self, value: object) -> bool: ...
 

@@ -107,8 +107,11 @@ class PuttingBack:
 
     def _tensor(self, where: str, present: Any, payload: dict[str, Any], *, in_place: bool) -> object:
         found = self.value(where, present, payload["own"], in_place=in_place)
+        for name, place in payload["inside"].items():
+            if not views.move(self._known.named(name), found, *place) and not self.is_early:
+                raise Missing(f"{where} held the memory of {name}")
         if not leaves.is_array(found) or isinstance(found, np.ndarray):
-            return present  # the script has yet to make it, or has been edited
+            return found if payload["own"] else present  # it has no fields, or the script has yet to make it
         self._made[where] = found
         for name in payload["without"]:
             writing_back.set_field(found, name, ...)

@@ -202,8 +202,10 @@ class Search:
         changed = {name: one for name, one in changes.items() if one}
         had = {*before, *self._variables.changed_attributes.get(where, ())}
         without = sorted(had - parts.keys()) if is_in_place else []
-        if changed or without:
-            return "tensor", {"own": own, "parts": changed, "without": without}
+        held = self._bases.inside(value) if own and own[0] != "view" else []
+        inside = {self._known.name_of_array(one): views.place(value, one) for one in held}
+        if changed or without or inside:
+            return "tensor", {"own": own, "parts": changed, "without": without, "inside": inside}
         if own is None:
             del self._saved[id(value)]
         return own

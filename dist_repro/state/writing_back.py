@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dist_repro import objects
-from dist_repro.checkpoint import classes, leaves
+from dist_repro.checkpoint import classes, leaves, views
 from dist_repro.checkpoint.unpacking import Missing, unpack
 from dist_repro.data.reader import ResumableLoader
 from dist_repro.process import secrets
@@ -27,6 +27,8 @@ Values = dict[str, tuple[Any, bool]]
 PACKED = "packed"
 #: Its value lists the paths of deleted attributes.
 DELETED = "deleted"
+#: Before a tensor's name, it stands for the array in which the tensor lies, and its place there.
+MEMORY_OF = "memory of "
 
 #: Attributes that tell whether their owner has a good credential, such as `signed_in` and `expires_at`.
 _ABOUT_A_SECRET = re.compile(r"sign|logg?(ed)?_?in|auth|connect|session|token|credential|expir|refresh|ready|initiali")
@@ -61,10 +63,14 @@ def write(heap: Heap, values: Values, *, uses_up: bool) -> list[str]:
     def turn(path: str) -> int:
         """Running an iterator on may change the rest. A tensor must have its shape before it gets its gradient."""
         sort = heap.sorter.sort(heap.get(path.removesuffix(CONTENTS))) if path.endswith(CONTENTS) else None
-        return 0 if sort is Sort.ITERATOR else 2 if path.endswith(".grad") else 1
+        return 0 if sort is Sort.ITERATOR else 2 if path.endswith(".grad") or path.startswith(MEMORY_OF) else 1
 
     for path in sorted(changes, key=turn):
         value, in_place = changes[path]
+        if path.startswith(MEMORY_OF):
+            is_moved = views.move(heap.get_anywhere(path.removeprefix(MEMORY_OF)), *value)
+            missing += [] if is_moved else [f" held the {path}, which does not fit there now"]
+            continue
         name = path.removesuffix(CONTENTS)
         target = heap.get(name)
         kind = global_generators.kind_of(target) if path in values else None

@@ -26,6 +26,15 @@ class _AtUpdate(NamedTuple):
     step: int = -1
 
 
+_all_updates: weakref.WeakSet[Updates] = weakref.WeakSet()
+
+
+def comes_back(parameter: torch.Tensor) -> bool:
+    """Whether a checkpoint holds the values of a parameter's gradient, so that others may share them."""
+    gradient = parameter.grad
+    return type(gradient) is torch.Tensor and not any(one.is_spent(parameter, gradient) for one in _all_updates)
+
+
 class Updates(Observer):
     """Remembers each gradient as an optimizer last saw it."""
 
@@ -37,6 +46,7 @@ class Updates(Observer):
         for optimizer in optimizers:
             hook = optimizer.register_step_post_hook(weakly(self._on_update))
             weakref.finalize(self, hook.remove)
+        _all_updates.add(self)
 
     def _on_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._updated, seen, version, step = True, self._seen, private.version, self._steps
@@ -65,7 +75,7 @@ class Updates(Observer):
         same = seen is not None and seen.gradient() is gradient and seen.version == private.version(gradient)
         return seen if same else None
 
-    def _is_spent(self, parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
+    def is_spent(self, parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
         seen = self._unchanged(parameter, gradient)
         return seen is not None and not seen.kept and id(parameter) not in self._added_to
 
@@ -86,7 +96,7 @@ class Updates(Observer):
         """
         found: SavedGradients = {}
         for index, parameter in enumerate(parameters):
-            if (gradient := parameter.grad) is not None and not self._is_spent(parameter, gradient):
+            if (gradient := parameter.grad) is not None and not self.is_spent(parameter, gradient):
                 found[index] = gradient.detach()
             elif gradient is not None and not gradient.is_sparse:
                 found[index] = None

@@ -15,6 +15,7 @@ from dist_repro.errors import ReproError
 from dist_repro.state import recipes
 from dist_repro.state.inspection import Hooks
 from dist_repro.torch import private
+from dist_repro.torch.state import gradients
 from dist_repro.torch.state.private import hook_tables, scripted_attributes
 from dist_repro.torch.state.tensors import laid_out
 from dist_repro.torch.wrappers import bare
@@ -137,6 +138,8 @@ def optimizer_parts(owner: object) -> Iterator[tuple[object, str, object]]:
         for parameter, state in owner.state.items():
             items = state.items() if type(state) is dict else ()
             yield from ((parameter, key, moment) for key, moment in items if is_array(moment))
+        parameters = (parameter for group in owner.param_groups for parameter in group["params"])
+        yield from ((one, "<gradient>", one.grad) for one in parameters if gradients.comes_back(one))
 
 
 def weights(owner: object) -> Iterator[tuple[str, object]]:

@@ -104,6 +104,86 @@ def test_an_optimizers_moment_and_group_are_still_its_own(tmp_path, cut, place):
     check_resumes(tmp_path, train)
 
 
+def views_of(flat, net):
+    weights = list(net.parameters())
+    return [(one, part.view_as(one)) for one, part in zip(weights, flat.split([one.numel() for one in weights]))]
+
+
+def flat_weights(net, optimizer):
+    flat = nn.utils.parameters_to_vector(net.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, net.parameters())
+    return [flat]
+
+
+def flat_weights_in_numpy(net, optimizer):
+    flat = nn.utils.parameters_to_vector(net.parameters()).detach().numpy().copy()
+    nn.utils.vector_to_parameters(torch.from_numpy(flat), net.parameters())
+    return [flat]
+
+
+def flat_gradients(net, optimizer):
+    for weight, part in views_of(flat := torch.zeros(12), net):
+        weight.grad = part
+    return [flat]
+
+
+def flat_moments(net, optimizer):
+    for weight, part in views_of(flat := torch.zeros(12), net):
+        optimizer.state[weight]["momentum_buffer"] = part
+    return [flat]
+
+
+def gradients(net, optimizer):
+    return [net.weight.grad[1], net.bias.grad]
+
+
+@pytest.mark.parametrize("place", ["variable", "model", "optimizer"])
+@pytest.mark.parametrize("make", [flat_weights, flat_weights_in_numpy, flat_gradients, flat_moments, gradients])
+def test_a_write_to_a_buffer_that_training_has_made_still_reaches_the_model(tmp_path, make, place):
+    def train():
+        dist_repro.init(1)
+        net, seen = nn.Linear(3, 3), []
+        optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.5)
+        box = {"model": net, "optimizer": optimizer}.get(place, types.SimpleNamespace())
+        box.held, state = [], {"net": net, "optimizer": optimizer, "seen": seen}
+        with dist_repro.Run(tmp_path, state, save_every=1, keep=9, trace=False) as run:
+            run.resume()
+            for epoch in run.epochs(3):
+                net.bias.data.mul_(0.9)  # a resume repeats this, and must undo it
+                for _ in run.steps(range(2)):
+                    optimizer.zero_grad(set_to_none=False)
+                    net(torch.randn(4, 3)).sin().sum().backward()
+                    for array in box.held:
+                        array *= 0.5
+                    optimizer.step()
+                    if epoch == 0 and not box.held:
+                        box.held = make(net, optimizer)
+                    seen.append([one.tolist() for one in net.parameters()])
+        return seen
+
+    check_resumes(tmp_path, train)
+
+
+def test_a_gradient_that_the_model_has_dropped_keeps_its_values(tmp_path):
+    def train():
+        dist_repro.init(1)
+        net, seen = nn.Sequential(nn.Linear(3, 3)), []
+        optimizer, net.memory = torch.optim.SGD(net.parameters(), 0.1), 0
+        last = net.last = torch.zeros(3)
+        state = {"net": net, "optimizer": optimizer, "seen": seen}
+        with dist_repro.Run(tmp_path, state, save_every=1, keep=9, trace=False) as run:
+            run.resume()
+            for _ in run.steps(6):
+                update(net, optimizer)
+                seen.append([last.tolist(), net.last.tolist()])
+                last, net.last = net[0].bias.grad, net[0].weight.grad[0]
+        return seen
+
+    check_resumes(tmp_path, train)
+    go_back(tmp_path, 1)
+    assert train()[1][0] != [0, 0, 0]
+
+
 @pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
 def test_a_view_of_a_variable_that_has_not_changed_yet(tmp_path, zeros):
     def train():
