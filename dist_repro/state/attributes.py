@@ -195,7 +195,9 @@ class _Saving:
 
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
-        self.bases = views.Bases(lambda: [*heap.arrays_anywhere(), *(array for _, array in self._of_optimizers.values())])
+        self.bases = views.Bases(
+            lambda: [*heap.arrays_anywhere(), *(array for _, array in self._of_optimizers.values())]
+        )
         self.packer = Packer(can_store, self._outside, self.bases)
         #: Numbers, texts and flags; the states of generators, iterators and files; and by path, what is packed.
         self.plain: list[Change] = []

@@ -46,13 +46,13 @@ class Inspector(Protocol):
         """As an attribute, the `Hooks` on a tensor, if it has any."""
 
     def assign(self, owner: object, name: str, value: object) -> bool:
-        """Set one of those, or delete it if the value is `...`. False if it is a plain attribute, and is left alone."""
+        """Set one of those, or delete it if the value is `...`. False for another object, which is left alone."""
 
     def weights(self, owner: object) -> Iterable[tuple[str, object]]:
         """By name, a module's own parameters and persistent buffers."""
 
     def optimizer_parts(self, owner: object) -> Iterable[tuple[object, str, object]]:
-        """An optimizer's groups, moments and gradients, which loading may replace. Each follows its parameter and a key."""
+        """Its groups, moments and gradients, which loading may replace. Each follows its parameter and a key."""
 
     def is_module(self, value: object) -> bool: ...
 

@@ -143,8 +143,11 @@ def assign(heap: Heap, path: str, value: object) -> bool:
 
 
 def set_field(owner: Any, field: str, value: object) -> None:
-    if any(inspector.assign(owner, field, value) for inspector in INSPECTORS.active()):
-        return
+    if not any(inspector.assign(owner, field, value) for inspector in INSPECTORS.active()):
+        set_plain_field(owner, field, value)
+
+
+def set_plain_field(owner: Any, field: str, value: object) -> None:
     if field in (cells := cells_of(owner)):
         cells[field].cell_contents = value
     elif field == "__class__" and classes.is_users(value):

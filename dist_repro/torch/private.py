@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import operator
 import sys
@@ -15,8 +16,11 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 import torch
 
+from dist_repro import objects
+from dist_repro.checkpoint import classes
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import PrivateNames
+from dist_repro.process import bytecode
 
 if TYPE_CHECKING:  # older torch lacks some of these, and others are slow to import
     from subprocess import Popen
@@ -205,10 +209,19 @@ def is_optimizer_machinery(name: str) -> bool:
     return name.startswith(("_optimizer_", "_zero_grad_", "_warned_", "_opt_called"))
 
 
-def is_wrapper_module(module: torch.nn.Module) -> bool:
-    """Whether its own attributes describe a process's communication or compilation, and not the model."""
-    prefixes = ("torch.nn.parallel", "torch.distributed.fsdp.fully_sharded", "torch._dynamo", "torch.jit", "torch.fx")
-    return any(cls.__module__.startswith(prefixes) for cls in type(module).__mro__)
+_OF_WRAPPERS = ("torch.nn.parallel", "torch.distributed.algorithms.join", "torch._dynamo", "torch.jit", "torch.fx")
+
+
+@objects.remembered
+def wrapper_machinery(cls: type) -> frozenset[str]:
+    """Those, and the ones that describe a process's communication or compilation, as DDP's or a `GraphModule`'s do."""
+    own = [vars(base) for base in cls.__mro__ if base.__module__.startswith(_OF_WRAPPERS)]
+    setters = [one.fset for names in own for one in names.values() if type(one) is property and one.fset]
+    methods = [*setters, *(method for names in own for method in classes.functions_in(names))]
+    operations = (
+        one for method in methods for code in bytecode.nested(method.__code__) for one in dis.get_instructions(code)
+    )
+    return module_machinery() | {one.argval for one in operations if one.opname == "STORE_ATTR"}
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

@@ -9,6 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_repro.torch import private
 
+PARALLEL = (DistributedDataParallel, torch.nn.DataParallel)
+
 
 def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != private.COMPILED)
@@ -16,7 +18,7 @@ def plain_name(name: str) -> str:
 
 def bare(model: torch.nn.Module) -> torch.nn.Module:
     """The model inside DDP and torch.compile."""
-    if isinstance(model, (DistributedDataParallel, torch.nn.DataParallel)):
+    if isinstance(model, PARALLEL):
         return bare(model.module)
     return bare(getattr(model, private.COMPILED)) if private.wraps_compiled(model) else model
 

@@ -12,13 +12,13 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from dist_repro import objects
 from dist_repro.checkpoint import classes, tensor_fields
 from dist_repro.errors import ReproError
-from dist_repro.state import recipes
+from dist_repro.state import recipes, writing_back
 from dist_repro.state.inspection import Hooks
 from dist_repro.torch import private
 from dist_repro.torch.state import gradients
 from dist_repro.torch.state.private import hook_tables, scripted_attributes
 from dist_repro.torch.state.tensors import laid_out
-from dist_repro.torch.wrappers import bare
+from dist_repro.torch.wrappers import PARALLEL, bare, uncompiled
 
 #: In old releases of torch the second is no subclass of the first.
 SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
@@ -100,9 +100,32 @@ def hooks(owner: object, prefix: str = "") -> dict[str, object]:
     return {prefix + _HOOKS: Hooks(found)} if found else {}
 
 
+class OnWrapper:
+    """Has the attributes of a DDP wrapper, which everywhere else stands for the model inside it."""
+
+    __module__ = "__main__"  # only the user's objects are followed
+    __slots__ = ("__dict__", "__weakref__", "wrapper")
+
+    def __init__(self, wrapper: torch.nn.Module) -> None:
+        self.wrapper, self.__dict__ = wrapper, vars(wrapper)
+
+
+def _own_attributes(module: torch.nn.Module) -> dict[str, object]:
+    own, machinery = objects.followed_attributes(module), private.wrapper_machinery(type(module))
+    return {name: own[name] for name in own if name not in machinery}
+
+
+def _on_wrapper(module: torch.nn.Module) -> dict[str, object]:
+    return _own_attributes(uncompiled(module)) if isinstance(uncompiled(module), PARALLEL) else {}
+
+
 def fields(owner: object, *, with_weights: bool) -> dict[str, object] | None:
+    if isinstance(owner, OnWrapper):
+        return _own_attributes(owner.wrapper) | {"_buffers": private.buffer_table(owner.wrapper)}
     if isinstance(owner, torch.nn.Module):
-        return _of_module(bare(owner), with_weights=with_weights) if private.is_initialized(owner) else {}
+        if not private.is_initialized(owner):
+            return {}
+        return _of_module(bare(owner), with_weights=with_weights) | _on_wrapper(owner)
     if isinstance(owner, torch.optim.Optimizer):
         found, machinery = objects.followed_attributes(owner), ("state", "param_groups", "defaults", "step")
         own = [name for name in found if name not in (*machinery, "add_param_group")]
@@ -118,9 +141,8 @@ def _of_module(module: torch.nn.Module, *, with_weights: bool) -> dict[str, obje
     if isinstance(module, torch.jit.ScriptModule):
         own = scripted_attributes(module)
         found |= {name: own[name] for name in own if name not in {*buffers, *parameters, *children}}
-    elif not private.is_wrapper_module(module):
-        own, machinery = objects.followed_attributes(module), private.module_machinery()
-        found |= {name: own[name] for name in own if name not in machinery}
+    else:
+        found |= _own_attributes(module)
         exempt = {*private.persistent_buffers(module)}, objects.exempt_names(type(module), vars(module))
         found |= {name: buffers[name] for name in buffers if not any(name in names for names in exempt)}
     for name, parameter in parameters.items():
@@ -157,8 +179,15 @@ def _set_built_in(tensor: torch.Tensor, name: str, value: Any) -> None:
         tensor.data = laid_out(tensor.detach(), [*value, 0]) if value else tensor.detach().contiguous()
 
 
+def _is_registered(module: torch.nn.Module, name: str, value: object) -> bool:
+    """Whether only the module's own code can set this attribute."""
+    tables = private.buffer_table(module), private.submodules(module), private.own_parameters(module)
+    return isinstance(module, torch.jit.ScriptModule) or is_module(value) or any(name in one for one in tables)
+
+
 def assign(owner: Any, name: str, value: Any) -> bool:
-    owner = bare(owner) if is_module(owner) else owner
+    if is_module(owner):
+        owner = uncompiled(owner) if name in _on_wrapper(owner) else bare(owner)
     parameter, _, name = name.rpartition(".")
     if parameter:
         owner = getattr(owner, parameter)
@@ -171,13 +200,11 @@ def assign(owner: Any, name: str, value: Any) -> bool:
     if is_array(owner) and name in tensor_fields.BUILT_IN:
         _set_built_in(owner, name, None if value is ... else value)
         return True
-    if is_module(owner):
-        tables = private.buffer_table(owner), private.submodules(owner), private.own_parameters(owner)
-        if not (isinstance(owner, torch.jit.ScriptModule) or is_module(value) or any(name in one for one in tables)):
-            return False
-    elif not is_array(owner) or (value is ... and name not in vars(owner)):
+    if not is_module(owner) and (not is_array(owner) or (value is ... and name not in vars(owner))):
         return False
-    if value is ...:
+    if is_module(owner) and not _is_registered(owner, name, value):
+        writing_back.set_plain_field(owner, name, value)
+    elif value is ...:
         delattr(owner, name)
     else:
         setattr(owner, name, value)

@@ -18,11 +18,12 @@ from dist_repro.torch import private
 from dist_repro.torch.reduction import ddp_hook, fsdp_hook
 from dist_repro.torch.state import arrangements
 from dist_repro.torch.state.gradients import SavedGradients, Updates
+from dist_repro.torch.state.inspector import OnWrapper
 from dist_repro.torch.state.private import comm_hook_states, unreduced_gradients
 from dist_repro.torch.state.tensors import is_sharded, placed_like
 from dist_repro.torch.state.weights import Sample, Sampler, by_shard, count_non_finite
 from dist_repro.torch.virtual import trainable
-from dist_repro.torch.wrappers import bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
+from dist_repro.torch.wrappers import PARALLEL, bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
 
 
 class _TensorNotes(TypedDict):
@@ -110,7 +111,12 @@ class ModuleEntry(Entry, Observer):
 
     def roots(self) -> dict[str, object]:
         states = [state for wrapper in self.wrappers for state in comm_hook_states(wrapper)]
-        return {"": self.bare, **{f".<state of hook {index}>": state for index, state in enumerate(states)}}
+        wrappers = [one for one in self.target.modules() if isinstance(one, PARALLEL)]
+        return {
+            "": self.bare,
+            **{f".<state of hook {index}>": state for index, state in enumerate(states)},
+            **{f".<wrapper {index}>": OnWrapper(wrapper) for index, wrapper in enumerate(wrappers)},
+        }
 
     def is_meter(self) -> bool:
         return next(self.bare.parameters(), None) is None
