@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import enum
 import functools
 import hashlib
@@ -146,6 +147,15 @@ def functions_in(namespace: Mapping[str, Any]) -> Iterator[types.FunctionType]:
         while type(value := traced_code(value)) is types.FunctionType:
             yield value
             value = vars(value).get("__wrapped__")
+
+
+def stored_by(bases: Iterable[type]) -> frozenset[str]:
+    """The names of the attributes that these classes' own code sets."""
+    namespaces: list[Mapping[str, Any]] = list(map(vars, bases))
+    namespaces += [{name: one.fset for name, one in own.items() if type(one) is property} for own in namespaces]
+    methods = (method for own in namespaces for method in functions_in(own))
+    codes = (code for method in methods for code in bytecode.nested(method.__code__))
+    return frozenset(one.argval for code in codes for one in dis.get_instructions(code) if one.opname == "STORE_ATTR")
 
 
 def _digest(code: types.CodeType) -> str:

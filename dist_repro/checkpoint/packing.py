@@ -105,6 +105,8 @@ class Packer:
         self.numbers: dict[int, int] = {}
         self._held: list[object] = []
         self._count = 0
+        #: A container that is packed without its attributes.
+        self.bare: object = None
         self._waiting: deque[Callable[[], None]] = deque()
         self._forms: dict[type, Callable[[Any], tuple[Any, ...]]] = {}
 
@@ -165,6 +167,8 @@ class Packer:
         if self._outside(value) is not None:
             return ("named",)
         form = self._form(value)
+        if value is self.bare and form[0] == "record":
+            return *form[:2], (), form[3]
         if form[0] != "arrays" or (base := self._base(value)) is None:
             return form
         self._base_of[id(value)] = base

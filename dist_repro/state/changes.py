@@ -8,6 +8,7 @@ script. A change is a tuple of a tag and a value:
     parameter, result   A tensor that required gradients, as a leaf or as a result
     tensor              Any such change to a tensor's `own` values, the changes to the `parts` that `tensor_fields.py`
                         lists, those that it is now `without`, and by name the places of `state`'s tensors `inside` it
+    container           Likewise for a list or dict of the user's class, whose `parts` are its attributes
     text                The type and text of a Decimal, Fraction, UUID, date or datetime. A timedelta's microseconds.
     clock               A change to an attribute that holds a clock's reading. It counts only if the object lacks it.
     file                The name of a file that is read, and an offset. If its lines are iterated over, the offset ends
@@ -39,6 +40,7 @@ Changes = dict[Any, Optional[Change]]
 
 #: A longer container is judged as a whole.
 MAX_PARTS = 256
+_WITH_FIELDS = ("tensor", "container")
 
 
 def below(where: str, key: object, sort: Sort) -> str:
@@ -50,8 +52,8 @@ def copy_for_script(changes: Mapping[str, Change], meshes: Sequence[Mesh]) -> di
     shared: list[Change] = []
 
     def replaced(change: Change | None, by: Callable[[Change], Change]) -> Change | None:
-        if change and change[0] == "tensor":
-            return "tensor", {**change[1], "own": replaced(change[1]["own"], by)}
+        if change and change[0] in _WITH_FIELDS:
+            return change[0], {**change[1], "own": replaced(change[1]["own"], by)}
         if change and change[0] in ("items", "object", "code"):
             key = "items" if change[0] == "items" else "parts"
             return change[0], {**change[1], key: {name: replaced(one, by) for name, one in change[1][key].items()}}
@@ -82,12 +84,13 @@ def named(changes: Mapping[str, Change], names: Collection[str], above: str = ""
 
 def paths(where: str, change: Change) -> Iterator[tuple[str, bool]]:
     tag, payload = change
-    if tag == "tensor":
+    if tag in _WITH_FIELDS:
         yield from paths(where, payload["own"]) if payload["own"] else ()
         yield from ((f"{where}.{name}", True) for name in payload["without"])
     elif tag != "shared" and (tag not in ("object", "code") or payload["whole"]):
         yield where, tag != "contents" and not (tag == "packed" and payload["in place"])
-    parts = payload["items"] if tag == "items" else payload["parts"] if tag in ("object", "code", "tensor") else {}
+    has_parts = tag in ("object", "code", *_WITH_FIELDS)
+    parts = payload["items"] if tag == "items" else payload["parts"] if has_parts else {}
     for key, part in parts.items() if len(parts) <= MAX_PARTS else ():
         if part is not None:
             yield from paths(below(where, key, Sort.CONTAINER if tag == "items" else Sort.OBJECT), part)

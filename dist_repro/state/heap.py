@@ -232,7 +232,7 @@ class Heap:
         if sort is Sort.STATEFUL and global_generators.kind_of(owner):
             return {} if (seeds := leaves.seeds_of(owner)) is None or self.is_of_data else {"<seeds>": seeds}
         cls = type(owner)
-        if sort is Sort.ARRAY and isinstance(owner, np.ndarray):
+        if issubclass(cls, (np.ndarray, set)) and sort in (Sort.ARRAY, Sort.VALUE):
             return objects.attributes_of(owner)
         if sort is Sort.ARRAY:
             own = {} if id(owner) in self._weights else parts_of(owner, sort, self.sorter)
@@ -242,9 +242,10 @@ class Heap:
         is_users = self.sorter.is_users(cls)
         is_root = any(owner is root for root in self._roots.values())
         if sort is Sort.LAUNCH and (of_loader := recipes.parts_of_loader(owner)):
+            added = recipes.added_to_loader(owner)
             if is_root:  # its entry has the rest
-                return {name: of_loader[name] for name in of_loader if name == "collate_fn"}
-            return {} if self.is_of_data else loader_draws.among(of_loader)
+                return {name: of_loader[name] for name in of_loader if name == "collate_fn"} | added
+            return {} if self.is_of_data else loader_draws.among(of_loader) | added
         is_given = is_root and (is_users or classes.is_keras_dataset(cls))
         if not is_given and (sort is Sort.LAUNCH or classes.belongs_to_launch(cls, is_users=is_users)):
             return {}

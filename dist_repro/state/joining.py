@@ -30,6 +30,8 @@ def _change(first: Change | None, other: Change | None, own: range) -> Change | 
     (tag, mine), theirs = first, other[1]
     if tag == "object":
         return tag, {**mine, "parts": _parts(mine["parts"], theirs["parts"], own)}
+    if tag == "container":
+        return tag, {**mine, "own": _change(mine["own"], theirs["own"], own)}
     if tag == "items" and (isinstance(mine["form"], dict) or len(mine["items"]) == len(theirs["items"])):
         owned = {key: item for key, item in theirs["items"].items() if key in own}
         return tag, {**mine, "items": {**_parts(mine["items"], theirs["items"], own), **owned}}

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dist_repro import objects
 from dist_repro.checkpoint import classes, leaves, unpacking, views
 from dist_repro.checkpoint.encoding import copy_of
 from dist_repro.checkpoint.unpacking import Missing
@@ -24,7 +25,7 @@ from dist_repro.state.variables import Variables
 
 #: Stands for a variable, an attribute or an item that the script does not have.
 ABSENT: Any = object()
-_NESTED = ("items", "object", "code", "entry", "iterator", "file", "packed", "memoized", "recipe")
+_NESTED = ("items", "container", "object", "code", "entry", "iterator", "file", "packed", "memoized", "recipe")
 _REFILLED = (dict, list, deque, set, bytearray)
 
 
@@ -186,6 +187,19 @@ class PuttingBack:
         else:
             container.extend(items.values())
         return container
+
+    def _container(self, where: str, present: Any, payload: dict[str, Any]) -> object:
+        found = self.value(where, present, payload["own"])
+        if self._sorter.sort(found) is not Sort.CONTAINER or not self._sorter.is_users(type(found)):
+            return found if payload["own"] else present  # the script has another, or has yet to make it
+        self._made[where] = found
+        if type(found) is type(present):
+            for name, value in objects.attributes_of(present).items():
+                objects.set_attribute(found, name, value)
+        for name in payload["without"]:
+            writing_back.set_plain_field(found, name, ...)
+        self._fill(where, found, Sort.OBJECT, payload["parts"])
+        return found
 
     def _class(self, where: str, present: object, name: list[str]) -> Any:
         cls = type(present) if classes.code_name(type(present)) == name else classes.find_code(name)

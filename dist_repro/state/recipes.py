@@ -63,6 +63,20 @@ def parts_of_loader(value: object) -> dict[str, object]:
     return {name: getattr(value, name) for name in _OF_LOADERS if hasattr(value, name)}
 
 
+def added_to_loader(loader: object) -> dict[str, object]:
+    """The attributes that the script, or a subclass of its own, has put on one of torch's loaders."""
+    if not issubclass(type(loader), getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
+        return {}
+    found, (of_users, of_libraries) = objects.followed_attributes(loader), _stored_names(type(loader))
+    return {name: found[name] for name in found if name not in of_libraries and (name[0] != "_" or name in of_users)}
+
+
+@objects.remembered
+def _stored_names(cls: type) -> tuple[frozenset[str], frozenset[str]]:
+    users = set(filter(classes.is_users, cls.__mro__))
+    return classes.stored_by(users), classes.stored_by({*cls.__mro__} - users)
+
+
 @objects.remembered
 def written_by_fetching(cls: type) -> frozenset[str]:
     """The attributes that a dataset's own code may change as it gives samples, such as a cache."""

@@ -94,7 +94,17 @@ class Search:
             seen.parts = {}
             for key, item in self._parts(where, value, sort).items():
                 seen.parts[key] = self.look(below(where, key, sort), item, quick=quick, depth=depth + 1)
+        if sort is Sort.CONTAINER and self._has_fields(value):
+            fields = self._parts(where, value, Sort.OBJECT).items()
+            seen.fields = {
+                name: self.look(f"{where}.{name}", one, quick=quick, depth=depth + 1) for name, one in fields
+            }
         return seen
+
+    def _has_fields(self, container: Any) -> bool:
+        """A dict may be its own `__dict__`, and then has only its items."""
+        is_own = type(container) not in (dict, list, tuple) and self._sorter.is_users(type(container))
+        return is_own and getattr(container, "__dict__", None) is not container
 
     def _parts(self, where: str, value: Any, sort: Sort) -> dict[Any, Any]:
         found = parts_of(value, sort, self._sorter)
@@ -144,6 +154,7 @@ class Search:
             return self._name_in_state(item)
 
         packer = Packer(can_store, outside)
+        packer.bare = value if self._sorter.sort(value) is Sort.CONTAINER and self._has_fields(value) else None
         packer.add(value)
         self._packers[where] = packer
         is_same = first is not None and first.identity == id(value) and not self._variables.changed.get(where)
@@ -176,7 +187,8 @@ class Search:
         if now.sort in (Sort.CONTAINER, Sort.OBJECT, Sort.CODE):
             self._open.add(id(value))
             try:
-                return self._of_parts(where, value, first, now, differs=differs)
+                own = self._of_parts(where, value, first, now, differs=differs)
+                return own if now.fields is None else self._of_container(where, value, own, first, now)
             finally:
                 self._open.discard(id(value))
         if now.sort is Sort.ARRAY:
@@ -194,14 +206,10 @@ class Search:
         if is_in_place:
             self._bases.add(value)
         before = (first.parts if first and is_in_place else None) or {}
-        parts, looks = self._parts(where, value, Sort.ARRAY), now.parts or {}
-        names = [name for name in parts if is_in_place or name not in tensor_fields.IN_A_COPY]
-        changes = {
-            name: self.change(f"{where}.{name}", parts[name], before.get(name), looks.get(name)) for name in names
-        }
-        changed = {name: one for name, one in changes.items() if one}
-        had = {*before, *self._variables.changed_attributes.get(where, ())}
-        without = sorted(had - parts.keys()) if is_in_place else []
+        parts = self._parts(where, value, Sort.ARRAY)
+        parts = {name: parts[name] for name in parts if is_in_place or name not in tensor_fields.IN_A_COPY}
+        changed, without = self._of_fields(where, parts, before, now.parts or {})
+        without = without if is_in_place else []
         held = self._bases.inside(value) if own and own[0] != "view" else []
         inside = {self._known.name_of_array(one): views.place(value, one) for one in held}
         if changed or without or inside:
@@ -209,6 +217,27 @@ class Search:
         if own is None:
             del self._saved[id(value)]
         return own
+
+    def _of_container(self, where: str, value: Any, own: Change | None, first: Seen | None, now: Seen) -> Change | None:
+        self._saved[id(value)] = where, value
+        before = (first.fields if first and first.identity == now.identity else None) or {}
+        changed, without = self._of_fields(where, self._parts(where, value, Sort.OBJECT), before, now.fields or {})
+        if changed or without:
+            self._unchanged.discard(id(value))
+            return "container", {"own": own, "parts": changed, "without": without}
+        if own is None:
+            del self._saved[id(value)]
+        return own
+
+    def _of_fields(
+        self, where: str, fields: dict[str, Any], before: dict[str, Seen], now: dict[str, Seen]
+    ) -> tuple[Changes, list[str]]:
+        """The changes to the attributes of a tensor or a container, and the names of those that are gone."""
+        changes = {
+            name: self.change(f"{where}.{name}", fields[name], before.get(name), now.get(name)) for name in fields
+        }
+        had = {*before, *self._variables.changed_attributes.get(where, ())}
+        return {name: one for name, one in changes.items() if one}, sorted(had - fields.keys())
 
     def _of_values(self, where: str, array: Any, first: Seen | None) -> Change | None:
         values = signatures.detached(array)

@@ -137,7 +137,7 @@ def parts_of(value: Any, sort: Sort, sorter: Sorter) -> dict[Any, Any]:
         return tensor_fields.of(value) | {name: one for each in inspectors for name, one in each.hooks(value).items()}
     if sort is Sort.OBJECT:
         if sorter.sort(value) is Sort.LAUNCH:
-            return recipes.parts_of_loader(value)
+            return recipes.parts_of_loader(value) | recipes.added_to_loader(value)
         found = objects.followed_attributes(value)
         if any(inspector.is_part(value) for inspector in INSPECTORS.active()):  # a dataset or a sampler
             return _without_caches(value, found, sorter)

@@ -26,6 +26,8 @@ class Seen:
     signature: object = None
     #: Of a container or an object.
     parts: dict[Any, Seen] | None = None
+    #: Of a container of the user's own class: its attributes.
+    fields: dict[str, Seen] | None = None
     #: Of an array: which one it was.
     reference: weakref.ref[Any] | None = None
     identity: int = 0

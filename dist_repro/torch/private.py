@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import operator
 import sys
@@ -20,7 +19,6 @@ from dist_repro import objects
 from dist_repro.checkpoint import classes
 from dist_repro.errors import ReproError
 from dist_repro.frameworks import PrivateNames
-from dist_repro.process import bytecode
 
 if TYPE_CHECKING:  # older torch lacks some of these, and others are slow to import
     from subprocess import Popen
@@ -215,13 +213,7 @@ _OF_WRAPPERS = ("torch.nn.parallel", "torch.distributed.algorithms.join", "torch
 @objects.remembered
 def wrapper_machinery(cls: type) -> frozenset[str]:
     """Those, and the ones that describe a process's communication or compilation, as DDP's or a `GraphModule`'s do."""
-    own = [vars(base) for base in cls.__mro__ if base.__module__.startswith(_OF_WRAPPERS)]
-    setters = [one.fset for names in own for one in names.values() if type(one) is property and one.fset]
-    methods = [*setters, *(method for names in own for method in classes.functions_in(names))]
-    operations = (
-        one for method in methods for code in bytecode.nested(method.__code__) for one in dis.get_instructions(code)
-    )
-    return module_machinery() | {one.argval for one in operations if one.opname == "STORE_ATTR"}
+    return module_machinery() | classes.stored_by(one for one in cls.__mro__ if one.__module__.startswith(_OF_WRAPPERS))
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

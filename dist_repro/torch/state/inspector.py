@@ -148,7 +148,8 @@ def _of_module(module: torch.nn.Module, *, with_weights: bool) -> dict[str, obje
     for name, parameter in parameters.items():
         if parameter is not None:
             found |= {f"{name}.requires_grad": parameter.requires_grad, **hooks(parameter, f"{name}.")}
-            added = vars(parameter) if type(parameter) is torch.nn.Parameter else {}
+            cls = type(parameter)
+            added = vars(parameter) if cls is torch.nn.Parameter or classes.is_users(cls) else {}
             found |= {f"{name}.{key}": added[key] for key in added if not key.startswith("_")}
     found |= {name: bare(child) for name, child in children.items() if child is not None}
     return found | hooks(module) | (dict(weights(module)) if with_weights else {})
