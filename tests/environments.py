@@ -64,7 +64,7 @@ ENVIRONMENTS = {
         spared="""
             checkpoint/with_torch/test_layouts.py run/with_torch/test_replaced_data.py
             run/with_torch/test_shared_memory.py run/with_torch/test_tensor_fields.py
-            state/test_object_graphs.py state/with_torch/test_structure.py
+            run/with_torch/test_added_attributes.py state/test_object_graphs.py state/with_torch/test_structure.py
             torch/data/test_iterables.py torch/data/test_position_model.py torch/reduction/test_sharded_default.py
             torch/state/test_sharded.py torch/test_device_costs.py
         """,

@@ -52,7 +52,7 @@ class Library(Keyable, Protocol):
 
 
 LIBRARIES = frameworks.Slot[Library]()
-#: Mends those of a framework's functions that would draw otherwise on another rank, or when they are repeated.
+#: Mends those of a framework's functions that would draw otherwise on another rank or when repeated, or lose our hooks.
 PATCHES = frameworks.Slot[Callable[[], None]]()
 
 #: The stream keyed last. A framework that is imported later joins it.

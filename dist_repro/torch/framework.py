@@ -5,7 +5,7 @@ from dist_repro.rng.global_generators import LIBRARIES, PATCHES
 from dist_repro.startup.determinism import SWITCHES
 from dist_repro.state.entries import ADAPTERS, FINDERS
 from dist_repro.state.inspection import INSPECTORS
-from dist_repro.torch import generators, recomputation, settings, splits
+from dist_repro.torch import generators, hooks, recomputation, settings, splits
 from dist_repro.torch.state import entries, inspector, tensors, untracked
 from dist_repro.torch.trace import probe, tensor_fingerprints
 from dist_repro.trace.fingerprints import FINGERPRINTERS
@@ -13,6 +13,7 @@ from dist_repro.trace.recorder import PROBES
 
 
 def _patch() -> None:
+    hooks.keep_on_optimizers()
     splits.install()
     recomputation.install()
 

@@ -213,7 +213,8 @@ _OF_WRAPPERS = ("torch.nn.parallel", "torch.distributed.algorithms.join", "torch
 @objects.remembered
 def wrapper_machinery(cls: type) -> frozenset[str]:
     """Those, and the ones that describe a process's communication or compilation, as DDP's or a `GraphModule`'s do."""
-    return module_machinery() | classes.stored_by(one for one in cls.__mro__ if one.__module__.startswith(_OF_WRAPPERS))
+    bases = [one for one in cls.__mro__ if one.__module__.startswith(_OF_WRAPPERS)]
+    return module_machinery() | classes.stored_by(bases) | {"_torchdynamo_orig_callable"}
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
@@ -242,6 +243,16 @@ def set_cudnn(*, benchmark: bool, deterministic: bool) -> None:
 def before_any_update(hook: Callable[..., None]) -> RemovableHandle:
     """Call the hook before every optimizer's update. torch.optim hides the module that has this function."""
     return need(_module("torch.optim.optimizer"), "register_optimizer_step_pre_hook")(hook)
+
+
+def patch_for_compiling() -> None:
+    """Make the changes to torch that the first `torch.compile` makes. They are made only once."""
+    need(_module("torch._dynamo.eval_frame"), "TorchPatcher.patch")()
+
+
+def let_step_call_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Wrap the `step` of its class as its `__init__` does, unless that is marked as `hooked`."""
+    need(optimizer, "_patch_step_function")()
 
 
 def wrap_checkpoint_generator(wrap: Callable[[Any], object]) -> None:

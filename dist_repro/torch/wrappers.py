@@ -27,6 +27,19 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     return getattr(model, private.COMPILED, model)
 
 
+def holds_attributes(module: torch.nn.Module) -> bool:
+    """Whether it is a wrapper that keeps what is assigned to it. Newer torch.compile hands that to the model inside."""
+    return isinstance(module, PARALLEL) or (private.wraps_compiled(module) and "__setattr__" not in vars(type(module)))
+
+
+def wrappers_with_attributes(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those around the bare model, from the innermost out."""
+    inner = (
+        model.module if isinstance(model, PARALLEL) else uncompiled(model) if private.wraps_compiled(model) else None
+    )
+    return [] if inner is None else wrappers_with_attributes(inner) + [model] * holds_attributes(model)
+
+
 def is_compiled(model: torch.nn.Module) -> bool:
     return any(private.wraps_compiled(part) or private.is_compiled_in_place(part) for part in model.modules())
 

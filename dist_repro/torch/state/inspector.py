@@ -18,7 +18,7 @@ from dist_repro.torch import private
 from dist_repro.torch.state import gradients
 from dist_repro.torch.state.private import hook_tables, scripted_attributes
 from dist_repro.torch.state.tensors import laid_out
-from dist_repro.torch.wrappers import PARALLEL, bare, uncompiled
+from dist_repro.torch.wrappers import bare, wrappers_with_attributes
 
 #: In old releases of torch the second is no subclass of the first.
 SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
@@ -101,7 +101,7 @@ def hooks(owner: object, prefix: str = "") -> dict[str, object]:
 
 
 class OnWrapper:
-    """Has the attributes of a DDP wrapper, which everywhere else stands for the model inside it."""
+    """Has the attributes of a wrapper, which everywhere else stands for the model inside it."""
 
     __module__ = "__main__"  # only the user's objects are followed
     __slots__ = ("__dict__", "__weakref__", "wrapper")
@@ -115,8 +115,8 @@ def _own_attributes(module: torch.nn.Module) -> dict[str, object]:
     return {name: own[name] for name in own if name not in machinery}
 
 
-def _on_wrapper(module: torch.nn.Module) -> dict[str, object]:
-    return _own_attributes(uncompiled(module)) if isinstance(uncompiled(module), PARALLEL) else {}
+def _on_wrappers(module: torch.nn.Module) -> dict[str, object]:
+    return {name: value for one in wrappers_with_attributes(module) for name, value in _own_attributes(one).items()}
 
 
 def fields(owner: object, *, with_weights: bool) -> dict[str, object] | None:
@@ -125,7 +125,7 @@ def fields(owner: object, *, with_weights: bool) -> dict[str, object] | None:
     if isinstance(owner, torch.nn.Module):
         if not private.is_initialized(owner):
             return {}
-        return _of_module(bare(owner), with_weights=with_weights) | _on_wrapper(owner)
+        return _of_module(bare(owner), with_weights=with_weights) | _on_wrappers(owner)
     if isinstance(owner, torch.optim.Optimizer):
         found, machinery = objects.followed_attributes(owner), ("state", "param_groups", "defaults", "step")
         own = [name for name in found if name not in (*machinery, "add_param_group")]
@@ -188,7 +188,8 @@ def _is_registered(module: torch.nn.Module, name: str, value: object) -> bool:
 
 def assign(owner: Any, name: str, value: Any) -> bool:
     if is_module(owner):
-        owner = uncompiled(owner) if name in _on_wrapper(owner) else bare(owner)
+        outermost_first = reversed(wrappers_with_attributes(owner))
+        owner = next((one for one in outermost_first if name in _own_attributes(one)), bare(owner))
     parameter, _, name = name.rpartition(".")
     if parameter:
         owner = getattr(owner, parameter)

@@ -23,7 +23,15 @@ from dist_repro.torch.state.private import comm_hook_states, unreduced_gradients
 from dist_repro.torch.state.tensors import is_sharded, placed_like
 from dist_repro.torch.state.weights import Sample, Sampler, by_shard, count_non_finite
 from dist_repro.torch.virtual import trainable
-from dist_repro.torch.wrappers import PARALLEL, bare, buffer_syncs, ddp_in, is_compiled, plain_name, set_buffer_syncs
+from dist_repro.torch.wrappers import (
+    bare,
+    buffer_syncs,
+    ddp_in,
+    holds_attributes,
+    is_compiled,
+    plain_name,
+    set_buffer_syncs,
+)
 
 
 class _TensorNotes(TypedDict):
@@ -111,7 +119,8 @@ class ModuleEntry(Entry, Observer):
 
     def roots(self) -> dict[str, object]:
         states = [state for wrapper in self.wrappers for state in comm_hook_states(wrapper)]
-        wrappers = [one for one in self.target.modules() if isinstance(one, PARALLEL)]
+        # A compiled one comes last, so that the others have the same names without it.
+        wrappers = sorted(filter(holds_attributes, self.target.modules()), key=private.wraps_compiled)
         return {
             "": self.bare,
             **{f".<state of hook {index}>": state for index, state in enumerate(states)},

@@ -75,6 +75,9 @@ def install(name: str) -> None:
     def add_param_group(
         stock: Callable[..., object], optimizer: Optimizer, /, *args: object, **kwargs: object
     ) -> object:
+        from dist_repro.torch import hooks
+
+        hooks.keep_on_optimizers()
         if not any(reference() is optimizer for reference in known):
             known.append(weakref.ref(optimizer))
         result = stock(optimizer, *args, **kwargs)
