@@ -83,6 +83,14 @@ ENVIRONMENTS = {
             tensorflow/test_kept_values.py tensorflow/test_loops.py tensorflow/test_traced_ops.py
         """,
     ),
+    "newest-torch": Environment(
+        "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", only_quick="torch"
+    ),
+    "tensorflow": Environment("tensorflow", ".venv-tensorflow", "tensorflow backends launch manual"),
+    "gallery": Environment(
+        "development; tensorflow", ".venv", "core gallery packaging", between="oldest newest-python"
+    ),
+    "gpu-script": Environment("development; torchvision", ".venv", "gpu_script"),
     "oldest": Environment(
         "oldest",
         ".venv-oldest",
@@ -98,14 +106,6 @@ ENVIRONMENTS = {
         """,
         sampled="checkpoint/with_torch/test_layouts.py run/* state/* torch/data/* torch/virtual/*",
     ),
-    "newest-torch": Environment(
-        "newest_torch", ".venv-newest-torch", "torch old_trainers", "micromamba", only_quick="torch"
-    ),
-    "tensorflow": Environment("tensorflow", ".venv-tensorflow", "tensorflow backends launch manual"),
-    "gallery": Environment(
-        "development; tensorflow", ".venv", "core gallery packaging", between="oldest newest-python"
-    ),
-    "gpu-script": Environment("development; torchvision", ".venv", "gpu_script"),
     "newest-python": Environment("newest_python", ".venv-newest-python", "core", "micromamba", shards=2),
     "deepspeed": Environment("development; deepspeed", ".venv", "deepspeed"),
     "slurm": Environment("development", ".venv", "slurm", "slurmctld", waits=True),

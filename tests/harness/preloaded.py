@@ -18,9 +18,18 @@ from tests.harness.pool import Pool
 from tests.harness.processes import by_hand, free_port
 
 
+def _hide_callers():
+    """A real script has none. Ours would count as its own code, and their variables reach all of pytest."""
+    from dist_repro import objects
+
+    callers, is_machinery = {id(frame.f_globals) for frame, _ in traceback.walk_stack(None)}, objects.is_machinery
+    objects.is_machinery = lambda module_globals: id(module_globals) in callers or is_machinery(module_globals)
+
+
 def _run_script(words):
     from dist_repro.verify.inside import entry
 
+    _hide_callers()
     atexit._clear()
     warnings.resetwarnings()
     entry.enter()
