@@ -121,8 +121,10 @@ class Entry:
         """How many of its weights are NaN or infinite."""
         count = 0
         for array in filter(signatures.is_array, _arrays_in(self.state())):
-            with suppress(RuntimeError, TypeError):  # text, or a sparse tensor
-                count += int((~(abs(array) < math.inf)).sum()) if "float" in str(array.dtype) else 0
+            with suppress(RuntimeError, TypeError, ValueError):  # a sparse tensor, or an empty array
+                # Its extremes are found without a copy, and are NaN if any value is.
+                if "float" in str(array.dtype) and not -math.inf < array.min() <= array.max() < math.inf:
+                    count += int((~(abs(array) < math.inf)).sum())
         return count
 
     def is_optimizer(self) -> bool:

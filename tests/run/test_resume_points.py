@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -86,6 +87,20 @@ def test_an_infinite_best_loss_or_mask_keeps_nothing(tmp_path):
         run.resume()
         train(run, state, total)
     assert files.saved_steps(tmp_path) == [8]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_the_search_for_nan_copies_no_finite_array(tmp_path, dtype):
+    dist_repro.init(0)
+    weights = np.ones(1 << 23, dtype)
+    with dist_repro.Run(tmp_path, {"weights": weights, "empty": weights[:0].copy()}) as run:
+        tracemalloc.start()
+        try:
+            run.save()
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < weights.nbytes / 2
 
 
 def save_swapped(run, state, **options):
