@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -16,11 +17,17 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != private.COMPILED)
 
 
+def _wrapped_by(model: torch.nn.Module) -> torch.nn.Module | None:
+    """The next module in, or None if this is no wrapper."""
+    if isinstance(model, PARALLEL):
+        return cast(torch.nn.Module, model.module)
+    return uncompiled(model) if private.wraps_compiled(model) else None
+
+
 def bare(model: torch.nn.Module) -> torch.nn.Module:
     """The model inside DDP and torch.compile."""
-    if isinstance(model, PARALLEL):
-        return bare(model.module)
-    return bare(getattr(model, private.COMPILED)) if private.wraps_compiled(model) else model
+    inner = _wrapped_by(model)
+    return model if inner is None else bare(inner)
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
@@ -34,10 +41,10 @@ def holds_attributes(module: torch.nn.Module) -> bool:
 
 def wrappers_with_attributes(model: torch.nn.Module) -> list[torch.nn.Module]:
     """Those around the bare model, from the innermost out."""
-    inner = (
-        model.module if isinstance(model, PARALLEL) else uncompiled(model) if private.wraps_compiled(model) else None
-    )
-    return [] if inner is None else wrappers_with_attributes(inner) + [model] * holds_attributes(model)
+    if (inner := _wrapped_by(model)) is None:
+        return []
+    found = wrappers_with_attributes(inner)
+    return [*found, model] if holds_attributes(model) else found
 
 
 def is_compiled(model: torch.nn.Module) -> bool:
